@@ -1,0 +1,185 @@
+"""What each argument may be. One table serves construction and overrides at load."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
+
+from sb3_ext import schedules
+
+# Takes a value as a user or YAML gives it, and returns it clean or raises ValueError("must be ...").
+Check = Callable[[Any], Any]
+
+MAX_ENVS = 65_536
+MAX_ATOMS = 10_000
+
+
+def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False, finite: bool = True) -> Check:
+    """A real number in [low, high]; ``above`` leaves ``low`` out."""
+    wanted = f"a number in {'(' if above else '['}{low:g}, {high:g}]"
+
+    def check(value: Any) -> float:
+        try:
+            result = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            result = math.nan
+        if not low <= result <= high or (above and result == low) or (finite and math.isinf(result)):
+            raise ValueError(f"must be {wanted}")
+        return result
+
+    return check
+
+
+def integer(low: int, high: int = 2**62) -> Check:
+    """A whole number in [low, high], also when written as ``1e5``."""
+    wanted = f"a whole number of at least {low}" + (f" and at most {high}" if high < 2**62 else "")
+
+    def check(value: Any) -> int:
+        try:
+            result = value if isinstance(value, Integral) else float(value)
+            if not isinstance(value, bool) and result == int(result) and low <= int(result) <= high:
+                return int(result)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise ValueError(f"must be {wanted}")
+
+    return check
+
+
+def flag(value: Any) -> bool:
+    if isinstance(value, str) and value.strip().lower() in ("true", "false"):
+        return value.strip().lower() == "true"
+    if isinstance(value, bool | np.bool_ | Integral) and value in (0, 1):
+        return bool(value)
+    raise ValueError("must be True or False")
+
+
+def choice(*allowed: str) -> Check:
+    def check(value: Any) -> str:
+        if not isinstance(value, str) or value not in allowed:
+            raise ValueError(f"must be one of {', '.join(map(repr, allowed))}")
+        return str(value)
+
+    return check
+
+
+def optional(check: Check) -> Check:
+    """Also ``None``, which YAML reads as text when it is spelt as in Python."""
+    return lambda value: None if value is None or (isinstance(value, str) and value == "None") else check(value)
+
+
+def schedule(low: float, high: float = math.inf) -> Check:
+    in_range = number(low, high)
+
+    def check(value: Any) -> schedules.Schedule:
+        if isinstance(value, str):
+            value = schedules._parse(value)
+        if not callable(value):
+            return in_range(value)
+        # Ours are monotonic, so their ends bound them. A user's function is asked only what SB3 would ask it.
+        for progress in (1.0, 0.0) if isinstance(value, schedules._Spelled) else (1.0,):
+            in_range(value(progress))
+        return value
+
+    return check
+
+
+def _function(value: Any) -> Callable:
+    if not callable(value):
+        raise ValueError("must be a function")
+    return value
+
+
+def _dueling(value: Any) -> str | None:
+    try:
+        return "avg" if flag(value) else None
+    except ValueError:
+        return choice("avg", "max", "naive")(value)
+
+
+def _train_freq(value: Any) -> TrainFreq:
+    try:
+        frequency, unit = value if isinstance(value, tuple | list) else (value, "step")
+        return TrainFreq(integer(1)(frequency), TrainFrequencyUnit(unit))
+    except ValueError:
+        raise ValueError("must be a whole number of at least 1, or (that number, 'step' or 'episode')") from None
+
+
+def _copy_containers(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return [_copy_containers(item) for item in value] if type(value) is list else value
+
+
+def keywords(value: Any) -> dict[str, Any]:
+    """A private copy, since SB3 writes into these dicts and the ones inside them."""
+    if value is not None and not isinstance(value, dict):
+        raise ValueError("must be a dict")
+    return _copy_containers(dict(value or {}))
+
+
+def _max_grad_norm(value: Any) -> float:
+    return number(0, above=True, finite=False)(value)
+
+
+def _learning_starts(value: Any) -> float:
+    return value if isinstance(value, Real) and value == math.inf else integer(0)(value)  # type: ignore[return-value]
+
+
+_SHARE = number(0, 1)
+_POSITIVE = number(0, above=True)
+
+CHECKS: dict[str, Check] = {
+    **dict.fromkeys(["gamma", "tau", "exploration_initial_eps", "exploration_final_eps", "demo_ratio"], _SHARE),
+    **dict.fromkeys(["buffer_size", "target_update_interval"], integer(1)),
+    **dict.fromkeys(["actor_learning_starts", "pretrain_steps", "num_timesteps"], integer(0)),
+    **dict.fromkeys(["exploration_fraction", "priority_alpha", "priority_eps", "expert_margin", "kappa"], number(0)),
+    **dict.fromkeys(["prioritized", "param_noise", "q_filter", "double_q", "noisy", "munchausen"], flag),
+    **dict.fromkeys(["use_masking", "optimize_memory_usage"], flag),
+    **dict.fromkeys(["expert_prob", "expert_target_prob"], optional(schedule(0, 1))),
+    **dict.fromkeys(["bc_weight", "param_noise_distance", "action_noise_std"], optional(schedule(0))),
+    **dict.fromkeys(["policy_kwargs", "replay_buffer_kwargs"], keywords),
+    **dict.fromkeys(["v_min", "v_max"], number()),
+    "backend": choice("auto", "torch", "fused"),
+    "batch_size": integer(1, 2**24),
+    "covariance": choice("full", "diag"),
+    "critic_learning_rate": optional(schedule(0)),
+    "cvar_alpha": number(0, 1, above=True),
+    "dueling": optional(_dueling),
+    "gradient_steps": integer(-1),
+    "huber_delta": optional(_POSITIVE),
+    "layer_norm": optional(flag),
+    "learning_rate": schedule(0),
+    "learning_starts": _learning_starts,
+    "max_grad_norm": optional(_max_grad_norm),
+    "n_atoms": integer(2, MAX_ATOMS),
+    "n_envs": integer(1, MAX_ENVS),
+    "n_quantiles": optional(integer(1, MAX_ATOMS)),
+    "n_steps": integer(1, 2**24),
+    "param_noise_factor": number(1),
+    "param_noise_initial_std": _POSITIVE,
+    "param_noise_metric": optional(_function),
+    "priority_beta": schedule(0, 1),
+    "seed": optional(integer(0, 2**32 - 1)),
+    "train_freq": _train_freq,
+}
+
+
+def checked(name: str, value: Any, check: Check | None = None) -> Any:
+    """The clean form of an argument, or a ``ValueError`` that names it."""
+    try:
+        return (check or CHECKS[name])(value)
+    except ValueError as error:
+        if str(error).startswith("must "):
+            raise ValueError(f"`{name}` {error}, not {value!r:.200}") from None
+        raise ValueError(f"`{name}`: {error}") from None
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """`` Did you mean ...?`` for a misspelt word, or nothing."""
+    matches = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean `{matches[0]}`?" if matches else ""
