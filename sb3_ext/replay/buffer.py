@@ -1,0 +1,326 @@
+"""The replay buffer."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, NStepReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext._checks import checked
+from sb3_ext._jit import kernel
+from sb3_ext._spaces import Observations, Random, map_observations
+from sb3_ext.replay.batch import Batch
+from sb3_ext.replay.observations import FrameStore, PlainStore, check_array, store_for
+from sb3_ext.replay.priorities import Priorities
+
+COLUMNS = ("actions", "rewards", "dones", "timeouts")
+# The arguments that a model has under the same names.
+OPTIONS = ("n_steps", "gamma", "prioritized", "priority_alpha", "priority_eps", "use_masking")
+
+
+@kernel
+def _sum_returns(
+    slots: np.ndarray, rewards: np.ndarray, dones: np.ndarray, timeouts: np.ndarray, newest: int, n: int, gamma: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Follow each slot for up to ``n`` steps. Returns the last slot, the step count, the return and the discount."""
+    rows, n_envs = rewards.shape
+    last_slots, lengths = np.empty_like(slots), np.empty_like(slots)
+    returns, discounts = np.empty(len(slots), np.float32), np.empty(len(slots), np.float32)
+    for i in range(len(slots)):
+        row, env = divmod(slots[i], n_envs)
+        total, discount, length = np.float64(rewards[row, env]), gamma, 1
+        while length < n and row != newest and not dones[row, env] and not timeouts[row, env]:
+            row = (row + 1) % rows
+            total += discount * rewards[row, env]
+            discount *= gamma
+            length += 1
+        last_slots[i], lengths[i], returns[i] = row * n_envs + env, length, total
+        discounts[i] = 0.0 if dones[row, env] and not timeouts[row, env] else discount
+    return last_slots, lengths, returns, discounts
+
+
+# SB3's tuples, which still unpack into six values, with `weights` and `indices` as attributes.
+class _Samples(ReplayBufferSamples):
+    pass
+
+
+class _DictSamples(DictReplayBufferSamples):
+    pass
+
+
+class ReplayBuffer(NStepReplayBuffer):
+    """An SB3 replay buffer with priorities and n-step returns, for any observation space and number of environments.
+
+    Models build it themselves. Returns are summed when sampling, and stop at a termination, a time limit, the
+    write position or a reset. ``timeouts`` marks the resets too.
+
+    :param buffer_size: How many transitions to keep, over all environments.
+    :param observation_space: The observation space.
+    :param action_space: The action space.
+    :param device: Where :meth:`sample` puts its tensors.
+    :param n_envs: The number of environments that each :meth:`add` covers.
+    :param optimize_memory_usage: Store a vector observation once, not twice. Images always share their frames.
+    :param handle_timeout_termination: Bootstrap past a time limit, since it is no termination.
+    :param n_steps: How many rewards a return sums.
+    :param gamma: The discount factor.
+    :param prioritized: Sample in proportion to ``(priority + priority_eps) ** priority_alpha``.
+    :param priority_alpha: How much priorities count; 0 is uniform.
+    :param priority_eps: Added to each priority.
+    :param use_masking: Also store which discrete actions are allowed.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        prioritized: bool = False,
+        priority_alpha: float = 0.6,
+        priority_eps: float = 1e-6,
+        use_masking: bool = False,
+    ):
+        # Past SB3's own constructors, which would allocate the observations at once.
+        rows = max(checked("buffer_size", buffer_size) // checked("n_envs", n_envs), 1)
+        BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = checked("n_steps", n_steps), checked("gamma", gamma)
+        self.prioritized, self.use_masking = prioritized, use_masking
+        self.priority_alpha = checked("priority_alpha", priority_alpha)
+        self.priority_eps = checked("priority_eps", priority_eps)
+        self.demonstrations: ReplayBuffer | None = None
+        self._allocate(rows)
+
+    def _allocate(self, rows: int) -> None:
+        self.buffer_size, self.pos, self.full = rows, 0, False
+        size = (rows, self.n_envs)
+        self._stores = map_observations(
+            lambda shape, space: store_for(*size, shape, space.dtype, self.optimize_memory_usage),
+            self.obs_shape,
+            self.observation_space,
+        )
+        self.actions = np.zeros((*size, self.action_dim), self._maybe_cast_dtype(self.action_space.dtype))
+        self.rewards, self.dones, self.timeouts = (np.zeros(size, np.float32) for _ in range(3))
+        self._masks = np.zeros((*size, 2, self.action_space.n), bool) if self.use_masking else None  # type: ignore[attr-defined]
+        self._priorities = None
+        if self.prioritized:
+            self._priorities = Priorities(rows * self.n_envs, self.priority_alpha, self.priority_eps)
+
+    @property
+    def observations(self) -> Any:  # type: ignore[override]
+        """``(rows, n_envs, ...)``, as in SB3. Read-only where frames are shared."""
+        return map_observations(lambda store: store.view(False), self._stores)
+
+    @property
+    def next_observations(self) -> Any:  # type: ignore[override]
+        return map_observations(lambda store: store.view(True), self._stores)
+
+    def reset(self) -> None:
+        """Forget every transition but the demonstrations."""
+        self._allocate(self.buffer_size)
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Store one step of every environment. With ``use_masking``, each info holds ``"transition_masks"``.
+
+        That is the pair of masks before and after the step; the second is all false where it is unknown.
+        """
+        row = self.pos
+        if self._masks is not None:
+            self._masks[row] = [info["transition_masks"] for info in infos]
+        self.actions[row] = action.reshape(self.n_envs, self.action_dim)
+        self.rewards[row] = reward
+        self.dones[row] = done
+        self.timeouts[row] = [
+            self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos
+        ]
+        if isinstance(self._stores, dict):
+            for key, store in self._stores.items():
+                store.put(row, np.asarray(obs[key]), np.asarray(next_obs[key]))
+        else:
+            self._stores.put(row, np.asarray(obs), np.asarray(next_obs))
+        if self._priorities is not None:
+            self._priorities.add(row * self.n_envs, self.n_envs)
+        self.pos = (row + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None, beta: float = 1.0) -> Any:
+        """SB3's samples, with the attributes ``weights`` ``(B, 1)`` and ``indices`` ``(B,)`` as well.
+
+        :param batch_size: How many transitions to draw.
+        :param env: Normalises observations and rewards.
+        :param beta: The exponent of the importance weights.
+        """
+        return self._as_samples(*self._draw(batch_size, beta, np.random), env)
+
+    def update_priorities(self, indices: np.ndarray, priorities: np.ndarray) -> None:
+        """Set the priorities of sampled transitions.
+
+        :param indices: The ``indices`` of a sample.
+        :param priorities: One finite value of at least 0 for each.
+        """
+        if self._priorities is None:
+            raise ValueError("This buffer has no priorities: build it with `prioritized=True`")
+        indices, priorities = np.asarray(indices, np.int64).ravel(), np.asarray(priorities, np.float64).ravel()
+        if indices.shape != priorities.shape:
+            raise ValueError(f"{len(indices)} `indices` do not match {len(priorities)} `priorities`")
+        if self.demonstrations is not None:
+            shown = indices < 0
+            self.demonstrations.update_priorities(~indices[shown], priorities[shown])
+            indices, priorities = indices[~shown], priorities[~shown]
+        self._priorities.update(self.size() * self.n_envs, indices, priorities)
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        rows = np.arange(self.buffer_size)[batch_inds]
+        slots = rows * self.n_envs + np.random.randint(self.n_envs, size=len(rows))
+        return self._as_samples(slots, np.ones(len(slots), np.float32), env)
+
+    def _as_samples(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None) -> Any:
+        batch = self._gather(slots, weights, env)
+        last_slots, lengths, _, _ = self._follow(slots)
+        samples: Any = (_DictSamples if isinstance(self._stores, dict) else _Samples)(
+            observations=map_observations(self.to_torch, batch.observations),
+            actions=self.to_torch(self.actions.reshape(-1, self.action_dim)[slots]),
+            next_observations=map_observations(self.to_torch, batch.next_observations),
+            dones=self.to_torch((self.dones.take(last_slots) * (1 - self.timeouts.take(last_slots)))[:, None]),
+            rewards=self.to_torch(batch.rewards[:, None]),
+            discounts=self.to_torch((self.gamma**lengths).astype(np.float32)[:, None]),
+        )
+        samples.weights, samples.indices = self.to_torch(batch.weights[:, None]), slots
+        return samples
+
+    def _sample_batch(
+        self, batch_size: int, env: VecNormalize | None, rng: Random, beta: float = 1.0, demo_ratio: float = 0.0
+    ) -> Batch:
+        """What :meth:`sample` draws, as NumPy arrays, with the demonstrations' share first."""
+        shown = self.demonstrations
+        n_shown = 0 if shown is None else round(demo_ratio * batch_size) if self.size() else batch_size
+        if shown is None or not n_shown:
+            return self._gather(*self._draw(batch_size, beta, rng), env)
+        shown.n_steps, shown.gamma = self.n_steps, self.gamma
+        batch = shown._sample_batch(n_shown, env, rng, beta)
+        batch.indices = ~batch.indices
+        return batch if n_shown == batch_size else batch.join(self._sample_batch(batch_size - n_shown, env, rng, beta))
+
+    def _draw(self, count: int, beta: float, rng: Random) -> tuple[np.ndarray, np.ndarray]:
+        filled = self.size() * self.n_envs
+        if not filled:
+            raise ValueError("The replay buffer is empty: there is nothing to sample")
+        if self._priorities is not None:
+            return self._priorities.draw(count, beta, rng)
+        return _uniform_slots(rng.random(count), filled)
+
+    def _follow(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        newest = (self.pos - 1) % self.buffer_size
+        return _sum_returns(slots, self.rewards, self.dones, self.timeouts, newest, self.n_steps, float(self.gamma))
+
+    def _observations_at(self, slots: np.ndarray, following: bool = False) -> Observations:
+        if isinstance(self._stores, dict):
+            return {key: store.get(slots, following) for key, store in self._stores.items()}
+        return self._stores.get(slots, following)
+
+    def _gather(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None) -> Batch:
+        last_slots, lengths, returns, discounts = self._follow(slots)
+        raw, next_raw = self._observations_at(slots), self._observations_at(last_slots, following=True)
+        actions = as_network_actions(self.actions.reshape(-1, self.action_dim).take(slots, axis=0), self.action_space)
+        batch = Batch(raw, actions, returns, next_raw, discounts, weights, slots, raw, next_raw)
+        if env is not None:
+            batch.observations, batch.next_observations = env.normalize_obs(raw), env.normalize_obs(next_raw)
+            # Each reward is scaled and clipped by itself, before the sum.
+            steps = np.arange(lengths.max())
+            rewards = env.normalize_reward(self.rewards.take(slots[:, None] + steps * self.n_envs, mode="wrap"))
+            batch.rewards = (rewards * self.gamma**steps * (steps < lengths[:, None])).sum(axis=1, dtype=np.float32)
+        if self._masks is not None:
+            masks = self._masks.reshape(-1, *self._masks.shape[2:])
+            batch.masks, batch.next_masks = masks[slots, 0], masks[last_slots, 1]
+            # With no mask for the next state there is no true target, unless the episode ended there.
+            unknown = ~batch.next_masks.any(axis=1)
+            batch.weights = weights * ~(unknown & (discounts > 0))
+            batch.next_masks[unknown] = True
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        """The filled rows and their priorities, as arrays and plain values. Arrays are views, not copies."""
+        filled = self.size()
+        state = {name: getattr(self, name)[:filled] for name in COLUMNS}
+        state.update(pos=self.pos, observations=map_observations(lambda store: store.get_state(filled), self._stores))
+        if self._masks is not None:
+            state["masks"] = self._masks[:filled]
+        if self._priorities is not None:
+            leaves = self._priorities.leaves[: filled * self.n_envs].reshape(filled, self.n_envs)
+            state["priorities"] = {"leaves": leaves, "largest": self._priorities.largest, "alpha": self.priority_alpha}
+        if self.demonstrations is not None:
+            state["demonstrations"] = self.demonstrations.get_state()
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Replace the contents with those from :meth:`get_state`. The buffer grows if they would not fit."""
+        filled, pos = len(state["rewards"]), int(state["pos"])
+        if not 0 <= pos <= filled:
+            raise ValueError("its write position lies outside its rows")
+        self._allocate(max(self.buffer_size, filled))
+        self.full = filled == self.buffer_size
+        self.pos = pos % filled if self.full else filled
+        # With room to spare, the oldest row goes first.
+        order = np.arange(filled) if self.full else np.roll(np.arange(filled), -pos)
+
+        def rows_like(array: np.ndarray, saved: np.ndarray, name: str) -> np.ndarray:
+            return check_array(saved, (filled, *array.shape[1:]), array.dtype, name)[order]
+
+        def restored(store: PlainStore | FrameStore, saved: dict[str, np.ndarray]) -> PlainStore | FrameStore:
+            if filled:
+                store = (FrameStore if "pool" in saved else PlainStore)(
+                    store.rows, store.n_envs, store.shape, store.dtype
+                )
+                store.set_state(saved, order)
+            return store
+
+        for name in COLUMNS:
+            getattr(self, name)[:filled] = rows_like(getattr(self, name), state[name], name)
+        self._stores = map_observations(restored, self._stores, state["observations"])
+        if self._masks is not None:
+            if "masks" not in state:
+                raise ValueError("it holds no action masks, which `use_masking=True` needs")
+            self._masks[:filled] = rows_like(self._masks, state["masks"], "masks")
+        if self._priorities is not None:
+            saved = state.get("priorities", {"leaves": np.ones((filled, self.n_envs)), "largest": 1.0, "alpha": 1.0})
+            leaves = check_array(saved["leaves"], (filled, self.n_envs), np.float64, "priorities")[order].ravel()
+            self._priorities.restore(leaves, float(saved["largest"]), float(saved["alpha"]))
+        self.demonstrations = None
+        if "demonstrations" in state:
+            self.demonstrations = self._empty_demonstrations(len(state["demonstrations"]["rewards"]))
+            self.demonstrations.set_state(state["demonstrations"])
+
+    def _empty_demonstrations(self, size: int) -> "ReplayBuffer":
+        """A one-environment buffer that samples as this one does."""
+        options = {name: getattr(self, name) for name in OPTIONS}
+        return ReplayBuffer(size, self.observation_space, self.action_space, self.device, **options)
+
+
+@kernel
+def _uniform_slots(uniforms: np.ndarray, filled: int) -> tuple[np.ndarray, np.ndarray]:
+    return (uniforms * filled).astype(np.int64), np.ones(len(uniforms), np.float32)
+
+
+def as_network_actions(stored: np.ndarray, space: spaces.Space) -> np.ndarray:
+    """``(B, action_dim)`` actions as SB3 stores them -> as :class:`Batch` holds them."""
+    if isinstance(space, spaces.Discrete):
+        return stored.ravel().astype(np.int64, copy=False) - int(space.start)
+    return stored.astype(np.float32, copy=False)

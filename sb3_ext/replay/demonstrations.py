@@ -1,0 +1,188 @@
+"""Reading recorded transitions, in every accepted form, into a buffer of their own."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.preprocessing import maybe_transpose
+
+from sb3_ext._checks import nearest
+from sb3_ext._spaces import actions_for, all_finite, arrays_of, map_observations, take
+from sb3_ext.replay.buffer import ReplayBuffer
+
+_REQUIRED = ("observations", "actions", "rewards", "next_observations")
+_MASKS = ("action_masks", "next_action_masks")
+_SYNONYMS = {
+    "obs": "observations",
+    "next_obs": "next_observations",
+    "terminated": "terminations",
+    "terminals": "terminations",
+    "truncated": "truncations",
+    "timeouts": "truncations",
+}
+
+
+def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
+    """Check ``source`` against the spaces of ``like``, and store it in a buffer that samples the same way."""
+    columns = {_SYNONYMS.get(name, name): values for name, values in _read(source).items()}
+    ending = "dones" if "dones" in columns and "terminations" not in columns else "terminations"
+    for name in (*_REQUIRED, ending, *(_MASKS if like.use_masking else ())):
+        if name not in columns:
+            raise ValueError(f"`demonstrations` has no `{name}`, only {sorted(columns)}.{nearest(name, columns)}")
+    size = np.size(columns["rewards"])
+    if not size:
+        raise ValueError("`demonstrations` holds no transitions")
+
+    def column(name: str, shape: tuple[int, ...] = ()) -> np.ndarray:
+        return _checked_array(columns.get(name, np.zeros(size)), (size, *shape), name)
+
+    observations, next_observations = (
+        _checked_observations(columns[name], like.observation_space, size, name)
+        for name in ("observations", "next_observations")
+    )
+    actions = actions_for(like.action_space).from_env(columns["actions"], size, "`demonstrations`")
+    rewards, terminated, truncated = column("rewards"), column(ending) != 0, column("truncations") != 0
+    if ending == "dones":  # SB3's convention: `dones` includes the time limits.
+        terminated &= ~truncated
+    # A return must also stop where the next row does not carry on from this one.
+    for current, following in zip(arrays_of(observations), arrays_of(next_observations), strict=True):
+        truncated[:-1] |= (current[1:] != following[:-1]).any(axis=tuple(range(1, current.ndim)))
+    truncated[-1] = True
+    masks = np.stack([column(name, (like.action_space.n,)) for name in _MASKS], axis=1) if like.use_masking else None  # type: ignore[attr-defined]
+
+    buffer = like._empty_demonstrations(size)
+    for row in range(size):
+        info = {"TimeLimit.truncated": truncated[row] and not terminated[row]}
+        if masks is not None:
+            info["transition_masks"] = masks[row]
+        done = terminated[row] | truncated[row]
+        buffer.add(take(observations, row), take(next_observations, row), actions[row], rewards[row], done, [info])
+    return buffer
+
+
+def _checked_array(values: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise ValueError(f"`demonstrations`: the rows of `{name}` differ in shape") from None
+    if array.shape not in (shape, (*shape, 1)):
+        raise ValueError(f"`demonstrations`: `{name}` has shape {array.shape} where {shape} is needed")
+    if array.dtype.kind not in "biuf" or not all_finite(array):
+        raise ValueError(f"`demonstrations`: `{name}` must hold finite numbers only, and no NaN")
+    return array.reshape(shape)
+
+
+def _checked_observations(values: Any, space: Any, size: int, name: str) -> Any:
+    if isinstance(space, spaces.Dict):
+        if not isinstance(values, Mapping) or set(values) != set(space.spaces):
+            raise ValueError(f"`demonstrations`: `{name}` must be a dict with the keys {list(space.spaces)}")
+        return {key: _checked_observations(values[key], space[key], size, f"{name}/{key}") for key in space.spaces}
+    if isinstance(values, np.ndarray) and values.ndim == 4:
+        values = maybe_transpose(values, space)
+    array = _checked_array(values, (size, *space.shape), name)
+    # Float observations may leave their bounds, as those of many environments do at the last step.
+    if space.dtype.kind != "f":
+        low, high = _integer_bounds(space)
+        if ((array < low) | (array > high)).any() or (array.dtype.kind == "f" and (array % 1).any()):
+            raise ValueError(f"`demonstrations`: `{name}` holds values outside {space}")
+    return array.astype(space.dtype, copy=False)
+
+
+def _integer_bounds(space: Any) -> tuple[Any, Any]:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+    return (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
+
+
+def _read(source: Any) -> dict[str, Any]:
+    if isinstance(source, buffers.ReplayBuffer):
+        return _from_buffer(source)
+    if isinstance(source, Mapping):
+        return _nested(source)
+    if hasattr(source, "iterate_episodes"):
+        return _from_minari(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(
+            f"`demonstrations` must be a dict of arrays ({', '.join(_REQUIRED)}, terminations), an .npz file, "
+            f"an SB3 replay buffer or a Minari dataset, not {type(source).__name__}"
+        )
+    path = Path(source).expanduser()
+    if path.is_file():
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                return _nested(arrays)
+        except (ValueError, zipfile.BadZipFile) as error:
+            raise ValueError(f"`demonstrations`: {path} is not an .npz file of plain arrays ({error})") from None
+    if path.suffix == ".npz":
+        raise FileNotFoundError(f"`demonstrations`: there is no file {path}")
+    return _from_minari(_open_minari(path, str(source)))
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Gather ``observations/key`` entries into dicts."""
+    columns: dict[str, Any] = {}
+    for full_name, values in flat.items():
+        name, _, key = str(full_name).partition("/")
+        if key:
+            columns.setdefault(name, {})[key] = values
+        else:
+            columns[name] = values
+    return columns
+
+
+def _from_buffer(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
+    rows = np.roll(np.arange(buffer.size()), -buffer.pos)
+    if hasattr(buffer, "next_observations"):
+        next_source, next_rows = buffer.next_observations, rows
+    else:  # With `optimize_memory_usage`, the next row holds it, and the oldest row is overwritten.
+        rows = rows[buffer.full :]
+        next_source, next_rows = buffer.observations, (rows + 1) % buffer.buffer_size
+
+    def by_environment(source: Any, rows: np.ndarray = rows) -> Any:
+        return map_observations(lambda array: array[rows].swapaxes(0, 1).reshape(-1, *array.shape[2:]), source)
+
+    columns = {name: by_environment(getattr(buffer, name)) for name in ("observations", "rewards", "dones", "timeouts")}
+    columns["next_observations"] = by_environment(next_source, next_rows)
+    columns["actions"] = actions_for(buffer.action_space).to_env(by_environment(buffer.actions))
+    if isinstance(buffer, ReplayBuffer) and buffer._masks is not None:
+        columns.update(zip(_MASKS, by_environment(buffer._masks).swapaxes(0, 1), strict=True))
+    return columns
+
+
+def _open_minari(path: Path, dataset_id: str) -> Any:
+    try:
+        import minari
+    except ImportError:
+        raise ImportError(
+            f"`demonstrations`: {dataset_id!r} is no file, and reading it as a Minari dataset needs "
+            "`pip install 'sb3-ext[minari]'`"
+        ) from None
+    if path.is_dir():
+        return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
+    try:
+        return minari.load_dataset(dataset_id, download=False)
+    except (FileNotFoundError, ValueError):
+        raise FileNotFoundError(f"`demonstrations`: {dataset_id!r} is no file and no local Minari dataset") from None
+
+
+def _from_minari(dataset: Any) -> dict[str, Any]:
+    episodes = [
+        {
+            "observations": take(episode.observations, slice(None, -1)),
+            "next_observations": take(episode.observations, slice(1, None)),
+            **{name: getattr(episode, name) for name in ("actions", "rewards", "terminations")},
+            "truncations": np.arange(len(episode)) == len(episode) - 1,
+        }
+        for episode in dataset.iterate_episodes()
+    ]
+    if not episodes:
+        raise ValueError("`demonstrations` holds no transitions")
+    return {
+        name: map_observations(lambda *parts: np.concatenate(parts), *(episode[name] for episode in episodes))
+        for name in episodes[0]
+    }
