@@ -1,0 +1,88 @@
+"""A live expert: asking it, checking its answers, and marking a batch with them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from sb3_ext._spaces import Observations, actions_for, count, map_observations, take
+from sb3_ext.exploration.masking import check_allowed
+from sb3_ext.replay.batch import Batch
+from sb3_ext.replay.buffer import as_network_actions
+
+
+class Expert:
+    """Maps raw observations to actions as the buffer stores them.
+
+    :param source: A function of a batch of observations, or anything with SB3's ``predict``.
+    :param observation_space: The space of what it is shown.
+    :param action_space: The space that its answers must lie in.
+    :param name: What errors call it.
+    :param normalize: Applies the statistics that the expert itself was trained under.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        name: str,
+        normalize: Callable[[Any], Any] | None = None,
+    ):
+        self.observation_space = observation_space
+        self.source, self.normalize = source, normalize
+        self.actions = actions_for(action_space)
+        self.name = f"The expert `{name}`"
+        self.predicts = hasattr(source, "predict")
+        if not self.predicts and not callable(source):
+            raise ValueError(
+                "`expert` must be a function of a batch of observations, an object with `predict` or the path of a "
+                f"saved model, not {source!r:.200}"
+            )
+        try:
+            self.takes_masks = "action_masks" in inspect.signature(getattr(source, "predict", source)).parameters
+        except ValueError:  # Some built-in functions have no signature.
+            self.takes_masks = False
+
+    def ask(self, observations: Observations, masks: np.ndarray | None = None) -> Any:
+        """The expert's own answer, unchecked."""
+        # A copy, in case the expert writes into it, and without the axis that SB3's buffers add to a Discrete.
+        observations = map_observations(
+            lambda array, space: np.array(array).reshape(-1, *space.shape), observations, self.observation_space
+        )
+        if self.normalize is not None:
+            observations = self.normalize(observations)
+        keywords = {"action_masks": masks} if masks is not None and self.takes_masks else {}
+        if self.predicts:
+            return self.source.predict(observations, deterministic=True, **keywords)[0]
+        return self.source(observations, **keywords)
+
+    def __call__(self, observations: Observations, masks: np.ndarray | None = None) -> np.ndarray:
+        actions = self.actions.from_env(self.ask(observations, masks), count(observations), self.name)
+        if masks is not None:
+            check_allowed(actions - self.actions.start, masks, self.name)  # type: ignore[union-attr]
+        return actions
+
+    def fill(self, actions: np.ndarray, rows: np.ndarray, observations: Observations, masks: np.ndarray | None) -> None:
+        """Write its choices into the marked ``rows`` of a batch's ``actions``."""
+        if rows.any():
+            answer = self(take(observations, rows), None if masks is None else masks[rows])
+            actions[rows] = as_network_actions(answer, self.actions.space)
+
+
+def mark_targets(batch: Batch, expert: Expert, probability: float, rng: np.random.Generator) -> None:
+    """With ``probability``, let a sample's target follow the expert's next action."""
+    batch.follows_expert = (rng.random(len(batch.rewards)) < probability) & (batch.discounts * batch.weights > 0)
+    batch.next_expert_actions = np.zeros_like(batch.actions)
+    expert.fill(batch.next_expert_actions, batch.follows_expert, batch.raw_next_observations, batch.next_masks)
+
+
+def mark_cloning(batch: Batch, expert: Expert | None, weight: float) -> None:
+    """A demonstration is cloned from its own action, any other sample from the expert's if there is one."""
+    shown = np.zeros(len(batch.rewards), bool) if batch.indices is None else np.asarray(batch.indices) < 0
+    batch.expert_actions = batch.actions.copy()
+    batch.cloning_weights = np.float32(weight) * (shown | (expert is not None))
+    if expert is not None:
+        expert.fill(batch.expert_actions, ~shown, batch.raw_observations, batch.masks)

@@ -1,0 +1,70 @@
+"""Reading which actions an environment allows, as sb3-contrib's maskable algorithms do."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_ext.wrappers import FinalActionMask
+
+
+def as_masks(values: Any, shape: tuple[int, ...], source: str) -> np.ndarray:
+    """``(B, actions)`` booleans with something allowed in each row; a single row serves every observation."""
+    masks = np.asarray(values).astype(bool)
+    if masks.shape[-1:] != shape[1:] or masks.size not in (shape[1], shape[0] * shape[1]):
+        raise ValueError(f"{source} has shape {masks.shape} where {shape} is needed")
+    masks = np.broadcast_to(masks.reshape(-1, shape[1]), shape)
+    if not (possible := masks.any(axis=1)).all():
+        raise ValueError(f"{source} allows no action at all in environment {possible.argmin()}: every entry is false")
+    return masks
+
+
+def check_allowed(indices: np.ndarray, masks: np.ndarray, source: str) -> None:
+    allowed = masks[np.arange(len(indices)), indices]
+    if not allowed.all():
+        raise ValueError(f"{source} chose an action that the mask {masks[allowed.argmin()]} forbids")
+
+
+def check_offered(env: VecEnv) -> None:
+    if not env.has_attr("action_masks"):
+        raise ValueError(
+            "`use_masking=True` needs an environment with an `action_masks()` method. "
+            "sb3-contrib's `ActionMasker` wrapper adds one."
+        )
+
+
+def read(env: VecEnv, step: int) -> np.ndarray:
+    shape = (env.num_envs, int(env.action_space.n))  # type: ignore[attr-defined]
+    return as_masks(env.env_method("action_masks"), shape, f"The mask from `action_masks()` at step {step}")
+
+
+def keep_final_masks(env: VecEnv) -> None:
+    """Wrap the environments that live in this process. Those in others have to be wrapped where they are made."""
+    inner = env.unwrapped
+    if isinstance(inner, DummyVecEnv):
+        inner.envs = [
+            single if is_wrapped(single, FinalActionMask) else FinalActionMask(single) for single in inner.envs
+        ]
+
+
+def of_transitions(before: np.ndarray, after: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
+    """``(n_envs, 2, actions)``. Where an episode ended, ``after`` belongs to the next one and is not used."""
+    pairs = np.stack((before, after), axis=1)
+    for index in dones.nonzero()[0]:
+        final = infos[index].get(FinalActionMask.KEY)
+        pairs[index, 1] = False if final is None else np.asarray(final).ravel()
+        if not infos[index].get("TimeLimit.truncated"):
+            continue
+        if final is None:
+            warnings.warn(
+                "An episode reached its time limit, and its last action mask is unknown, so its last steps are not "
+                "learnt from. Wrap each environment in `sb3_ext.wrappers.FinalActionMask`.",
+                stacklevel=2,
+            )
+        elif not pairs[index, 1].any():
+            raise ValueError(
+                f"The mask from `action_masks()` allows no action at the time limit of environment {index}"
+            )
+    return pairs

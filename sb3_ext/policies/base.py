@@ -1,0 +1,70 @@
+"""What all our networks and policies add to SB3's."""
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BaseModel
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
+
+from sb3_ext._spaces import map_observations
+from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN
+
+# Known to take any memory layout; a user's extractor may call `view` on a convolution's output.
+_CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)
+_FEATURES_EXTRACTOR_POSITION = 5
+
+
+class HasOptions(BaseModel):
+    """Keeps the constructor arguments that SB3 lacks, so that the module can be saved and loaded alone."""
+
+    options: dict[str, Any]
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), **self.options}
+
+
+class Network(HasOptions):
+    """A network that reads observations."""
+
+    @cached_property
+    def _is_image(self) -> bool:
+        return self.normalize_images and is_image_space(self.observation_space)
+
+    @cached_property
+    def _starts(self) -> Any:
+        """Where discrete observations count from, or None if all do from 0, as SB3 assumes."""
+        space = self.observation_space
+        parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+        starts = {key: np.asarray(getattr(part, "start", 0)) for key, part in parts.items()}
+        return starts.get(None, starts) if any(start.any() for start in starts.values()) else None  # type: ignore[arg-type]
+
+    def extract_features(self, obs: Any, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
+        if self._is_image and type(features_extractor) in _CHANNELS_LAST and obs.dtype == th.uint8:
+            # The layout that CPU convolutions work in, so that no layer has to convert its input or output.
+            return features_extractor(obs.contiguous(memory_format=th.channels_last).float().div_(255.0))
+        if self._starts is not None:
+            obs = map_observations(lambda part, start: part - th.as_tensor(start).to(part.device), obs, self._starts)
+        return super().extract_features(obs, features_extractor)
+
+
+class Policy(HasOptions):
+    """A policy that hands its options on to its networks.
+
+    The CNN and multi-input variants differ only in ``default_extractor``.
+    """
+
+    default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
+    option_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, *args: Any, **kwargs: Any):
+        self.options = {name: kwargs.pop(name) for name in self.option_names if name in kwargs}
+        if len(args) <= _FEATURES_EXTRACTOR_POSITION:
+            kwargs.setdefault("features_extractor_class", self.default_extractor)
+        super().__init__(*args, **kwargs)
+
+    def _network_arguments(self, arguments: dict[str, Any], extractor: Any = None) -> dict[str, Any]:
+        return {**self._update_features_extractor(arguments, extractor), **self.options}

@@ -1,0 +1,118 @@
+"""Policies for continuous actions, which they give in [-1, 1]."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
+from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN, create_mlp
+from stable_baselines3.dqn import policies as stock_dqn
+from stable_baselines3.td3 import policies as stock_td3
+from torch import nn
+
+from sb3_ext.policies.base import Network, Policy
+from sb3_ext.policies.layers import with_layer_norm
+
+
+class Actor(Network, stock_td3.Actor):
+    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        self.options = {"layer_norm": layer_norm}
+        if layer_norm:
+            self.mu = with_layer_norm(self.mu)
+
+
+class Critic(Network, ContinuousCritic):
+    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        self.options = {"layer_norm": layer_norm}
+        if layer_norm:
+            self.q_networks = [with_layer_norm(network.children()) for network in self.q_networks]
+            for index, network in enumerate(self.q_networks):
+                self.add_module(f"qf{index}", network)
+
+
+class DDPGPolicy(Policy, stock_td3.TD3Policy):
+    """SB3's actor and critic, with optional layer normalisation."""
+
+    option_names = ("layer_norm",)
+
+    def make_actor(self, features_extractor: Any = None) -> Actor:
+        return Actor(**self._network_arguments(self.actor_kwargs, features_extractor)).to(self.device)
+
+    def make_critic(self, features_extractor: Any = None) -> Critic:
+        return Critic(**self._network_arguments(self.critic_kwargs, features_extractor)).to(self.device)
+
+
+class DDPGCnnPolicy(DDPGPolicy):
+    default_extractor = NatureCNN
+
+
+class DDPGMultiInputPolicy(DDPGPolicy):
+    default_extractor = CombinedExtractor
+
+
+class QuadraticNetwork(Network, BasePolicy):
+    """NAF's network. Its last layer gives V, then mu before squashing, then the entries of L."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Box,
+        features_extractor: nn.Module,
+        features_dim: int,
+        net_arch: list[int],
+        activation_fn: type[nn.Module] = nn.ReLU,
+        normalize_images: bool = True,
+        covariance: str = "full",
+        layer_norm: bool = False,
+    ):
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor=features_extractor,
+            normalize_images=normalize_images,
+            squash_output=True,
+        )
+        self.options = {
+            "features_extractor": features_extractor,
+            "features_dim": features_dim,
+            "net_arch": net_arch,
+            "activation_fn": activation_fn,
+            "covariance": covariance,
+            "layer_norm": layer_norm,
+        }
+        self.action_dim = size = get_action_dim(action_space)
+        n_entries = size * (size + 1) // 2 if covariance == "full" else size
+        layers = create_mlp(features_dim, 1 + size + n_entries, net_arch, activation_fn)
+        self.q_net = with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
+
+    def forward(self, obs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """V ``(B,)``, mu ``(B, D)``, and L's entries as :func:`sb3_ext.losses.quadratic_advantage` takes them."""
+        outputs = self.q_net(self.extract_features(obs, self.features_extractor))
+        return outputs[:, 0], outputs[:, 1 : 1 + self.action_dim].tanh(), outputs[:, 1 + self.action_dim :]
+
+    def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
+        return self(observation)[1]
+
+
+class NAFPolicy(Policy, stock_dqn.DQNPolicy):
+    """An online and a target network, as in DQN."""
+
+    option_names = ("covariance", "layer_norm")
+
+    @property
+    def squash_output(self) -> bool:
+        return True
+
+    def make_q_net(self) -> Any:
+        return QuadraticNetwork(**self._network_arguments(self.net_args)).to(self.device)
+
+
+class NAFCnnPolicy(NAFPolicy):
+    default_extractor = NatureCNN
+
+
+class NAFMultiInputPolicy(NAFPolicy):
+    default_extractor = CombinedExtractor

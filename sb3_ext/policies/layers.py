@@ -1,0 +1,77 @@
+"""Layers that options add to a network."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch as th
+import torch.nn.functional as F
+from torch import nn
+
+from sb3_ext._spaces import Random
+
+_INITIAL_SIGMA = 0.5
+
+
+class NoisyLinear(nn.Linear):
+    """A linear layer with learnt, factorised Gaussian noise (Fortunato et al. 2018). Off outside :func:`noise_on`."""
+
+    def __init__(self, in_features: int, out_features: int):
+        super().__init__(in_features, out_features)
+        sigma = _INITIAL_SIGMA / math.sqrt(in_features)
+        self.weight_sigma = nn.Parameter(th.empty(out_features, in_features).fill_(sigma))
+        self.bias_sigma = nn.Parameter(th.empty(out_features).fill_(sigma))
+        self.noise: th.Tensor | None = None
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        if self.noise is None:
+            return super().forward(inputs)
+        noise_in, noise_out = self.noise.split([self.in_features, self.out_features])
+        weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
+        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
+
+
+def make_noisy(module: nn.Module) -> None:
+    """Replace every fully connected layer inside ``module``, keeping its initial weights."""
+    for name, child in module.named_children():
+        if type(child) is nn.Linear and child.bias is not None:
+            noisy = NoisyLinear(child.in_features, child.out_features)
+            noisy.weight, noisy.bias = child.weight, child.bias
+            setattr(module, name, noisy)
+        else:
+            make_noisy(child)
+
+
+def draw_noise(size: int, rng: Random) -> np.ndarray:
+    normal = rng.standard_normal(size).astype(np.float32)
+    return np.copysign(np.sqrt(np.abs(normal)), normal)
+
+
+@contextmanager
+def noise_on(network: nn.Module, rng: Random | None) -> Iterator[None]:
+    """Hold one draw of noise in the network's noisy layers; with no generator, leave them off."""
+    layers = [] if rng is None else [module for module in network.modules() if isinstance(module, NoisyLinear)]
+    if layers:
+        sizes = [layer.in_features + layer.out_features for layer in layers]
+        noise = th.from_numpy(draw_noise(sum(sizes), rng)).to(layers[0].weight)
+        for layer, part in zip(layers, noise.split(sizes), strict=True):
+            layer.noise = part
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.noise = None
+
+
+def with_layer_norm(layers: Iterable[nn.Module], *, ends_in_output: bool = True) -> nn.Sequential:
+    """The same MLP, normalised after each hidden linear layer and before its activation."""
+    layers = list(layers)
+    linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    hidden = linear[:-1] if ends_in_output else linear
+    result = nn.Sequential()
+    for layer in layers:
+        result.append(layer)
+        if isinstance(layer, nn.Linear) and layer in hidden:
+            result.append(nn.LayerNorm(layer.out_features))
+    return result

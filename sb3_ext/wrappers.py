@@ -1,0 +1,111 @@
+"""Gymnasium wrappers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_ext._checks import checked, integer
+
+__all__ = ["DelayedStart", "FinalActionMask", "StartWhen"]
+
+_MAX_RESETS = 100
+
+
+class FinalActionMask(gym.Wrapper):
+    """Puts the action mask of a truncated episode's last state in ``info``, before a ``VecEnv`` resets it away.
+
+    Apply it outside the time limit. Models add it themselves to the environments of a ``DummyVecEnv``.
+
+    :param env: An environment with ``action_masks()``.
+    """
+
+    KEY = "final_action_mask"
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if truncated and not terminated:
+            info = {**info, self.KEY: np.array(self.env.get_wrapper_attr("action_masks")(), dtype=bool)}
+        return observation, reward, terminated, truncated, info
+
+
+class _UnrecordedStart(gym.Wrapper):
+    """Takes steps inside ``reset``, which the agent never sees. An episode that ends during them is started anew."""
+
+    def __init__(self, env: gym.Env, max_steps: int, policy: Any):
+        super().__init__(env)
+        self.max_steps = checked("max_steps", max_steps, integer(0))
+        if policy is not None and not callable(policy) and not hasattr(policy, "predict"):
+            raise ValueError(f"`policy` must be a function of one observation or have `predict`, not {policy!r:.200}")
+        self.policy = policy
+        self._rng = np.random.default_rng()
+
+    def _plan(self) -> Callable[[int, Any], bool]:
+        """For one episode: whether to hand over, given the steps taken and the observation."""
+        raise NotImplementedError
+
+    def _action(self, observation: Any) -> Any:
+        if hasattr(self.policy, "predict"):
+            return self.policy.predict(observation, deterministic=True)[0]
+        if self.policy is not None:
+            return self.policy(observation)
+        if isinstance(self.action_space, gym.spaces.Discrete) and self.env.has_wrapper_attr("action_masks"):
+            return self.action_space.sample(np.asarray(self.env.get_wrapper_attr("action_masks")(), np.int8))
+        return self.action_space.sample()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._rng = np.random.default_rng([seed, 1])  # Not the stream that the environment gets.
+            self.action_space.seed(int(self._rng.integers(2**32)))
+        for _ in range(_MAX_RESETS):
+            observation, info = self.env.reset(seed=seed, options=options)
+            seed, hands_over = None, self._plan()
+            for steps in range(self.max_steps + 1):
+                if hands_over(steps, observation) or steps == self.max_steps:
+                    return observation, {**info, "start_delay": steps}
+                observation, _, terminated, truncated, info = self.env.step(self._action(observation))
+                if terminated or truncated:
+                    break
+        raise RuntimeError(
+            f"{type(self).__name__}: {_MAX_RESETS} episodes in a row ended before the agent could start. "
+            "Lower `max_steps`, or give a `policy` that lasts longer."
+        )
+
+
+class DelayedStart(_UnrecordedStart):
+    """Starts each episode after a random number of steps. ``info["start_delay"]`` from ``reset`` is that number.
+
+    :param env: The environment.
+    :param max_steps: The most steps to take.
+    :param policy: Acts during the delay: a function of one observation, or anything with SB3's ``predict``.
+        By default actions are random.
+    :param min_steps: The fewest steps to take.
+    """
+
+    def __init__(self, env: gym.Env, max_steps: int, policy: Any = None, min_steps: int = 0):
+        super().__init__(env, max_steps, policy)
+        self.min_steps = checked("min_steps", min_steps, integer(0, self.max_steps))
+
+    def _plan(self) -> Callable[[int, Any], bool]:
+        delay = int(self._rng.integers(self.min_steps, self.max_steps + 1))
+        return lambda steps, _: steps == delay
+
+
+class StartWhen(_UnrecordedStart):
+    """Starts each episode once a condition holds. ``info["start_delay"]`` from ``reset`` is the steps that took.
+
+    :param env: The environment.
+    :param condition: A function of one observation.
+    :param max_steps: After this many steps the episode starts anyway.
+    :param policy: Acts during the delay, as for :class:`DelayedStart`.
+    """
+
+    def __init__(self, env: gym.Env, condition: Callable[[Any], bool], max_steps: int = 1000, policy: Any = None):
+        super().__init__(env, max_steps, policy)
+        if not callable(condition):
+            raise ValueError(f"`condition` must be a function of one observation, not {condition!r:.200}")
+        self.condition = condition
+
+    def _plan(self) -> Callable[[int, Any], bool]:
+        return lambda _, observation: bool(self.condition(observation))
