@@ -1,0 +1,82 @@
+"""For each head of :mod:`sb3_ext.policies.heads`, its loss and gradient on arrays."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_ext.fused import loss_kernels
+from sb3_ext.fused.learner import summary
+from sb3_ext.policies.heads import CategoricalHead, QuantileHead, ScalarHead
+from sb3_ext.replay.batch import Batch
+
+# The gradient for the taken action's outputs, the priorities, and the values to log.
+Learned = tuple[np.ndarray, np.ndarray, dict[str, float]]
+
+
+class Scalar:
+    """``mix`` turns a head's quantiles or probabilities into their mean."""
+
+    def __init__(self, head: Any):
+        self.head = head
+        self.mix = np.full(head.n_outputs, 1 / head.n_outputs, np.float32)
+
+    def q_values(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[..., 0]
+
+    def scores(self, outputs: np.ndarray) -> np.ndarray:
+        if self.head.cvar_alpha == 1:
+            return self.q_values(outputs)
+        return self.head.scores(th.from_numpy(outputs)).numpy()
+
+    def q_gradient(self, outputs: np.ndarray) -> np.ndarray:
+        """How each action's Q-value moves with its outputs."""
+        return self.mix
+
+    def learn(self, outputs: np.ndarray, following: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
+        values, targets = outputs.ravel(), batch.rewards + batch.discounts * following.ravel()
+        loss, gradient = loss_kernels.td_loss(values, targets, float(self.head.huber_delta or 0))
+        return gradient.reshape(-1, 1), np.abs(targets - values), summary(loss, batch, values, targets)
+
+
+class Quantile(Scalar):
+    def __init__(self, head: Any):
+        super().__init__(head)
+        self.fractions = head.midpoints.cpu().float().numpy()[None]
+
+    def q_values(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs @ self.mix
+
+    def learn(self, outputs: np.ndarray, following: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
+        targets = batch.rewards[:, None] + batch.discounts[:, None] * following
+        loss, gradient = loss_kernels.quantile_loss(outputs, targets, self.fractions, float(self.head.kappa))
+        return gradient, loss, summary(loss, batch, outputs @ self.mix, targets @ self.mix)
+
+
+class Categorical(Scalar):
+    def __init__(self, head: Any):
+        super().__init__(head)
+        self.mix = head.atoms.cpu().float().numpy()
+
+    def q_values(self, outputs: np.ndarray) -> np.ndarray:
+        return loss_kernels.softmax(outputs) @ self.mix
+
+    def q_gradient(self, outputs: np.ndarray) -> np.ndarray:
+        probabilities = loss_kernels.softmax(outputs)
+        return probabilities * (self.mix - (probabilities @ self.mix)[..., None])
+
+    def learn(self, outputs: np.ndarray, following: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
+        probabilities, following = loss_kernels.softmax(outputs), loss_kernels.softmax(following)
+        support = float(self.head.v_min), float(self.head.v_max)
+        targets, clipped = loss_kernels.categorical_projection(following, batch.rewards, batch.discounts, *support)
+        loss, gradient = loss_kernels.cross_entropy(outputs, probabilities, targets)
+        priorities = loss
+        if prioritized:
+            priorities = np.maximum(loss + (targets * np.log(np.maximum(targets, 1e-30))).sum(axis=1), 0)
+        target_values = batch.rewards + batch.discounts * (following @ self.mix)
+        logged = summary(loss, batch, probabilities @ self.mix, target_values)
+        logged["clipped_mass"] = float(clipped.sum()) / len(clipped)
+        return gradient, priorities, logged
+
+
+FUSED_HEADS: dict[type, type[Scalar]] = {ScalarHead: Scalar, QuantileHead: Quantile, CategoricalHead: Categorical}

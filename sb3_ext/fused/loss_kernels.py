@@ -1,0 +1,168 @@
+"""Each loss of :mod:`sb3_ext.losses` together with its gradient, per sample and before importance weights."""
+
+import math
+
+import numpy as np
+
+from sb3_ext._jit import kernel
+from sb3_ext.losses import CLIP_TOLERANCE, MAX_LOG_SCALE, MAX_SCALE
+
+f32 = np.float32
+# Smaller probabilities would become denormal in the backward pass, which is many times slower.
+_SMALLEST_LOG_PROBABILITY = f32(-40)
+
+
+@kernel
+def td_loss(values: np.ndarray, targets: np.ndarray, huber_delta: float) -> tuple[np.ndarray, np.ndarray]:
+    """A ``huber_delta`` of 0 stands for the squared error."""
+    loss, gradient = np.empty(len(values), f32), np.empty(len(values), f32)
+    for i in range(len(values)):
+        error = values[i] - targets[i]
+        if huber_delta == 0:
+            loss[i], gradient[i] = error * error, 2 * error
+        else:
+            gradient[i] = min(max(error, -huber_delta), huber_delta)
+            loss[i] = gradient[i] * (error - 0.5 * gradient[i])
+    return loss, gradient
+
+
+@kernel
+def quantile_loss(
+    quantiles: np.ndarray, targets: np.ndarray, fractions: np.ndarray, kappa: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """``fractions`` has one row for each sample, or one for all."""
+    loss, gradient = np.empty(len(quantiles), f32), np.empty(quantiles.shape, f32)
+    limit, zero, one, half = f32(kappa), f32(0), f32(1), f32(0.5)
+    scale = one / (f32(targets.shape[1]) * (limit if kappa > 0 else one))
+    for b in range(len(quantiles)):
+        row, row_fractions = quantiles[b], fractions[b % len(fractions)]
+        # Summed per quantile, so that the inner loop has no reduction.
+        losses, slopes = np.zeros(len(row), f32), np.zeros(len(row), f32)
+        for target in targets[b]:
+            for i in range(len(row)):
+                error = target - row[i]
+                weight = one - row_fractions[i] if error < zero else row_fractions[i]
+                if kappa > 0:
+                    slope = limit if error > limit else (-limit if error < -limit else error)
+                    size = error - half * slope
+                else:
+                    slope = one if error > zero else (-one if error < zero else zero)
+                    size = error
+                slopes[i] += weight * slope
+                losses[i] += weight * slope * size
+        loss[b] = losses.sum() * scale
+        for i in range(len(row)):
+            gradient[b, i] = -slopes[i] * scale
+    return loss, gradient
+
+
+@kernel
+def _below_largest(logits: np.ndarray) -> np.ndarray:
+    shifted = np.empty(logits.shape, f32)
+    for b in range(len(logits)):
+        row, out = logits[b], shifted[b]
+        largest = row[0]
+        for value in row:
+            largest = value if value > largest else largest
+        for k in range(len(row)):
+            difference = row[k] - largest
+            out[k] = _SMALLEST_LOG_PROBABILITY if difference < _SMALLEST_LOG_PROBABILITY else difference
+    return shifted
+
+
+@kernel
+def _normalise(rows: np.ndarray) -> None:
+    for b in range(len(rows)):
+        row, total = rows[b], f32(0)
+        for k in range(len(row)):
+            total += row[k]
+        scale = f32(1) / total
+        for k in range(len(row)):
+            row[k] *= scale
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Over the last axis. NumPy's exponential is vectorised, and Numba's is not."""
+    rows = _below_largest(logits.reshape(-1, logits.shape[-1]))
+    _normalise(np.exp(rows, rows))
+    return rows.reshape(logits.shape)
+
+
+@kernel
+def categorical_projection(
+    probabilities: np.ndarray, rewards: np.ndarray, discounts: np.ndarray, v_min: float, v_max: float
+) -> tuple[np.ndarray, np.ndarray]:
+    projection, clipped = np.zeros(probabilities.shape, f32), np.zeros(len(probabilities), f32)
+    last = probabilities.shape[1] - 1
+    for b in range(len(probabilities)):
+        first = (rewards[b] + (discounts[b] - 1.0) * v_min) * last / (v_max - v_min)
+        for k in range(last + 1):
+            shifted, mass = first + discounts[b] * k, probabilities[b, k]
+            position = min(shifted, last) if shifted > 0 else 0.0  # Also for NaN, which must not become an index.
+            lower = min(int(position), last - 1)
+            upper_mass = mass * f32(position - lower)
+            projection[b, lower] += mass - upper_mass
+            projection[b, lower + 1] += upper_mass
+            if abs(shifted - position) > CLIP_TOLERANCE:
+                clipped[b] += mass
+    return projection, clipped
+
+
+@kernel
+def cross_entropy(logits: np.ndarray, probabilities: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """``probabilities`` is the softmax of ``logits``."""
+    loss, gradient = np.empty(len(logits), f32), np.empty(logits.shape, f32)
+    for b in range(len(logits)):
+        top = 0
+        for k in range(logits.shape[1]):
+            top = k if logits[b, k] > logits[b, top] else top
+        normaliser, total = logits[b, top] - f32(math.log(probabilities[b, top])), f32(0)
+        for k in range(logits.shape[1]):
+            total += targets[b, k] * (normaliser - logits[b, k])
+            gradient[b, k] = probabilities[b, k] - targets[b, k]
+        loss[b] = total
+    return loss, gradient
+
+
+@kernel
+def quadratic_advantage(offsets: np.ndarray, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The advantage, and its gradients for ``offsets`` and for ``entries``."""
+    size = offsets.shape[1]
+    rows_below = size if entries.shape[1] > size else 0
+    advantage = np.zeros(len(offsets), f32)
+    d_offsets, d_entries = np.empty(offsets.shape, f32), np.empty(entries.shape, f32)
+    diagonal, projected = np.empty(size, f32), np.empty(size, f32)
+    for b in range(len(offsets)):
+        offset, entry = offsets[b], entries[b]
+        for i in range(size):
+            diagonal[i] = math.exp(min(max(entry[i], -MAX_LOG_SCALE), MAX_LOG_SCALE))
+            projected[i] = offset[i] * diagonal[i]
+        at = size
+        for i in range(rows_below):
+            for j in range(i):
+                projected[j] += offset[i] * min(max(entry[at], -MAX_SCALE), MAX_SCALE)
+                at += 1
+        for i in range(size):
+            advantage[b] -= 0.5 * projected[i] * projected[i]
+            d_offsets[b, i] = -projected[i] * diagonal[i]
+            d_entries[b, i] = d_offsets[b, i] * offset[i] if abs(entry[i]) <= MAX_LOG_SCALE else 0
+        at = size
+        for i in range(rows_below):
+            for j in range(i):
+                d_offsets[b, i] -= projected[j] * min(max(entry[at], -MAX_SCALE), MAX_SCALE)
+                d_entries[b, at] = -projected[j] * offset[i] if abs(entry[at]) <= MAX_SCALE else 0
+                at += 1
+    return advantage, d_offsets, d_entries
+
+
+@kernel
+def summary(
+    loss: np.ndarray, weights: np.ndarray, values: np.ndarray, targets: np.ndarray
+) -> tuple[float, float, float]:
+    """The means of the weighted loss, the values and the absolute TD errors."""
+    total_loss = total_value = total_error = 0.0
+    for i in range(len(loss)):
+        total_loss += weights[i] * loss[i]
+        total_value += values[i]
+        total_error += abs(targets[i] - values[i])
+    return total_loss / len(loss), total_value / len(loss), total_error / len(loss)
