@@ -1,0 +1,215 @@
+"""Zip files: written atomically, and read within limits."""
+
+import io
+import json
+import math
+import os
+import pickletools
+import re
+import shutil
+import uuid
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch as th
+
+from sb3_ext._version import __version__
+
+Source: TypeAlias = str | os.PathLike | IO[bytes] | io.BufferedIOBase
+SelfArchive = TypeVar("SelfArchive", bound="Archive")
+
+FORMAT_VERSION = 1
+HEADER = "_sb3_ext"
+MAX_JSON_BYTES = 32 * 2**20
+MAX_TENSOR_INDEX_BYTES = 8 * 2**20
+# Unpacked, a file may be this many times its size, plus the allowance. Ours are not compressed at all.
+MAX_EXPANSION = 20
+EXPANSION_ALLOWANCE = 128 * 2**20
+# All that a state dict needs. `weights_only` alone would also allow calls that allocate any amount of memory.
+_TENSOR_GLOBALS = re.compile(
+    r"collections OrderedDict|torch\._utils _rebuild_(tensor_v[23]|parameter)|torch(\.storage)? \w+Storage"
+    r"|torch (Size|device|u?int\d+|b?float\d+|bool)"
+)
+_LEGACY_PICKLES = 5
+
+
+class FileError(ValueError):
+    """A file that cannot be used. The message names it."""
+
+
+@contextmanager
+def atomic_writer(target: Source, suffix: str) -> Iterator[Any]:
+    """A binary file that replaces the one at a path only once it is complete. A file object is used as it is."""
+    if not isinstance(target, str | os.PathLike):
+        yield target
+        return
+    path = Path(target)
+    path = Path(os.path.realpath(path if path.suffix else f"{path}{suffix}"))
+    if path.is_dir():  # As in SB3: an error here would lose what was trained.
+        warnings.warn(f"Path '{path}' is a folder. Saving to {path}_2 instead.", stacklevel=2)
+        path = Path(f"{path}_2")
+    if path.exists() and not path.is_file():  # A device or a pipe, which must not be replaced.
+        with path.open("wb") as file:
+            yield file
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def write(
+    target: Source, suffix: str, header: dict[str, Any], data: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> Iterator[zipfile.ZipFile]:
+    """Write the header, ``data`` and the arrays that it refers to, and let the caller add members."""
+    text = json.dumps(data, indent=1)
+    with atomic_writer(target, suffix) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(HEADER, json.dumps({"format": FORMAT_VERSION, "version": __version__, **header}))
+        archive.writestr("data", text)
+        for name, array in arrays.items():
+            with archive.open(name, "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
+        yield archive
+
+
+@contextmanager
+def opened(source: Source, suffix: str) -> Iterator[tuple[Any, str]]:
+    """A binary file and what to call it. As in SB3, a path may leave its suffix out."""
+    if not isinstance(source, str | os.PathLike):
+        yield source, str(getattr(source, "name", "The file object"))
+        return
+    path = Path(source)
+    candidates = [path] if path.suffix == suffix else [path, Path(f"{path}{suffix}")]
+    found = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if found is None:
+        folder = " (that is a folder)" if path.is_dir() else ""
+        raise FileNotFoundError(f"There is no file {' or '.join(str(c.absolute()) for c in candidates)}{folder}")
+    with found.open("rb") as file:
+        yield file, str(found)
+
+
+def _check_expansion(archive: zipfile.ZipFile, size: int) -> None:
+    members = archive.infolist()
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+        raise ValueError("it uses a compression other than deflate")
+    limit = MAX_EXPANSION * size + EXPANSION_ALLOWANCE
+    if (total := sum(member.file_size for member in members)) > limit:
+        raise ValueError(f"it would unpack to {total:,} bytes, past the limit of {limit:,} for a file of its size")
+
+
+class Archive:
+    """An open zip file. Whatever is wrong with it comes out as a :class:`FileError`."""
+
+    def __init__(self, source: Source, suffix: str, name: str | None = None):
+        with ExitStack() as stack:
+            file, own_name = stack.enter_context(opened(source, suffix))
+            self.name, self.size = name or own_name, file.seek(0, io.SEEK_END)
+            try:
+                self.zip = stack.enter_context(zipfile.ZipFile(file))
+            except Exception as error:
+                raise FileError(f"{self.name} is truncated, damaged or not a zip file ({error})") from None
+            self.members = set(self.zip.namelist())
+            self._arrays_read: set[str] = set()
+            with self.reading():
+                _check_expansion(self.zip, self.size)
+            self.header = self._read_header() if HEADER in self.members else None
+            self._open = stack.pop_all()
+
+    def __enter__(self: SelfArchive) -> SelfArchive:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._open.close()
+
+    @contextmanager
+    def reading(self, what: str = "") -> Iterator[None]:
+        """Blame the file for any failure inside: damaged bytes can surface as almost any exception."""
+        try:
+            yield
+        except FileError:
+            raise
+        except Exception as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+            place = f" in `{what:.80}`" if what else ""
+            raise FileError(f"{self.name} is damaged or cannot be used{place}: {reason:.600}") from error
+
+    def _read_header(self) -> dict[str, Any]:
+        header = self.json(HEADER)
+        version = header.get("format")
+        if type(version) is not int or version < 1:
+            raise FileError(f"{self.name} is damaged: it has no valid format version")
+        if version > FORMAT_VERSION:
+            raise FileError(
+                f"{self.name} has format version {version}, which is newer than the {FORMAT_VERSION} that sb3_ext "
+                f"{__version__} reads. Upgrade sb3_ext."
+            )
+        return header
+
+    def read(self, member: str, limit: float = math.inf) -> bytes:
+        with self.reading(member):
+            size = self.zip.getinfo(member).file_size
+            if size > limit:
+                raise ValueError(f"it has {size:,} bytes, past the limit of {limit:,}")
+            with self.zip.open(member) as file:
+                return file.read(size + 1)
+
+    def json(self, member: str) -> dict[str, Any]:
+        with self.reading(member):
+            try:
+                value = json.loads(self.read(member, MAX_JSON_BYTES))
+            except RecursionError:
+                raise ValueError("its nesting is past the limit") from None
+            if not isinstance(value, dict):
+                raise ValueError("it is not a JSON object")
+            return value
+
+    def array(self, member: str) -> np.ndarray:
+        with self.reading(member), self.zip.open(member) as file:
+            if member in self._arrays_read:  # Or a small file could fill the memory with copies.
+                raise ValueError("it is referred to twice")
+            self._arrays_read.add(member)
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            size = self.zip.getinfo(member).file_size - file.tell()
+            if dtype.kind not in "biuf" or min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != size:
+                raise ValueError("it is not the array of numbers that its header declares")
+            file.seek(0)
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    def tensors(self, member: str) -> Any:
+        with self.reading(member):
+            file = io.BytesIO(self.read(member))
+            if file.read(2) == b"PK":
+                with zipfile.ZipFile(file) as inner:
+                    _check_expansion(inner, self.size)
+                    for info in inner.infolist():
+                        if info.filename.lower().endswith(".pkl"):
+                            _check_globals(io.BytesIO(inner.open(info).read(MAX_TENSOR_INDEX_BYTES)))
+            else:  # Torch before 1.6 wrote a few pickles in a row, and then the raw numbers.
+                file.seek(0)
+                start = io.BytesIO(file.read(MAX_TENSOR_INDEX_BYTES))
+                for _ in range(_LEGACY_PICKLES):
+                    _check_globals(start)
+            file.seek(0)
+            return th.load(file, map_location="cpu", weights_only=True)
+
+
+def _check_globals(stream: io.BytesIO) -> None:
+    """Reads a pickle's instructions without running them."""
+    for opcode, argument, _ in pickletools.genops(stream):
+        if opcode.name in ("GLOBAL", "STACK_GLOBAL", "INST") and not _TENSOR_GLOBALS.fullmatch(str(argument)):
+            raise ValueError(f"it holds more than tensors ({argument!r:.100}), and is never unpickled")

@@ -1,0 +1,102 @@
+"""The members of a model's zip file."""
+
+import base64
+from collections import deque
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import stable_baselines3 as sb3
+import torch as th
+from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.utils import get_system_info
+
+from sb3_ext.saving import archive, stock
+from sb3_ext.saving.archive import Archive, FileError, Source
+from sb3_ext.saving.codec import Encoder, NotData
+
+PICKLED = ":serialized:"
+VARIABLES = "pytorch_variables"
+
+
+def plain(state: Any, copy: bool = False) -> Any:
+    """An optimiser's state without NumPy values, which ``weights_only`` would refuse to read back."""
+    if isinstance(state, dict):
+        return {key: plain(value, copy) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(plain(value, copy) for value in state)
+    if isinstance(state, np.generic | np.ndarray):
+        return state.tolist()
+    return state.clone() if copy and isinstance(state, th.Tensor) else state
+
+
+def write(target: Source, model: Any, attributes: dict[str, Any]) -> None:
+    encoder, entries = Encoder(), {}
+    for name, value in attributes.items():
+        try:
+            entries[name] = encoder.encode(value)
+        except NotData:
+            if name in ("ep_info_buffer", "ep_success_buffer"):  # Recent scores for the log are not worth a pickle.
+                entries[name] = encoder.encode(deque(maxlen=value.maxlen))
+            else:
+                entries[name] = {
+                    ":type:": str(type(value)),
+                    PICKLED: base64.b64encode(cloudpickle.dumps(value)).decode(),
+                }
+    tensors = {name: plain(state) if "optim" in name else state for name, state in model.get_parameters().items()}
+    tensors[VARIABLES] = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
+    header = {"content": "model", "algorithm": model._built_in_class().__name__}
+    if type(model) is not model._built_in_class():
+        header["subclass"] = type(model).__name__
+    with archive.write(target, ".zip", header, entries, encoder.arrays) as zip_file:
+        for name, state in tensors.items():
+            with zip_file.open(f"{name}.pth", "w", force_zip64=True) as member:
+                th.save(state, member)
+        zip_file.writestr("_stable_baselines3_version", sb3.__version__)
+        zip_file.writestr("system_info.txt", get_system_info(print_info=False)[1])
+
+
+class ModelFile(Archive):
+    """A saved model, ours or SB3's. Opening it reads JSON and nothing else."""
+
+    def __init__(self, source: Source):
+        super().__init__(source, ".zip")
+        try:
+            if self.header is not None and self.header.get("content") != "model":
+                raise FileError(f"{self.name} is not a model. Open a replay buffer with `model.load_replay_buffer`.")
+            if not {"data", "policy.pth"} <= self.members:
+                raise FileError(f"{self.name} is damaged or is not a saved model: it lacks `data` or `policy.pth`")
+            self.entries = self.json("data")
+        except BaseException:
+            self._open.close()
+            raise
+
+    @property
+    def is_stock(self) -> bool:
+        return self.header is None
+
+    @property
+    def algorithm(self) -> str:
+        with self.reading():
+            return stock.algorithm_name(self.entries) if self.header is None else str(self.header["algorithm"])[:100]
+
+    @cached_property
+    def pickled_entries(self) -> set[str]:
+        return {name for name, entry in self.entries.items() if isinstance(entry, dict) and PICKLED in entry}
+
+    def unpickle(self, name: str) -> Any:
+        """Runs whatever code the entry holds."""
+        return cloudpickle.loads(base64.b64decode(self.entries[name][PICKLED]))
+
+    def state_dict_names(self) -> list[str]:
+        names = {member.removesuffix(".pth") for member in self.members if member.endswith(".pth")}
+        return sorted(names - {VARIABLES, "tensors"})
+
+    def state_dict(self, name: str) -> Any:
+        return self.tensors(f"{name}.pth")
+
+    def system_info(self) -> str:
+        if "system_info.txt" not in self.members:
+            return "The file does not say."
+        return self.read("system_info.txt", archive.MAX_JSON_BYTES).decode(errors="replace")

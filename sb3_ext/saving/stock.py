@@ -1,0 +1,300 @@
+"""Models saved by SB3 or sb3-contrib, from 1.0 on, read without unpickling.
+
+Next to each pickled entry SB3 writes the object's attributes as JSON or as text. That and the weights are enough.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env.patch_gym import _convert_space
+from stable_baselines3.her import HerReplayBuffer
+
+from sb3_ext.saving.archive import FileError
+from sb3_ext.saving.codec import KIND, Decoder, known_classes
+from sb3_ext.schedules import linear
+
+_POLICY_MODULES = {
+    "DQN": "stable_baselines3.dqn.policies",
+    "QRDQN": "sb3_contrib.qrdqn.policies",
+    "DDPG": "stable_baselines3.td3.policies",
+    "A2C": "stable_baselines3.common.policies",
+}
+_PLAIN_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
+_COUNTERS = ("n_envs", "_n_calls", "exploration_rate")
+# Where the run stood, which a new run does not need.
+_TRANSIENT = ("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer", "ep_success_buffer")
+
+
+class Unreadable(Exception):
+    """An entry whose readable part does not say enough."""
+
+
+def algorithm_name(entries: dict[str, Any]) -> str:
+    """SB3 does not store it, but each algorithm has attributes of its own."""
+    if isinstance(entries.get("policy_class"), dict) and KIND in entries["policy_class"]:
+        raise ValueError("it lacks its header")
+    if "exploration_fraction" in entries:
+        return "QRDQN" if "n_quantiles" in entries else "DQN"
+    if "policy_delay" in entries and "target_entropy" not in entries:
+        return "DDPG" if entries["policy_delay"] == 1 and entries.get("target_noise_clip") == 0 else "TD3"
+    markers = {"top_quantiles_to_drop_per_net": "TQC", "target_entropy": "SAC", "clip_range": "PPO"}
+    markers |= {"cg_max_steps": "TRPO", "gae_lambda": "A2C"}
+    return next((name for marker, name in markers.items() if marker in entries), "an unknown algorithm")
+
+
+def _numbers(text: Any) -> np.ndarray:
+    """An array from how NumPy prints it."""
+    try:
+        return np.array(re.sub(r"[\[\],]", " ", str(text)).split(), dtype=float)
+    except ValueError:  # Long arrays are printed with "...".
+        raise Unreadable from None
+
+
+def _readable(entry: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in entry.items() if not name.startswith(":")}
+
+
+def _type_name(entry: dict[str, Any]) -> str:
+    return str(entry.get(":type:")).rstrip("'>").rpartition(".")[2]
+
+
+def _known_class(text: Any) -> type:
+    for cls in known_classes().values():
+        if text == str(cls):
+            return cls
+    raise Unreadable
+
+
+def _widths(weights: dict[str, Any], prefix: str) -> list[int]:
+    return [len(w) for name, w in weights.items() if re.fullmatch(rf"{prefix}\.\d+\.weight", name) and w.ndim == 2]
+
+
+class Importer:
+    """Works out a model's attributes. What is lost, and only matters to further training, goes in ``lost``."""
+
+    def __init__(self, file: Any, model: Any, env: Any, given: dict[str, Any], allow_pickle: bool, lost: list[str]):
+        self.file, self.model, self.env, self.given, self.allow_pickle, self.lost = (
+            file,
+            model,
+            env,
+            given,
+            allow_pickle,
+            lost,
+        )
+        self.entries: dict[str, Any] = file.entries
+
+    def attributes(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """Also brings the names in ``weights`` up to date."""
+        model, data = self.model, {}
+        wanted = {*vars(model), *_COUNTERS, "observation_space", "action_space"}
+        if self.allow_pickle:  # With the file trusted, a user's own attributes come along, as in SB3.
+            wanted |= {name for name in self.entries if not hasattr(model, name)} - {"actor", "_last_dones"}
+        wanted -= {*model._excluded_save_params(), *self.given}
+        if not self.allow_pickle:
+            wanted -= {"tensorboard_log", *_TRANSIENT}
+        for name in (name for name in self.entries if name in wanted):
+            with self.file.reading(name):
+                data.update(self._recover(name))
+        with self.file.reading("data"):
+            for name in ("observation_space", "action_space"):
+                if name in self.given:
+                    self._check_space(self.entries[name], self.given[name], name)
+            self._adapt(data, weights)
+        return data
+
+    def _recover(self, name: str) -> dict[str, Any]:
+        entry = self.entries[name]
+        if name not in self.file.pickled_entries:
+            return {name: Decoder(self.file.array).decode(entry)}
+        readers = {
+            "policy_class": self._policy_class,
+            "policy_kwargs": self._policy_kwargs,
+            "learning_rate": self._schedule,
+            "replay_buffer_class": self._buffer_class,
+            "replay_buffer_kwargs": self._buffer_kwargs,
+            "rollout_buffer_class": self._buffer_class,
+        }
+        if name.endswith("_space") and self.env is not None:
+            return {name: self._check_space(entry, getattr(self.env, name), name)}
+        try:
+            if name in readers:
+                return {name: readers[name](entry)}
+        except Unreadable:
+            pass
+        if self.allow_pickle:
+            try:
+                value = self.file.unpickle(name)
+                return {name: _convert_space(value) if name.endswith("_space") else value}
+            except Exception:  # Such as a missing `gym`. The readable part may still do.
+                pass
+        return self._make_do(name, entry)
+
+    def _make_do(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+        if name.endswith("_space"):
+            raise FileError(f"{self.file.name} was saved by SB3, which pickles the spaces. Pass `env=` to supply them.")
+        if name == "policy_kwargs":
+            return {name: self._policy_kwargs(entry, last_resort=True)}
+        if name == "policy_class":
+            raise self._refusal("a custom policy class", name)
+        if name == "action_noise":
+            try:
+                return {name: self._action_noise(entry)}
+            except Unreadable:
+                pass
+        if name not in (*_TRANSIENT, "learning_rate", "train_freq"):
+            self.lost.append(f"`{name:.80}` (the default is used)")
+        return {}
+
+    def _refusal(self, what: str, name: str) -> FileError:
+        return FileError(
+            f"{self.file.name} has {what}, which cannot be read without pickle and may decide its actions. "
+            f"Override it with `{name}=...`, or pass `allow_pickle=True` if you trust the file."
+        )
+
+    def _policy_class(self, entry: dict[str, Any]) -> type:
+        if entry.get("__module__") != _POLICY_MODULES[self.file.algorithm]:
+            raise Unreadable
+        constructor = str(entry.get("__init__"))
+        alias = (
+            "MultiInputPolicy" if "MultiInput" in constructor else "CnnPolicy" if "Cnn" in constructor else "MlpPolicy"
+        )
+        return self.model.policy_aliases[alias]
+
+    def _policy_kwargs(self, entry: dict[str, Any], last_resort: bool = False) -> dict[str, Any]:
+        keywords = {}
+        for name, value in _readable(entry).items():
+            try:
+                keywords[name] = _known_class(value) if isinstance(value, str) else value
+            except Unreadable:
+                if not last_resort:
+                    raise
+                if name not in ("optimizer_class", "optimizer_kwargs", "net_arch", "device"):
+                    raise self._refusal(f"`{name:.80}={value:.200}` in `policy_kwargs`", "policy_kwargs") from None
+                if name == "optimizer_class":
+                    self.lost.append(f"the optimiser {value:.200} (the default is used)")
+        if "optimizer_class" in entry and "optimizer_class" not in keywords:
+            keywords.pop("optimizer_kwargs", None)
+        return keywords
+
+    def _schedule(self, entry: dict[str, Any]) -> Any:
+        kind = _type_name(entry)
+        if kind == "FloatSchedule" and (
+            match := re.fullmatch(r"ConstantSchedule\(val=(.*)\)", entry["value_schedule"])
+        ):
+            return float(match[1])
+        if kind == "ConstantSchedule":
+            return float(entry["val"])
+        if kind == "LinearSchedule":
+            return linear(float(entry["start"]), float(entry["end"]), float(entry["end_fraction"]))
+        if kind == "SimpleLinearSchedule":
+            return linear(float(entry["initial_value"]))
+        raise Unreadable
+
+    def _buffer_class(self, entry: dict[str, Any]) -> type | None:
+        modules = {buffers.__name__: None, HerReplayBuffer.__module__: HerReplayBuffer}
+        if entry.get("__module__") not in modules:
+            raise Unreadable
+        return modules[entry["__module__"]]
+
+    def _buffer_kwargs(self, entry: dict[str, Any]) -> dict[str, Any]:
+        keywords = _readable(entry)
+        if strategy := keywords.pop("goal_selection_strategy", None):
+            strategy = {"goal_selection_strategy": strategy.rpartition(".")[2].lower()}
+        if any(isinstance(value, str) for value in keywords.values()):
+            raise Unreadable
+        return {**keywords, **(strategy or {})}
+
+    def _action_noise(self, entry: dict[str, Any]) -> Any:
+        if _type_name(entry) == "NormalActionNoise":
+            return NormalActionNoise(_numbers(entry["_mu"]), _numbers(entry["_sigma"]))
+        if _type_name(entry) == "OrnsteinUhlenbeckActionNoise":
+            mean, sigma = _numbers(entry["_mu"]), _numbers(entry["_sigma"])
+            return OrnsteinUhlenbeckActionNoise(mean, sigma, float(entry["_theta"]), float(entry["_dt"]))
+        raise Unreadable
+
+    def _check_space(self, entry: dict[str, Any], space: Any, name: str) -> Any:
+        """The environment's space, if it agrees with what the file shows of its own."""
+        saved: dict[str, Any] = {"shape": entry.get("_shape", entry.get("shape"))}
+        found: dict[str, Any] = {"shape": None if space.shape is None else list(space.shape)}
+        if _type_name(entry) in ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict"):
+            saved["is"], found["is"] = True, isinstance(space, getattr(spaces, _type_name(entry)))
+        if isinstance(space, spaces.Discrete) and "n" in entry:
+            saved["n"], found["n"] = int(entry["n"]), int(space.n)
+        if isinstance(space, spaces.Box) and len(space.shape) == 3:  # Only uint8 images are divided by 255.
+            saved["uint8"], found["uint8"] = entry.get("dtype") == "uint8", space.dtype == np.uint8
+        agrees = saved == found
+        if agrees and name == "action_space" and isinstance(space, spaces.Box):  # Actions are scaled to the bounds.
+            for bound in ("low", "high"):
+                if "..." not in str(entry[bound]):
+                    agrees &= np.allclose(_numbers(entry[bound]), getattr(space, bound).ravel(), rtol=1e-5, atol=1e-7)
+        if not agrees:
+            shown = {key: entry[key] for key in ("n", "_shape", "shape", "dtype", "low", "high") if key in entry}
+            raise FileError(f"{self.file.name} has another `{name}`, {_type_name(entry)} {shown!s:.400}, than {space}")
+        return space
+
+    def _adapt(self, data: dict[str, Any], weights: dict[str, Any]) -> None:
+        """Bring what older versions wrote, and what SB3 does otherwise, to how this package holds it."""
+        self._adapt_policy(data.setdefault("policy_kwargs", {}), weights)
+        if "learning_rate" not in self.given and not data.get("learning_rate"):
+            data["learning_rate"] = self._last_learning_rate()
+            self.lost.append(f"`learning_rate` ({data['learning_rate']} is used)")
+        if self.file.algorithm == "A2C":
+            normalized = self.entries.get("_last_original_obs") is not None
+            if normalized and not self.allow_pickle and (self.env is None or unwrap_vec_normalize(self.env) is None):
+                raise FileError(
+                    f"{self.file.name} was trained under VecNormalize, whose statistics SB3 keeps in another file. "
+                    "Pass an `env` that is wrapped with them."
+                )
+            return
+        if "train_freq" not in data.keys() | self.given.keys():
+            data["train_freq"] = self._estimated_train_freq()
+            self.lost.append(f"`train_freq` ({data['train_freq']} is used, which gives its ratio of updates to steps)")
+        buffer_kwargs = data.get("replay_buffer_kwargs", {})
+        if data.get("replay_buffer_class") in (None, *_PLAIN_BUFFERS) and "replay_buffer_class" not in self.given:
+            data["replay_buffer_class"], data["n_steps"] = None, buffer_kwargs.get("n_steps", 1)
+            kept = {"handle_timeout_termination"}
+        else:
+            kept = buffer_kwargs.keys() - {"online_sampling", "max_episode_length"}  # HER's, until SB3 1.8.
+            data["n_steps"] = buffer_kwargs.get("n_steps", 1)
+        data["replay_buffer_kwargs"] = {name: value for name, value in buffer_kwargs.items() if name in kept}
+
+    def _adapt_policy(self, keywords: dict[str, Any], weights: dict[str, Any]) -> None:
+        for obsolete in ("device", "sde_net_arch"):
+            keywords.pop(obsolete, None)
+        # The default widths have changed between versions, and the weights have not.
+        algorithm = self.file.algorithm
+        if algorithm == "A2C":
+            widths: Any = {
+                key: _widths(weights, f"mlp_extractor.{net}_net") for key, net in (("pi", "policy"), ("vf", "value"))
+            }
+            for name in [name for name in weights if name.startswith("features_extractor.")]:
+                for alias in ("pi_", "vf_"):  # Added in SB3 1.7.
+                    weights.setdefault(alias + name, weights[name])
+        elif algorithm == "DDPG":
+            widths = {"pi": _widths(weights, "actor.mu")[:-1], "qf": _widths(weights, "critic.qf0")[:-1]}
+        else:
+            widths = _widths(weights, "(q_net.q_net|quantile_net.quantile_net)")[:-1]
+        if isinstance(widths, dict) and len({tuple(sizes) for sizes in widths.values()}) == 1:
+            widths = widths["pi"]
+        if self.entries["policy_class"].get("__module__") == _POLICY_MODULES[algorithm]:
+            keywords["net_arch"] = widths
+
+    def _last_learning_rate(self) -> Any:
+        name = next(name for name in self.model._get_torch_save_params()[0] if "optimizer" in name)
+        try:
+            return float(self.file.state_dict(name)["param_groups"][0]["lr"]) or self.model.learning_rate
+        except FileError:
+            return self.model.learning_rate
+
+    def _estimated_train_freq(self) -> Any:
+        entries = self.entries
+        if entries["gradient_steps"] <= 0:
+            return 1
+        rounds = entries.get("_n_updates", 0) / entries["gradient_steps"]
+        steps = (entries["num_timesteps"] - entries["learning_starts"]) / entries["n_envs"]
+        return max(round(steps / rounds), 1) if rounds else self.model.train_freq
