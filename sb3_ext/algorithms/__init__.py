@@ -1,0 +1,1 @@
+"""The algorithms. Import them from :mod:`sb3_ext`."""

@@ -1,0 +1,65 @@
+"""Deep Q-learning."""
+
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.type_aliases import GymEnv
+
+from sb3_ext.algorithms.discrete import DiscreteAlgorithm
+from sb3_ext.algorithms.off_policy import arguments
+from sb3_ext.policies.discrete import QNetwork
+from sb3_ext.policies.heads import Head, ScalarHead
+from sb3_ext.schedules import ScheduleLike
+
+
+class DQN(DiscreteAlgorithm):
+    """DQN (Mnih et al. 2015), with the arguments and defaults of SB3's.
+
+    ``options`` are those of :class:`DiscreteAlgorithm` and :class:`OffPolicy`.
+
+    :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.
+    """
+
+    _head_options = ("huber_delta",)
+
+    huber_delta: float | None
+    q_net: QNetwork
+    q_net_target: QNetwork
+
+    def __init__(
+        self,
+        policy: Any,
+        env: GymEnv | str,
+        learning_rate: ScheduleLike = 1e-4,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 32,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 4,
+        gradient_steps: int = 1,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        target_update_interval: int = 10_000,
+        exploration_fraction: float = 0.1,
+        exploration_initial_eps: float = 1.0,
+        exploration_final_eps: float = 0.05,
+        max_grad_norm: float | None = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        huber_delta: float | None = 1.0,
+        **options: Any,
+    ):
+        super().__init__(**arguments(locals()))
+
+    def make_head(self) -> Head:
+        return ScalarHead(self.huber_delta)
