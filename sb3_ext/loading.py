@@ -7,6 +7,8 @@ from typing import Any
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_ext.algorithms.a2c import A2C
+from sb3_ext.algorithms.a3c import A3C
 from sb3_ext.algorithms.c51 import C51, Rainbow
 from sb3_ext.algorithms.ddpg import DDPG
 from sb3_ext.algorithms.dqn import DQN
@@ -16,7 +18,7 @@ from sb3_ext.saving import rebuild
 from sb3_ext.saving.archive import FileError, Source
 from sb3_ext.saving.model_files import ModelFile
 
-_ALGORITHMS: dict[str, Any] = {cls.__name__: cls for cls in (DQN, C51, QRDQN, IQN, Rainbow, NAF, DDPG)}
+_ALGORITHMS: dict[str, Any] = {cls.__name__: cls for cls in (DQN, C51, QRDQN, IQN, Rainbow, NAF, DDPG, A2C, A3C)}
 _NOT_ARGUMENTS = ("policy_class", "observation_space", "action_space")
 
 

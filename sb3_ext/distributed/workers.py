@@ -1,0 +1,165 @@
+"""A pool of Ray actors that each hold a copy of the model, and that are replaced when they die."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.algorithms.base import Algorithm
+from sb3_ext.algorithms.interrupts import DeferredInterrupt
+from sb3_ext.distributed import cluster
+
+# Workers reserve no CPU, so that more of them than cores can wait on slow environments.
+_RAY_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+_MAX_DEATHS_IN_A_ROW = 3
+_POLL_SECONDS = 0.2
+_CLOSE_SECONDS = 5.0
+
+
+def flatten(tensors: Iterable[th.Tensor]) -> np.ndarray:
+    """One array, which Ray sends far faster than many tensors."""
+    return th.cat([th.zeros(0), *(tensor.detach().reshape(-1).cpu() for tensor in tensors)]).numpy()
+
+
+@th.no_grad()
+def assign(tensors: list[th.Tensor], flat: np.ndarray) -> None:
+    """The inverse of :func:`flatten`. It writes in place, as the fused backend shares the tensors' memory."""
+    for tensor, part in zip(tensors, th.tensor(flat).split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
+
+
+def weights_of(network: th.nn.Module) -> list[th.Tensor]:
+    return [*network.parameters(), *network.buffers()]
+
+
+class Worker:
+    """What runs in a Ray actor.
+
+    It builds its model at the first request, because Ray reports an error in a constructor as the actor's death.
+    """
+
+    model: Any = None
+
+    def __init__(self, index: int, n_workers: int, seed: int, recipe: tuple[Any, bytes, Callable[[], VecEnv], dict]):
+        self.index, self.n_workers, self.seed, self.recipe = index, n_workers, seed, recipe
+
+    def __repr__(self) -> str:  # Ray puts it in tracebacks, and before what the worker prints.
+        return f"worker {self.index}"
+
+    def serve(self, num_timesteps: int, total_timesteps: int, *request: Any) -> Any:
+        if self.model is None:
+            cls, file, make_env, overrides = self.recipe
+            quiet = {"verbose": 0, "tensorboard_log": None}
+            self.model = cls.load(io.BytesIO(file), make_env(), "cpu", seed=self.seed, **quiet, **overrides)
+            self.model.set_logger(Logger(None, []))
+            self.start()
+        model = self.model
+        model.num_timesteps, model._total_timesteps = num_timesteps, total_timesteps
+        model._update_current_progress_remaining(num_timesteps, total_timesteps)
+        return self.work(*request)
+
+    def start(self) -> None:
+        _, self.callback = self.model._setup_learn(1)
+
+    def work(self, *request: Any) -> Any:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        if self.model is not None:
+            self.model.env.close()
+
+
+class Pool:
+    """Each worker has at most one request open, so none can run ahead of the learner."""
+
+    def __init__(self, model: Algorithm, n_workers: int, create: Callable[[int], Any], request: Callable[[], tuple]):
+        self.model, self.create, self.request = model, create, request
+        self.ray = cluster.import_ray()
+        self.actors = [create(index) for index in range(n_workers)]
+        self.deaths = [0] * n_workers
+        # Oldest first, which is the order in which Ray picks among finished ones.
+        self.open: dict[Any, int] = {}
+
+    def ask(self, index: int) -> None:
+        """Set a worker going with the learner's current weights."""
+        progress = self.model.num_timesteps, self.model._total_timesteps
+        self.open[self.actors[index].serve.remote(*progress, *self.request())] = index
+
+    def next_result(self, interrupt: DeferredInterrupt) -> tuple[int, Any]:
+        """The index of a worker that has finished, and its result. Raises what the worker raised."""
+        while True:
+            interrupt.check()
+            for finished in self.ray.wait(list(self.open), timeout=_POLL_SECONDS)[0]:
+                index = self.open.pop(finished)
+                try:
+                    result = self.ray.get(finished)
+                except self.ray.exceptions.RayTaskError:  # First, since it also takes the class of its cause.
+                    raise
+                except self._losses() as error:
+                    self._replace(index, error)
+                else:
+                    self.deaths[index] = 0
+                    return index, result
+
+    def _losses(self) -> tuple[type[Exception], ...]:
+        errors = self.ray.exceptions
+        return errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError
+
+    def _replace(self, index: int, error: Exception) -> None:
+        self.deaths[index] += 1
+        if self.deaths[index] == _MAX_DEATHS_IN_A_ROW:
+            raise RuntimeError(
+                f"Worker {index} died {_MAX_DEATHS_IN_A_ROW} times in a row without a result. Its environment may "
+                "crash the process, or its node may lack memory or a package."
+            ) from error
+        warnings.warn(f"Worker {index} died at step {self.model.num_timesteps}, and is replaced.", stacklevel=2)
+        self.ray.kill(self.actors[index])
+        self.actors[index] = self.create(index)
+        self.ask(index)
+
+    def close(self) -> None:
+        try:  # An environment may own a simulator's process, which killing the worker would leave behind.
+            closing = [actor.close.remote() for actor in self.actors]
+            self.ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
+        finally:
+            for actor in self.actors:
+                self.ray.kill(actor)
+
+
+@contextmanager
+def running(
+    worker_class: type[Worker],
+    model: Algorithm,
+    make_env: Callable[[], VecEnv],
+    n_workers: int,
+    ray_options: dict[str, Any],
+    request: Callable[[], tuple],
+    overrides: dict[str, Any],
+) -> Iterator[Pool]:
+    """A pool whose workers have their first request.
+
+    :param request: Gives the arguments of a worker's ``work``.
+    :param overrides: What a worker's copy of the model has in place of the saved settings.
+    """
+    ray, file = cluster.import_ray(), io.BytesIO()
+    model.save(file)
+    # From the generator that the model's seed has set, so that each `learn` and each replacement plays new episodes.
+    seeds = np.random.default_rng(np.random.randint(2**31))
+    with cluster.connection(n_workers):
+        recipe = ray.put((type(model), file.getvalue(), make_env, overrides))
+        remote = ray.remote(worker_class).options(**{**_RAY_OPTIONS, **ray_options})
+        pool = Pool(
+            model, n_workers, lambda index: remote.remote(index, n_workers, int(seeds.integers(2**31)), recipe), request
+        )
+        try:
+            for index in range(n_workers):
+                pool.ask(index)
+            yield pool
+        finally:
+            pool.close()
