@@ -1,0 +1,66 @@
+"""The rl_zoo3 adapter, described in docs/zoo.md. Only :func:`register` is public."""
+
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+
+import sb3_ext
+from sb3_ext import policies, schedules
+
+__all__ = ["register"]
+
+# Lower case, or the zoo's plots would not find the runs.
+_IDS = {
+    "ext_dqn": "DQN",
+    "c51": "C51",
+    "ext_qrdqn": "QRDQN",
+    "iqn": "IQN",
+    "rainbow": "Rainbow",
+    "naf": "NAF",
+    "ext_ddpg": "DDPG",
+    "ext_a2c": "A2C",
+    "a3c": "A3C",
+}
+
+
+def _require(*modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise ImportError(
+            f"This needs the zoo extra ({', '.join(missing)} not found). "
+            "In a checkout of sb3_ext, run: pip install '.[zoo]'"
+        )
+
+
+def register() -> None:
+    """Add this package's ids to rl_zoo3, with their configs and search spaces. The stock ids stay as they are.
+
+    Call it before the zoo's ``train()`` or ``enjoy()``, or before making an ``ExperimentManager``.
+    """
+    _require("rl_zoo3", "requests", "pandas")
+    from rl_zoo3 import exp_manager, hyperparams_opt, utils
+
+    from sb3_ext.zoo import search
+
+    for algo, name in _IDS.items():
+        utils.ALGOS[algo] = getattr(sb3_ext, name)
+        hyperparams_opt.HYPERPARAMS_SAMPLER[algo] = partial(search.sample, algo)
+        hyperparams_opt.HYPERPARAMS_CONVERTER[algo] = search.convert
+    # The zoo evaluates strings in the globals of these two modules.
+    names = [policies.ImpalaCNN, policies.GridCNN, policies.A3CCNN, schedules.linear, schedules.sigmoid, sb3_ext]
+    for module in (exp_manager, utils):
+        vars(module).update({value.__name__: value for value in names})  # type: ignore[attr-defined]
+    # Scripts hold the class itself, perhaps imported earlier or subclassed, so the class has to choose.
+    exp_manager.ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign]
+
+
+def _new_manager(cls: type, args: Any = None, algo: str | None = None, *more: Any, **keywords: Any) -> Any:
+    return object.__new__(_adapted(cls) if algo in _IDS else cls)
+
+
+@cache
+def _adapted(cls: type) -> type:
+    from sb3_ext.zoo.manager import Manager
+
+    if issubclass(cls, Manager):
+        return cls
+    return Manager if issubclass(Manager, cls) else type(cls.__name__, (cls, Manager), {})

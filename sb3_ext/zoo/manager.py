@@ -1,0 +1,187 @@
+"""The zoo's experiment manager, as it runs for this package's ids."""
+
+import inspect
+import os
+import shlex
+import shutil
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable
+from pprint import pprint
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import optuna
+from rl_zoo3 import ALGOS
+from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.zoo import runs, search, settings
+from sb3_ext.zoo.names import resolve
+
+# What a saved model leaves out, and a resumed one takes from the config again.
+_NOT_SAVED = ("expert", "demonstrations", "param_noise_metric", "make_env", "ray_options")
+
+
+class Manager(ExperimentManager):
+    def __init__(self, *args: Any, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        if not inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("config"):
+            self.config = settings.shipped(self.algo)
+        self._given = self.custom_hyperparams or {}
+        folder = getattr(self.args, "resume", None)
+        self._resumed = runs.Run(folder) if folder else None
+        if self._resumed is not None:
+            self._resumed_step = self._resumed.last_checkpoint()
+            self.trained_agent = str(runs.model_path(self._resumed.folder, self._resumed_step))
+            self.continue_training = True
+            self.save_path = str(self._resumed.folder)
+            self.params_path = os.path.join(self.save_path, self.env_name)
+        if self.continue_training and self.optimize_hyperparameters:
+            raise ValueError("--optimize starts each trial afresh, so it cannot go with -i or --resume")
+
+    # ---- Hyperparameters
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if self._resumed is not None:
+            entry = dict(self._resumed.entry)
+        else:
+            entry = settings.entry_for(self.config, self.env_name.gym_id, self._is_atari)
+        entry.update(self._given)
+        if self.trial_id is not None:
+            entry.update(search.Baseline(entry, self._given).changes(self._trial_options()))
+        if self.n_timesteps > 0:
+            entry["n_timesteps"] = self.n_timesteps
+        if self.env_kwargs:
+            entry["env_kwargs"] = self.env_kwargs
+        self._entry = settings.tidied(entry, ALGOS[self.algo])
+        if "env_kwargs" in self._entry:  # The zoo's evaluation and its videos would miss those of a config.
+            self.args.env_kwargs = dict(self._entry["env_kwargs"])
+            self.eval_env_kwargs = self._eval_env_kwargs_args or self._entry["env_kwargs"]
+        pprint(self._entry)
+        return settings.as_arguments(self._entry), OrderedDict(sorted(self._entry.items()))
+
+    def _trial_options(self) -> dict[str, Any]:
+        if not (self.storage and self.study_name):
+            raise ValueError("--trial-id needs --storage and --study-name")
+        try:
+            return self.load_trial(self.storage, self.study_name, self.trial_id)
+        except LookupError as error:
+            raise ValueError(f"{self.storage} has no study `{self.study_name}` with a trial {self.trial_id}") from error
+
+    @staticmethod
+    def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
+        return hyperparams  # The algorithms read every spelling themselves.
+
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        policy = hyperparams.pop("policy")  # The zoo cannot take a class.
+        options, wrapper, callbacks, vec_wrapper = super()._preprocess_hyperparams(hyperparams)
+        options["policy"] = resolve("policy", policy) if isinstance(policy, str) and "." in policy else policy
+        if self.algo == "a3c" and options.get("make_env") is None:
+            options["make_env"] = self._worker_env_maker(wrapper)
+        return options, wrapper, callbacks, vec_wrapper
+
+    def _worker_env_maker(self, wrapper: Callable | None) -> Callable[[], gym.Env]:
+        """Makes one environment as the zoo would. It is sent to the workers, so it must not refer to ``self``."""
+        spec, env_kwargs, monitor_kwargs = gym.spec(self.env_name.gym_id), self.env_kwargs, self.monitor_kwargs
+        folder = None if self.optimize_hyperparameters else os.path.abspath(self.save_path)
+
+        def make_env() -> gym.Env:
+            # Episodes are played only in the workers. On another machine there is no run folder to log them in.
+            log = os.path.join(folder, f"worker_{uuid.uuid4().hex}") if folder and os.path.isdir(folder) else None
+            env = Monitor(spec.make(**env_kwargs), log, **monitor_kwargs)
+            return env if wrapper is None else wrapper(env)
+
+        return make_env
+
+    # ---- Set-up
+
+    def setup_experiment(self) -> Any:
+        is_new = not os.path.exists(self.save_path)
+        if self._resumed is not None:
+            self._resumed.set_monitor_files_aside()
+        try:
+            return super().setup_experiment()
+        except Exception:
+            if is_new:  # Or `enjoy` would take it for the latest run.
+                shutil.rmtree(self.save_path, ignore_errors=True)
+            raise
+
+    def create_log_folder(self) -> None:
+        if not self.optimize_hyperparameters:
+            super().create_log_folder()
+
+    def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
+        return super().create_envs(n_envs, eval_env, no_log or self.optimize_hyperparameters)
+
+    def create_callbacks(self) -> None:
+        configured = len(self.callbacks)
+        super().create_callbacks()
+        for index, callback in enumerate(self.callbacks[configured:], configured):
+            if isinstance(callback, CheckpointCallback):
+                self.callbacks[index] = runs.Checkpoints(self.save_freq, self.save_path)
+            if self._resumed is not None:
+                self.callbacks[index].n_calls = self._resumed_step // self.n_envs  # Keeps the same steps due.
+                if isinstance(callback, EvalCallback):
+                    self._resumed.restore_evaluations(callback, self._resumed_step)
+
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        agent = self.trained_agent
+        if self.continue_training and self.normalize:
+            with ModelFile(agent) as file:
+                if file.entries.get("_normalization"):
+                    # The model brings the statistics of its own step. The run's file may be from any other.
+                    self.trained_agent = os.path.join(os.devnull, "none")
+        try:
+            return super()._maybe_normalize(env, eval_env)
+        finally:
+            self.trained_agent = agent
+
+    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
+        if self._resumed is None:
+            return super()._load_pretrained_agent(hyperparams, env)
+        # No seed, so the generators carry on from the checkpoint.
+        options = {name: value for name, value in hyperparams.items() if name in (*_NOT_SAVED, *self._given)}
+        options.update(tensorboard_log=self.tensorboard_log, verbose=self.verbose, device=self.device)
+        model: Any = ALGOS[self.algo].load(self.trained_agent, env, **options)
+        if (buffer := runs.buffer_path(self.save_path, self._resumed_step)).is_file():
+            model.load_replay_buffer(buffer)
+        total = self.args.n_timesteps if self.args.n_timesteps > 0 else model._total_timesteps
+        self.n_timesteps = max(total - model.num_timesteps, 0)
+        print(f"Resuming at step {model.num_timesteps} of {total}")
+        return model
+
+    def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
+        if self._resumed is None:
+            super()._save_config(saved_hyperparams)
+
+    # ---- Training
+
+    def learn(self, model: Any) -> None:
+        def learn(steps: int, **keywords: Any) -> None:
+            try:
+                model.learn(steps, reset_num_timesteps=not self.continue_training, **keywords)
+            except KeyboardInterrupt:
+                runs.save_checkpoint(model, self.save_path)
+                print(f"Interrupted. To go on: sb3-ext train --resume {shlex.quote(self.save_path)}")
+
+        # The zoo has no way to pass `reset_num_timesteps`, and hides an interrupt.
+        super().learn(SimpleNamespace(learn=learn, env=model.env))  # type: ignore[arg-type]
+
+    def save_trained_model(self, model: Any) -> None:
+        super().save_trained_model(model)
+        if model.num_timesteps >= model._total_timesteps:
+            runs.drop_buffers(self.save_path)
+
+    def objective(self, trial: optuna.Trial) -> float:
+        token = search.BASELINE.set(search.Baseline(self._entry, self._given))
+        try:
+            return super().objective(trial)
+        except FloatingPointError as error:  # One trial that diverges must not end the search.
+            raise optuna.TrialPruned(str(error)) from error
+        finally:
+            search.BASELINE.reset(token)

@@ -1,0 +1,92 @@
+"""A run's folder: what it says of itself, and the checkpoints that it can resume from."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_ext.saving.model_files import ModelFile
+
+
+class Run:
+    """A folder such as ``logs/c51/CartPole-v1_1``. Like the zoo, this trusts the YAML files in it."""
+
+    def __init__(self, folder: str | os.PathLike):
+        self.folder = Path(folder)
+        found = next(self.folder.glob("*/args.yml"), None)
+        if found is None:
+            raise ValueError(f"{folder} is not the folder of a zoo run, such as logs/c51/CartPole-v1_1")
+        self.arguments: dict[str, Any] = dict(yaml.unsafe_load(found.read_bytes()))
+        self.entry: dict[str, Any] = dict(yaml.unsafe_load(found.with_name("config.yml").read_bytes()))
+        self.final_model = self.folder / f"{found.parent.name}.zip"
+
+    def last_checkpoint(self) -> int:
+        """The step to resume from."""
+        if self.final_model.is_file():
+            with ModelFile(self.final_model) as file:
+                if file.entries["num_timesteps"] >= file.entries["_total_timesteps"]:
+                    raise ValueError(f"{self.folder} has finished. To train it further, pass -i {self.final_model}")
+        names = (re.fullmatch(r"rl_model_(\d+)_steps\.zip", path.name) for path in self.folder.iterdir())
+        steps = [int(name[1]) for name in names if name]
+        if not steps:
+            raise ValueError(f"{self.folder} has no checkpoint. They are written with --save-freq, and at Ctrl-C.")
+        return max(steps)
+
+    def set_monitor_files_aside(self) -> None:
+        """The zoo would overwrite them. Under their new names, the plots still read them."""
+        for path in self.folder.glob(f"*.{Monitor.EXT}"):
+            rank, _, rest = path.name.partition(".")
+            if rest == Monitor.EXT:
+                sitting = len(list(self.folder.glob(f"{rank}.*{Monitor.EXT}")))
+                path.rename(path.with_name(f"{rank}.part{sitting}.{Monitor.EXT}"))
+
+    def restore_evaluations(self, callback: EvalCallback, step: int) -> None:
+        """Let a callback add to the evaluations so far, and replace the best model only with a better one."""
+        path = self.folder / "evaluations.npz"
+        if not path.is_file():
+            return
+        with np.load(path) as saved:
+            kept = {name: saved[name][saved["timesteps"] <= step].tolist() for name in saved.files}
+            callback.best_mean_reward = float(saved["results"].mean(axis=1).max())
+        callback.evaluations_timesteps, callback.evaluations_results = kept["timesteps"], kept["results"]
+        callback.evaluations_length, callback.evaluations_successes = kept["ep_lengths"], kept.get("successes", [])
+
+
+def model_path(folder: str | os.PathLike, step: int) -> Path:
+    return Path(folder, f"rl_model_{step}_steps.zip")
+
+
+def buffer_path(folder: str | os.PathLike, step: int) -> Path:
+    return Path(folder, f"replay_buffer_{step}_steps.pkl")
+
+
+def save_checkpoint(model: Any, folder: str) -> None:
+    """The buffer goes first and older ones last, so the newest model has its buffer whenever the run is killed."""
+    buffer = buffer_path(folder, model.num_timesteps)
+    if hasattr(model, "save_replay_buffer"):
+        model.save_replay_buffer(buffer)
+    model.save(model_path(folder, model.num_timesteps))
+    drop_buffers(folder, keep=buffer)
+
+
+def drop_buffers(folder: str, keep: Path | None = None) -> None:
+    for path in set(Path(folder).glob("replay_buffer_*_steps.pkl")) - {keep}:
+        path.unlink()
+
+
+class Checkpoints(BaseCallback):
+    """Saves a checkpoint every so many calls."""
+
+    def __init__(self, every: int, folder: str):
+        super().__init__()
+        self.every, self.folder = every, folder
+
+    def _on_step(self) -> bool:
+        if self.n_calls % self.every == 0:
+            save_checkpoint(self.model, self.folder)
+        return True

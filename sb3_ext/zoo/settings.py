@@ -1,0 +1,123 @@
+"""From a config file to checked hyperparameters."""
+
+import importlib
+import re
+import runpy
+from pathlib import Path
+from typing import Any
+
+import yaml
+from rl_zoo3 import exp_manager
+
+from sb3_ext._checks import CHECKS, checked, flag, integer, keywords, nearest, number
+from sb3_ext.zoo.names import resolve
+
+# What the zoo takes out before it calls the constructor.
+_ZOO_KEYS = (
+    *("n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "env_kwargs"),
+    *("monitor_kwargs", "callback", "noise_type", "noise_std"),
+)
+_FLAGS = {"seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb", "env": "--env"}
+_EVALUATED = (
+    *("policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs"),
+    *("action_noise", "monitor_kwargs", "normalize"),
+)
+_DOTTED = ("expert", "explorer", "param_noise_metric", "make_env")
+_ACTION_NOISES = ("normal", "ornstein-uhlenbeck")
+_NOISES = (*_ACTION_NOISES, "adaptive-param", *(f"adaptive-param-{name}" for name in _ACTION_NOISES))
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads ``1e5`` as a number, as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+
+
+def shipped(algo: str) -> str:
+    """The path of this package's config for an id: in the wheel, or at the top of a checkout."""
+    in_wheel = Path(__file__).with_name("configs")
+    return str((in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "zoo_configs") / f"{algo}.yml")
+
+
+def entry_for(config: str, env_id: str, is_atari: bool) -> dict[str, Any]:
+    """A copy of the entry that applies to an environment, from a YAML file, a Python file or a module."""
+    if config.lower().endswith((".yml", ".yaml")):
+        try:
+            with open(config, "rb") as file:
+                entries = yaml.load(file, _Loader)
+        except yaml.YAMLError as error:
+            raise ValueError(f"{config} is not valid YAML: {error}") from error
+    elif config.endswith(".py"):
+        entries = runpy.run_path(config).get("hyperparams")
+    else:
+        entries = getattr(importlib.import_module(config), "hyperparams", None)
+    if not isinstance(entries, dict):
+        raise ValueError(f"{config} must map environment ids to hyperparameters (in Python, as `hyperparams`)")
+    wanted = [env_id, *(["atari"] if is_atari else []), "default"]
+    name = next((name for name in wanted if name in entries), None)
+    if name is None:
+        raise ValueError(f"{config} has no entry `{'` or `'.join(wanted)}`.{nearest(env_id, map(str, entries))}")
+    if not isinstance(entries[name], dict):
+        raise ValueError(f"The entry `{name}` in {config} must hold indented `name: value` lines")
+    print(f"Using the entry `{name}` of {config}")
+    return keywords(entries[name])
+
+
+def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
+    """The entry as the zoo's other verbs expect to find it saved. Unknown names are refused."""
+    for name in entry.keys() & _FLAGS.keys():
+        raise ValueError(f"`{name}` is not set in a config: pass {_FLAGS[name]}")
+    algorithm._check_names(map(str, entry), also=(*_ZOO_KEYS, "policy"))
+    entry = {name: None if isinstance(value, str) and value == "None" else value for name, value in entry.items()}
+    entry = {name: value for name, value in entry.items() if value is not None or name not in (*_ZOO_KEYS, *_EVALUATED)}
+    for name in sorted({"policy", "n_timesteps"} - entry.keys()):
+        raise ValueError(f"The config lacks `{name}`")
+    for name in entry.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
+        entry[name] = checked(name, entry[name], integer(1))
+    if str(entry.get("normalize")).lower() in ("true", "false"):  # The zoo takes any text to mean "on".
+        entry["normalize"] = flag(str(entry["normalize"]))
+    if "env_kwargs" in entry:
+        entry["env_kwargs"] = checked("env_kwargs", entry["env_kwargs"], keywords)
+    policy = entry["policy"]
+    if isinstance(policy, str) and "." not in policy and policy not in algorithm.policy_aliases:
+        raise ValueError(f"There is no policy `{policy}`.{nearest(policy, algorithm.policy_aliases)}")
+    return entry
+
+
+def evaluated(name: str, value: Any) -> Any:
+    """Text as Python, with the names in scope that the zoo would have."""
+    if not isinstance(value, str):
+        return value
+    scope = dict(vars(exp_manager))
+    try:
+        return eval(value, scope)
+    except Exception as error:
+        hint = nearest(error.name or "", scope) if isinstance(error, NameError) else ""
+        raise ValueError(f"`{name}`: cannot evaluate {value!r}: {error}.{hint}") from error
+
+
+def as_arguments(entry: dict[str, Any]) -> dict[str, Any]:
+    """A copy with its text evaluated, its names imported and its values checked."""
+    entry = keywords(entry)
+    entry.update({name: evaluated(name, entry[name]) for name in _EVALUATED if name in entry})
+    entry.update({name: resolve(name, entry[name]) for name in _DOTTED if name in entry})
+    _split_noise(entry)
+    for name in entry.keys() & CHECKS.keys():  # Now, and not in a search's first trial.
+        checked(name, entry[name])
+    return entry
+
+
+def _split_noise(entry: dict[str, Any]) -> None:
+    """Turn ``adaptive-param`` into parameter noise, and leave the zoo any action noise."""
+    kind, std = entry.pop("noise_type", None), entry.pop("noise_std", None)
+    if kind is None:
+        return
+    kind = str(kind).strip()
+    if kind not in _NOISES:
+        raise ValueError(f"`noise_type` must be one of {', '.join(_NOISES)}, not {kind!r}.{nearest(kind, _NOISES)}")
+    if kind.startswith("adaptive-param"):
+        entry["param_noise"] = True
+        entry.setdefault("param_noise_distance", std)
+    if kind.endswith(_ACTION_NOISES):
+        entry.update(noise_type=kind.removeprefix("adaptive-param-"), noise_std=checked("noise_std", std, number(0)))
