@@ -1,0 +1,124 @@
+"""The model card, and the program in it that plays the model."""
+
+import ast
+import json
+import re
+import shlex
+import string
+from dataclasses import dataclass, field
+from typing import Any
+
+from sb3_ext.cli.info import Summary
+
+
+@dataclass
+class Recipe:
+    """How to build a model's environment. It becomes source code, so that what is scored is what the card shows."""
+
+    env_id: str
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    packages: list[str] = field(default_factory=list)
+    # As in a zoo config.
+    env_wrapper: Any = None
+    vec_env_wrapper: Any = None
+    frame_stack: int | None = None
+
+    @property
+    def needs_zoo(self) -> bool:
+        return bool(self.env_wrapper or self.vec_env_wrapper) or any(n.startswith("rl_zoo3") for n in self.packages)
+
+    def loading_code(self, source: str, allow_pickle: bool, normalization: dict[str, Any] | None) -> str:
+        """A program that leaves the model in ``model``."""
+        for name in self.packages:
+            if not all(part.isidentifier() for part in name.split(".")):
+                raise ValueError(f"{name!r} is not the name of a module")
+        imports = [
+            *(f"import {name}" for name in ("sb3_ext", *self.packages)),
+            "from stable_baselines3.common.env_util import make_vec_env",
+            "from stable_baselines3.common.evaluation import evaluate_policy",
+        ]
+        arguments = [_literal(self.env_id), *([f"env_kwargs={_literal(self.env_kwargs)}"] if self.env_kwargs else [])]
+        if self.env_wrapper or self.vec_env_wrapper:
+            imports.append("from rl_zoo3 import get_wrapper_class")
+        if self.env_wrapper:
+            arguments.append(f"wrapper_class=get_wrapper_class({_literal({'env_wrapper': self.env_wrapper})})")
+        lines = [f"env = make_vec_env({', '.join(arguments)})"]
+        if self.vec_env_wrapper:
+            lines.append(f"env = get_wrapper_class({_literal({'env_wrapper': self.vec_env_wrapper})})(env)")
+        if self.frame_stack:
+            imports.append("from stable_baselines3.common import vec_env")
+            if normalization:  # `load` fills in the statistics, but would put its own wrapper outside the stack.
+                kept = {name: normalization[name] for name in ("norm_obs", "norm_obs_keys", "clip_obs", "epsilon")}
+                lines.append(f"env = vec_env.VecNormalize(env, training=False, norm_reward=False, **{_literal(kept)})")
+            lines.append(f"env = vec_env.VecFrameStack(env, {_literal(self.frame_stack)})")
+        lines.append(f"model = sb3_ext.load({_literal(source)}, env=env{', allow_pickle=True' * allow_pickle})")
+        return "\n".join([*imports, "", *lines])
+
+
+def scoring_code(episodes: int, seed: int) -> str:
+    """Follows :meth:`Recipe.loading_code`, and leaves the score in ``mean`` and ``std``."""
+    return (
+        f"model.set_random_seed({seed})\n"
+        f"mean, std = evaluate_policy(model, model.get_env(), n_eval_episodes={episodes}, deterministic=True)\n"
+        'print(f"Mean return: {mean:.2f} +/- {std:.2f}")'
+    )
+
+
+def install_command(origin: str, extras: list[str], also: list[str]) -> str:
+    """:param origin: A git URL or a path, since the package is not on PyPI."""
+    suffix = f"[{','.join(extras)}]" if extras else ""
+    requirement = f"sb3-ext{suffix} @ git+{origin.removeprefix('git+')}" if "://" in origin else origin + suffix
+    return shlex.join(["pip", "install", requirement, *also])
+
+
+def render(summary: Summary, results: dict[str, Any], description: str, install: str, code: str, local: bool) -> str:
+    env_id, score = results["env"], f"{results['mean_reward']:.2f} +/- {results['std_reward']:.2f}"
+    result = {
+        "task": {"type": "reinforcement-learning"},
+        "dataset": {"name": env_id, "type": env_id},
+        "metrics": [{"type": "mean_reward", "name": "mean_reward", "value": score}],
+    }
+    metadata = {
+        "library_name": "sb3-ext",
+        "pipeline_tag": "reinforcement-learning",
+        "tags": [env_id, "reinforcement-learning", "stable-baselines3"],
+        "model-index": [{"name": summary.algorithm, "results": [result]}],
+    }
+    safety = "Loading it runs no pickle."
+    if summary.needs_pickle:
+        safety = f"**Loading it runs pickle**, for {_text(', '.join(summary.needs_pickle))}, which can run any code."
+    paragraphs = [
+        "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in metadata.items()), "---"]),
+        f"# {_text(summary.algorithm)} on {_text(env_id)}",
+        _text(description),
+        f"A model for sb3_ext, a Stable-Baselines3 plugin, trained for {summary.steps:,} steps. "
+        f"Its mean return over {results['n_episodes']} deterministic episodes is **{score}**. {safety}",
+        "## Use it",
+        "Install sb3_ext:" if "://" in install else "Install sb3_ext from a checkout of its repository:",
+        _block("sh", install),
+        f"This repeats the evaluation{', from the folder that holds this card' * local}:",
+        _block("python", code),
+        "## Settings",
+        _block("json", json.dumps(summary.settings, indent=2)),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _literal(value: Any) -> str:
+    try:
+        ast.literal_eval(text := repr(value))
+    except (ValueError, SyntaxError):
+        raise ValueError(f"A model card can only build an environment from plain values, not {value!r:.200}") from None
+    return text
+
+
+def _text(text: str) -> str:
+    """One paragraph that neither Markdown nor HTML reads anything into."""
+    text = " ".join(text.split())
+    harmless = r"(?<=[a-zA-Z])[-.,]|(?<=\w)[-.,](?=\w)"
+    return re.sub(rf"(?!{harmless})[{re.escape(string.punctuation)}]", lambda mark: f"&#{ord(mark[0])};", text)
+
+
+def _block(language: str, content: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+    return f"{fence}{language}\n{content}\n{fence}"

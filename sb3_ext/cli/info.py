@@ -1,0 +1,124 @@
+"""``sb3-ext info``: what a model's file says of itself. Nothing is unpickled and no network is built."""
+
+import argparse
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sb3_ext import loading
+from sb3_ext.cli import parsing
+from sb3_ext.saving import stock
+from sb3_ext.saving.archive import FileError
+from sb3_ext.saving.codec import Decoder
+from sb3_ext.saving.model_files import ModelFile
+
+_SPACES = ("observation_space", "action_space")
+# Where and how loudly it ran says nothing of the model.
+_NOT_SETTINGS = {*_SPACES, "tensorboard_log", "verbose", "device", "num_timesteps", "start_time"}
+
+
+@dataclass
+class Summary:
+    """Plain data, apart from ``normalization``, which is as the model holds it."""
+
+    algorithm: str
+    saved_by: str
+    steps: Any
+    observation_space: str
+    action_space: str
+    settings: dict[str, Any]
+    normalization: dict[str, Any] | None
+    # The entries that `sb3_ext.load` cannot do without unpickling.
+    needs_pickle: list[str]
+
+
+def run(verb: str, arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(description="Describe a saved model, ours or SB3's, without running any of it.")
+    parser.add_argument("file", help="a path or hf://owner/repo")
+    with ModelFile(loading._local(parsing.parse(parser, verb, arguments).file)) as file:
+        summary = summarize(file)
+        verdict = "no"
+        if file.algorithm not in loading._ALGORITHMS:
+            verdict = f"yes: sb3_ext.load does not open {file.algorithm}, and SB3's own load unpickles"
+        elif summary.needs_pickle:
+            verdict = f"yes, for {', '.join(summary.needs_pickle)}"
+        elif file.is_stock:
+            verdict = "no with sb3_ext.load(path, env=...); SB3's own load unpickles"
+        normalized = "not recorded in SB3's files" if file.is_stock else "yes" if summary.normalization else "no"
+    rows = {
+        "Algorithm": summary.algorithm,
+        "Saved by": summary.saved_by,
+        "Steps trained": summary.steps,
+        "Observations": summary.observation_space,
+        "Actions": summary.action_space,
+        "VecNormalize": normalized,
+        "Needs pickle": verdict,
+        "Settings": "",
+    }
+    lines = [f"{name + ':':<15}{value}" for name, value in rows.items()]
+    for line in lines + [f"  {name}: {value}" for name, value in summary.settings.items()]:
+        # A file's text must not move the terminal's cursor, or pass for a line of its own.
+        print("".join(char if char.isprintable() else " " for char in line[:400]).rstrip())
+
+
+def summarize(file: ModelFile) -> Summary:
+    cls, decoder = loading._ALGORITHMS.get(file.algorithm), Decoder(file.array)
+    recovered, needed = _recovered(file, cls) if file.is_stock and cls else ({}, file.pickled_entries)
+
+    def value(name: str) -> Any:
+        if name in recovered:
+            return recovered[name]
+        with file.reading(name):
+            if name in file.pickled_entries:
+                return _pickled_space(file.entries[name]) if name in _SPACES else "(pickled)"
+            return decoder.decode(file.entries.get(name))
+
+    names = {*cls._option_names(), "policy_class", "n_envs"} if cls else set(file.entries)
+    shown = sorted(name for name in file.entries.keys() & names - _NOT_SETTINGS if not name.startswith("_"))
+    algorithm, header = file.algorithm, file.header
+    if header is None:
+        member = "_stable_baselines3_version"
+        version = file.read(member, 100).decode(errors="replace") if member in file.members else ""
+        saved_by = f"Stable-Baselines3 {version}".strip()
+    else:
+        saved_by = f"sb3_ext {header.get('version')}, format {header['format']}"
+        algorithm = f"{header['subclass']}, a subclass of {algorithm}" if "subclass" in header else algorithm
+    observations, actions = (" ".join(str(value(name)).split()) for name in _SPACES)
+    settings = {name: as_data(value(name)) for name in shown}
+    steps, normalization = as_data(value("num_timesteps")), value("_normalization")
+    return Summary(algorithm, saved_by, steps, observations, actions, settings, normalization, sorted(needed))
+
+
+def _recovered(file: ModelFile, cls: Any) -> tuple[dict[str, Any], set[str]]:
+    """Of an SB3 file's pickled entries: those that can be read anyway, and those that loading would refuse."""
+    importer = stock.Importer(file, cls("MlpPolicy", None, _init_setup_model=False), None, {}, False, [])
+    values, refused = {}, set()
+    for name in file.pickled_entries - set(_SPACES):
+        try:
+            with file.reading(name):
+                values.update(importer._recover(name))
+        except FileError:
+            refused.add(name)
+    return values, refused
+
+
+def _pickled_space(entry: dict[str, Any]) -> str:
+    parts = [f"{name.lstrip('_')}={entry[name]}" for name in ("n", "nvec", "spaces") if name in entry] or [
+        f"{name.lstrip('_')}={entry[name]}" for name in ("shape", "_shape", "dtype", "low", "high") if name in entry
+    ]
+    return f"{stock._type_name(entry)}({', '.join(parts)})"
+
+
+def as_data(value: Any) -> Any:
+    """What JSON can hold. Anything else becomes its name or its text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_data(item) for item in value]
+    if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return value.__name__ if isinstance(value, type) else repr(value)

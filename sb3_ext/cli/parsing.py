@@ -1,0 +1,67 @@
+"""Arguments, with errors that are short and name the nearest match."""
+
+import argparse
+import ast
+import importlib
+import re
+from typing import Any, NoReturn
+
+import gymnasium as gym
+
+from sb3_ext._checks import integer, nearest
+
+
+class UsageError(ValueError):
+    """A mistake in the command line itself."""
+
+
+def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> argparse.Namespace:
+    """``parser.parse_args``, for our parsers and the zoo's alike."""
+
+    def error(message: str) -> NoReturn:
+        if choice := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
+            message += "." + nearest(choice[1].lower(), re.findall(r"[\w-]+", choice[2]))
+        raise UsageError(message)
+
+    parser.prog = f"sb3-ext {verb}"
+    parser.error = error  # type: ignore[method-assign]
+    parser.register("type", int, _whole_number)
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        hint = nearest(unknown[0].partition("=")[0], parser._option_string_actions)
+        raise UsageError(f"`{verb}` takes no `{unknown[0]}`.{hint}")
+    return args
+
+
+def _whole_number(text: str) -> int:
+    return integer(-(2**53), 2**53)(text)  # Also written as 1e5.
+
+
+def add_env_options(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument("--env", required=required, help="the environment's id")
+    parser.add_argument(
+        "--env-kwargs", nargs="+", type=_keyword, default=[], metavar="NAME:VALUE", help="for its constructor"
+    )
+    add_gym_packages(parser)
+
+
+def add_gym_packages(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules that register envs")
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition(":")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        raise argparse.ArgumentTypeError(f"{text!r} must be a name and a Python value, as in g:9.8") from None
+
+
+def env_spec(env_id: str, packages: list[str]) -> Any:
+    """An environment's registration, once the modules that may hold it are imported."""
+    for package in packages:
+        importlib.import_module(package)
+    if env_id not in gym.registry:
+        hint = nearest(env_id, gym.registry) or " If a module registers it, name that with --gym-packages."
+        raise UsageError(f"There is no environment `{env_id}`.{hint}")
+    return gym.registry[env_id]
