@@ -51,12 +51,13 @@ class DiscreteActions:
     def to_env(self, stored: np.ndarray) -> np.ndarray:
         return stored
 
-    def random(self, rng: Random, n: int, masks: np.ndarray | None = None) -> np.ndarray:
+    def random(self, rng: np.random.Generator, n: int, masks: np.ndarray | None = None) -> np.ndarray:
         if masks is not None:
             return best_actions(rng.random(masks.shape), masks) + self.start
         if type(self.space).sample is not spaces.Discrete.sample:
             return np.array([self.space.sample() for _ in range(n)])
-        return (rng.random(n) * self.n).astype(np.int64) + self.start
+        # The draws that `Discrete.sample` would make. NumPy is quicker without a size.
+        return (np.array([rng.integers(self.n)]) if n == 1 else rng.integers(self.n, size=n)) + self.start
 
     def from_env(self, actions: Any, n: int, source: str) -> np.ndarray:
         """Check ``n`` actions that ``source`` gave, and return them as stored."""
@@ -85,7 +86,7 @@ class BoxActions:
     def scale(self, actions: np.ndarray) -> np.ndarray:
         return ((actions.reshape(-1, self.low.size) - self.centre) * self.inverse).astype(np.float32)
 
-    def random(self, rng: Random, n: int, masks: None = None) -> np.ndarray:
+    def random(self, rng: np.random.Generator, n: int, masks: None = None) -> np.ndarray:
         return (2 * rng.random((n, self.low.size)) - 1).astype(np.float32)
 
     def from_env(self, actions: Any, n: int, source: str) -> np.ndarray:

@@ -63,7 +63,9 @@ def record(
             masks = None
             if (mask := _mask_of(env)) is not None:
                 masks = as_masks(mask, (1, mask.size), "The mask from `action_masks()`")
-            action = teacher.actions.to_env(teacher(take(observation, None), masks))[0]
+            # Not held to the mask: an environment may offer one and still accept every action.
+            answer = teacher.ask(take(observation, None), masks)
+            action = teacher.actions.to_env(teacher.actions.from_env(answer, 1, teacher.name))[0]
             observation, reward, terminated, truncated, _ = env.step(action)
             observation, truncated = map_observations(np.array, observation), truncated or length == max_episode_steps
             step.update(actions=action, rewards=float(reward), next_observations=observation)

@@ -92,7 +92,7 @@ class DiscreteAlgorithm(OffPolicy):
         train_freq: int | tuple[int, str] = 2,
         gradient_steps: int = 1,
         *,
-        n_steps: int = 3,
+        n_steps: int = 1,
         target_update_interval: int = 250,
         exploration_fraction: float = 0.2,
         exploration_initial_eps: float = 1.0,
@@ -192,11 +192,10 @@ class DiscreteAlgorithm(OffPolicy):
     def _target_distance(self) -> float:
         if self.param_noise_distance is not None:
             return self._scheduled(self.param_noise_distance)
-        return -math.log(1 - self.exploration_rate + self.exploration_rate / self._actions.n)
+        epsilon = self.exploration_schedule(self._current_progress_remaining)
+        return -math.log(1 - epsilon + epsilon / self._actions.n)
 
     def _before_first_step(self) -> None:
-        if not self.num_timesteps:
-            self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
         if self.use_masking:
             assert self.env is not None
             masking.keep_final_masks(self.env)
@@ -259,7 +258,7 @@ class DiscreteAlgorithm(OffPolicy):
             masks = masking.as_masks(action_masks, scores.shape, "`action_masks`")
             actions = self._choose(scores, masks).reshape(-1 if is_batch else ())
         if not deterministic and np.any(explores := np.random.random(actions.shape) < self.exploration_rate):
-            random_actions = self._actions.random(np.random, actions.size, masks)
+            random_actions = self._actions.random(self.action_space.np_random, actions.size, masks)
             actions = np.where(explores, random_actions.reshape(actions.shape), actions)
         return actions, state
 

@@ -188,7 +188,9 @@ class OffPolicy(Imitation, Backends):
         self._logged: dict[str, Any] = {}
         resumable, self._resumable = self._resumable, None
         if resumable is not None:
-            self._rng.bit_generator.state = resumable.get("generator", self._rng.bit_generator.state)
+            if "generators" in resumable:
+                self._rng.bit_generator.state, sb3_state = resumable["generators"]
+                self._sb3_rng.set_state(sb3_state)
             if resumable["explorer"] == type(self._explorer).__name__:
                 self._explorer.set_state(resumable["explorer_state"])
         if self.backend == "fused":
@@ -226,11 +228,14 @@ class OffPolicy(Imitation, Backends):
             )
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed SB3's generators and the model's own, which drives exploration and sampling."""
+        """Seed SB3's generators and the model's own, which drive exploration and sampling."""
         super().set_random_seed(seed)
         if seed is not None or not hasattr(self, "_rng"):
             # Without a seed it follows the global generator, as SB3's algorithms do.
-            self._rng = np.random.default_rng(np.random.randint(2**31, size=4) if seed is None else seed)
+            entropy = np.random.randint(2**31, size=4) if seed is None else seed
+            # Private twins of the two streams that SB3 draws from, so that a seed gives SB3's run: the action
+            # space's, and the global one for epsilon's coins and the batches. New options use the first.
+            self._rng, self._sb3_rng = np.random.default_rng(entropy), np.random.RandomState(entropy)
 
     def _policy_class(self) -> Any:
         name = self._stock_policies.get(self.policy_class)
@@ -307,6 +312,7 @@ class OffPolicy(Imitation, Backends):
         self._finish_step()
         buffer = buffer_files.load(path, self._empty_buffer(), allow_pickle)
         self._check_buffer_options(type(buffer))
+        buffer.device = self.device
         if isinstance(buffer, HerReplayBuffer):
             buffer.env = self.env
             if truncate_last_traj:
@@ -428,7 +434,7 @@ class OffPolicy(Imitation, Backends):
                 beta = 1 - (1 - beta) * self._current_progress_remaining
             self.logger.record("train/priority_beta", beta)
         return buffer._sample_batch(
-            batch_size, normalizer, self._rng, beta, 1 if self._pretraining else self.demo_ratio
+            batch_size, normalizer, self._sb3_rng, beta, 1 if self._pretraining else self.demo_ratio
         )
 
     def _update_priorities(self, batch: Batch, priorities: np.ndarray) -> None:
@@ -464,14 +470,23 @@ class OffPolicy(Imitation, Backends):
     # ---- Saving
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_actions", "_explorer", "_rng", "_logged", "_logged_steps", "_last_masks", "_overrides_predict"]
+        rebuilt = [
+            "_actions",
+            "_explorer",
+            "_rng",
+            "_sb3_rng",
+            "_logged",
+            "_logged_steps",
+            "_last_masks",
+            "_overrides_predict",
+        ]
         return [*super()._excluded_save_params(), *rebuilt, "param_noise_metric"]
 
     def _saved_attributes(self) -> dict[str, Any]:
         attributes = super()._saved_attributes()
         attributes["_had_noise_metric"] = self._had_noise_metric or self.param_noise_metric is not None
         attributes["_resumable"] = {
-            "generator": self._rng.bit_generator.state,
+            "generators": [self._rng.bit_generator.state, self._sb3_rng.get_state()],
             "explorer": type(self._explorer).__name__,
             "explorer_state": self._explorer.get_state(),
         }

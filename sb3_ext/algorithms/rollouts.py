@@ -126,6 +126,8 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         generators, self._global_generators = self._global_generators, None
         if not carries_on:
             self._rollout_steps = self._rollout_episodes = 0
+            if self._vec_normalize_env is not None:
+                self._last_original_obs = normalization.raw_observations(self._vec_normalize_env, self._last_obs)
             self._check_reset()
             for env_index in range(self.n_envs):
                 self._start_episode(env_index)
@@ -231,7 +233,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         normalizer, raw = self._vec_normalize_env, new_obs
         if normalizer is not None:
             reward = normalizer.get_original_reward()
-            raw = normalizer.get_original_obs() if normalizer.norm_obs else new_obs
+            raw = normalization.raw_observations(normalizer, new_obs)
         next_obs = raw
         for env_index in dones.nonzero()[0]:
             last = infos[env_index].get("terminal_observation")

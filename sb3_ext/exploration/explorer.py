@@ -80,7 +80,7 @@ class EpsilonGreedy(Explorer):
     """A random action with probability ``step.epsilon``, with a coin for each environment."""
 
     def act(self, step: Step) -> np.ndarray:
-        explores = step.rng.random(step.n_envs) < step.epsilon
+        explores = step._model._sb3_rng.random(step.n_envs) < step.epsilon
         n_exploring = np.count_nonzero(explores)
         if not n_exploring:
             return step.greedy_actions()

@@ -148,9 +148,8 @@ class ReplayBuffer(NStepReplayBuffer):
         self.actions[row] = action.reshape(self.n_envs, self.action_dim)
         self.rewards[row] = reward
         self.dones[row] = done
-        self.timeouts[row] = [
-            self.handle_timeout_termination and info.get("TimeLimit.truncated", False) for info in infos
-        ]
+        limits = np.array([info.get("TimeLimit.truncated", False) for info in infos])
+        self.timeouts[row] = limits if self.handle_timeout_termination else 0
         if isinstance(self._stores, dict):
             for key, store in self._stores.items():
                 store.put(row, np.asarray(obs[key]), np.asarray(next_obs[key]))
@@ -225,7 +224,7 @@ class ReplayBuffer(NStepReplayBuffer):
             raise ValueError("The replay buffer is empty: there is nothing to sample")
         if self._priorities is not None:
             return self._priorities.draw(count, beta, rng)
-        return _uniform_slots(rng.random(count), filled)
+        return rng.randint(0, filled, count), np.ones(count, np.float32)
 
     def _follow(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         newest = (self.pos - 1) % self.buffer_size
@@ -312,11 +311,6 @@ class ReplayBuffer(NStepReplayBuffer):
         """A one-environment buffer that samples as this one does."""
         options = {name: getattr(self, name) for name in OPTIONS}
         return ReplayBuffer(size, self.observation_space, self.action_space, self.device, **options)
-
-
-@kernel
-def _uniform_slots(uniforms: np.ndarray, filled: int) -> tuple[np.ndarray, np.ndarray]:
-    return (uniforms * filled).astype(np.int64), np.ones(len(uniforms), np.float32)
 
 
 def as_network_actions(stored: np.ndarray, space: spaces.Space) -> np.ndarray:

@@ -54,6 +54,8 @@ def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
         truncated[:-1] |= (current[1:] != following[:-1]).any(axis=tuple(range(1, current.ndim)))
     truncated[-1] = True
     masks = np.stack([column(name, (like.action_space.n,)) for name in _MASKS], axis=1) if like.use_masking else None  # type: ignore[attr-defined]
+    if masks is not None and not masks[np.arange(size), 0, actions - like.action_space.start].all():  # type: ignore[attr-defined]
+        raise ValueError("`demonstrations` holds an action that its `action_masks` forbid")
 
     buffer = like._empty_demonstrations(size)
     for row in range(size):
@@ -61,7 +63,9 @@ def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
         if masks is not None:
             info["transition_masks"] = masks[row]
         done = terminated[row] | truncated[row]
-        buffer.add(take(observations, row), take(next_observations, row), actions[row], rewards[row], done, [info])
+        buffer.add(
+            *(take(part, [row]) for part in (observations, next_observations)), actions[row], rewards[row], done, [info]
+        )
     return buffer
 
 

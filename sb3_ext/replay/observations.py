@@ -34,8 +34,9 @@ class PlainStore:
 
     def put(self, row: int, observations: np.ndarray, next_observations: np.ndarray) -> None:
         current, following = self.arrays
-        current[row] = observations.reshape(current.shape[1:])
-        following[row] = next_observations.reshape(current.shape[1:])
+        if self.shape == (1,):  # A Discrete's observations lack this axis.
+            observations, next_observations = observations.reshape(-1, 1), next_observations.reshape(-1, 1)
+        current[row], following[row] = observations, next_observations
 
     def get(self, slots: np.ndarray, following: bool) -> np.ndarray:
         return self.arrays[following].reshape(-1, *self.shape).take(slots, axis=0)
@@ -138,7 +139,7 @@ class FrameStore:
     def put(self, row: int, observations: np.ndarray, next_observations: np.ndarray) -> None:
         if self.n_free < self.index[0].size:
             self._grow()
-        pair = [array.reshape(self.n_envs, *self.shape) for array in (observations, next_observations)]
+        pair = [np.broadcast_to(array, (self.n_envs, *self.shape)) for array in (observations, next_observations)]
         if self.channels_last:
             pair = [np.moveaxis(array, -1, 1) for array in pair]
         frames = np.empty((self.n_envs, 2, *pair[0].shape[1:]), self.dtype)

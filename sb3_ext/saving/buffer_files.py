@@ -79,7 +79,6 @@ def _load_pickled(file: Any, name: str, empty: Any, allow_pickle: bool) -> Any:
         state = buffer.get_state()
         vars(buffer).update({option: getattr(empty, option) for option in (*OPTIONS, "buffer_size")})
         buffer.set_state(state)
-    buffer.device = empty.device
     return buffer
 
 

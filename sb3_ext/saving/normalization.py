@@ -74,6 +74,18 @@ def normalizer_of(model: Any) -> Callable[[Observations], Observations] | None:
     return None if wrapper is None else wrapper.normalize_obs
 
 
+def raw_observations(env: VecNormalize, observed: Any) -> Observations:
+    """What was ``observed``, before ``env`` normalised it. Images stay as a wrapper further out has transposed them."""
+    if not env.norm_obs:
+        return observed
+    original: Any = env.get_original_obs()
+    if isinstance(original, dict):
+        return {**observed, **{key: original[key] for key in env.norm_obs_keys or ()}}
+    if original.shape != observed.shape:
+        raise ValueError("A wrapper outside VecNormalize changes the observations' shape. Apply VecNormalize last.")
+    return original
+
+
 def snapshot(env: VecNormalize) -> list[tuple[Any, dict[str, Any]]]:
     """Cheap, since an update replaces the arrays and never writes into them."""
     return [(env, {"returns": env.returns}), *((mean, dict(vars(mean))) for mean in _running_means(vars(env)))]

@@ -141,7 +141,7 @@ def _apply(model: Any, data: dict[str, Any], given: dict[str, Any]) -> None:
     if "seed" in given:
         data.pop("_global_generators", None)
         if isinstance(data.get("_resumable"), dict):
-            data["_resumable"].pop("generator", None)
+            data["_resumable"].pop("generators", None)
     stored = data.get("policy_kwargs")
     if "policy_kwargs" in given and isinstance(stored, dict):
         # Merged, since the stored ones include what the algorithm added itself. The weights must still fit.
@@ -183,7 +183,8 @@ def _load_tensors(file: ModelFile, model: Any, weights: Any, lost: list[str]) ->
         if name in variables and value is not None:
             recursive_setattr(model, f"{name}.data", value.data.to(model.device))
     if model.use_sde:
-        model.policy.reset_noise()
+        with file.reading("use_sde"):
+            model.policy.reset_noise()
 
 
 def _load_state(holder: Any, state: dict[str, Any], quietly: bool) -> None:
