@@ -1,0 +1,101 @@
+"""The fused backend against the torch path, which is the reference."""
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sb3_ext import C51, DDPG, DQN, NAF, QRDQN
+from sb3_ext.fused import matmul
+from tests.algorithms.test_combinations import continuous_expert, expert
+from tests.envs import CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
+
+OBSERVATIONS = [
+    spaces.Discrete(5),
+    spaces.Box(0, 255, (1, 3, 3), np.uint8),
+    spaces.Dict(a=box(2), b=spaces.Discrete(2)),
+]
+
+
+@st.composite
+def options_for(draw, algorithm):
+    def pick(*values):
+        return draw(st.sampled_from(values))
+
+    keywords = {
+        "net_arch": draw(st.lists(st.integers(3, 20), max_size=3)),
+        "activation_fn": pick(th.nn.ReLU, th.nn.Tanh),
+        # With Adam's usual epsilon, rounding in a gradient that is truly 0 becomes a step of full size.
+        "optimizer_kwargs": {"eps": 1e-3, "weight_decay": pick(0, 0.1), "betas": pick((0.9, 0.999), (0.5, 0.9))},
+    }
+    options = {name: draw(st.booleans()) for name in ("prioritized", "layer_norm", "param_noise")}
+    options |= {
+        "policy_kwargs": keywords,
+        "n_steps": pick(1, 3),
+        "seed": draw(st.integers(0, 99)),
+        "tau": pick(0.1, 1.0),
+    }
+    options |= {"target_update_interval": pick(1, 3), "batch_size": pick(1, 8, 33)}
+    if draw(st.booleans()):
+        rule = continuous_expert if algorithm in CONTINUOUS else expert
+        options |= {"expert": rule, "expert_prob": 0.4, "bc_weight": pick(0, 0.7)}
+    if algorithm in (DQN, NAF, DDPG):
+        options["huber_delta"] = pick(None, 0.3)
+    if algorithm is not DDPG:
+        options["max_grad_norm"] = pick(None, 0.05)
+    if algorithm is NAF:
+        options["covariance"] = pick("full", "diag")
+    elif algorithm is DDPG:
+        keywords["n_critics"] = pick(1, 2)
+        options |= {"q_filter": "expert" in options and pick(False, True), "critic_learning_rate": pick(None, 3e-3)}
+    else:
+        target = pick(None, "double_q", *(() if algorithm is C51 else ("munchausen",)))
+        options |= {"dueling": pick(None, "avg", "max", "naive"), "use_masking": pick(False, True)}
+        options |= {"noisy": not options["param_noise"] and pick(False, True), **({target: True} if target else {})}
+        if algorithm is not DQN:
+            options["cvar_alpha"] = pick(1.0, 0.4)
+            options |= {"kappa": pick(0, 0.5, 1)} if algorithm is QRDQN else {"v_min": -3, "v_max": 4}
+    return options
+
+
+def assert_backends_agree(algorithm, space=None, policy="MlpPolicy", **options):
+    reference, fused = (
+        small(
+            algorithm, Noise(space, action_space_for(algorithm)), policy, learning_rate=1e-3, backend=backend, **options
+        )
+        for backend in ("torch", "fused")
+    )
+    initial = weights(fused)
+    for model in (reference, fused):
+        model.learn(18, log_interval=None)
+    assert abs(weights(fused) - initial).max() > 1e-4
+    np.testing.assert_allclose(weights(fused), weights(reference), atol=1e-5)
+    np.testing.assert_allclose(fused.replay_buffer.actions, reference.replay_buffer.actions, atol=1e-4)
+    assert fused.logger.name_to_value == pytest.approx(reference.logger.name_to_value, rel=1e-3, abs=1e-5)
+    if fused.prioritized:
+        ours, theirs = (model.replay_buffer._priorities.leaves ** (1 / 0.6) for model in (fused, reference))
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("algorithm", FAMILIES)
+@settings(max_examples=40)
+@given(st.data())
+def test_losses_priorities_and_weights(algorithm, data):
+    assert_backends_agree(algorithm, **data.draw(options_for(algorithm)))
+
+
+@pytest.mark.parametrize("algorithm", [DQN, DDPG])
+@pytest.mark.parametrize("space", OBSERVATIONS)
+def test_observations_that_need_preprocessing(algorithm, space):
+    assert_backends_agree(algorithm, space, "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy")
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_wide_networks_through_each_library(onednn, monkeypatch):
+    if onednn and not th.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: onednn)
+    keywords = {"net_arch": [200, 150], "activation_fn": th.nn.Tanh, "optimizer_kwargs": {"eps": 1e-3}}
+    assert_backends_agree(DDPG, batch_size=128, policy_kwargs=keywords)

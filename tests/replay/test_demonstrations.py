@@ -1,0 +1,123 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_ext import DDPG, DQN, load
+from sb3_ext.experts import batched, record
+from tests.envs import Counter, Noise, box, small
+
+
+def push(observations):
+    return np.full((len(observations), 1), 1.5)
+
+
+def counted(episodes=2):
+    return record(lambda observations: np.ones(len(observations)), Counter(length=3), episodes)
+
+
+def test_arrays_and_file_give_the_same_scaled_transitions(tmp_path):
+    arrays = record(push, "Pendulum-v1", 2, tmp_path / "shown", seed=0)
+    for source in (arrays, tmp_path / "shown.npz", str(tmp_path / "shown.npz")):
+        shown = small(DDPG, "Pendulum-v1", demonstrations=source).replay_buffer.demonstrations
+        np.testing.assert_array_equal(shown.observations[:, 0], arrays["observations"])
+        assert shown.size() == 400 and (shown.actions == 0.75).all()
+        assert shown.timeouts.nonzero()[0].tolist() == [199, 399]
+
+
+def test_dict_and_image_observations_survive_a_file(tmp_path):
+    space = spaces.Dict(image=spaces.Box(0, 255, (36, 36, 3), np.uint8), room=spaces.Discrete(4))
+    arrays = record(batched(lambda observation: observation["room"] % 3), Noise(space), 2, tmp_path / "d.npz", seed=0)
+    shown = small(DQN, Noise(space), "MultiInputPolicy", demonstrations=tmp_path / "d.npz").replay_buffer.demonstrations
+    np.testing.assert_array_equal(
+        shown.observations["image"][:, 0], arrays["observations"]["image"].transpose(0, 3, 1, 2)
+    )
+    np.testing.assert_array_equal(shown.actions.ravel(), arrays["observations"]["room"] % 3)
+
+
+def test_an_sb3_buffer_that_wrapped_round_keeps_each_environments_order():
+    source = sb3.DQN("MlpPolicy", make_vec_env(Counter, 2), buffer_size=8, learning_starts=99, train_freq=1).learn(14)
+    model = small(DQN, Counter(), demonstrations=source.replay_buffer, n_steps=9, gamma=1.0)
+    samples = model.replay_buffer.demonstrations._get_samples(np.arange(8))
+    assert samples.observations.ravel().tolist() == [3, 4, 5, 6] * 2
+    assert samples.rewards.ravel().tolist() == [4, 3, 2, 1] * 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_minari(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episodes = [
+        EpisodeBuffer(
+            observations=np.arange(length + 1, dtype=np.float32)[:, None] * np.ones(4, np.float32),
+            actions=np.arange(length) % 2,
+            rewards=[2.0] * length,
+            terminations=[False] * (length - 1) + [ends],
+            truncations=[False] * (length - 1) + [not ends],
+        )
+        for length, ends in ((3, True), (2, False))
+    ]
+    dataset = minari.create_dataset_from_buffers("test/shown-v0", episodes, env=gym.make("CartPole-v1"))
+    for source in (dataset, "test/shown-v0", tmp_path / "test" / "shown-v0"):
+        model = small(DQN, "CartPole-v1", demonstrations=source, n_steps=5, gamma=1.0)
+        samples = model.replay_buffer.demonstrations._get_samples(np.arange(5))
+        assert samples.rewards.ravel().tolist() == [6, 4, 2, 4, 2]
+        assert samples.dones.ravel().tolist() == [1, 1, 1, 0, 0]
+        assert samples.next_observations[:, 0].tolist() == [3, 3, 3, 2, 2]
+    with pytest.raises(FileNotFoundError, match="no local Minari dataset"):
+        small(DQN, "CartPole-v1", demonstrations="test/absent-v0")
+
+
+def test_returns_stop_where_shuffled_rows_do_not_follow_each_other():
+    shuffled = {name: values[[0, 1, 4, 3]] for name, values in counted().items()}
+    shown = small(DQN, Counter(), demonstrations=shuffled, n_steps=3, gamma=1.0).replay_buffer.demonstrations
+    assert shown._get_samples(np.arange(4)).rewards.ravel().tolist() == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"actions": np.full(6, 2)}, "action 2.0, which is outside Discrete"),
+        ({"actions": np.ones(5)}, r"shape \(5,\) where \(6,\)"),
+        ({"observations": np.ones((6, 2))}, "`observations` has shape"),
+        ({"rewards": np.full(6, np.nan)}, "`rewards` must hold finite"),
+        ({"rewards": np.zeros(0)}, "no transitions"),
+        ({"terminations": None}, "has no `terminations`"),
+    ],
+)
+def test_bad_demonstrations_are_refused_at_construction(change, message):
+    arrays = {name: values for name, values in {**counted(), **change}.items() if values is not None}
+    with pytest.raises(ValueError, match=f"`demonstrations`.*{message}"):
+        small(DQN, Counter(), demonstrations=arrays)
+
+
+def test_a_file_with_pickled_arrays_is_refused(tmp_path):
+    np.savez(tmp_path / "d.npz", **{**counted(), "rewards": np.array([{}] * 6)})
+    with pytest.raises(ValueError, match="plain arrays"):
+        small(DQN, Counter(), demonstrations=tmp_path / "d.npz")
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_they_fill_their_share_are_never_overwritten_and_are_saved(prioritized, tmp_path):
+    arrays = {**counted(), "rewards": np.full(6, 7.0)}
+    model = small(DQN, Counter(), demonstrations=arrays, demo_ratio=0.25, buffer_size=16, prioritized=prioritized)
+    model.learn(100).save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    resumed = load(tmp_path / "model", Counter())
+    resumed.load_replay_buffer(tmp_path / "buffer", allow_pickle=False)
+    for buffer in (model.replay_buffer, resumed.replay_buffer):
+        batch = buffer._sample_batch(40, None, np.random.RandomState(0), demo_ratio=0.25)
+        assert batch.rewards.tolist() == [7] * 10 + [1] * 30
+    if prioritized:
+        before, after = (m.replay_buffer.demonstrations._priorities.leaves[:6] for m in (model, resumed))
+        assert (before == after).all() and len(set(before)) > 1
+
+
+def test_actions_outside_a_box_are_refused():
+    arrays = record(push, Counter(box(1, -2, 2), length=3), 1)
+    with pytest.raises(ValueError, match="outside Box"):
+        small(DDPG, Counter(box()), demonstrations=arrays)

@@ -1,0 +1,159 @@
+"""Buffer files, and carrying on from them. tests/algorithms/test_combinations.py resumes across the options."""
+
+import io
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+from stable_baselines3.common.buffers import ReplayBuffer as StockBuffer
+from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
+
+from sb3_ext import DDPG, DQN, load
+from sb3_ext.replay import ReplayBuffer
+from tests.envs import CONTINUOUS, FAMILIES, Counter, Noise, small, stop_at, weights
+from tests.saving.test_model_files import Mark
+
+RESUME = """
+import pathlib, pickle, sys, numpy, torch, sb3_ext
+torch.set_num_threads(1)
+for folder in pathlib.Path(sys.argv[1]).iterdir():
+    model = sb3_ext.load(folder / "model", pickle.loads((folder / "env").read_bytes()), force_reset=False)
+    model.load_replay_buffer(folder / "buffer", allow_pickle=False)
+    model.learn(110 - model.num_timesteps, reset_num_timesteps=False)
+    numpy.save(folder / "weights", model.policy.parameters_to_vector())
+"""
+
+
+def test_every_family_and_backend_resumes_bit_for_bit_in_a_new_process(tmp_path):
+    def build(algorithm, backend):
+        options = (
+            {"action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(2), np.ones(2))} if algorithm in CONTINUOUS else {}
+        )
+        options |= {
+            "prioritized": True,
+            "n_steps": 3,
+            "param_noise": True,
+            "learning_rate": "lin_0.01",
+            "train_freq": 4,
+        }
+        return small(algorithm, backend=backend, buffer_size=50, target_update_interval=7, **options)
+
+    expected, stops = {}, iter([3, 12, 13, 49, 50, 57, 64, 101, 109, 110])
+    for algorithm in FAMILIES:
+        for backend in ("torch", "fused"):
+            folder = tmp_path / f"{algorithm.__name__}-{backend}"
+            expected[folder] = weights(build(algorithm, backend).learn(110))
+            model = build(algorithm, backend).learn(110, stop_at(next(stops)))
+            model.save(folder / "model")
+            model.save_replay_buffer(folder / "buffer")
+            (folder / "env").write_bytes(pickle.dumps(model.get_env()))
+    subprocess.run([sys.executable, "-c", RESUME, tmp_path], cwd=Path(__file__).parents[2], check=True)
+    for folder, whole in expected.items():
+        np.testing.assert_array_equal(np.load(folder / "weights.npy"), whole, err_msg=folder.name)
+
+
+@pytest.mark.parametrize("train_freq", [4, (1, "episode")])
+def test_a_checkpoint_holds_its_last_step_and_does_not_disturb_the_run(train_freq, tmp_path):
+    def build():
+        return small(DQN, Counter(length=9), prioritized=True, train_freq=train_freq, gradient_steps=-1)
+
+    whole = weights(build().learn(60))
+    assert (weights(build().learn(60, CheckpointCallback(22, tmp_path, save_replay_buffer=True))) == whole).all()
+    env = make_vec_env(lambda: Counter(length=9))
+    env.reset()
+    for _ in range(22):
+        env.step([0])
+    model = DQN.load(tmp_path / "rl_model_22_steps", env, force_reset=False)
+    model.load_replay_buffer(tmp_path / "rl_model_replay_buffer_22_steps.pkl")
+    assert model.replay_buffer.size() == 22
+    assert (weights(model.learn(38, reset_num_timesteps=False)) == whole).all()
+
+
+def test_her_resumes_bit_for_bit(tmp_path):
+    def build():
+        keywords = {"copy_info_dict": True, "goal_selection_strategy": sb3.her.GoalSelectionStrategy.EPISODE}
+        options = {"replay_buffer_class": sb3.HerReplayBuffer, "replay_buffer_kwargs": keywords, "buffer_size": 30}
+        env = BitFlippingEnv(4, continuous=True)
+        return small(DDPG, env, "MultiInputPolicy", **options)
+
+    whole, model = weights(build().learn(60)), build().learn(60, stop_at(41))
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    resumed = load(tmp_path / "model", model.get_env(), force_reset=False)
+    resumed.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False, allow_pickle=False)
+    assert (weights(resumed.learn(19, reset_num_timesteps=False)) == whole).all()
+
+
+def test_without_its_buffer_a_model_warms_up_again(tmp_path):
+    small(DQN).learn(30).save(tmp_path / "model")
+    model = load(tmp_path / "model", Noise())
+    with pytest.warns(UserWarning, match="empty replay buffer.*warm-up of 10"):
+        model.learn(6, reset_num_timesteps=False)
+    assert model.learn(4, reset_num_timesteps=False)._n_updates == 20
+    assert model.learn(3, reset_num_timesteps=False)._n_updates == 23
+
+
+def test_only_filled_rows_are_saved():
+    small(DQN, buffer_size=10**6, prioritized=True).learn(20).save_replay_buffer(file := io.BytesIO())
+    assert len(file.getvalue()) < 10_000
+
+
+@pytest.mark.parametrize("library", ["sb3_ext", "sb3"])
+@pytest.mark.parametrize("env, name", [(make_vec_env(Noise, 2), "n_envs"), (Counter(), "observation_space")])
+def test_a_buffer_from_elsewhere_is_refused_and_the_old_one_kept(library, env, name, tmp_path):
+    (DQN if library == "sb3_ext" else sb3.DQN)("MlpPolicy", env, buffer_size=20).learn(8).save_replay_buffer(
+        tmp_path / "b"
+    )
+    model = small(DQN).learn(5)
+    with pytest.raises(ValueError, match=f"was filled with `{name}`"):
+        model.load_replay_buffer(tmp_path / "b")
+    assert model.replay_buffer.size() == 5
+
+
+@pytest.mark.parametrize("lean, first", [(False, 4), (True, 5)])
+def test_sb3s_own_files_load_with_our_options(lean, first, tmp_path):
+    options = {"optimize_memory_usage": lean, "replay_buffer_kwargs": {"handle_timeout_termination": False}}
+    sb3.DQN("MlpPolicy", Counter(), buffer_size=8, **options).learn(12).save_replay_buffer(tmp_path / "buffer")
+    model = small(DQN, Counter(), prioritized=True, n_steps=2, gamma=1.0)
+    model.load_replay_buffer(tmp_path / "buffer")
+    samples = model.replay_buffer.sample(64)
+    pairs = set(zip(samples.observations.ravel().tolist(), samples.next_observations.ravel().tolist(), strict=True))
+    assert pairs == {(start, min(start + 2, 12)) for start in range(first, 12)}
+
+
+class Mine(ReplayBuffer):
+    pass
+
+
+@pytest.mark.parametrize("buffer_class, needs_pickle", [(StockBuffer, False), (Mine, True)])
+def test_other_buffer_classes(buffer_class, needs_pickle, tmp_path):
+    model, other = (small(DQN, replay_buffer_class=buffer_class, buffer_size=16) for _ in range(2))
+    model.learn(20).save_replay_buffer(tmp_path / "buffer")
+    other.load_replay_buffer(tmp_path / "buffer", allow_pickle=needs_pickle)
+    assert type(other.replay_buffer) is buffer_class
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "pos", "full"):
+        np.testing.assert_array_equal(getattr(other.replay_buffer, name), getattr(model.replay_buffer, name))
+
+
+def test_bad_buffer_files(tmp_path):
+    model, path = small(DQN).learn(12), tmp_path / "buffer.pkl"
+    path.write_bytes(pickle.dumps(Mark(tmp_path / "mark")))
+    with pytest.raises(ValueError, match="allow_pickle=True"):
+        model.load_replay_buffer(path, allow_pickle=False)
+    assert not (tmp_path / "mark").exists()
+    model.save_replay_buffer(path)
+    with pytest.raises(ValueError, match="is not a model"):
+        load(path)
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(ValueError, match=r"buffer\.pkl is truncated"):
+        model.load_replay_buffer(path)
+    model.save(path)
+    with pytest.raises(ValueError, match="is not a replay buffer"):
+        model.load_replay_buffer(path)

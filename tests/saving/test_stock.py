@@ -1,0 +1,159 @@
+"""Files saved by SB3 and sb3-contrib."""
+
+import pickle
+from pathlib import Path
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+import pytest
+import sb3_contrib
+import stable_baselines3 as sb3
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_ext import DDPG, DQN, QRDQN, load
+from tests.algorithms.test_drop_in import IMAGE, Normalised
+from tests.envs import Noise, box, weights
+
+PUBLISHED = Path(__file__).parents[3] / "shared" / "published-agents"
+pytestmark = pytest.mark.filterwarnings("ignore:Could not recover")
+
+
+@pytest.fixture
+def no_pickle(monkeypatch):
+    for module in (pickle, cloudpickle):
+        monkeypatch.setattr(module, "loads", None)
+
+
+@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published agents are not beside the checkout")
+@pytest.mark.parametrize(
+    "name, algorithm, expected",
+    [("dqn-CartPole-v1", DQN, 500), ("qrdqn-Acrobot-v1", QRDQN, -68.8), ("ddpg-Pendulum-v1", DDPG, -135.2)],
+)
+def test_published_agents_play_as_published_and_train_on(name, algorithm, expected, no_pickle):
+    env = gym.make(name.partition("-")[2])
+    with pytest.warns(UserWarning, match="Could not recover.*`learning_rate`.*`train_freq`"):
+        model = load(PUBLISHED / name, env, learning_starts=0, gradient_steps=1, verbose=0)
+    total = 0
+    for seed in range(20):
+        observation, done = env.reset(seed=seed)[0], False
+        while not done:
+            observation, reward, *ends, _ = env.step(model.predict(observation, deterministic=True)[0])
+            total, done = total + reward, any(ends)
+    assert type(model) is algorithm and total / 20 == pytest.approx(expected, abs=0.06)
+    before = weights(model)
+    assert (weights(model.learn(3)) != before).any()
+    assert int(next(iter(model._networks()[0][2].state.values()))["step"]) > 9000  # Adam carries on.
+    assert type(algorithm.load(PUBLISHED / name, env)) is algorithm
+
+
+CASES = {
+    "dqn": (
+        sb3.DQN,
+        "MlpPolicy",
+        Noise,
+        {"n_steps": 3, "policy_kwargs": {"activation_fn": th.nn.Tanh, "net_arch": [7]}},
+    ),
+    "cnn": (
+        sb3.DQN,
+        "CnnPolicy",
+        lambda: Noise(IMAGE),
+        {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 8}}},
+    ),
+    "qrdqn": (
+        sb3_contrib.QRDQN,
+        "MlpPolicy",
+        Noise,
+        {"policy_kwargs": {"n_quantiles": 4}, "learning_rate": LinearSchedule(1e-3, 0, 1)},
+    ),
+    "ddpg": (
+        sb3.DDPG,
+        "MlpPolicy",
+        lambda: Noise(action_space=box(2, -1, 4)),
+        {
+            "policy_kwargs": {"net_arch": {"pi": [5], "qf": [6, 7]}},
+            "action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(2), np.full(2, 0.5)),
+        },
+    ),
+    "her": (
+        sb3.DQN,
+        "MultiInputPolicy",
+        lambda: BitFlippingEnv(3),
+        {
+            "replay_buffer_class": sb3.HerReplayBuffer,
+            "replay_buffer_kwargs": {"goal_selection_strategy": sb3.her.GoalSelectionStrategy.FINAL},
+        },
+    ),
+}
+
+
+def stock_file(case, path, **more):
+    algorithm, policy, make, options = CASES[case]
+    settings = {"buffer_size": 99, "learning_starts": 10, "batch_size": 8, "train_freq": 3, "gamma": 0.9, "seed": 0}
+    model = algorithm(policy, make(), **{**settings, **options, **more}).learn(60)
+    model.save(path)
+    return model, make()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_todays_files_open_without_pickle(case, tmp_path, no_pickle):
+    stock, env = stock_file(case, tmp_path / "stock")
+    model = load(tmp_path / "stock", env)
+    for name in ("gamma", "n_steps", "train_freq", "num_timesteps", "batch_size"):
+        assert getattr(model, name) == getattr(stock, name)
+    assert model.lr_schedule(0.5) == stock.lr_schedule(0.5) and repr(model.action_noise) == repr(stock.action_noise)
+    assert isinstance(
+        model.replay_buffer, type(stock.replay_buffer) if case == "her" else sb3.common.buffers.ReplayBuffer
+    )
+    for _ in range(10):
+        observation = env.observation_space.sample()
+        np.testing.assert_allclose(*(m.predict(observation, deterministic=True)[0] for m in (model, stock)), atol=1e-6)
+    model.learn(20).save(tmp_path / "ours")
+    assert (weights(load(tmp_path / "ours")) == weights(model)).all()
+
+
+def test_what_could_change_the_actions_is_refused_or_supplied(tmp_path):
+    keywords = {"features_extractor_class": Normalised, "net_arch": [4]}
+    stock, env = stock_file("dqn", tmp_path / "stock", policy_kwargs=keywords)
+    with pytest.raises(ValueError, match=r"features_extractor_class=.*Normalised.*allow_pickle=True"):
+        load(tmp_path / "stock", env)
+    for model in (load(tmp_path / "stock", env, policy_kwargs=keywords), DQN.load(tmp_path / "stock")):
+        assert (weights(model) == weights(stock)).all()
+    stock_file("dqn", tmp_path / "lambda", policy_kwargs={"activation_fn": lambda: th.nn.LeakyReLU(0.5)})
+    with pytest.raises(ValueError, match="activation_fn"):
+        load(tmp_path / "lambda", env)
+
+
+def test_what_only_matters_to_training_is_reported(tmp_path):
+    class Own(th.optim.SGD):
+        pass
+
+    _, env = stock_file("dqn", tmp_path / "stock", policy_kwargs={"optimizer_class": Own}, learning_rate=lambda _: 0.25)
+    with pytest.warns(UserWarning, match=r"the optimiser.*Own.*`learning_rate` \(0.25.*starts afresh"):
+        assert load(tmp_path / "stock", env).learn(20)._n_updates > 17
+
+
+@pytest.mark.parametrize(
+    "env, message",
+    [
+        (None, "Pass `env=`"),
+        (Noise(box(4), box(2, -1, 4)), "another `observation_space`"),
+        (Noise(action_space=box(2, -1, 5)), "another `action_space`"),
+        (Noise(action_space=spaces.Discrete(2)), "another `action_space`"),
+    ],
+)
+def test_the_environment_must_fit(env, message, tmp_path):
+    stock_file("ddpg", tmp_path / "stock")
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path / "stock", env)
+
+
+@pytest.mark.parametrize("algorithm", [sb3.TD3, sb3.SAC, sb3.PPO])
+def test_other_algorithms_are_named(algorithm, tmp_path):
+    algorithm("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [2]}).save(tmp_path / "stock")
+    with pytest.raises(ValueError, match=f"was saved by {algorithm.__name__}"):
+        load(tmp_path / "stock", "Pendulum-v1")
