@@ -71,8 +71,9 @@ def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
     algorithm._check_names(map(str, entry), also=(*_ZOO_KEYS, "policy"))
     entry = {name: None if isinstance(value, str) and value == "None" else value for name, value in entry.items()}
     entry = {name: value for name, value in entry.items() if value is not None or name not in (*_ZOO_KEYS, *_EVALUATED)}
-    for name in sorted({"policy", "n_timesteps"} - entry.keys()):
-        raise ValueError(f"The config lacks `{name}`")
+    for name in ("policy", "n_timesteps"):
+        if entry.get(name) is None:
+            raise ValueError(f"The config lacks `{name}`")
     for name in entry.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
         entry[name] = checked(name, entry[name], integer(1))
     if str(entry.get("normalize")).lower() in ("true", "false"):  # The zoo takes any text to mean "on".
@@ -81,7 +82,8 @@ def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
         entry["env_kwargs"] = checked("env_kwargs", entry["env_kwargs"], keywords)
     policy = entry["policy"]
     if isinstance(policy, str) and "." not in policy and policy not in algorithm.policy_aliases:
-        raise ValueError(f"There is no policy `{policy}`.{nearest(policy, algorithm.policy_aliases)}")
+        known = list(algorithm.policy_aliases)
+        raise ValueError(f"`policy` must be {', '.join(known)} or module.name, not {policy!r}.{nearest(policy, known)}")
     return entry
 
 
