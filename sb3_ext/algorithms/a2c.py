@@ -194,11 +194,13 @@ class A2C(Algorithm, sb3.A2C):
             random.setstate(generators["python"])
             np.random.set_state(generators["numpy"])
             th.set_rng_state(th.from_numpy(generators["torch"]))
+        normalizer = self._vec_normalize_env
+        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        first: Any = self._last_obs
-        if not all_finite(first):
-            self._last_obs = None
-            Rollouts._check_finite(first, np.zeros(self.n_envs), [{}] * self.n_envs, self.num_timesteps)
+        if not all_finite(self._last_obs):  # type: ignore[arg-type]
+            raw, self._last_obs = self._last_obs if normalizer is None else self._last_original_obs, None
+            normalization.roll_back(statistics)
+            Rollouts._check_finite(raw, np.zeros(self.n_envs), [{}] * self.n_envs, self.num_timesteps)
         return result
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:

@@ -48,7 +48,7 @@ class GradientWorker(workers.Worker):
         model.policy.optimizer = _KeepGradient(model.policy.parameters(), {"lr": 0.0})
         _, self.callback = model._setup_learn(1, _Recorder())
 
-    def work(self, weights: np.ndarray) -> Rollout:  # type: ignore[override]
+    def work(self, weights: np.ndarray) -> Rollout:
         model, policy = self.model, self.model.policy
         workers.assign(workers.weights_of(policy), weights)
         model.collect_rollouts(model.env, self.callback, model.rollout_buffer, model.n_steps)
@@ -115,9 +115,10 @@ def _report(model: Any, callback: BaseCallback, worker: int, rollout: Rollout) -
 
 
 def _apply(model: Any, rollout: Rollout) -> None:
-    if not np.isfinite(rollout.gradient).all():
+    # The loss too, since clipping turns a gradient whose length overflows into zeros.
+    if not (np.isfinite(rollout.gradient).all() and np.isfinite(rollout.logged.get("train/value_loss", 0.0))):
         raise FloatingPointError(
-            f"Training diverged at step {model.num_timesteps}: a gradient is not finite. "
+            f"Training diverged at step {model.num_timesteps}: the loss or its gradient is not finite. "
             "Lower `learning_rate`, or scale the rewards and observations."
         )
     policy, parameters = model.policy, list(model.policy.parameters())

@@ -58,7 +58,7 @@ class TransitionWorker(workers.Worker):
             shared, exponent = model.exploration_schedule, epsilon_exponent(self.index, self.n_workers)
             model.exploration_schedule = lambda progress: shared(progress) ** exponent
 
-    def work(self, weights: np.ndarray, chunk_size: int) -> Chunk:  # type: ignore[override]
+    def work(self, weights: np.ndarray, chunk_size: int) -> Chunk:
         model = self.model
         workers.assign(workers.weights_of(model._networks()[0][0]), weights)
         if hasattr(model, "exploration_schedule"):
