@@ -127,7 +127,8 @@ class Backends(Algorithm):
         for network, target, _ in self._networks():
             polyak_update(network.parameters(), target.parameters(), self.tau)
             if next(network.buffers(), None) is not None:
-                polyak_update(*(get_parameters_by_name(module, ["running_"]) for module in (network, target)), 1.0)
+                source, copy = (get_parameters_by_name(module, ["running_"]) for module in (network, target))
+                polyak_update(source, copy, 1.0)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_fused", "_watch", "_watched_backend", "_obstacle"]

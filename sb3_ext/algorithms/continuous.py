@@ -32,7 +32,7 @@ class ContinuousAlgorithm(OffPolicy):
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
-        if not np.issubdtype(self.action_space.dtype, np.floating):  # type: ignore[arg-type]
+        if not np.issubdtype(self.action_space.dtype, np.floating):
             raise ValueError(f"{type(self).__name__} needs a Box of floats, not {self.action_space}. {self._instead}")
         if self.action_noise is not None and not callable(self.action_noise):
             raise ValueError("`action_noise` must be an SB3 ActionNoise. For a number, use `action_noise_std`.")

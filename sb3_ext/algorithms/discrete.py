@@ -83,20 +83,20 @@ class DiscreteAlgorithm(OffPolicy):
         self,
         policy: Any,
         env: GymEnv | str,
-        learning_rate: ScheduleLike = "linear(start=2e-3, end=1e-4)",
+        learning_rate: ScheduleLike = "linear(start=5e-3, end=1e-4)",
         buffer_size: int = 100_000,
         learning_starts: int = 1000,
-        batch_size: int = 64,
+        batch_size: int = 128,
         tau: float = 1.0,
         gamma: float = 0.99,
-        train_freq: int | tuple[int, str] = 2,
+        train_freq: int | tuple[int, str] = 4,
         gradient_steps: int = 1,
         *,
         n_steps: int = 1,
-        target_update_interval: int = 250,
+        target_update_interval: int = 16,
         exploration_fraction: float = 0.2,
         exploration_initial_eps: float = 1.0,
-        exploration_final_eps: float = 0.02,
+        exploration_final_eps: float = 0.05,
         max_grad_norm: float | None = 10,
         double_q: bool = False,
         dueling: str | bool | None = None,
@@ -208,7 +208,7 @@ class DiscreteAlgorithm(OffPolicy):
             before, self._last_masks = self._last_masks, masking.read(self.env, self.num_timesteps + self.n_envs)
             self._transition_masks = masking.of_transitions(before, self._last_masks, dones, infos)
 
-    def _store_transition(  # type: ignore[override]
+    def _store_transition(
         self, replay_buffer: ReplayBuffer, buffer_action: Any, new_obs: Any, reward: Any, dones: Any, infos: list[dict]
     ) -> None:
         if self.use_masking:

@@ -43,7 +43,7 @@ class _QuantileAlgorithm(DiscreteAlgorithm):
         super()._create_aliases()
         if self.policy.n_quantiles != self.n_quantiles:  # A custom policy class fixed its own number.
             self.n_quantiles = self.policy.n_quantiles
-            self._head.__init__(self.n_quantiles, self.kappa)  # type: ignore[misc, call-arg]
+            self._head.__init__(self.n_quantiles, self.kappa)  # type: ignore[misc]
 
 
 class QRDQN(_QuantileAlgorithm):

@@ -3,6 +3,8 @@
 import random
 import warnings
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,13 +42,18 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
     # Callbacks run before a step is stored, as in SB3, so they can change it. Until then it waits here.
     _unstored: tuple | None = None
     _interrupt = DeferredInterrupt()
-    _has_callbacks = True
+    _in_learn = False
+    # Inside `learn` with no callback or subclass, nothing else runs that could change the model.
+    _undisturbed = False
     # The global generators when the model was saved. SB3's action noise, HER and dropout draw from them.
     _global_generators: dict[str, Any] | None = None
 
     @abstractmethod
     def _before_first_step(self) -> None:
         """Called when everything is set up, at the start of each ``learn``."""
+
+    @abstractmethod
+    def _after_last_step(self) -> None: ...
 
     @abstractmethod
     def _start_episode(self, env_index: int) -> None: ...
@@ -69,8 +76,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included.
         :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
         """
-        self._has_callbacks = callback is not None
-        with normalization.training(self.env), DeferredInterrupt() as self._interrupt:
+        with self._learning(has_callbacks=callback is not None):
             name = tb_log_name or type(self).__name__
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, name, progress_bar
@@ -93,8 +99,18 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
                 gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
                 if gradient_steps > 0 and self._is_warm():
                     self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
+            self._after_last_step()
             callback.on_training_end()
         return self
+
+    @contextmanager
+    def _learning(self, has_callbacks: bool) -> Iterator[None]:
+        self._in_learn, self._undisturbed = True, not has_callbacks and type(self) is self._built_in_class()
+        try:
+            with normalization.training(self.env), DeferredInterrupt() as self._interrupt:
+                yield
+        finally:
+            self._in_learn = self._undisturbed = False
 
     def _is_warm(self) -> bool:
         return self.num_timesteps > self.learning_starts and self.num_timesteps > self._refill_until
@@ -250,7 +266,9 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         statistics = None if normalizer is None else normalization.snapshot(normalizer)
         try:
             new_obs, rewards, dones, infos = env.step(actions)
-            raw = (new_obs, rewards) if normalizer is None else (normalizer.old_obs, normalizer.old_reward)
+            raw: tuple[Any, Any] = (
+                (new_obs, rewards) if normalizer is None else (normalizer.old_obs, normalizer.old_reward)
+            )
             if not (all_finite(raw[0]) and all_finite(raw[1])) or np.count_nonzero(dones):
                 self._check_finite(*raw, infos, self.num_timesteps + env.num_envs)
             self._after_env_step(dones, infos)
@@ -286,7 +304,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
                 )
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_unstored", "_interrupt", "_has_callbacks"]
+        return [*super()._excluded_save_params(), "_unstored", "_interrupt", "_in_learn", "_undisturbed"]
 
     def _saved_attributes(self) -> dict[str, Any]:
         self._finish_step()

@@ -63,7 +63,7 @@ class DDPGLearner(Learner):
         self.critics = range(len(self.critic.mlps))
 
     def _read(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs.copy()
+        return outputs
 
     def update(self, batch: Batch) -> Update:
         features, next_features = map(self.online.features, (batch.observations, batch.next_observations))

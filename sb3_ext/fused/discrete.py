@@ -90,6 +90,8 @@ class DiscreteLearner(Learner):
         self.n_actions, self.dueling = int(network.action_space.n), _DUELING[network.dueling]
 
     def _arranged(self, raw: np.ndarray) -> np.ndarray:
+        if raw.shape[1] == self.n_actions:  # Plain DQN. The view holds until the network's next pass.
+            return raw.reshape(-1, self.n_actions, 1)
         return _per_action(raw, self.n_actions, self.dueling)
 
     def _read(self, outputs: np.ndarray) -> np.ndarray:
@@ -120,6 +122,7 @@ class DiscreteLearner(Learner):
             self._read(self.online.run(next_features).outputs) if self.model.double_q else self.head.scores(outputs)
         )
         if self.model.munchausen:
+            outputs, scores = outputs.copy(), scores.copy()
             current = self._read(self.target.run(features).outputs)
             batch.rewards = batch.rewards + _in_torch(losses.munchausen_bonus, current, batch.actions, batch.masks)
             following = _in_torch(losses.soft_value, outputs, scores, batch.next_masks)

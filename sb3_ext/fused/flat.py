@@ -12,6 +12,8 @@ from sb3_ext.fused.matmul import aligned_zeros
 f32 = np.float32
 # A dead unit's moments decay for ever. They are cut to 0 before they turn denormal and slow every step.
 _NEGLIGIBLE = f32(1e-30)
+# The same for a gradient, whose square would be denormal.
+_NEGLIGIBLE_GRADIENT = f32(1e-17)
 
 
 @kernel
@@ -53,6 +55,7 @@ def _adam(
     )
     for i in range(len(values)):
         grad = grads[i] + decay * values[i]
+        grad = zero if abs(grad) < _NEGLIGIBLE_GRADIENT else grad
         m = mean[i] + gain1 * (grad - mean[i])
         v = keep2 * square[i] + gain2 * grad * grad
         m = zero if abs(m) < _NEGLIGIBLE else m

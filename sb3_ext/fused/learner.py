@@ -33,9 +33,9 @@ class Learner(ABC):
     def policy_outputs(
         self, observations: Observations, perturbation: np.ndarray | None, rng: Random | None
     ) -> np.ndarray:
-        """The scores of discrete actions, or continuous actions in [-1, 1]."""
+        """The scores of discrete actions, or continuous actions in [-1, 1]. A new array."""
         self.online.perturb(perturbation, rng)
-        return self._read(self.online.run(self.online.features(observations)).outputs)
+        return self._read(self.online.run(self.online.features(observations)).outputs).copy()
 
     def update_targets(self, tau: float) -> None:
         for network, target in self.pairs:
@@ -43,7 +43,7 @@ class Learner(ABC):
 
     @abstractmethod
     def _read(self, outputs: np.ndarray) -> np.ndarray:
-        """The acting network's raw outputs -> a new array of :meth:`policy_outputs`."""
+        """The acting network's raw outputs -> :meth:`policy_outputs`, possibly as a view."""
 
     @abstractmethod
     def update(self, batch: Batch) -> Update:

@@ -9,7 +9,7 @@ from sb3_ext.losses import CLIP_TOLERANCE, MAX_LOG_SCALE, MAX_SCALE
 
 f32 = np.float32
 # Smaller probabilities would become denormal in the backward pass, which is many times slower.
-_SMALLEST_LOG_PROBABILITY = f32(-40)
+_SMALLEST_LOG_PROBABILITY = f32(-30)
 
 
 @kernel
@@ -32,27 +32,40 @@ def quantile_loss(
 ) -> tuple[np.ndarray, np.ndarray]:
     """``fractions`` has one row for each sample, or one for all."""
     loss, gradient = np.empty(len(quantiles), f32), np.empty(quantiles.shape, f32)
-    limit, zero, one, half = f32(kappa), f32(0), f32(1), f32(0.5)
-    scale = one / (f32(targets.shape[1]) * (limit if kappa > 0 else one))
+    n, n_targets, limit, zero, half = quantiles.shape[1], targets.shape[1], f32(kappa), f32(0), f32(0.5)
+    scale = f32(1 / (n_targets * (kappa if kappa > 0 else 1)))
+    padded = -(-n // 16) * 16  # To whole vectors, which is quicker than a scalar remainder.
+    row, above, sums = np.zeros(padded, f32), np.zeros(padded, f32), np.zeros((2, padded), f32)
+    slopes, losses = sums[0], sums[1]
+
+    def terms(error: np.float32, fraction: np.float32) -> tuple[np.float32, np.float32]:
+        if kappa > 0:
+            slope = limit if error > limit else error
+            slope = -limit if slope < -limit else slope
+            size = error - half * slope
+        else:
+            slope, size = f32(error > zero) - f32(error < zero), error
+        # |fraction - 1[error < 0]| * slope, without a branch.
+        weighted = half * slope + (fraction - half) * abs(slope)
+        return weighted, weighted * size
+
     for b in range(len(quantiles)):
-        row, row_fractions = quantiles[b], fractions[b % len(fractions)]
-        # Summed per quantile, so that the inner loop has no reduction.
-        losses, slopes = np.zeros(len(row), f32), np.zeros(len(row), f32)
-        for target in targets[b]:
-            for i in range(len(row)):
-                error = target - row[i]
-                weight = one - row_fractions[i] if error < zero else row_fractions[i]
-                if kappa > 0:
-                    slope = limit if error > limit else (-limit if error < -limit else error)
-                    size = error - half * slope
-                else:
-                    slope = one if error > zero else (-one if error < zero else zero)
-                    size = error
-                slopes[i] += weight * slope
-                losses[i] += weight * slope * size
-        loss[b] = losses.sum() * scale
-        for i in range(len(row)):
-            gradient[b, i] = -slopes[i] * scale
+        sums[:] = 0
+        for i in range(n):
+            row[i], above[i] = quantiles[b, i], fractions[b % len(fractions), i]
+        # Two targets at a time halve the memory traffic.
+        for j in range(0, n_targets - 1, 2):
+            first, second = targets[b, j], targets[b, j + 1]
+            for i in range(padded):
+                one, other = terms(first - row[i], above[i]), terms(second - row[i], above[i])
+                slopes[i] += one[0] + other[0]
+                losses[i] += one[1] + other[1]
+        total = zero
+        for i in range(n):
+            last = terms(targets[b, -1] - row[i], above[i]) if n_targets % 2 else (zero, zero)
+            gradient[b, i] = -(slopes[i] + last[0]) * scale
+            total += losses[i] + last[1]
+        loss[b] = total * scale
     return loss, gradient
 
 

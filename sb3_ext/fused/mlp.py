@@ -9,7 +9,8 @@ from torch import nn
 
 from sb3_ext._jit import kernel
 from sb3_ext.fused.flat import FlatParameters
-from sb3_ext.fused.matmul import aligned_zeros, product
+from sb3_ext.fused.live_units import LiveProducts
+from sb3_ext.fused.matmul import LARGE, aligned_zeros, backward_products, product
 
 f32 = np.float32
 _LINEAR, _RELU, _TANH = range(3)
@@ -139,14 +140,21 @@ class Pass:
                 self._forward.append(partial(np.tanh, outputs, outputs))
 
             for calls, into in ((self._to_weights, grad), (self._to_inputs, discarded)):
-                back = [partial(_back_through_activation, d_outputs, outputs, activation, into(last_bias))]
+                back: list[Callable[[], object]] = [
+                    partial(_back_through_activation, d_outputs, outputs, activation, into(last_bias))
+                ]
                 if norm is not None:
                     back.append(
                         partial(_back_through_norm, d_outputs, gain, *kept, into(norm.weight), into(linear.bias))
                     )
-                products = [product(d_outputs.T, inputs, grad(linear.weight))] if into is grad else []
-                if into is discarded or layer is not layers[0]:
-                    products.append(product(d_outputs, weight(linear.weight), d_inputs))
+                d_weight = grad(linear.weight) if into is grad else None
+                products: list[Callable[[], object]] = []
+                if layer is layers[0] and d_weight is not None:
+                    products.append(product(d_outputs.T, inputs, d_weight))
+                elif activation == _RELU and norm is None and batch_size * linear.weight.numel() > LARGE:
+                    products.append(LiveProducts(d_outputs, weight(linear.weight), inputs, d_inputs, d_weight))
+                else:
+                    products += backward_products(d_outputs, weight(linear.weight), inputs, d_inputs, d_weight)
                 calls[:0] = [*back, *products]
             inputs, d_inputs = outputs, d_outputs
         self.outputs, self.d_outputs = inputs, d_inputs

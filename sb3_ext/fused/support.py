@@ -84,7 +84,7 @@ class Watch:
         self.policy = policy
         self._modules = [module._modules for module in policy.modules() if module._modules]
         self._modules_then = [dict(table) for table in self._modules]
-        self._slots = [(module._parameters, name) for module in policy.modules() for name in module._parameters]
+        self._parameters = [module._parameters for module in policy.modules() if module._parameters]
         self._trained = [parameter for network, _ in trained for parameter in network.parameters()]
         self._hooks = _hook_tables(policy, trained)
         self._optimizers = [optimizer for _, optimizer in trained]
@@ -94,8 +94,9 @@ class Watch:
 
     def _fingerprint(self) -> list[Any]:
         return [
+            th.get_num_threads(),  # The products are chosen for it.
             any(self._hooks),
-            [table[name].data_ptr() for table, name in self._slots if table.get(name) is not None],
+            [p.data_ptr() for table in self._parameters for p in table.values() if p is not None],
             [p.requires_grad and not (p._backward_hooks or p._post_accumulate_grad_hooks) for p in self._trained],
             [
                 (id(o.state), len(o.state), len(o.param_groups), id(o.param_groups[0]), "step" in vars(o))

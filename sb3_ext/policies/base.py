@@ -40,7 +40,7 @@ class Network(HasOptions):
         space = self.observation_space
         parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
         starts = {key: np.asarray(getattr(part, "start", 0)) for key, part in parts.items()}
-        return starts.get(None, starts) if any(start.any() for start in starts.values()) else None  # type: ignore[arg-type]
+        return starts.get(None, starts) if any(start.any() for start in starts.values()) else None
 
     def extract_features(self, obs: Any, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         if self._is_image and type(features_extractor) in _CHANNELS_LAST and obs.dtype == th.uint8:

@@ -34,7 +34,7 @@ def batch_from_samples(
     def flat(tensor: Any) -> np.ndarray:
         return numpy(tensor).ravel().astype(np.float32)
 
-    samples = buffer.sample(batch_size, env=None if needs_raw else env)
+    samples: Any = buffer.sample(batch_size, env=None if needs_raw else env)
     raw, next_raw, rewards = numpy(samples.observations), numpy(samples.next_observations), flat(samples.rewards)
     discounts = getattr(samples, "discounts", None)
     discounts = (1 - flat(samples.dones)) * (np.float32(gamma) if discounts is None else flat(discounts))

@@ -72,6 +72,8 @@ class ReplayBuffer(NStepReplayBuffer):
     :param use_masking: Also store which discrete actions are allowed.
     """
 
+    action_space: Any
+
     def __init__(
         self,
         buffer_size: int,
@@ -98,6 +100,7 @@ class ReplayBuffer(NStepReplayBuffer):
         self.prioritized, self.use_masking = prioritized, use_masking
         self.priority_alpha = checked("priority_alpha", priority_alpha)
         self.priority_eps = checked("priority_eps", priority_eps)
+        self.beta = 1.0
         self.demonstrations: ReplayBuffer | None = None
         self._allocate(rows)
 
@@ -111,7 +114,7 @@ class ReplayBuffer(NStepReplayBuffer):
         )
         self.actions = np.zeros((*size, self.action_dim), self._maybe_cast_dtype(self.action_space.dtype))
         self.rewards, self.dones, self.timeouts = (np.zeros(size, np.float32) for _ in range(3))
-        self._masks = np.zeros((*size, 2, self.action_space.n), bool) if self.use_masking else None  # type: ignore[attr-defined]
+        self._masks = np.zeros((*size, 2, self.action_space.n), bool) if self.use_masking else None
         self._priorities = None
         if self.prioritized:
             self._priorities = Priorities(rows * self.n_envs, self.priority_alpha, self.priority_eps)
@@ -148,8 +151,8 @@ class ReplayBuffer(NStepReplayBuffer):
         self.actions[row] = action.reshape(self.n_envs, self.action_dim)
         self.rewards[row] = reward
         self.dones[row] = done
-        limits = np.array([info.get("TimeLimit.truncated", False) for info in infos])
-        self.timeouts[row] = limits if self.handle_timeout_termination else 0
+        for env, info in enumerate(infos):
+            self.timeouts[row, env] = self.handle_timeout_termination and bool(info.get("TimeLimit.truncated"))
         if isinstance(self._stores, dict):
             for key, store in self._stores.items():
                 store.put(row, np.asarray(obs[key]), np.asarray(next_obs[key]))
@@ -160,14 +163,14 @@ class ReplayBuffer(NStepReplayBuffer):
         self.pos = (row + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
-    def sample(self, batch_size: int, env: VecNormalize | None = None, beta: float = 1.0) -> Any:
+    def sample(self, batch_size: int, env: VecNormalize | None = None, beta: float | None = None) -> Any:
         """SB3's samples, with the attributes ``weights`` ``(B, 1)`` and ``indices`` ``(B,)`` as well.
 
         :param batch_size: How many transitions to draw.
         :param env: Normalises observations and rewards.
-        :param beta: The exponent of the importance weights.
+        :param beta: The exponent of the importance weights; by default ``self.beta``, which a model keeps current.
         """
-        return self._as_samples(*self._draw(batch_size, beta, np.random), env)
+        return self._as_samples(*self._draw(batch_size, self.beta if beta is None else beta, np.random), env)
 
     def update_priorities(self, indices: np.ndarray, priorities: np.ndarray) -> None:
         """Set the priorities of sampled transitions.

@@ -50,11 +50,11 @@ def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
     if ending == "dones":  # SB3's convention: `dones` includes the time limits.
         terminated &= ~truncated
     # A return must also stop where the next row does not carry on from this one.
-    for current, following in zip(arrays_of(observations), arrays_of(next_observations), strict=True):
-        truncated[:-1] |= (current[1:] != following[:-1]).any(axis=tuple(range(1, current.ndim)))
+    for starts, ends in zip(arrays_of(observations), arrays_of(next_observations), strict=True):
+        truncated[:-1] |= (starts[1:] != ends[:-1]).any(axis=tuple(range(1, starts.ndim)))
     truncated[-1] = True
-    masks = np.stack([column(name, (like.action_space.n,)) for name in _MASKS], axis=1) if like.use_masking else None  # type: ignore[attr-defined]
-    if masks is not None and not masks[np.arange(size), 0, actions - like.action_space.start].all():  # type: ignore[attr-defined]
+    masks = np.stack([column(name, (like.action_space.n,)) for name in _MASKS], axis=1) if like.use_masking else None
+    if masks is not None and not masks[np.arange(size), 0, actions - like.action_space.start].all():
         raise ValueError("`demonstrations` holds an action that its `action_masks` forbid")
 
     buffer = like._empty_demonstrations(size)
@@ -63,9 +63,8 @@ def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
         if masks is not None:
             info["transition_masks"] = masks[row]
         done = terminated[row] | truncated[row]
-        buffer.add(
-            *(take(part, [row]) for part in (observations, next_observations)), actions[row], rewards[row], done, [info]
-        )
+        current, following = take(observations, [row]), take(next_observations, [row])
+        buffer.add(current, following, actions[row], rewards[row], done, [info])
     return buffer
 
 
@@ -164,7 +163,7 @@ def _open_minari(path: Path, dataset_id: str) -> Any:
     except ImportError:
         raise ImportError(
             f"`demonstrations`: {dataset_id!r} is no file, and reading it as a Minari dataset needs "
-            "`pip install 'sb3-ext[minari]'`"
+            "the extra [minari]: `pip install '.[minari]'` in a checkout of sb3_ext"
         ) from None
     if path.is_dir():
         return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)

@@ -125,7 +125,7 @@ class FrameStore:
         if size == 1:  # Untouched zeros cost no memory.
             self.pool = np.zeros((new_size + self.rows * self.n_envs, self.frame_bytes), np.uint8)
         else:  # In place where the allocator can, since two pools may not fit in memory.
-            self.pool = np.require(self.pool, requirements="CO")
+            self.pool = np.require(self.pool, requirements=["C", "O"])
             self.pool.resize((new_size, self.frame_bytes), refcheck=False)
         self._count_users()
 
@@ -165,7 +165,7 @@ class FrameStore:
         if index.min(initial=1) < 1 or index.max(initial=0) >= len(pool):
             raise ValueError("its frame index points outside the frames")
         self.index[: len(order)] = index[order]
-        self.pool = np.require(pool, requirements="CWO")
+        self.pool = np.require(pool, requirements=["C", "W", "O"])
         self._count_users()
 
 

@@ -102,7 +102,7 @@ def absorb(env: VecNormalize, observations: Any, rewards: np.ndarray, dones: np.
         for key, mean in env.obs_rms.items():
             mean.update(observations[key])
     elif env.norm_obs:
-        env.obs_rms.update(observations)  # type: ignore[union-attr]
+        env.obs_rms.update(observations)
     returns, running = [], 0.0
     for reward, done in zip(rewards.ravel().tolist(), dones.ravel().tolist(), strict=True):
         returns.append(running * env.gamma + reward)

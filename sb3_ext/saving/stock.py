@@ -111,7 +111,7 @@ class Importer:
         entry = self.entries[name]
         if name not in self.file.pickled_entries:
             return {name: Decoder(self.file.array).decode(entry)}
-        readers = {
+        readers: dict[str, Any] = {
             "policy_class": self._policy_class,
             "policy_kwargs": self._policy_kwargs,
             "learning_rate": self._schedule,

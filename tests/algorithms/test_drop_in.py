@@ -239,7 +239,7 @@ def test_tensorboard_shows_why_a_run_fails(algorithm, options, names, tmp_path):
 def test_importing_changes_nothing_and_needs_no_extra():
     code = """
 import sys, numpy, torch, stable_baselines3, sb3_contrib
-state = lambda: (torch.get_num_threads(), numpy.geterr(), torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist())
+state = lambda: (torch.get_num_threads(), numpy.geterr(), torch.get_rng_state().tolist(), str(numpy.random.get_state()))
 before, loaded = state(), set(sys.modules)
 import sb3_ext
 assert state() == before

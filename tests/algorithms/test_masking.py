@@ -89,5 +89,5 @@ def test_mask_errors():
         small(DQN, Counter(), use_masking=True)
     with pytest.raises(ValueError, match=r"`action_masks` has shape \(2,\)"):
         small(DQN, Counter(spaces.Discrete(3))).predict(np.zeros(1), action_masks=[True, True])
-    with pytest.raises(ValueError, match="expert.*forbids"):
+    with pytest.raises(ValueError, match=r"expert.*forbids"):
         small(DQN, TwoRooms(), use_masking=True, expert=lambda o: np.ones(len(o)), expert_prob=1).learn(5)

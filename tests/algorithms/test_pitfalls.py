@@ -113,7 +113,7 @@ def test_her_refuses_what_it_cannot_honour(option):
 
 
 def test_a_misspelt_or_foreign_option_is_named(tmp_path):
-    with pytest.raises(TypeError, match="no argument `prioritised`. Did you mean `prioritized`"):
+    with pytest.raises(TypeError, match=r"no argument `prioritised`\. Did you mean `prioritized`"):
         small(C51, prioritised=True)
     with pytest.raises(TypeError, match="NAF has no argument `dueling`"):
         small(NAF, dueling=True)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sb3_ext import C51, DDPG, DQN, NAF, QRDQN
-from sb3_ext.fused import matmul
+from sb3_ext.fused import live_units, matmul
 from tests.algorithms.test_combinations import continuous_expert, expert
 from tests.envs import CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
 
@@ -92,10 +92,29 @@ def test_observations_that_need_preprocessing(algorithm, space):
     assert_backends_agree(algorithm, space, "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy")
 
 
-@pytest.mark.parametrize("onednn", [False, True])
-def test_wide_networks_through_each_library(onednn, monkeypatch):
+@pytest.mark.parametrize("onednn, threads", [(False, 1), (False, 2), (True, 1)])
+@pytest.mark.parametrize("activation", [th.nn.Tanh, th.nn.ReLU])
+def test_wide_networks_through_each_library(onednn, threads, activation, monkeypatch, request):
+    th.set_num_threads(threads)
+    request.addfinalizer(lambda: th.set_num_threads(1))
+    packed, pack = [], live_units._pack
+    monkeypatch.setattr(live_units, "_pack", lambda live, *arrays: packed.append(len(live)) or pack(live, *arrays))
     if onednn and not th.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(matmul, "_prefers_onednn", lambda: onednn)
-    keywords = {"net_arch": [200, 150], "activation_fn": th.nn.Tanh, "optimizer_kwargs": {"eps": 1e-3}}
+    keywords = {"net_arch": [200, 150], "activation_fn": activation, "optimizer_kwargs": {"eps": 1e-3}}
     assert_backends_agree(DDPG, batch_size=128, policy_kwargs=keywords)
+    assert bool(packed) == (activation is th.nn.ReLU)  # Dead units were left out.
+
+
+@given(st.integers(0, 999))
+def test_products_without_dead_units_as_they_come_and_go(seed):
+    rng = np.random.default_rng(seed)
+    shapes = (6, 70), (70, 5), (6, 5), (6, 5), (70, 5)
+    d_outputs, weight, inputs, d_inputs, d_weight = arrays = [rng.normal(size=s).astype(np.float32) for s in shapes]
+    products = live_units.LiveProducts(*arrays)
+    for share in rng.permutation([0, 0.1, 0.3, 0.35, 0.6, 1]):
+        d_outputs[:] = rng.normal(size=(6, 70)) * (rng.random(70) < share) * (rng.random((6, 70)) < 0.7)
+        products()
+        np.testing.assert_allclose(d_inputs, d_outputs @ weight, atol=1e-5)
+        np.testing.assert_allclose(d_weight, d_outputs.T @ inputs, atol=1e-5)
