@@ -1,0 +1,203 @@
+"""Pictures of what a model has learnt. Needs the extra ``[plot]``."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from sb3_ext._checks import checked, integer, number
+from sb3_ext._spaces import Observations, map_observations, take
+from sb3_ext.algorithms.continuous import ContinuousAlgorithm
+from sb3_ext.policies.heads import CategoricalHead
+from sb3_ext.saving import normalization
+from sb3_ext.saving.archive import atomic_writer
+
+try:
+    import matplotlib.pyplot as plt
+    from matplotlib.axes import Axes
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+    from PIL import Image
+except ImportError as error:
+    raise ImportError("sb3_ext.plots needs the extra [plot]: `pip install '.[plot]'` in a checkout") from error
+
+__all__ = ["advantage_surface", "episode_gif", "return_distribution"]
+
+_QUANTILE_BINS = 30
+_GRID_POINTS = 61
+
+
+def return_distribution(
+    model: Any, observation: Observations, action_names: Sequence[str] | None = None, ax: Axes | None = None
+) -> Figure:
+    """Draw each action's return distribution, with its mean as a dashed line.
+
+    :param model: A C51, Rainbow, QRDQN or IQN model.
+    :param observation: One observation, as for ``predict``.
+    :param action_names: A label for each action.
+    :param ax: Where to draw; by default a new figure.
+    """
+    labels = _labels(model, action_names)
+    values, probabilities = _distribution(model, observation)
+    ax = ax or plt.subplots(figsize=(6, 3.5), layout="constrained")[1]
+    _draw_distribution(ax, values, probabilities, _bin_edges(model, values), labels)
+    return ax.figure  # type: ignore[return-value]
+
+
+def episode_gif(
+    model: Any,
+    env: gym.Env | str,
+    path: str | os.PathLike,
+    action_names: Sequence[str] | None = None,
+    *,
+    seed: int | None = None,
+    max_steps: int = 500,
+    every: int = 1,
+    fps: float = 20,
+) -> None:
+    """Play one greedy episode, and save it as a GIF beside the return distributions at each step.
+
+    :param model: A C51, Rainbow, QRDQN or IQN model. Its ``VecNormalize`` statistics are applied.
+    :param env: An environment with ``render_mode="rgb_array"``, or the id of one.
+    :param path: Where to save it.
+    :param action_names: A label for each action.
+    :param seed: Seeds the reset.
+    :param max_steps: The most steps to play.
+    :param every: Draw one step in this many.
+    :param fps: Frames per second.
+    """
+    max_steps, every = checked("max_steps", max_steps, integer(1)), checked("every", every, integer(1))
+    milliseconds = 1000 / checked("fps", fps, number(0, above=True))
+    if isinstance(env, str):
+        with gym.make(env, render_mode="rgb_array") as made:
+            episode_gif(model, made, path, action_names, seed=seed, max_steps=max_steps, every=every, fps=fps)
+        return
+    if env.render_mode != "rgb_array":
+        raise ValueError(f"`env` must have `render_mode='rgb_array'`, not {env.render_mode!r}")
+    labels = _labels(model, action_names)
+    screens, values, probabilities = zip(*_play(model, env, seed, max_steps, every), strict=True)
+    edges = _bin_edges(model, np.array(values))
+    canvas = FigureCanvasAgg(Figure(figsize=(8, 3), dpi=80))
+    left, right = canvas.figure.add_axes((0, 0, 0.48, 1)), canvas.figure.add_axes((0.57, 0.17, 0.41, 0.78))
+    picture = left.imshow(screens[0])
+    left.set_axis_off()
+    tallest = max(np.max(_histograms(*pair, edges)) for pair in zip(values, probabilities, strict=True))
+    frames = []
+    for screen, *distribution in zip(screens, values, probabilities, strict=True):
+        picture.set_data(screen)
+        right.clear()
+        _draw_distribution(right, distribution[0], distribution[1], edges, labels)
+        right.set_ylim(0, 1.05 * tallest)
+        canvas.draw()
+        frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB").quantize(64))
+    with atomic_writer(Path(path), ".gif") as file:
+        frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
+
+
+def advantage_surface(
+    model: Any, observation: Observations, entries: Sequence[int] | None = None, ax: Axes | None = None
+) -> Figure:
+    """Draw ``Q(s, a) - Q(s, policy(s))`` over one or two entries of the action, with the others at the policy's.
+
+    :param model: A NAF or DDPG model.
+    :param observation: One observation, as for ``predict``.
+    :param entries: Which entries to vary; by default the first two, or the only one.
+    :param ax: Where to draw; by default a new figure.
+    """
+    if not isinstance(model, ContinuousAlgorithm):
+        raise TypeError(f"`advantage_surface` needs a NAF or DDPG model, not {type(model).__name__}")
+    low, high = model._actions.low, model._actions.high
+    entries = list(range(min(len(low), 2)) if entries is None else entries)
+    if len(entries) not in (1, 2) or len(set(entries) & set(range(len(low)))) != len(entries):
+        raise ValueError(f"`entries` must be one or two different numbers below {len(low)}, not {entries}")
+    best = model.predict(observation, deterministic=True)[0].ravel()
+    if len(best) != len(low):
+        raise ValueError("`observation` must be a single observation, not a batch")
+    grids = np.meshgrid(*(np.linspace(low[entry], high[entry], _GRID_POINTS) for entry in entries))
+    actions = np.tile(best, (grids[0].size, 1))
+    actions[:, entries] = np.stack([grid.ravel() for grid in grids], axis=1)
+    arrays = map_observations(lambda tensor: tensor.cpu().numpy(), model.policy.obs_to_tensor(observation)[0])
+    rows = [
+        model.q_values(take(arrays, [0] * _GRID_POINTS), row) for row in actions.reshape(-1, _GRID_POINTS, len(low))
+    ]
+    advantages = np.reshape(rows, grids[0].shape) - model.q_values(observation, best)
+
+    ax = ax or plt.subplots(figsize=(5, 3.8), layout="constrained")[1]
+    ax.set_xlabel(f"action[{entries[0]}]")
+    if len(entries) == 1:
+        ax.plot(grids[0], advantages)
+        ax.set_ylabel("advantage")
+    else:
+        ax.figure.colorbar(ax.contourf(*grids, advantages, levels=20), ax=ax, label="advantage")
+        ax.set_ylabel(f"action[{entries[1]}]")
+    ax.plot(
+        best[entries[0]],
+        best[entries[1]] if len(entries) == 2 else 0,
+        "r*",
+        markersize=12,
+        label="the policy's action",
+        clip_on=False,
+    )
+    ax.legend()
+    return ax.figure  # type: ignore[return-value]
+
+
+def _distribution(model: Any, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
+    values, probabilities = model.return_distribution(observation)
+    if values.ndim == 3 and len(values) > 1:
+        raise ValueError("`observation` must be a single observation, not a batch")
+    return values.reshape(values.shape[-2:]), probabilities.reshape(values.shape[-2:])
+
+
+def _play(
+    model: Any, env: gym.Env, seed: int | None, max_steps: int, every: int
+) -> list[tuple[Any, np.ndarray, np.ndarray]]:
+    normalize = normalization.normalizer_of(model) or (lambda observation: observation)
+    observation, drawn = env.reset(seed=seed)[0], []
+    for step in range(max_steps):
+        observation = normalize(observation)
+        if step % every == 0:
+            drawn.append((np.array(env.render()), *_distribution(model, observation)))
+        masks = env.get_wrapper_attr("action_masks")() if model.use_masking else None
+        action = model.predict(observation, deterministic=True, action_masks=masks)[0]
+        observation, _, terminated, truncated, _ = env.step(action.item())
+        if terminated or truncated:
+            break
+    return drawn
+
+
+def _labels(model: Any, names: Sequence[str] | None) -> list[str]:
+    space = model.action_space
+    if not isinstance(space, gym.spaces.Discrete):
+        raise TypeError(f"Return distributions need a C51, Rainbow, QRDQN or IQN model, not {type(model).__name__}")
+    if names is not None and len(names) != space.n:
+        raise ValueError(f"`action_names` must have {space.n} names, not {len(names)}")
+    names = [f"action {space.start + index}" for index in range(space.n)] if names is None else names
+    return [str(name).replace("$", r"\$") for name in names]  # A name is text, never Matplotlib's mathematics.
+
+
+def _bin_edges(model: Any, values: np.ndarray) -> np.ndarray:
+    """A bin for each atom, or equal bins over the quantiles' range."""
+    head = model._head
+    if isinstance(head, CategoricalHead):
+        half = (head.v_max - head.v_min) / (head.n_outputs - 1) / 2
+        return np.linspace(head.v_min - half, head.v_max + half, head.n_outputs + 1)
+    return np.histogram_bin_edges(values.astype(float), _QUANTILE_BINS)
+
+
+def _histograms(values: np.ndarray, probabilities: np.ndarray, edges: np.ndarray) -> list[np.ndarray]:
+    return [np.histogram(row, edges, weights=mass)[0] for row, mass in zip(values, probabilities, strict=True)]
+
+
+def _draw_distribution(
+    ax: Axes, values: np.ndarray, probabilities: np.ndarray, edges: np.ndarray, labels: list[str]
+) -> None:
+    means, bars = (values * probabilities).sum(axis=1), []
+    for index, heights in enumerate(_histograms(values, probabilities, edges)):
+        bars.append(ax.stairs(heights, edges, fill=True, alpha=0.5, color=f"C{index}"))
+        ax.axvline(means[index], color=f"C{index}", linestyle="--", linewidth=1)
+    ax.set(xlabel="discounted return", ylabel="probability", xlim=(edges[0], edges[-1]))
+    ax.legend(bars, [f"{label}: {mean:.3g}" for label, mean in zip(labels, means, strict=True)], loc="upper left")

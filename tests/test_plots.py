@@ -1,0 +1,53 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from PIL import Image
+
+from sb3_ext import C51, DQN, IQN, NAF, QRDQN, plots
+from tests.envs import Noise, box, small
+
+STATE = np.zeros(3, np.float32)
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("algorithm", [C51, QRDQN, IQN])
+def test_each_action_has_all_its_mass_and_its_mean(algorithm):
+    model = small(algorithm)
+    figure = plots.return_distribution(model, STATE, ["$\\bad{$", "_hidden", "c"])
+    figure.canvas.draw()
+    axes = figure.axes[0]
+    np.testing.assert_allclose([patch.get_data().values.sum() for patch in axes.patches], 1, rtol=1e-5)
+    np.testing.assert_allclose([line.get_xdata()[0] for line in axes.lines], model.q_values(STATE), atol=1e-4)
+    assert len(axes.get_legend().get_texts()) == 3
+
+
+def test_the_advantage_curve_peaks_at_the_policys_action():
+    model = small(NAF, Noise(action_space=box(3, -2, 3)))
+    curve = plots.advantage_surface(model, STATE, [2]).axes[0].lines[0]
+    assert curve.get_xdata()[curve.get_ydata().argmax()] == pytest.approx(model.predict(STATE)[0][2], abs=0.05)
+    assert -0.01 < curve.get_ydata().max() <= 1e-6
+    assert plots.advantage_surface(model, STATE).axes[0].get_ylabel() == "action[1]"
+
+
+def test_a_gif_has_a_frame_for_each_drawn_step(tmp_path):
+    plots.episode_gif(small(QRDQN, "CartPole-v1"), "CartPole-v1", tmp_path / "episode", seed=0, max_steps=6, every=2)
+    with Image.open(tmp_path / "episode.gif") as gif:
+        assert gif.n_frames == 3
+
+
+def test_errors():
+    with pytest.raises(TypeError, match="C51"):
+        plots.return_distribution(small(DQN), STATE)
+    with pytest.raises(TypeError, match="C51"):
+        plots.return_distribution(small(NAF), STATE)
+    with pytest.raises(ValueError, match="not a batch"):
+        plots.return_distribution(small(C51), np.zeros((2, 3)))
+    with pytest.raises(ValueError, match="`entries`"):
+        plots.advantage_surface(small(NAF), STATE, [0, 5])
+    with pytest.raises(ValueError, match="rgb_array"):
+        plots.episode_gif(small(C51), Noise(), "never.gif")
