@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint format
+
+demo: .venv/demo-installed  ## Train C51 on CartPole, save it, load it and print its score
+	$(BIN)/python examples/c51_cartpole.py
+
+test: .venv/dev-installed  ## Run the tests
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/dev-installed  ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/dev-installed  ## Fix what can be fixed of the style
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[progress]"
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,48 @@
+# Entries marked "untuned" have not been measured. docs/results.md has the figures for the others.
+
+CartPole-v1:
+  n_timesteps: 50000
+  policy: MlpPolicy
+  learning_rate: lin_2e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 64
+  train_freq: 2
+  n_steps: 3
+  target_update_interval: 250
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  double_q: true
+  dueling: avg
+
+# Untuned.
+default:
+  n_timesteps: 200000
+  policy: MlpPolicy
+  learning_rate: lin_2e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 64
+  train_freq: 2
+  n_steps: 3
+  target_update_interval: 250
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  double_q: true
+  dueling: avg
+
+# Untuned: the zoo's settings for SB3's DQN, with the papers' buffer.
+atari:
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  buffer_size: 1000000
+  batch_size: 32
+  train_freq: 4
+  learning_rate: !!float 1e-4
+  learning_starts: 100000
+  target_update_interval: 1000
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.01

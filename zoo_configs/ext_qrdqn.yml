@@ -1,0 +1,51 @@
+# Entries marked "untuned" have not been measured. docs/results.md has the figures for the others.
+
+CartPole-v1:
+  n_timesteps: 50000
+  policy: MlpPolicy
+  learning_rate: lin_3e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 64
+  train_freq: 2
+  n_steps: 3
+  target_update_interval: 100
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  n_quantiles: 10
+  double_q: true
+  dueling: avg
+
+# Untuned.
+default:
+  n_timesteps: 200000
+  policy: MlpPolicy
+  learning_rate: lin_3e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 64
+  train_freq: 2
+  n_steps: 3
+  target_update_interval: 100
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  n_quantiles: 10
+  double_q: true
+  dueling: avg
+
+# Untuned: after Dabney et al. (2018).
+atari:
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  buffer_size: 1000000
+  batch_size: 32
+  train_freq: 4
+  learning_rate: !!float 5e-5
+  learning_starts: 50000
+  target_update_interval: 10000
+  exploration_fraction: 0.025
+  exploration_final_eps: 0.01
+  n_quantiles: 200

@@ -1,0 +1,42 @@
+# Entries marked "untuned" have not been measured. docs/results.md has the figures for the others.
+
+Pendulum-v1:
+  n_timesteps: 20000
+  policy: MlpPolicy
+  learning_rate: linear(start=2e-3, end=2e-4)
+  batch_size: 128
+  tau: 0.01
+  action_noise_std: linear(start=0.3, end=0.05)
+
+# Untuned.
+InvertedPendulum-v5:
+  n_timesteps: 50000
+  policy: MlpPolicy
+  learning_rate: linear(start=1e-3, end=1e-4)
+  batch_size: 128
+  tau: 0.01
+  action_noise_std: linear(start=0.3, end=0.05)
+  learning_starts: 1000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+
+# Untuned.
+Reacher-v5:
+  n_timesteps: 100000
+  policy: MlpPolicy
+  learning_rate: linear(start=1e-3, end=1e-4)
+  batch_size: 128
+  tau: 0.01
+  action_noise_std: linear(start=0.3, end=0.05)
+  learning_starts: 1000
+  policy_kwargs: "dict(net_arch=[128, 128])"
+
+# Untuned.
+default:
+  n_timesteps: 200000
+  policy: MlpPolicy
+  learning_rate: linear(start=1e-3, end=1e-4)
+  batch_size: 128
+  tau: 0.01
+  action_noise_std: linear(start=0.3, end=0.05)
+  learning_starts: 1000
+  policy_kwargs: "dict(net_arch=[128, 128])"

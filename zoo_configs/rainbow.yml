@@ -1,0 +1,47 @@
+# Entries marked "untuned" have not been measured. docs/results.md has the figures for the others.
+
+CartPole-v1:
+  n_timesteps: 50000
+  policy: MlpPolicy
+  learning_rate: lin_2e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 64
+  train_freq: 2
+  n_steps: 3
+  target_update_interval: 250
+  v_min: 0
+  v_max: 100
+
+# Untuned. Set the support to the range of your discounted returns.
+default:
+  n_timesteps: 200000
+  policy: MlpPolicy
+  learning_rate: lin_2e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 64
+  train_freq: 2
+  n_steps: 3
+  target_update_interval: 250
+  v_min: -100
+  v_max: 100
+  n_atoms: 101
+
+# Untuned: after Hessel et al. (2018).
+atari:
+  env_wrapper:
+    - stable_baselines3.common.atari_wrappers.AtariWrapper
+  frame_stack: 4
+  policy: CnnPolicy
+  n_timesteps: !!float 1e7
+  buffer_size: 1000000
+  batch_size: 32
+  train_freq: 4
+  learning_rate: !!float 6.25e-5
+  learning_starts: 20000
+  target_update_interval: 8000
+  priority_alpha: 0.5
+  v_min: -10
+  v_max: 10
+  policy_kwargs: "dict(optimizer_kwargs=dict(eps=0.00015))"
