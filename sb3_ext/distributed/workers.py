@@ -15,8 +15,8 @@ from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.interrupts import DeferredInterrupt
 from sb3_ext.distributed import cluster
 
-# Workers reserve no CPU, so that more of them than cores can wait on slow environments.
-_RAY_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# Next to no CPU, so that many workers can wait on one core. With none at all, Ray would place them at random.
+_RAY_OPTIONS = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
 _MAX_DEATHS_IN_A_ROW = 3
 _POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 5.0
