@@ -49,11 +49,13 @@ class Case:
     ours: dict = field(default_factory=dict)
     sbx: bool = False
     fill: bool = False
+    # Untimed steps first. With Adam, speed changes until about a thousand updates have passed.
+    warm_up: int = 4000
 
 
 CASES = {
     "dqn": Case("DQN CartPole, defaults", "DQN", "CartPole-v1", 1200, "sb3", sbx=True),
-    "acrobot": Case("DQN Acrobot, zoo config", "DQN", "Acrobot-v1", 160, "sb3", ACROBOT, sbx=True),
+    "acrobot": Case("DQN Acrobot, zoo config", "DQN", "Acrobot-v1", 160, "sb3", ACROBOT, sbx=True, warm_up=1000),
     "qrdqn": Case(
         "QR-DQN Acrobot, 170 quantiles",
         "QRDQN",
@@ -61,10 +63,11 @@ CASES = {
         12,
         "sb3",
         {**ACROBOT, "policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 170}},
+        warm_up=100,
     ),
-    "ddpg": Case("DDPG Pendulum, defaults", "DDPG", "Pendulum-v1", 50, "sb3", sbx=True),
+    "ddpg": Case("DDPG Pendulum, defaults", "DDPG", "Pendulum-v1", 50, "sb3", sbx=True, warm_up=1000),
     "c51": Case("C51 CartPole, defaults", "C51", "CartPole-v1", 600, "torch", {"v_min": 0, "v_max": 100}),
-    "naf": Case("NAF Pendulum, defaults", "NAF", "Pendulum-v1", 300, "torch"),
+    "naf": Case("NAF Pendulum, defaults", "NAF", "Pendulum-v1", 300, "torch", warm_up=1000),
     "extras": Case("DQN with four extras, 10^6 stored", "DQN", "CartPole-v1", 1200, "sb3", ours=EXTRAS, fill=True),
     "extras-10x": Case(
         "DQN with four extras, 10^7 stored",
@@ -135,7 +138,7 @@ def serve(case: Case, library: str) -> None:
 
     th.set_num_threads(1)
     model = build(case, library)
-    model.learn(model.learning_starts + 2 * case.steps)
+    model.learn(model.learning_starts + case.warm_up)
     if case.fill:
         fill(model.replay_buffer)
     steps = case.steps * (3 if library == "fused" else 1)

@@ -3,12 +3,12 @@
 from sb3_ext import distributed
 from sb3_ext._version import __version__
 from sb3_ext.algorithms.a2c import A2C
-from sb3_ext.algorithms.a3c import A3C
 from sb3_ext.algorithms.c51 import C51, Rainbow
 from sb3_ext.algorithms.ddpg import DDPG
 from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.naf import NAF
 from sb3_ext.algorithms.qrdqn import IQN, QRDQN
+from sb3_ext.distributed.a3c import A3C
 from sb3_ext.loading import load
 
 __all__ = ["A2C", "A3C", "C51", "DDPG", "DQN", "IQN", "NAF", "QRDQN", "Rainbow", "__version__", "distributed", "load"]

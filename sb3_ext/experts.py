@@ -1,16 +1,19 @@
 """Making experts, and recording what they do."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._checks import checked, integer
 from sb3_ext._spaces import Observations, count, map_observations, take
 from sb3_ext.algorithms.imitation import make_expert
-from sb3_ext.exploration.masking import as_masks
+from sb3_ext.exploration import masking
+from sb3_ext.exploration.expert import Expert
 from sb3_ext.saving.archive import atomic_writer
 
 __all__ = ["batched", "record"]
@@ -31,7 +34,7 @@ def batched(function: Callable[[Any], Any]) -> Callable[[Observations], np.ndarr
 
 def record(
     expert: Any,
-    env: gym.Env | str,
+    env: gym.Env | VecEnv | str,
     n_episodes: int = 10,
     path: str | os.PathLike | None = None,
     *,
@@ -41,7 +44,7 @@ def record(
     """Play episodes with an expert, and return them as a dict of arrays for ``demonstrations=``.
 
     :param expert: Anything that ``expert=`` takes.
-    :param env: A Gymnasium environment or its id. Its ``action_masks()``, if it has them, are recorded too.
+    :param env: An environment, its id, or a ``VecEnv`` of one. Its ``action_masks()`` are recorded too, if it has them.
     :param n_episodes: How many episodes to play.
     :param path: Also save them there, as an ``.npz`` file.
     :param seed: Seeds the first reset.
@@ -52,39 +55,46 @@ def record(
     if isinstance(env, str):
         with gym.make(env) as made:
             return record(expert, made, n_episodes, path, seed=seed, max_episode_steps=max_episode_steps)
-    if not isinstance(env, gym.Env):
-        raise ValueError(f"`env` must be a Gymnasium environment or its id, not a {type(env).__name__}")
-    teacher = make_expert(expert, env.observation_space, env.action_space)
-    steps = []
-    for episode in range(n_episodes):
-        observation = map_observations(np.array, env.reset(seed=None if episode else seed)[0])
-        for length in range(1, max_episode_steps + 1):
-            step = {"observations": observation}
-            masks = None
-            if (mask := _mask_of(env)) is not None:
-                masks = as_masks(mask, (1, mask.size), "The mask from `action_masks()`")
-            # Not held to the mask: an environment may offer one and still accept every action.
-            answer = teacher.ask(take(observation, None), masks)
-            action = teacher.actions.to_env(teacher.actions.from_env(answer, 1, teacher.name))[0]
-            observation, reward, terminated, truncated, _ = env.step(action)
-            observation, truncated = map_observations(np.array, observation), truncated or length == max_episode_steps
-            step.update(actions=action, rewards=float(reward), next_observations=observation)
-            step.update(terminations=bool(terminated), truncations=bool(truncated))
-            if mask is not None:
-                step.update(action_masks=mask, next_action_masks=mask & False if terminated else _mask_of(env))
-            steps.append(step)
-            if terminated or truncated:
-                break
+    # As a model would see it, so that one expert serves for recording and for training.
+    venv = BaseAlgorithm._wrap_env(env, monitor_wrapper=False)  # type: ignore[arg-type]
+    if venv.num_envs != 1 or unwrap_vec_normalize(venv) is not None:
+        raise ValueError("`env` must be a single environment, without VecNormalize: demonstrations are raw")
+    teacher = make_expert(expert, venv.observation_space, venv.action_space)
+    if seed is not None:
+        venv.seed(seed)
+    steps = list(_play(teacher, venv, n_episodes, max_episode_steps))
     columns = {name: map_observations(lambda *rows: np.stack(rows), *(s[name] for s in steps)) for name in steps[0]}
     if path is not None:
         _save(columns, path)
     return columns
 
 
-def _mask_of(env: gym.Env) -> np.ndarray | None:
-    if not isinstance(env.action_space, gym.spaces.Discrete) or not env.has_wrapper_attr("action_masks"):
-        return None
-    return np.array(env.get_wrapper_attr("action_masks")(), dtype=bool).ravel()
+def _play(teacher: Expert, env: VecEnv, n_episodes: int, max_steps: int) -> Iterator[dict[str, Any]]:
+    has_masks = isinstance(env.action_space, gym.spaces.Discrete) and env.has_attr("action_masks")
+    if has_masks:
+        masking.keep_final_masks(env)
+    observations: Any = env.reset()
+    for _ in range(n_episodes):
+        for length in range(1, max_steps + 1):
+            step = {"observations": map_observations(np.array, take(observations, 0))}
+            masks = masking.read(env, length) if has_masks else None
+            # Not held to the mask: an environment may offer one and still accept every action.
+            actions = teacher.actions.to_env(
+                teacher.actions.from_env(teacher.ask(observations, masks), 1, teacher.name)
+            )
+            observations, rewards, dones, infos = env.step(actions)
+            following = infos[0]["terminal_observation"] if dones[0] else take(observations, 0)
+            terminated = bool(dones[0]) and not infos[0].get("TimeLimit.truncated")
+            step.update(actions=actions[0], rewards=rewards[0], next_observations=map_observations(np.array, following))
+            step.update(terminations=terminated, truncations=not terminated and (dones[0] or length == max_steps))
+            if masks is not None:
+                pair = masking.of_transitions(masks, masking.read(env, length), dones, infos)[0]
+                step.update(action_masks=pair[0], next_action_masks=pair[1])
+            yield step
+            if dones[0]:
+                break
+        else:
+            observations = env.reset()
 
 
 def _save(columns: dict[str, Any], path: str | os.PathLike) -> None:

@@ -8,12 +8,12 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_ext.algorithms.a2c import A2C
-from sb3_ext.algorithms.a3c import A3C
 from sb3_ext.algorithms.c51 import C51, Rainbow
 from sb3_ext.algorithms.ddpg import DDPG
 from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.naf import NAF
 from sb3_ext.algorithms.qrdqn import IQN, QRDQN
+from sb3_ext.distributed.a3c import A3C
 from sb3_ext.saving import rebuild
 from sb3_ext.saving.archive import FileError, Source
 from sb3_ext.saving.model_files import ModelFile
@@ -76,6 +76,10 @@ def _load_expert(source: str | os.PathLike, observation_space: spaces.Space, act
         warnings.filterwarnings("ignore", "Could not recover")  # Those settings only matter to further training.
         if file.is_stock:
             overrides.update(observation_space=observation_space, action_space=action_space)
+        elif file.algorithm in _ALGORITHMS:  # What only training needs gives way to the defaults.
+            blank = _ALGORITHMS[file.algorithm]("MlpPolicy", None, _init_setup_model=False)
+            unneeded = file.pickled_entries - {*_NOT_ARGUMENTS, "policy_kwargs"}
+            overrides.update({name: getattr(blank, name, None) for name in unneeded})
         model = _model_from(file, None, False, overrides)
     if model.observation_space.shape != observation_space.shape:
         raise ValueError(f"The expert `{source}` observes {model.observation_space}, not {observation_space}")

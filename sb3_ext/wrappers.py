@@ -5,6 +5,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils import RecordConstructorArgs
+from stable_baselines3.common.env_util import unwrap_wrapper
+from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext._checks import checked, integer
 
@@ -13,7 +16,7 @@ __all__ = ["DelayedStart", "FinalActionMask", "StartWhen"]
 _MAX_RESETS = 100
 
 
-class FinalActionMask(gym.Wrapper):
+class FinalActionMask(gym.Wrapper, RecordConstructorArgs):
     """Puts the action mask of a truncated episode's last state in ``info``, before a ``VecEnv`` resets it away.
 
     Apply it outside the time limit. Models add it themselves to the environments of a ``DummyVecEnv``.
@@ -23,6 +26,10 @@ class FinalActionMask(gym.Wrapper):
 
     KEY = "final_action_mask"
 
+    def __init__(self, env: gym.Env):
+        RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
@@ -30,10 +37,11 @@ class FinalActionMask(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
-class _UnrecordedStart(gym.Wrapper):
+class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
     """Takes steps inside ``reset``, which the agent never sees. An episode that ends during them is started anew."""
 
-    def __init__(self, env: gym.Env, max_steps: int, policy: Any):
+    def __init__(self, env: gym.Env, max_steps: int, policy: Any, **own: Any):
+        RecordConstructorArgs.__init__(self, _disable_deepcopy=True, max_steps=max_steps, policy=policy, **own)
         super().__init__(env)
         self.max_steps = checked("max_steps", max_steps, integer(0))
         if policy is not None and not callable(policy) and not hasattr(policy, "predict"):
@@ -63,6 +71,8 @@ class _UnrecordedStart(gym.Wrapper):
             seed, hands_over = None, self._plan()
             for steps in range(self.max_steps + 1):
                 if hands_over(steps, observation) or steps == self.max_steps:
+                    if (monitor := unwrap_wrapper(self.env, Monitor)) is not None:
+                        monitor.rewards.clear()  # type: ignore[attr-defined]
                     return observation, {**info, "start_delay": steps}
                 observation, _, terminated, truncated, info = self.env.step(self._action(observation))
                 if terminated or truncated:
@@ -84,7 +94,7 @@ class DelayedStart(_UnrecordedStart):
     """
 
     def __init__(self, env: gym.Env, max_steps: int, policy: Any = None, min_steps: int = 0):
-        super().__init__(env, max_steps, policy)
+        super().__init__(env, max_steps, policy, min_steps=min_steps)
         self.min_steps = checked("min_steps", min_steps, integer(0, self.max_steps))
 
     def _plan(self) -> Callable[[int, Any], bool]:
@@ -102,7 +112,7 @@ class StartWhen(_UnrecordedStart):
     """
 
     def __init__(self, env: gym.Env, condition: Callable[[Any], bool], max_steps: int = 1000, policy: Any = None):
-        super().__init__(env, max_steps, policy)
+        super().__init__(env, max_steps, policy, condition=condition)
         if not callable(condition):
             raise ValueError(f"`condition` must be a function of one observation, not {condition!r:.200}")
         self.condition = condition

@@ -1,6 +1,8 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import data_equivalence
+from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import DQN
 from sb3_ext.wrappers import DelayedStart, StartWhen
@@ -48,3 +50,15 @@ def test_random_delays_respect_masks():
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}`"):
         DelayedStart(Counter(), **{"max_steps": 3, **options})
+
+
+def test_a_monitor_inside_does_not_score_the_delay():
+    env = make_vec_env(
+        lambda: Counter(length=6), wrapper_class=DelayedStart, wrapper_kwargs={"max_steps": 4, "min_steps": 4}
+    )
+    assert [episode["r"] for episode in small(DQN, env).learn(4).ep_info_buffer] == [2, 2]
+
+
+def test_the_spec_rebuilds_the_wrapper():
+    env = gym.make(DelayedStart(gym.make("Pendulum-v1"), 3, min_steps=3).spec)
+    assert env.reset()[1]["start_delay"] == 3

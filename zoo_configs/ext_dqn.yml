@@ -6,14 +6,16 @@ CartPole-v1:
   learning_rate: lin_2e-3
   buffer_size: 100000
   learning_starts: 1000
-  batch_size: 64
-  train_freq: 2
+  batch_size: 128
+  train_freq: 4
   n_steps: 3
-  target_update_interval: 250
+  target_update_interval: 100
   exploration_fraction: 0.2
-  exploration_final_eps: 0.02
+  exploration_final_eps: 0.05
   double_q: true
   dueling: avg
+  huber_delta: null
+  layer_norm: true
 
 # Untuned.
 default:
@@ -22,14 +24,16 @@ default:
   learning_rate: lin_2e-3
   buffer_size: 100000
   learning_starts: 1000
-  batch_size: 64
-  train_freq: 2
+  batch_size: 128
+  train_freq: 4
   n_steps: 3
-  target_update_interval: 250
+  target_update_interval: 100
   exploration_fraction: 0.2
-  exploration_final_eps: 0.02
+  exploration_final_eps: 0.05
   double_q: true
   dueling: avg
+  huber_delta: null
+  layer_norm: true
 
 # Untuned: the zoo's settings for SB3's DQN, with the papers' buffer.
 atari:

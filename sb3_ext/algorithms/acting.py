@@ -48,6 +48,8 @@ class Acting(Imitation, Backends):
     def _setup_acting(self) -> None:
         self._actions = actions_for(self.action_space)
         self._explorer = self._make_explorer()
+        if not self.param_noise and (self.param_noise_distance is not None or self.param_noise_metric is not None):
+            warnings.warn("`param_noise_distance` and `param_noise_metric` need `param_noise=True`", stacklevel=2)
         self._overrides_predict = _is_users(type(self).predict)  # SB3 collects through it.
 
     def _make_explorer(self) -> Explorer:
@@ -106,10 +108,14 @@ class Acting(Imitation, Backends):
         """A user's explorer's actions, as stored, or an error that names it."""
 
     def _greedy_actions(self, observations: Observations, masks: np.ndarray | None) -> np.ndarray:
-        if self._fused is None and masks is None and _is_users(type(self.policy)._predict):
-            # As in SB3, the policy's own `_predict` decides.
+        if self._fused is None and masks is None and self._has_own_choice():
             return self._actions.from_env(self._predicted(observations), self.n_envs, "The policy")
         return self._choose(self._policy_outputs(observations, rng=self._rng if self.noisy else None), masks)
+
+    def _has_own_choice(self) -> bool:
+        """Whether a user's policy or network overrides a method that SB3 would choose actions through."""
+        policy, network = type(self.policy), type(self._networks()[0][0])
+        return any(map(_is_users, (policy.predict, policy._predict, getattr(network, "_predict", policy._predict))))
 
     def _predicted(self, observations: Observations) -> np.ndarray:
         return self.policy.predict(observations, deterministic=False)[0]

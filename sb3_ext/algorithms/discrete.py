@@ -195,12 +195,13 @@ class DiscreteAlgorithm(OffPolicy):
         epsilon = self.exploration_schedule(self._current_progress_remaining)
         return -math.log(1 - epsilon + epsilon / self._actions.n)
 
-    def _before_first_step(self) -> None:
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._setup_learn(*args, **kwargs)
         if self.use_masking:
             assert self.env is not None
             masking.keep_final_masks(self.env)
             self._last_masks = masking.read(self.env, self.num_timesteps)
-        super()._before_first_step()
+        return result
 
     def _after_env_step(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         if self.use_masking:
@@ -248,17 +249,19 @@ class DiscreteAlgorithm(OffPolicy):
         """
         self._sync_head()
         masks = None
-        if action_masks is None:
+        network = self._networks()[0][0]
+        if action_masks is None and (self._head._acts_as_default or getattr(network, "head", None) is self._head):
             actions, state = self.policy.predict(observation, state, episode_start, deterministic)
             actions = np.asarray(actions + self._missing_start())
         else:
             tensors, is_batch = self._prepare_to_inspect(observation)
-            with th.no_grad(), noise_on(self._networks()[0][0], None if deterministic else np.random):
+            with th.no_grad(), noise_on(network, None if deterministic else np.random):
                 scores = self._torch_outputs(tensors).cpu().numpy()
-            masks = masking.as_masks(action_masks, scores.shape, "`action_masks`")
+            if action_masks is not None:
+                masks = masking.as_masks(action_masks, scores.shape, "`action_masks`")
             actions = self._choose(scores, masks).reshape(-1 if is_batch else ())
         if not deterministic and np.any(explores := np.random.random(actions.shape) < self.exploration_rate):
-            random_actions = self._actions.random(self.action_space.np_random, actions.size, masks)
+            random_actions = self._actions.random(np.random.default_rng(np.random.randint(2**31)), actions.size, masks)
             actions = np.where(explores, random_actions.reshape(actions.shape), actions)
         return actions, state
 

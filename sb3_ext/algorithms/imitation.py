@@ -53,8 +53,9 @@ class Imitation(Rollouts):
     _expert_choices = 0
     _all_choices = 0
 
-    def _check_imitation(self) -> None:
-        """Only a new model must be complete: a loaded one has left its expert and demonstrations behind."""
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        has = self._sources()
         needs = {
             "expert_prob": ("expert",),
             "expert_target_prob": ("expert",),
@@ -63,15 +64,21 @@ class Imitation(Rollouts):
             "pretrain_steps": ("demonstrations",),
         }
         for option, sources in needs.items():
-            if getattr(self, option) and all(getattr(self, source) is None for source in sources):
+            if getattr(self, option) and not any(has[source] for source in sources):
                 raise ValueError(f"`{option}` has no effect without {' or '.join(f'`{name}=`' for name in sources)}")
+
+    def _sources(self) -> dict[str, bool]:
+        """What the model has, or had before saving left it behind."""
+        return {
+            "expert": self._had_expert or self.expert is not None,
+            "demonstrations": self._had_demonstrations or self.demonstrations is not None,
+        }
 
     def _current_expert(self) -> Expert | None:
         if self.expert is not self._expert_source:
             spaces = self.observation_space, self.action_space
             self._expert = None if self.expert is None else make_expert(self.expert, *spaces)
             self._expert_source = self.expert
-            self._had_expert = self._had_expert or self.expert is not None
         return self._expert
 
     def _has_demonstrations(self) -> bool:
@@ -118,7 +125,15 @@ class Imitation(Rollouts):
 
     def _before_first_step(self) -> None:
         schedules = self._acting_probability, self._target_probability, self._cloning_weight
-        if self._had_expert and self._current_expert() is None and any(value() > 0 for value in schedules):
+        in_use, has_expert = any(value() > 0 for value in schedules), self._current_expert() is not None
+        if has_expert and not self._had_expert and self.num_timesteps and not in_use:
+            warnings.warn(
+                "The new expert's schedules are at zero this far into training. Set `expert_prob` and `bc_weight`, or "
+                "start them anew with `reset_num_timesteps=True`.",
+                stacklevel=2,
+            )
+        self._had_expert = self._had_expert or has_expert
+        if self._had_expert and not has_expert and in_use:
             warnings.warn(
                 "This model was trained with an expert whose schedule is still above zero, and now goes on without "
                 "it. Experts are not saved: pass `expert=` when loading.",
@@ -161,6 +176,9 @@ class Imitation(Rollouts):
         if self.gradient_steps < 0 or self.train_freq.unit == TrainFrequencyUnit.EPISODE:
             return 1.0
         return self.gradient_steps / (self.train_freq.frequency * self.n_envs)
+
+    def _saved_attributes(self) -> dict[str, Any]:
+        return {**super()._saved_attributes(), **{f"_had_{name}": has for name, has in self._sources().items()}}
 
     def _excluded_save_params(self) -> list[str]:
         return [

@@ -131,7 +131,6 @@ class OffPolicy(Acting, Replaying):
             if env is None:
                 raise ValueError("`env` must be an environment or the id of one, not None")
             self._setup_model()
-            self._check_imitation()
             self.replay_buffer  # noqa: B018  A new model builds it now, so that its errors come at once.
 
     @classmethod
@@ -172,11 +171,14 @@ class OffPolicy(Acting, Replaying):
         """Seed SB3's generators and the model's own, which drive exploration and sampling."""
         super().set_random_seed(seed)
         if seed is not None or not hasattr(self, "_rng"):
-            # Without a seed it follows the global generator, as SB3's algorithms do.
-            entropy = np.random.randint(2**31, size=4) if seed is None else seed
-            # Private twins of the two streams that SB3 draws from, so that a seed gives SB3's run: the action
-            # space's, and the global one for epsilon's coins and the batches. New options use the first.
-            self._rng, self._sb3_rng = np.random.default_rng(entropy), np.random.RandomState(entropy)
+            self._seed_own_generators(seed)
+
+    def _seed_own_generators(self, seed: int | None) -> None:
+        # Without a seed they follow the global generator, as SB3's algorithms do.
+        entropy = np.random.randint(2**31, size=4) if seed is None else seed
+        # Private twins of the two streams that SB3 draws from, so that a seed gives SB3's run: the action space's,
+        # and the global one for epsilon's coins and the batches. New options use the first.
+        self._rng, self._sb3_rng = np.random.default_rng(entropy), np.random.RandomState(entropy)
 
     def _policy_class(self) -> Any:
         name = self._stock_policies.get(self.policy_class)
@@ -190,17 +192,20 @@ class OffPolicy(Acting, Replaying):
         self.policy_class, options = self._policy_class(), self._policy_options()
         for name in self.policy_kwargs.keys() & options.keys():
             raise ValueError(f"Pass `{name}` to {type(self).__name__} itself, not in `policy_kwargs`")
-        if not issubclass(self.policy_class, Policy):
-            if names := [name for name, value in options.items() if value and not self._suits_any_policy(value)]:
-                raise ValueError(
-                    f"The policy {self.policy_class.__name__} cannot honour `{'`, `'.join(names)}`. "
-                    f"Derive it from `{type(self).__name__}.policy_aliases['MlpPolicy']`."
-                )
-            options = {}
-        spaces_and_rate = self.observation_space, self.action_space, self.lr_schedule
-        self.policy = self.policy_class(*spaces_and_rate, **checked("policy_kwargs", self.policy_kwargs), **options).to(
+        keywords = checked("policy_kwargs", self.policy_kwargs) | (
+            options if issubclass(self.policy_class, Policy) else {}
+        )
+        self.policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **keywords).to(
             self.device
         )
+        for network, _, _ in self._networks():
+            built = getattr(network, "options", {})
+            for name, value in options.items():
+                if value and built.get(name) != value and not self._suits_any_policy(value):
+                    raise ValueError(
+                        f"The policy {self.policy_class.__name__} cannot honour `{name}`. Derive it from "
+                        f"`{type(self).__name__}.policy_aliases['MlpPolicy']`, and let that build its networks."
+                    )
 
     def _suits_any_policy(self, option: Any) -> bool:
         return False

@@ -26,6 +26,11 @@ from sb3_ext.saving import normalization
 SelfRollouts = TypeVar("SelfRollouts", bound="Rollouts")
 
 
+def _position(env: VecEnv) -> list[bytes]:
+    """The latest observations of environments in this process. Those in others do not show them."""
+    return [array.tobytes() for array in getattr(env.unwrapped, "buf_obs", {}).values()]
+
+
 class Rollouts(Algorithm, OffPolicyAlgorithm):
     """SB3's loop, with its hooks and its order, made so that it can stop after any step and carry on from there."""
 
@@ -43,6 +48,8 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
     _unstored: tuple | None = None
     _interrupt = DeferredInterrupt()
     _in_learn = False
+    # The environment and its `_position` when the last `learn` ended.
+    _left_at: tuple[VecEnv, list[bytes]] | None = None
     # Inside `learn` with no callback or subclass, nothing else runs that could change the model.
     _undisturbed = False
     # The global generators when the model was saved. SB3's action noise, HER and dropout draw from them.
@@ -51,6 +58,9 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
     @abstractmethod
     def _before_first_step(self) -> None:
         """Called when everything is set up, at the start of each ``learn``."""
+
+    @abstractmethod
+    def _seed_own_generators(self, seed: int | None) -> None: ...
 
     @abstractmethod
     def _after_last_step(self) -> None: ...
@@ -111,6 +121,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
                 yield
         finally:
             self._in_learn = self._undisturbed = False
+            self._left_at = None if self.env is None else (self.env, _position(self.env))
 
     def _is_warm(self) -> bool:
         return self.num_timesteps > self.learning_starts and self.num_timesteps > self._refill_until
@@ -126,11 +137,15 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         if self.env is None:
             raise ValueError("The model has no environment: pass `env=` when loading it, or call `set_env`")
         self._finish_step()
+        if self._left_at is not None and self._left_at[0] is self.env and self._left_at[1] != _position(self.env):
+            self._last_obs = None  # Something else has stepped or reset it, as an evaluation does.
         carries_on = not reset_num_timesteps and self._last_obs is not None
         if not carries_on or not leads_to(self.replay_buffer, self._raw_observations()):
             cut_episodes(self.replay_buffer)
         self._plan_warm_up(reset_num_timesteps)
 
+        normalizer = self._vec_normalize_env
+        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
         noise = self._noise_for_envs()
         self.action_noise = None if carries_on else noise  # Hidden from SB3, which would reset it.
         try:
@@ -142,9 +157,11 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         generators, self._global_generators = self._global_generators, None
         if not carries_on:
             self._rollout_steps = self._rollout_episodes = 0
-            if self._vec_normalize_env is not None:
-                self._last_original_obs = normalization.raw_observations(self._vec_normalize_env, self._last_obs)
-            self._check_reset()
+            if normalizer is not None:
+                self._last_original_obs = normalization.raw_observations(normalizer, self._last_obs)
+            self._check_reset(statistics)
+            if generators is not None and self.seed is None:  # New runs from one unseeded file must differ.
+                self._seed_own_generators(None)
             for env_index in range(self.n_envs):
                 self._start_episode(env_index)
         elif generators is not None:
@@ -263,7 +280,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
     def _step(self, env: VecEnv, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """``env.step``, refusing what is not finite. After any failure the next ``learn`` resets the environments."""
         normalizer = self._vec_normalize_env
-        statistics = None if normalizer is None else normalization.snapshot(normalizer)
+        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
         try:
             new_obs, rewards, dones, infos = env.step(actions)
             raw: tuple[Any, Any] = (
@@ -274,18 +291,18 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
             self._after_env_step(dones, infos)
         except BaseException:
             self._last_obs = None
-            if statistics is not None:
-                normalization.roll_back(statistics)
+            normalization.roll_back(statistics)
             raise
         return new_obs, rewards, dones, infos
 
     def _after_env_step(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """Read what only the environments' current state can tell."""
 
-    def _check_reset(self) -> None:
+    def _check_reset(self, statistics: list) -> None:
         raw, n_envs = self._raw_observations(), self.n_envs
         if not all_finite(raw):
             self._last_obs = None
+            normalization.roll_back(statistics)
             self._check_finite(raw, np.zeros(n_envs), [{}] * n_envs, self.num_timesteps)
 
     @staticmethod
@@ -304,7 +321,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
                 )
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_unstored", "_interrupt", "_in_learn", "_undisturbed"]
+        return [*super()._excluded_save_params(), "_unstored", "_interrupt", "_in_learn", "_undisturbed", "_left_at"]
 
     def _saved_attributes(self) -> dict[str, Any]:
         self._finish_step()

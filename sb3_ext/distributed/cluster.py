@@ -15,7 +15,9 @@ def import_ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise ImportError("A3C and sb3_ext.distributed need Ray: pip install 'sb3-ext[ray]'") from error
+        raise ImportError(
+            "A3C and sb3_ext.distributed need Ray. In a checkout of sb3_ext, run: pip install '.[ray]'"
+        ) from error
     return ray
 
 

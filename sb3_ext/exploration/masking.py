@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ext.wrappers import FinalActionMask
@@ -43,10 +44,13 @@ def read(env: VecEnv, step: int) -> np.ndarray:
 def keep_final_masks(env: VecEnv) -> None:
     """Wrap the environments that live in this process. Those in others have to be wrapped where they are made."""
     inner = env.unwrapped
-    if isinstance(inner, DummyVecEnv):
-        inner.envs = [
-            single if is_wrapped(single, FinalActionMask) else FinalActionMask(single) for single in inner.envs
-        ]
+    for index, single in enumerate(inner.envs if isinstance(inner, DummyVecEnv) else []):
+        if is_wrapped(single, FinalActionMask):
+            continue
+        if isinstance(single, Monitor):  # It stays outermost, where its methods are looked for.
+            single.env = FinalActionMask(single.env)
+        else:
+            inner.envs[index] = FinalActionMask(single)  # type: ignore[attr-defined]
 
 
 def of_transitions(before: np.ndarray, after: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:

@@ -86,16 +86,19 @@ class Watch:
         self._modules_then = [dict(table) for table in self._modules]
         self._parameters = [module._parameters for module in policy.modules() if module._parameters]
         self._trained = [parameter for network, _ in trained for parameter in network.parameters()]
+        self._attributes = [vars(module) for module in policy.modules()]
         self._hooks = _hook_tables(policy, trained)
         self._optimizers = [optimizer for _, optimizer in trained]
         # Holding these keeps their addresses from being reused by their replacements.
-        self._held = [(optimizer.state, optimizer.param_groups[0]) for optimizer in self._optimizers]
+        self._held = [([o.state, *o.state.values()], o.param_groups[0]) for o in self._optimizers]
         self._then = self._fingerprint()
 
     def _fingerprint(self) -> list[Any]:
         return [
             th.get_num_threads(),  # The products are chosen for it.
             any(self._hooks),
+            ["forward" in attributes for attributes in self._attributes],
+            [(id(state), len(state)) for o in self._optimizers for state in o.state.values()],
             [p.data_ptr() for table in self._parameters for p in table.values() if p is not None],
             [p.requires_grad and not (p._backward_hooks or p._post_accumulate_grad_hooks) for p in self._trained],
             [

@@ -11,7 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 
 from sb3_ext._spaces import map_observations
-from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN
+from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, normalize_features
 
 # Known to take any memory layout; a user's extractor may call `view` on a convolution's output.
 _CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)
@@ -24,7 +24,13 @@ class HasOptions(BaseModel):
     options: dict[str, Any]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), **self.options}
+        # Without what is at its default, so that SB3's own classes can load a module that uses no option.
+        needed = {
+            name: value
+            for name, value in self.options.items()
+            if value is not None and value is not False and not getattr(value, "_acts_as_default", False)
+        }
+        return {**super()._get_constructor_parameters(), **needed}
 
 
 class Network(HasOptions):
@@ -67,4 +73,7 @@ class Policy(HasOptions):
         super().__init__(*args, **kwargs)
 
     def _network_arguments(self, arguments: dict[str, Any], extractor: Any = None) -> dict[str, Any]:
-        return {**self._update_features_extractor(arguments, extractor), **self.options}
+        arguments = self._update_features_extractor(arguments, extractor)
+        if self.options.get("layer_norm"):
+            normalize_features(arguments["features_extractor"])
+        return {**arguments, **self.options}

@@ -59,7 +59,7 @@ class ActionValueNetwork(Network):
 
     def _per_action(self, outputs: th.Tensor) -> th.Tensor:
         """``(B, K * columns)`` or ``(B, K, columns) -> (B, K, A)``. The value is the last column."""
-        outputs = outputs.view(len(outputs), -1, self.n_columns)
+        outputs = outputs.view(outputs.shape[0], -1, self.n_columns)
         if self.dueling is None:
             return outputs
         return losses.dueling(outputs[:, :, -1], outputs[:, :, :-1].transpose(1, 2), self.dueling).transpose(1, 2)

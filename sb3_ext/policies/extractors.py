@@ -3,8 +3,10 @@
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from torch import nn
+
+from sb3_ext.policies.layers import with_layer_norm
 
 
 class _Convolutional(BaseFeaturesExtractor):
@@ -16,7 +18,10 @@ class _Convolutional(BaseFeaturesExtractor):
         super().__init__(observation_space, features_dim)
         # SB3 puts the channels of uint8 images first, and leaves other grids as they come.
         shape = observation_space.shape
-        self.channels_last = shape[2] < shape[0] or (shape[0] == shape[1] and not is_image_space(observation_space))
+        if is_image_space(observation_space) or len(set(shape)) == 3:
+            self.channels_last = shape[2] < shape[0]
+        else:
+            self.channels_last = shape[0] == shape[1]
         channels, height, width = (shape[2], *shape[:2]) if self.channels_last else shape
         self.cnn = nn.Sequential(*self._convolutions(channels), nn.Flatten())
         with th.no_grad():
@@ -28,6 +33,13 @@ class _Convolutional(BaseFeaturesExtractor):
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.channels_last else observations))
+
+
+def normalize_features(extractor: nn.Module) -> None:
+    """Add layer normalisation to the fully connected layer of each known CNN inside ``extractor``."""
+    for module in list(extractor.modules()):
+        if isinstance(module, NatureCNN | _Convolutional) and not isinstance(module.linear[1], nn.LayerNorm):
+            module.linear = with_layer_norm(module.linear, ends_in_output=False)
 
 
 class _Residual(nn.Sequential):

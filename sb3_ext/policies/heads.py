@@ -34,6 +34,11 @@ class Head(ABC):
     def __init__(self, n_outputs: int):
         self.n_outputs = n_outputs
 
+    @property
+    def _acts_as_default(self) -> bool:
+        """Whether it chooses actions as SB3's and sb3-contrib's networks do."""
+        return type(self) in (ScalarHead, QuantileHead) and self.cvar_alpha == 1
+
     def outputs(self, network: nn.Module, observations: Any, rng: Random | None = None) -> th.Tensor:
         """``(B, A, K)``. Networks give ``(B, A)`` or ``(B, K, A)``, as SB3's and sb3-contrib's do."""
         outputs = network(observations)

@@ -170,6 +170,10 @@ class ReplayBuffer(NStepReplayBuffer):
         :param env: Normalises observations and rewards.
         :param beta: The exponent of the importance weights; by default ``self.beta``, which a model keeps current.
         """
+        if type(self)._get_samples is not ReplayBuffer._get_samples:
+            if self.prioritized:
+                raise ValueError("A buffer with its own `_get_samples` cannot honour `prioritized`")
+            return BaseBuffer.sample(self, batch_size, env)
         return self._as_samples(*self._draw(batch_size, self.beta if beta is None else beta, np.random), env)
 
     def update_priorities(self, indices: np.ndarray, priorities: np.ndarray) -> None:
@@ -213,11 +217,11 @@ class ReplayBuffer(NStepReplayBuffer):
     ) -> Batch:
         """What :meth:`sample` draws, as NumPy arrays, with the demonstrations' share first."""
         shown = self.demonstrations
-        n_shown = 0 if shown is None else round(demo_ratio * batch_size) if self.size() else batch_size
+        n_shown = max(round(demo_ratio * batch_size), demo_ratio > 0) if self.size() else batch_size
         if shown is None or not n_shown:
             return self._gather(*self._draw(batch_size, beta, rng), env)
         shown.n_steps, shown.gamma = self.n_steps, self.gamma
-        batch = shown._sample_batch(n_shown, env, rng, beta)
+        batch = shown._sample_batch(int(n_shown), env, rng, beta)
         batch.indices = ~batch.indices
         return batch if n_shown == batch_size else batch.join(self._sample_batch(batch_size - n_shown, env, rng, beta))
 
@@ -287,11 +291,20 @@ class ReplayBuffer(NStepReplayBuffer):
             return check_array(saved, (filled, *array.shape[1:]), array.dtype, name)[order]
 
         def restored(store: PlainStore | FrameStore, saved: dict[str, np.ndarray]) -> PlainStore | FrameStore:
-            if filled:
-                store = (FrameStore if "pool" in saved else PlainStore)(
-                    store.rows, store.n_envs, store.shape, store.dtype
-                )
-                store.set_state(saved, order)
+            if not filled:
+                return store
+            as_saved = (FrameStore if "pool" in saved else PlainStore)(
+                store.rows, store.n_envs, store.shape, store.dtype
+            )
+            if type(store) is PlainStore or "pool" in saved:
+                as_saved.set_state(saved, order)
+                return as_saved
+            shape = (filled, store.n_envs, *store.shape)
+            current, following = (
+                check_array(saved[name], shape, store.dtype, name) for name in ("current", "following")
+            )
+            for row, saved_row in enumerate(order):  # SB3's images, which share their frames from now on.
+                store.put(row, current[saved_row], following[saved_row])
             return store
 
         for name in COLUMNS:

@@ -115,9 +115,15 @@ def _read(source: Any) -> dict[str, Any]:
             f"an SB3 replay buffer or a Minari dataset, not {type(source).__name__}"
         )
     path = Path(source).expanduser()
+    if not path.exists() and Path(f"{path}.npz").is_file():
+        path = Path(f"{path}.npz")
     if path.is_file():
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                if "_sb3_ext" in arrays:
+                    raise ValueError(
+                        "for a saved buffer, call `load_replay_buffer` and pass that model's `replay_buffer`"
+                    )
                 return _nested(arrays)
         except (ValueError, zipfile.BadZipFile) as error:
             raise ValueError(f"`demonstrations`: {path} is not an .npz file of plain arrays ({error})") from None

@@ -77,6 +77,9 @@ def write(
 ) -> Iterator[zipfile.ZipFile]:
     """Write the header, ``data`` and the arrays that it refers to, and let the caller add members."""
     text = json.dumps(data, indent=1)
+    if len(text) > MAX_JSON_BYTES:
+        largest = max(data, key=lambda name: len(json.dumps(data[name])))
+        raise ValueError(f"`{largest}` is too large to be loaded again. Store it as an array, or save with `exclude=`.")
     with atomic_writer(target, suffix) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(HEADER, json.dumps({"format": FORMAT_VERSION, "version": __version__, **header}))
         archive.writestr("data", text)
@@ -167,12 +170,18 @@ class Archive:
             with self.zip.open(member) as file:
                 return file.read(size + 1)
 
+    @staticmethod
+    def parse(text: bytes) -> Any:
+        if len(text) > MAX_JSON_BYTES:
+            raise ValueError(f"its JSON is past the limit of {MAX_JSON_BYTES:,} bytes")
+        try:
+            return json.loads(text)
+        except RecursionError:
+            raise ValueError("its nesting is past the limit") from None
+
     def json(self, member: str) -> dict[str, Any]:
         with self.reading(member):
-            try:
-                value = json.loads(self.read(member, MAX_JSON_BYTES))
-            except RecursionError:
-                raise ValueError("its nesting is past the limit") from None
+            value = self.parse(self.read(member, MAX_JSON_BYTES))
             if not isinstance(value, dict):
                 raise ValueError("it is not a JSON object")
             return value

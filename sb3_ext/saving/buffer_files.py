@@ -1,5 +1,6 @@
 """Replay buffers on disk: ours and SB3's own classes as arrays, and anything else pickled as SB3 does."""
 
+import json
 import pickle
 from typing import Any
 
@@ -28,6 +29,10 @@ def save(buffer: buffers.ReplayBuffer, target: Source) -> None:
         if type(buffer) not in (ReplayBuffer, HerReplayBuffer, *_PLAIN):
             raise NotData
         state = buffer.get_state() if isinstance(buffer, ReplayBuffer) else _stock_state(buffer)
+        if "her" in state:
+            # A line of JSON for each row, in an array: a million of them would not fit in `data`.
+            lines = (json.dumps(encoder.encode(list(row))) for row in state["her"]["infos"])
+            state["her"]["infos"] = np.frombuffer("\n".join(lines).encode(), np.uint8)
         data = encoder.encode({**{name: getattr(buffer, name) for name in _MUST_MATCH}, "state": state})
     except NotData:
         with archive.atomic_writer(target, _SUFFIX) as file:
@@ -54,6 +59,9 @@ def load(source: Source, empty: Any, allow_pickle: bool) -> Any:
                 state = decoder.decode(entries["state"])
                 if not (all_finite(state["rewards"]) and all_finite(state["actions"])):
                     raise ValueError("it holds NaN or infinite values")
+                if "her" in state:
+                    lines = state["her"]["infos"].tobytes().splitlines()
+                    state["her"]["infos"] = [decoder.decode(zipped.parse(line)) for line in lines]
                 _restore(empty, state, name)
     return empty
 
@@ -106,7 +114,7 @@ def _stock_state(buffer: Any) -> dict[str, Any]:
     if isinstance(buffer, HerReplayBuffer):
         state["her"] = {name: getattr(buffer, name)[rows] for name in _HER_COLUMNS}
         state["her"].update(
-            open_since=buffer._current_ep_start, infos=buffer.infos[rows].tolist() if buffer.copy_info_dict else None
+            open_since=buffer._current_ep_start, infos=buffer.infos[rows] if buffer.copy_info_dict else []
         )
     return state
 

@@ -1,5 +1,6 @@
 """``VecNormalize`` statistics as data, so that they travel with the model."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -46,7 +47,15 @@ def attach(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
                 f"The saved VecNormalize statistics do not fit the observations of {wrapper.observation_space}. "
                 "If other wrappers went outside VecNormalize, pass the environment wrapped in that same order."
             )
-        vars(wrapper).update(deepcopy({name: state[name] for name in _STATISTICS if name in state}))
+        vars(wrapper).update(
+            deepcopy({name: state[name] for name in (*_STATISTICS, "clip_obs", "epsilon") if name in state})
+        )
+    elif wrapper.norm_obs != state["norm_obs"] or own[0].count < _running_means(state)[0].count / 2:
+        warnings.warn(
+            "The environment's VecNormalize keeps its own settings and statistics, which are not those that the model "
+            "was trained under. Pass the environment without it to use the saved ones.",
+            stacklevel=2,
+        )
     if not resets:
         wrapper.returns = np.array(state["returns"], dtype=float).reshape(wrapper.num_envs)
     return env

@@ -5,8 +5,11 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import gymnasium as gym
 import torch as th
 from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import unwrap_vec_normalize
@@ -66,6 +69,8 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
     given = {name: value for name, value in request.custom_objects.items() if name in file.entries}
     given.update(request.overrides)
     env = None if request.env is None else cls._wrap_env(maybe_make_env(request.env, 0), 0)
+    if not request.force_reset and isinstance(request.env, gym.Env) and not is_wrapped(request.env, Monitor):
+        env.unwrapped.envs[0].needs_reset = False  # type: ignore[union-attr]  # The new Monitor joins mid-episode.
     model = cls(policy="MlpPolicy", env=None, device=request.device, _init_setup_model=False)
     for name in request.overrides:
         if not hasattr(model, name) and name not in file.entries and name not in cls._option_names():
@@ -77,6 +82,7 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
         data = stock.Importer(file, model, env, given, request.allow_pickle, lost).attributes(weights)
     else:
         data = _attributes(file, model, given, request.allow_pickle)
+    saved_optimizer = _optimizer_class(data.get("policy_kwargs"))
     _apply(model, data, given)
     if env is not None:
         _attach(model, env, request.force_reset)
@@ -91,7 +97,16 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
     except Exception:
         with file.reading("data"):
             raise
-    _load_tensors(file, model, weights, lost)
+    _load_tensors(
+        file,
+        model,
+        weights,
+        lost,
+        keeps_optimizer=_optimizer_class(model.policy_kwargs, saved_optimizer) is saved_optimizer,
+    )
+    for name in model._get_torch_save_params()[0]:  # Loading a state puts its settings back.
+        for group in getattr(recursive_getattr(model, name), "param_groups", []):
+            group.update((given.get("policy_kwargs") or {}).get("optimizer_kwargs") or {})
     if lost:
         warnings.warn(
             f"Could not recover from {file.name}: {'; '.join(lost)}. None of this changes its actions.", stacklevel=3
@@ -132,6 +147,10 @@ def _attributes(file: ModelFile, model: Any, given: dict[str, Any], allow_pickle
     return data
 
 
+def _optimizer_class(policy_kwargs: Any, default: Any = th.optim.Adam) -> Any:
+    return policy_kwargs.get("optimizer_class", default) if isinstance(policy_kwargs, dict) else default
+
+
 def _is_class_setting(model: Any, name: str) -> bool:
     annotations = (vars(parent).get("__annotations__", {}) for parent in type(model).__mro__)
     return any("ClassVar" in str(table.get(name)) for table in annotations)
@@ -143,6 +162,8 @@ def _apply(model: Any, data: dict[str, Any], given: dict[str, Any]) -> None:
         if isinstance(data.get("_resumable"), dict):
             data["_resumable"].pop("generators", None)
     stored = data.get("policy_kwargs")
+    if "n_quantiles" in given and isinstance(stored, dict):
+        stored.pop("n_quantiles", None)
     if "policy_kwargs" in given and isinstance(stored, dict):
         # Merged, since the stored ones include what the algorithm added itself. The weights must still fit.
         given = {**given, "policy_kwargs": {**stored, **keywords(given["policy_kwargs"])}}
@@ -161,7 +182,7 @@ def _attach(model: Any, env: Any, force_reset: bool) -> None:
         model._last_obs = None
 
 
-def _load_tensors(file: ModelFile, model: Any, weights: Any, lost: list[str]) -> None:
+def _load_tensors(file: ModelFile, model: Any, weights: Any, lost: list[str], keeps_optimizer: bool) -> None:
     state_dicts, variables = model._get_torch_save_params()
     try:
         model.policy.load_state_dict(weights)
@@ -170,7 +191,7 @@ def _load_tensors(file: ModelFile, model: Any, weights: Any, lost: list[str]) ->
             f"The weights in {file.name} do not fit its settings, spaces or overrides: {error!s:.600}"
         ) from None
     for name in state_dicts:
-        if name == "policy":
+        if name == "policy" or ("optimizer" in name and not keeps_optimizer):
             continue
         try:
             with file.reading(f"{name}.pth"):

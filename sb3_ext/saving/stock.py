@@ -25,6 +25,8 @@ _POLICY_MODULES = {
     "A2C": "stable_baselines3.common.policies",
 }
 _PLAIN_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
+# A decaying schedule ends near 0, or below it.
+_SMALLEST_USEFUL_RATE = 1e-6
 _COUNTERS = ("n_envs", "_n_calls", "exploration_rate")
 # Where the run stood, which a new run does not need.
 _TRANSIENT = ("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer", "ep_success_buffer")
@@ -63,7 +65,10 @@ def _type_name(entry: dict[str, Any]) -> str:
     return str(entry.get(":type:")).rstrip("'>").rpartition(".")[2]
 
 
-def _known_class(text: Any) -> type:
+def _from_text(text: str) -> Any:
+    """A known class, or a NumPy integer, from how SB3 prints what JSON cannot hold."""
+    if text.isdecimal():
+        return int(text)
     for cls in known_classes().values():
         if text == str(cls):
             return cls
@@ -94,7 +99,8 @@ class Importer:
         wanted = {*vars(model), *_COUNTERS, "observation_space", "action_space"}
         if self.allow_pickle:  # With the file trusted, a user's own attributes come along, as in SB3.
             wanted |= {name for name in self.entries if not hasattr(model, name)} - {"actor", "_last_dones"}
-        wanted -= {*model._excluded_save_params(), *self.given}
+        # An override of `policy_kwargs` is merged into the file's.
+        wanted -= {*model._excluded_save_params(), *(self.given.keys() - {"policy_kwargs"})}
         if not self.allow_pickle:
             wanted -= {"tensorboard_log", *_TRANSIENT}
         for name in (name for name in self.entries if name in wanted):
@@ -103,7 +109,7 @@ class Importer:
         with self.file.reading("data"):
             for name in ("observation_space", "action_space"):
                 if name in self.given:
-                    self._check_space(self.entries[name], self.given[name], name)
+                    self.given[name] = self._check_space(self.entries[name], self.given[name], name)
             self._adapt(data, weights)
         return data
 
@@ -168,8 +174,10 @@ class Importer:
     def _policy_kwargs(self, entry: dict[str, Any], last_resort: bool = False) -> dict[str, Any]:
         keywords = {}
         for name, value in _readable(entry).items():
+            if name in (self.given.get("policy_kwargs") or ()):
+                continue
             try:
-                keywords[name] = _known_class(value) if isinstance(value, str) else value
+                keywords[name] = _from_text(value) if isinstance(value, str) else value
             except Unreadable:
                 if not last_resort:
                     raise
@@ -177,7 +185,7 @@ class Importer:
                     raise self._refusal(f"`{name:.80}={value:.200}` in `policy_kwargs`", "policy_kwargs") from None
                 if name == "optimizer_class":
                     self.lost.append(f"the optimiser {value:.200} (the default is used)")
-        if "optimizer_class" in entry and "optimizer_class" not in keywords:
+        if "optimizer_class" in entry.keys() - keywords.keys() - set(self.given.get("policy_kwargs") or ()):
             keywords.pop("optimizer_kwargs", None)
         return keywords
 
@@ -210,6 +218,12 @@ class Importer:
         return {**keywords, **(strategy or {})}
 
     def _action_noise(self, entry: dict[str, Any]) -> Any:
+        printed = r"(Normal|OrnsteinUhlenbeck)ActionNoise\(mu=(.*), sigma=(.*)\)"
+        if match := re.fullmatch(printed, str(entry.get("_base_noise")), re.DOTALL):  # For several environments.
+            if match[1] != "Normal":
+                self.lost.append("`theta` and `dt` of `action_noise` (the defaults are used)")
+            kind = NormalActionNoise if match[1] == "Normal" else OrnsteinUhlenbeckActionNoise
+            return kind(_numbers(match[2]), _numbers(match[3]))
         if _type_name(entry) == "NormalActionNoise":
             return NormalActionNoise(_numbers(entry["_mu"]), _numbers(entry["_sigma"]))
         if _type_name(entry) == "OrnsteinUhlenbeckActionNoise":
@@ -227,13 +241,20 @@ class Importer:
             saved["n"], found["n"] = int(entry["n"]), int(space.n)
         if isinstance(space, spaces.Box) and len(space.shape) == 3:  # Only uint8 images are divided by 255.
             saved["uint8"], found["uint8"] = entry.get("dtype") == "uint8", space.dtype == np.uint8
+        if isinstance(space, spaces.Dict):
+            keys = re.findall(r"'([^']*)'[:,] \w+\(", str(entry.get("spaces")))
+            saved["keys"], found["keys"] = sorted(keys), sorted(space.spaces)
+            if saved == found:  # The features are joined in the file's order of keys.
+                space = spaces.Dict([(key, space[key]) for key in keys])
         agrees = saved == found
         if agrees and name == "action_space" and isinstance(space, spaces.Box):  # Actions are scaled to the bounds.
             for bound in ("low", "high"):
                 if "..." not in str(entry[bound]):
                     agrees &= np.allclose(_numbers(entry[bound]), getattr(space, bound).ravel(), rtol=1e-5, atol=1e-7)
         if not agrees:
-            shown = {key: entry[key] for key in ("n", "_shape", "shape", "dtype", "low", "high") if key in entry}
+            shown = {
+                key: entry[key] for key in ("n", "_shape", "shape", "dtype", "low", "high", "spaces") if key in entry
+            }
             raise FileError(f"{self.file.name} has another `{name}`, {_type_name(entry)} {shown!s:.400}, than {space}")
         return space
 
@@ -254,13 +275,14 @@ class Importer:
         if "train_freq" not in data.keys() | self.given.keys():
             data["train_freq"] = self._estimated_train_freq()
             self.lost.append(f"`train_freq` ({data['train_freq']} is used, which gives its ratio of updates to steps)")
+        # SB3 ignores its own `n_steps` unless it also went to the buffer.
+        data["n_steps"] = (self.entries.get("replay_buffer_kwargs") or {}).get("n_steps", 1)
         buffer_kwargs = data.get("replay_buffer_kwargs", {})
         if data.get("replay_buffer_class") in (None, *_PLAIN_BUFFERS) and "replay_buffer_class" not in self.given:
-            data["replay_buffer_class"], data["n_steps"] = None, buffer_kwargs.get("n_steps", 1)
+            data["replay_buffer_class"] = None
             kept = {"handle_timeout_termination"}
         else:
             kept = buffer_kwargs.keys() - {"online_sampling", "max_episode_length"}  # HER's, until SB3 1.8.
-            data["n_steps"] = buffer_kwargs.get("n_steps", 1)
         data["replay_buffer_kwargs"] = {name: value for name, value in buffer_kwargs.items() if name in kept}
 
     def _adapt_policy(self, keywords: dict[str, Any], weights: dict[str, Any]) -> None:
@@ -287,9 +309,10 @@ class Importer:
     def _last_learning_rate(self) -> Any:
         name = next(name for name in self.model._get_torch_save_params()[0] if "optimizer" in name)
         try:
-            return float(self.file.state_dict(name)["param_groups"][0]["lr"]) or self.model.learning_rate
+            last = float(self.file.state_dict(name)["param_groups"][0]["lr"])
         except FileError:
-            return self.model.learning_rate
+            last = 0.0
+        return last if last >= _SMALLEST_USEFUL_RATE else self.model.learning_rate
 
     def _estimated_train_freq(self) -> Any:
         entries = self.entries

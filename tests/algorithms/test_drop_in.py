@@ -19,6 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_ext import C51, DDPG, DQN, NAF, QRDQN
 from sb3_ext.policies import A3CCNN, GridCNN, ImpalaCNN
+from sb3_ext.replay import ReplayBuffer
 from tests.envs import CONTINUOUS, DISCRETE, FAMILIES, Counter, Each, Noise, action_space_for, logged, small, weights
 
 TWINS = [(DQN, sb3.DQN, "CartPole-v1"), (QRDQN, sb3_contrib.QRDQN, "CartPole-v1"), (DDPG, sb3.DDPG, "Pendulum-v1")]
@@ -246,3 +247,61 @@ assert state() == before
 assert not {"ray", "rl_zoo3", "minari", "huggingface_hub", "matplotlib", "optuna"} & (set(sys.modules) - loaded)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN])
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_policy_takes_any_batch_size(algorithm):
+    policy, observations = small(algorithm).policy, th.linspace(-9, 9, 15).view(5, 3)
+    assert th.equal(th.jit.trace(policy, observations[:1])(observations), policy(observations))
+
+
+def test_a_network_derived_from_sb3s_decides_the_actions():
+    class Always(sb3.dqn.policies.QNetwork):
+        def _predict(self, observation, deterministic=True):
+            return th.full((len(observation),), 7)
+
+    class Own(DQN.policy_aliases["MlpPolicy"]):
+        def make_q_net(self):
+            return Always(**self._update_features_extractor(self.net_args))
+
+    env = Counter(spaces.Discrete(50))
+    small(DQN, env, Own, learning_starts=0, exploration_initial_eps=0, exploration_final_eps=0).learn(20)
+    assert set(np.ravel(env.actions)) == {7}
+    with pytest.raises(ValueError, match="Own cannot honour `noisy`"):
+        small(DQN, env, Own, noisy=True)
+
+
+def test_cvar_with_a_policy_derived_from_sb3_contribs():
+    class Own(sb3_contrib.qrdqn.policies.QRDQNPolicy):
+        pass
+
+    model, observations = small(QRDQN, policy=Own, cvar_alpha=0.2), np.random.default_rng(0).normal(0, 9, (99, 3))
+    worst = model.return_distribution(observations)[0].min(axis=2).argmax(axis=1)
+    assert (model.predict(observations, deterministic=True)[0] == worst).all()
+
+
+@pytest.mark.parametrize("algorithm, stock", [(DQN, sb3.dqn), (QRDQN, sb3_contrib.qrdqn), (DDPG, sb3.ddpg)])
+def test_sb3s_class_loads_a_policy_without_options(algorithm, stock, tmp_path):
+    model = small(algorithm, policy=stock.MlpPolicy)
+    model.policy.save(tmp_path / "policy")
+    assert (stock.MlpPolicy.load(tmp_path / "policy").parameters_to_vector() == weights(model)).all()
+
+
+@pytest.mark.parametrize("shape, channels", [((12, 8, 8), 12), ((8, 8, 12), 12), ((10, 10, 10), 10), ((9, 7, 3), 3)])
+def test_the_grid_extractor_finds_the_channels(shape, channels):
+    assert GridCNN(spaces.Box(0, 1, shape)).cnn[0].in_channels == channels
+
+
+def test_layer_norm_reaches_a_cnns_features():
+    model = small(DQN, Noise(IMAGE), "CnnPolicy", policy_kwargs={}, param_noise=True).learn(12)
+    assert [m.normalized_shape for m in model.q_net.modules() if isinstance(m, th.nn.LayerNorm)] == [(512,)]
+
+
+def test_a_buffer_subclass_is_sampled_through_its_override():
+    class Doubled(ReplayBuffer):
+        def _get_samples(self, batch_inds, env=None):
+            samples = super()._get_samples(batch_inds, env)
+            return samples._replace(rewards=2 * samples.rewards)
+
+    assert (small(DQN, Counter(), replay_buffer_class=Doubled).learn(12)._sample_batch(4).rewards == 2).all()

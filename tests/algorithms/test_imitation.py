@@ -4,7 +4,7 @@ import pytest
 import stable_baselines3 as sb3
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, load
 from sb3_ext.experts import batched, record
@@ -94,7 +94,7 @@ def test_the_expert_sees_raw_observations_and_predict_never_asks_it(options):
 
 @pytest.mark.parametrize("form", ["model", "path"])
 def test_a_model_as_expert_applies_its_own_statistics(form, tmp_path):
-    teacher = small(DDPG, VecNormalize(make_vec_env("Pendulum-v1"))).learn(50)
+    teacher = small(DDPG, VecNormalize(make_vec_env("Pendulum-v1")), learning_rate=lambda _: 1e-3).learn(50)
     teacher.save(tmp_path / "teacher")
     pupil = small(NAF, "Pendulum-v1", expert=teacher if form == "model" else tmp_path / "teacher.zip", expert_prob=1)
     buffer = pupil.learn(8).replay_buffer
@@ -137,3 +137,26 @@ def test_resuming_says_what_is_missing(tmp_path, recwarn):
     small(DQN, Counter(), demonstrations=record(always(0), Counter(length=3))).learn(5).save(tmp_path / "shown")
     with pytest.warns(UserWarning, match="trained with demonstrations"):
         load(tmp_path / "shown", Counter()).learn(5)
+
+
+def test_an_expert_who_arrives_after_the_schedules_ended_is_pointed_out(tmp_path):
+    small(DQN, Counter(), learning_starts=0).learn(20).save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="schedules are at zero"):
+        load(tmp_path / "model", Counter(), expert=always(0)).learn(5, reset_num_timesteps=False)
+
+
+def test_a_saved_image_model_is_recorded_through_a_frame_stack(tmp_path):
+    def make():
+        return VecFrameStack(make_vec_env(lambda: Noise(spaces.Box(0, 255, (36, 36, 1), np.uint8))), 2)
+
+    teacher = small(DQN, make(), "CnnPolicy")
+    teacher.save(tmp_path / "teacher")
+    shown = record(tmp_path / "teacher", make(), 2, seed=0, max_episode_steps=3)
+    assert shown["observations"].shape[1:] == (2, 36, 36) and (shown["terminations"] | shown["truncations"]).sum() == 2
+    chosen = teacher.predict(shown["observations"], deterministic=True, action_masks=shown["action_masks"])[0]
+    np.testing.assert_array_equal(shown["actions"], chosen)
+
+
+def test_a_small_share_still_gives_a_demonstration():
+    model = small(DQN, Counter(), demonstrations=record(always(0), Counter(length=3)), demo_ratio=0.01).learn(5)
+    assert (model._sample_batch(8).indices < 0).sum() == 1

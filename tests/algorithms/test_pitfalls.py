@@ -12,6 +12,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
@@ -72,6 +73,7 @@ BAD = [
     (NAF, "action_noise", 0.1),
     (DDPG, "action_noise_std", -0.1),
     (DDPG, "expert_prob", "lin_2"),
+    (DDPG, "expert_prob", 0.5),
     (DDPG, "explorer", object()),
 ]
 
@@ -293,3 +295,26 @@ def test_ten_thousand_action_entries(algorithm, options):
     assert model.predict(np.zeros(3))[0].mean() > 0.7
     with pytest.raises(ValueError, match="use 'diag'"):
         small(NAF, env)
+
+
+def test_an_evaluation_on_the_training_environment_cuts_the_episode():
+    model = small(DQN, Counter(length=20), n_steps=3, gamma=1.0).learn(8)
+    evaluate_policy(model, model.get_env(), 1)
+    buffer = model.learn(4, reset_num_timesteps=False).replay_buffer
+    assert buffer.observations[:12].ravel().tolist() == [*range(8), *range(4)] and last_return_before(model, 8) == 1
+
+
+def test_a_nan_at_reset_leaves_the_statistics_alone():
+    class Broken(Counter):
+        def reset(self, seed=None, options=None):
+            return super().reset()[0] + np.nan, {}
+
+    env = VecNormalize(make_vec_env(Broken))
+    with pytest.raises(ValueError, match="Environment 0 gave a NaN or infinite observation at step 0"):
+        small(DQN, env).learn(5)
+    assert np.isfinite(env.obs_rms.mean).all()
+
+
+def test_noise_settings_without_the_noise_are_pointed_out():
+    with pytest.warns(UserWarning, match="need `param_noise=True`"):
+        small(DDPG, param_noise_distance=0.1)

@@ -217,7 +217,7 @@ def test_what_cannot_work_is_refused_by_name_before_any_actor_starts(make_model,
 
 def test_without_ray_the_error_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ImportError, match=r"pip install 'sb3-ext\[ray\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[ray\]'"):
         distributed.learn(DQN("MlpPolicy", Tagged()), Tagged, 100)
-    with pytest.raises(ImportError, match=r"pip install 'sb3-ext\[ray\]'"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[ray\]'"):
         A3C("MlpPolicy", Tagged()).learn(100)

@@ -60,6 +60,8 @@ EDITS = {
     "to": ("fused", lambda m: m.policy.to(th.float64).to(th.float32)),
     "new optimiser": ("fused", lambda m: setattr(m.policy, "optimizer", th.optim.Adam(m.q_net.parameters(), eps=1e-2))),
     "cleared state": ("fused", lambda m: m.policy.optimizer.state.clear()),
+    "emptied state": ("fused", lambda m: m.policy.optimizer.state.update({p: {} for p in m.q_net.parameters()})),
+    "new forward": ("torch", lambda m: setattr(layers(m)[1], "forward", th.tanh)),
     "betas": ("fused", lambda m: m.policy.optimizer.param_groups[0].update(betas=(0.1, 0.5))),
     "new activation": ("fused", lambda m: layers(m).__setitem__(1, th.nn.Tanh())),
     "options": ("fused", lambda m: vars(m).update(gamma=0.1, huber_delta=0.01, double_q=True, max_grad_norm=0.01)),

@@ -20,7 +20,7 @@ def counted(episodes=2):
 
 def test_arrays_and_file_give_the_same_scaled_transitions(tmp_path):
     arrays = record(push, "Pendulum-v1", 2, tmp_path / "shown", seed=0)
-    for source in (arrays, tmp_path / "shown.npz", str(tmp_path / "shown.npz")):
+    for source in (arrays, tmp_path / "shown.npz", str(tmp_path / "shown")):
         shown = small(DDPG, "Pendulum-v1", demonstrations=source).replay_buffer.demonstrations
         np.testing.assert_array_equal(shown.observations[:, 0], arrays["observations"])
         assert shown.size() == 400 and (shown.actions == 0.75).all()
@@ -31,9 +31,7 @@ def test_dict_and_image_observations_survive_a_file(tmp_path):
     space = spaces.Dict(image=spaces.Box(0, 255, (36, 36, 3), np.uint8), room=spaces.Discrete(4))
     arrays = record(batched(lambda observation: observation["room"] % 3), Noise(space), 2, tmp_path / "d.npz", seed=0)
     shown = small(DQN, Noise(space), "MultiInputPolicy", demonstrations=tmp_path / "d.npz").replay_buffer.demonstrations
-    np.testing.assert_array_equal(
-        shown.observations["image"][:, 0], arrays["observations"]["image"].transpose(0, 3, 1, 2)
-    )
+    np.testing.assert_array_equal(shown.observations["image"][:, 0], arrays["observations"]["image"])
     np.testing.assert_array_equal(shown.actions.ravel(), arrays["observations"]["room"] % 3)
 
 

@@ -24,8 +24,9 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, Rainbow, load
+from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
 from sb3_ext.policies import ImpalaCNN
+from sb3_ext.saving import archive as archive_module
 from sb3_ext.saving import codec
 from tests.envs import CONTINUOUS, DISCRETE, Counter, Noise, box, small, weights
 
@@ -364,3 +365,41 @@ def test_cvar_can_be_changed_at_load(tmp_path):
     worst = model.return_distribution(observations)[0].min(axis=2).argmax(axis=1)
     assert (model.predict(observations, deterministic=True)[0] == worst).all()
     assert (model.q_values(observations).argmax(axis=1) != worst).any()
+
+
+def test_optimiser_overrides_win(saved):
+    optimizer = load(saved, policy_kwargs={"optimizer_kwargs": {"eps": 0.5}}).policy.optimizer
+    assert optimizer.param_groups[0]["eps"] == 0.5 and optimizer.state
+    optimizer = load(saved, policy_kwargs={"optimizer_class": th.optim.AdamW}).policy.optimizer
+    assert optimizer.param_groups[0]["weight_decay"] == 0.01 and not optimizer.state
+
+
+def test_iqn_takes_another_number_of_quantiles(tmp_path):
+    small(IQN).save(tmp_path / "model")
+    assert load(tmp_path / "model", n_quantiles=64).return_distribution(np.zeros(3))[0].shape == (3, 64)
+
+
+def test_a_users_own_vec_normalize(tmp_path):
+    trained = VecNormalize(make_vec_env(Noise), clip_obs=1)
+    small(DQN, trained).learn(30).save(tmp_path / "model")
+    fresh, used = (VecNormalize(make_vec_env(Noise)) for _ in range(2))
+    load(tmp_path / "model", fresh)
+    assert fresh.clip_obs == 1 and (fresh.obs_rms.var == trained.obs_rms.var).all()
+    used.reset()
+    with pytest.warns(UserWarning, match="keeps its own"):
+        load(tmp_path / "model", used)
+
+
+def test_new_runs_from_one_unseeded_file_differ(tmp_path):
+    small(DQN, Counter(), seed=None, learning_starts=99).save(tmp_path / "model")
+    first, second = (load(tmp_path / "model", Counter()).learn(60).replay_buffer.actions for _ in range(2))
+    assert (first != second).any()
+
+
+def test_what_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(archive_module, "MAX_JSON_BYTES", 100_000)
+    model = small(DQN)
+    model.notes = "x" * 100_000
+    with pytest.raises(ValueError, match="`notes` is too large"):
+        model.save(tmp_path / "model")
+    assert not list(tmp_path.iterdir())

@@ -157,3 +157,33 @@ def test_bad_buffer_files(tmp_path):
     model.save(path)
     with pytest.raises(ValueError, match="is not a replay buffer"):
         model.load_replay_buffer(path)
+
+
+def test_a_plain_environment_resumes_mid_episode(tmp_path):
+    env = Counter()
+    model = small(DQN, env).learn(40, stop_at(17))
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "buffer")
+    resumed = load(tmp_path / "model", env, force_reset=False)
+    resumed.load_replay_buffer(tmp_path / "buffer")
+    assert (weights(resumed.learn(23, reset_num_timesteps=False)) == weights(small(DQN, Counter()).learn(40))).all()
+
+
+def test_hers_infos_are_not_held_to_the_limit_of_data(tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_ext.saving.archive.MAX_JSON_BYTES", 10_000)
+    options = {"replay_buffer_class": sb3.HerReplayBuffer, "replay_buffer_kwargs": {"copy_info_dict": True}}
+    model = small(DQN, BitFlippingEnv(4), "MultiInputPolicy", learning_starts=999, **options).learn(300)
+    before = [info["is_success"] for info in model.replay_buffer.infos[:300, 0]]
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False, allow_pickle=False)
+    assert [info["is_success"] for info in model.replay_buffer.infos[:300, 0]] == before and any(before)
+
+
+def test_sb3s_images_share_their_frames_once_loaded(tmp_path):
+    env = Noise(sb3.common.envs.FakeImageEnv(20, 20, channel_first=True).observation_space)
+    stock = sb3.DQN("MlpPolicy", env, buffer_size=8).learn(8)
+    stock.save_replay_buffer(tmp_path / "buffer")
+    model = small(DQN, env, buffer_size=8)
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert "pool" in model.replay_buffer.get_state()["observations"]
+    np.testing.assert_array_equal(model.replay_buffer.next_observations, stock.replay_buffer.next_observations)

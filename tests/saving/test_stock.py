@@ -1,6 +1,5 @@
 """Files saved by SB3 and sb3-contrib."""
 
-import pickle
 from pathlib import Path
 
 import cloudpickle
@@ -25,8 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Could not recover")
 
 @pytest.fixture
 def no_pickle(monkeypatch):
-    for module in (pickle, cloudpickle):
-        monkeypatch.setattr(module, "loads", None)
+    monkeypatch.setattr(cloudpickle, "loads", None)
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published agents are not beside the checkout")
@@ -157,3 +155,41 @@ def test_other_algorithms_are_named(algorithm, tmp_path):
     algorithm("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [2]}).save(tmp_path / "stock")
     with pytest.raises(ValueError, match=f"was saved by {algorithm.__name__}"):
         load(tmp_path / "stock", "Pendulum-v1")
+
+
+def same_actions(model, stock, space):
+    space.seed(0)
+    samples = [space.sample() for _ in range(40)]
+    return all(model.predict(o, deterministic=True)[0] == stock.predict(o, deterministic=True)[0] for o in samples)
+
+
+def test_an_override_keeps_the_files_other_settings(tmp_path):
+    keywords = {"features_extractor_class": Normalised, "activation_fn": th.nn.Tanh}
+    stock, env = stock_file("dqn", tmp_path / "stock", policy_kwargs=keywords)
+    model = load(
+        tmp_path / "stock", env, policy_kwargs={"features_extractor_class": Normalised}, replay_buffer_kwargs={}
+    )
+    assert model.policy.activation_fn is th.nn.Tanh and model.n_steps == 3
+    assert same_actions(model, stock, env.observation_space)
+
+
+def test_dict_keys_follow_the_file(tmp_path):
+    stock = sb3.DQN("MultiInputPolicy", Noise(spaces.Dict([("z", box(2, -9, 9)), ("a", box(2, -9, 9))])), seed=0)
+    stock.save(tmp_path / "stock")
+    sorted_space = spaces.Dict({"z": box(2, -9, 9), "a": box(2, -9, 9)})
+    assert same_actions(load(tmp_path / "stock", Noise(sorted_space)), stock, sorted_space)
+    with pytest.raises(ValueError, match="another `observation_space`"):
+        load(tmp_path / "stock", Noise(spaces.Dict(b=box(2), c=box(2))))
+
+
+def test_a_rate_that_decayed_past_zero_gives_way_to_the_default(tmp_path):
+    stock, env = stock_file("dqn", tmp_path / "stock", learning_rate=lambda progress: 1e-3 * progress, train_freq=7)
+    assert stock.policy.optimizer.param_groups[0]["lr"] < 0
+    assert load(tmp_path / "stock", env).learning_rate == 1e-4
+
+
+def test_the_action_noise_of_several_environments(tmp_path):
+    noise = sb3.common.noise.NormalActionNoise(np.zeros(1), np.full(1, 0.25))
+    env = sb3.common.env_util.make_vec_env("Pendulum-v1", 2)
+    sb3.DDPG("MlpPolicy", env, action_noise=noise, policy_kwargs={"net_arch": [2]}).learn(4).save(tmp_path / "stock")
+    assert repr(load(tmp_path / "stock", "Pendulum-v1").action_noise) == repr(noise)
