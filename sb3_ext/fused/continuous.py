@@ -50,7 +50,8 @@ class NAFLearner(Learner):
         if batch.expert_actions is not None:
             logged["cloning_loss"], d_cloning = _cloning(mu, batch, scale * batch.cloning_weights)
             d_mu += d_cloning
-        np.concatenate((d_values, d_mu * (1 - mu * mu), d_values * d_entries), axis=1, out=run.d_outputs)
+        d_mu *= 1 - mu * mu * (d_mu * mu <= 0)  # As `RecoveringTanh`.
+        np.concatenate((d_values, d_mu, d_values * d_entries), axis=1, out=run.d_outputs)
         run.backward()
         online.step(self.model.max_grad_norm)
         return np.abs(targets - values), logged

@@ -12,7 +12,7 @@ from stable_baselines3.td3 import policies as stock_td3
 from torch import nn
 
 from sb3_ext.policies.base import Network, Policy
-from sb3_ext.policies.layers import with_layer_norm
+from sb3_ext.policies.layers import RecoveringTanh, with_layer_norm
 
 
 class Actor(Network, stock_td3.Actor):
@@ -91,10 +91,12 @@ class QuadraticNetwork(Network, BasePolicy):
     def forward(self, obs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """V ``(B,)``, mu ``(B, D)``, and L's entries as :func:`sb3_ext.losses.quadratic_advantage` takes them."""
         outputs = self.q_net(self.extract_features(obs, self.features_extractor))
-        return outputs[:, 0], outputs[:, 1 : 1 + self.action_dim].tanh(), outputs[:, 1 + self.action_dim :]
+        squash = RecoveringTanh.apply if th.is_grad_enabled() else th.tanh
+        return outputs[:, 0], squash(outputs[:, 1 : 1 + self.action_dim]), outputs[:, 1 + self.action_dim :]
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
-        return self(observation)[1]
+        with th.no_grad():  # Also keeps the custom gradient out of a traced or exported policy.
+            return self(observation)[1]
 
 
 class NAFPolicy(Policy, stock_dqn.DQNPolicy):

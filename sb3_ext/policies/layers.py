@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -62,6 +63,24 @@ def noise_on(network: nn.Module, rng: Random | None) -> Iterator[None]:
     finally:
         for layer in layers:
             layer.noise = None
+
+
+class RecoveringTanh(th.autograd.Function):
+    """``tanh``, whose slope is left out of any gradient that leads back towards 0.
+
+    With the true gradient, an output that has run to a bound never comes back.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: th.Tensor) -> th.Tensor:
+        outputs = inputs.tanh()
+        ctx.save_for_backward(outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: th.Tensor) -> th.Tensor:
+        (outputs,) = ctx.saved_tensors
+        return th.where(upstream * outputs > 0, upstream, upstream * (1 - outputs.square()))
 
 
 def with_layer_norm(layers: Iterable[nn.Module], *, ends_in_output: bool = True) -> nn.Sequential:

@@ -159,3 +159,12 @@ def test_beta_rises_to_one():
     model = small(DQN, prioritized=True, priority_beta=0.4)
     model.learn(100, callback=lambda *_: model.num_timesteps <= 50, log_interval=None)
     assert logged(model, "train/priority_beta") == pytest.approx(0.7)
+
+
+@pytest.mark.parametrize("backend", ["torch", "fused"])
+def test_naf_comes_back_from_a_saturated_action(backend):
+    env = Bandit(box(), lambda action, _: -(action[0] ** 2))
+    model = small(NAF, env, learning_rate=0.02, learning_starts=999, backend=backend).learn(200)
+    model.q_net.q_net[-1].bias.data[1] = 12
+    model.train(600, batch_size=32)
+    assert model.predict(STATE)[0] < 0.8
