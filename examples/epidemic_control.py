@@ -1,8 +1,8 @@
 """Containing an epidemic with mobility quotas, after "Reinforced Epidemic Control" (Song et al., KDD 2020).
 
 The city and its trips are synthetic: drawn from a gravity model, not measured anywhere. Each day the agent allows a
-share of each origin-destination flow. It starts from a rule that closes infected regions, and learns to keep more
-of the city moving.
+share of each origin-destination flow. It starts from a rule that closes infected regions, and looks for a better
+balance of infections and trips.
 
     python examples/epidemic_control.py    # writes epidemic.png
 """
@@ -74,8 +74,8 @@ def no_control(observations):
 
 
 def close_infected_regions(observations):
-    """The expert: no trips from or to a region where more than one in a thousand is infected."""
-    is_open = observations[:, :REGIONS] < visible(1e-3)
+    """The expert: no trips from or to a region where more than one in a hundred is infected."""
+    is_open = observations[:, :REGIONS] < visible(1e-2)
     return (is_open[:, :, None] & is_open[:, None, :]).reshape(len(observations), -1).astype(np.float32)
 
 
@@ -106,19 +106,20 @@ def main():
         learning_rate="lin_3e-4",
         critic_learning_rate="lin_1e-3",
         batch_size=128,
-        gamma=0.97,
+        gamma=0.95,
+        n_steps=3,
+        tau=0.02,
         learning_starts=1000,
-        actor_learning_starts=3000,
         policy_kwargs={"net_arch": [64, 64]},
         expert=close_infected_regions,
-        # The paper's schedules. It does not clone the expert, but follows it in acting and in the targets.
+        # The paper's two schedules. Cloning, which the paper does not use, keeps the quotas from running to their bounds.
         expert_prob=sigmoid(start=0.5, midpoint=0.25, steepness=20, until=0.5),
-        bc_weight=0,
+        bc_weight="linear(start=20, end=2)",
         param_noise=True,
         param_noise_distance=sigmoid(start=0.2, floor=0.1),
         param_noise_metric=distance_on_routes_in_use,
         seed=0,
-    ).learn(60_000)
+    ).learn(30_000)
 
     policies = {"no control": no_control, "expert": close_infected_regions, "agent": lambda o: model.predict(o)[0]}
     figure, panels = plt.subplots(1, 3, figsize=(11, 3.2), layout="constrained")
