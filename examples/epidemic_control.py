@@ -112,7 +112,7 @@ def main():
         learning_starts=1000,
         policy_kwargs={"net_arch": [64, 64]},
         expert=close_infected_regions,
-        # The paper's two schedules. Cloning, which the paper does not use, keeps the quotas from running to their bounds.
+        # The paper's two schedules. Cloning is not in the paper, but without it the agent ends below its expert.
         expert_prob=sigmoid(start=0.5, midpoint=0.25, steepness=20, until=0.5),
         bc_weight="linear(start=20, end=2)",
         param_noise=True,

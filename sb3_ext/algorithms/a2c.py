@@ -1,7 +1,6 @@
 """Advantage actor-critic."""
 
 import math
-import random
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -57,8 +56,6 @@ class A2C(Algorithm, sb3.A2C):
     _interrupt = DeferredInterrupt()
     # The epsilons of the current rollout.
     _rollout_eps: np.ndarray | None = None
-    # The global generators when the model was saved. Actions are drawn from them.
-    _global_generators: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -189,11 +186,7 @@ class A2C(Algorithm, sb3.A2C):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("The model has no environment: pass `env=` when loading it, or call `set_env`")
-        generators, self._global_generators = self._global_generators, None
-        if generators is not None and not reset_num_timesteps and self._last_obs is not None:
-            random.setstate(generators["python"])
-            np.random.set_state(generators["numpy"])
-            th.set_rng_state(th.from_numpy(generators["torch"]))
+        self._resume_global_generators(carries_on=not reset_num_timesteps and self._last_obs is not None)
         normalizer = self._vec_normalize_env
         statistics = [] if normalizer is None else normalization.snapshot(normalizer)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
@@ -240,14 +233,6 @@ class A2C(Algorithm, sb3.A2C):
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_interrupt", "_rollout_eps"]
-
-    def _saved_attributes(self) -> dict[str, Any]:
-        generators = self._global_generators or {
-            "python": random.getstate(),
-            "numpy": np.random.get_state(),
-            "torch": th.get_rng_state().numpy(),
-        }
-        return {**super()._saved_attributes(), "_global_generators": generators}
 
 
 def _weigh_later_steps(buffer: RolloutBuffer, ratios: np.ndarray) -> np.ndarray:

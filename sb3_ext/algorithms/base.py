@@ -1,9 +1,11 @@
 """What every algorithm here adds to SB3's base class: checked arguments, and safe saving and loading."""
 
 import inspect
+import random
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
@@ -25,6 +27,8 @@ class Algorithm(BaseAlgorithm):
 
     # The VecNormalize state that the model was loaded with, until an environment carries it.
     _normalization: dict[str, Any] | None = None
+    # The global generators when the model was saved. SB3's action noise and sampling, and dropout, draw from them.
+    _global_generators: dict[str, Any] | None = None
 
     @classmethod
     def _built_in_class(cls) -> type:
@@ -57,12 +61,25 @@ class Algorithm(BaseAlgorithm):
         super().set_env(env, force_reset)
         self._normalization = None
 
+    def _resume_global_generators(self, carries_on: bool) -> None:
+        """At the first ``learn`` after a load, put them back if it carries on the saved run."""
+        generators, self._global_generators = self._global_generators, None
+        if generators is not None and carries_on:
+            random.setstate(generators["python"])
+            np.random.set_state(generators["numpy"])
+            th.set_rng_state(th.from_numpy(generators["torch"]))
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "lr_schedule"]
 
     def _saved_attributes(self) -> dict[str, Any]:
         """The attributes that ``save`` chooses from."""
         attributes = dict(vars(self))
+        attributes["_global_generators"] = self._global_generators or {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(),
+            "torch": th.get_rng_state().numpy(),
+        }
         if self._vec_normalize_env is not None:
             attributes["_normalization"] = normalization.state_of(self._vec_normalize_env)
         return attributes

@@ -192,12 +192,11 @@ class OffPolicy(Acting, Replaying):
         self.policy_class, options = self._policy_class(), self._policy_options()
         for name in self.policy_kwargs.keys() & options.keys():
             raise ValueError(f"Pass `{name}` to {type(self).__name__} itself, not in `policy_kwargs`")
-        keywords = checked("policy_kwargs", self.policy_kwargs) | (
-            options if issubclass(self.policy_class, Policy) else {}
-        )
-        self.policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **keywords).to(
-            self.device
-        )
+        keywords = checked("policy_kwargs", self.policy_kwargs)
+        if issubclass(self.policy_class, Policy):
+            keywords.update(options)
+        policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **keywords)
+        self.policy = policy.to(self.device)
         for network, _, _ in self._networks():
             built = getattr(network, "options", {})
             for name, value in options.items():

@@ -1,6 +1,5 @@
 """The off-policy training loop: stepping the environments and storing what happened, so that nothing is lost."""
 
-import random
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -8,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
@@ -52,8 +50,6 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
     _left_at: tuple[VecEnv, list[bytes]] | None = None
     # Inside `learn` with no callback or subclass, nothing else runs that could change the model.
     _undisturbed = False
-    # The global generators when the model was saved. SB3's action noise, HER and dropout draw from them.
-    _global_generators: dict[str, Any] | None = None
 
     @abstractmethod
     def _before_first_step(self) -> None:
@@ -154,20 +150,17 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
             self.action_noise = noise
         self._update_current_progress_remaining(self.num_timesteps, max(self._total_timesteps, 1))
 
-        generators, self._global_generators = self._global_generators, None
         if not carries_on:
             self._rollout_steps = self._rollout_episodes = 0
             if normalizer is not None:
                 self._last_original_obs = normalization.raw_observations(normalizer, self._last_obs)
             self._check_reset(statistics)
-            if generators is not None and self.seed is None:  # New runs from one unseeded file must differ.
+            # New runs from one unseeded file must differ.
+            if self._global_generators is not None and self.seed is None:
                 self._seed_own_generators(None)
             for env_index in range(self.n_envs):
                 self._start_episode(env_index)
-        elif generators is not None:
-            random.setstate(generators["python"])
-            np.random.set_state(generators["numpy"])
-            th.set_rng_state(th.from_numpy(generators["torch"]))
+        self._resume_global_generators(carries_on)
         return result
 
     def _plan_warm_up(self, reset_num_timesteps: bool) -> None:
@@ -325,9 +318,4 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
 
     def _saved_attributes(self) -> dict[str, Any]:
         self._finish_step()
-        generators = self._global_generators or {
-            "python": random.getstate(),
-            "numpy": np.random.get_state(),
-            "torch": th.get_rng_state().numpy(),
-        }
-        return {**super()._saved_attributes(), "_global_generators": generators}
+        return super()._saved_attributes()
