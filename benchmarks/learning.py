@@ -22,7 +22,7 @@ from benchmarks import runs
 SEEDS = range(101, 106)
 EPISODES = 50
 DISCRETE = ["ext_dqn", "c51", "ext_qrdqn", "rainbow"]
-# The ids without a prefix that the zoo also has, `dqn` and `ddpg`, are stock SB3.
+# `dqn` and `ddpg` are stock SB3.
 IDS = {
     "CartPole-v1": [*DISCRETE, "iqn", "dqn"],
     "Pendulum-v1": ["naf", "ext_ddpg", "ddpg"],

@@ -1,5 +1,6 @@
 # Entries marked "untuned" have not been measured. docs/results.md has the figures for the others.
 
+# Untuned.
 CartPole-v1:
   n_timesteps: 50000
   policy: MlpPolicy
