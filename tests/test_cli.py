@@ -48,7 +48,7 @@ def cli(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def model(cli):
-    model = sb3_ext.C51("MlpPolicy", "CartPole-v1", dueling="max", **SMALL).learn(10)
+    model = sb3_ext.C51("MlpPolicy", "CartPole-v1", dueling="max", **SMALL).learn(12)
     model.save("c51")
     return model
 
@@ -113,7 +113,7 @@ def test_the_traceback_can_be_asked_for(cli, monkeypatch):
 
 def test_info(cli, model):
     out = " ".join(cli("info c51").split())
-    for text in ("Algorithm: C51", "Steps trained: 10", "Actions: Discrete(2)", "Needs pickle: no", "dueling: max"):
+    for text in ("Algorithm: C51", "Steps trained: 12", "Actions: Discrete(2)", "Needs pickle: no", "dueling: max"):
         assert text in out
 
 

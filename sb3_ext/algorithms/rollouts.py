@@ -46,8 +46,8 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
     _unstored: tuple | None = None
     _interrupt = DeferredInterrupt()
     _in_learn = False
-    # The environment and its `_position` when the last `learn` ended.
-    _left_at: tuple[VecEnv, list[bytes]] | None = None
+    # The environment's id and its `_position` when the last `learn` ended.
+    _left_at: tuple[int, list[bytes]] | None = None
     # Inside `learn` with no callback or subclass, nothing else runs that could change the model.
     _undisturbed = False
 
@@ -117,7 +117,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
                 yield
         finally:
             self._in_learn = self._undisturbed = False
-            self._left_at = None if self.env is None else (self.env, _position(self.env))
+            self._left_at = None if self.env is None else (id(self.env), _position(self.env))
 
     def _is_warm(self) -> bool:
         return self.num_timesteps > self.learning_starts and self.num_timesteps > self._refill_until
@@ -133,7 +133,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         if self.env is None:
             raise ValueError("The model has no environment: pass `env=` when loading it, or call `set_env`")
         self._finish_step()
-        if self._left_at is not None and self._left_at[0] is self.env and self._left_at[1] != _position(self.env):
+        if self._left_at is not None and self._left_at[0] == id(self.env) and self._left_at[1] != _position(self.env):
             self._last_obs = None  # Something else has stepped or reset it, as an evaluation does.
         carries_on = not reset_num_timesteps and self._last_obs is not None
         if not carries_on or not leads_to(self.replay_buffer, self._raw_observations()):

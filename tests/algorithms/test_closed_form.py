@@ -18,7 +18,9 @@ def solve(algorithm, env, steps=1200, **options):
     if algorithm in DISCRETE:
         settings |= {"exploration_initial_eps": 1.0, "exploration_final_eps": 1.0, "target_update_interval": 20}
     else:
-        settings |= {"action_noise_std": 0.5, "tau": 0.1}
+        # A ReLU critic is piecewise linear, so its peak is a corner anywhere near the true one.
+        smooth = {"net_arch": [16, 16], "activation_fn": th.nn.Tanh}
+        settings |= {"action_noise_std": 0.5, "tau": 0.1, "policy_kwargs": smooth}
     return small(algorithm, env, **{**settings, **options}).learn(steps)
 
 
