@@ -16,10 +16,9 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import Check, checked, flag, integer, keywords, number, optional
-from sb3_ext._spaces import Observations, all_finite, map_observations
+from sb3_ext._spaces import Observations, all_finite, check_finite, map_observations
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.interrupts import DeferredInterrupt
-from sb3_ext.algorithms.rollouts import Rollouts
 from sb3_ext.saving import normalization
 from sb3_ext.schedules import ScheduleLike
 
@@ -188,17 +187,13 @@ class A2C(Algorithm, sb3.A2C):
             raise ValueError("The model has no environment: pass `env=` when loading it, or call `set_env`")
         self._resume_global_generators(carries_on=not reset_num_timesteps and self._last_obs is not None)
         normalizer = self._vec_normalize_env
-        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
+        statistics = normalization.snapshot(normalizer)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if not all_finite(self._last_obs):  # type: ignore[arg-type]
             raw, self._last_obs = self._last_obs if normalizer is None else self._last_original_obs, None
             normalization.roll_back(statistics)
-            Rollouts._check_finite(raw, np.zeros(self.n_envs), [{}] * self.n_envs, self.num_timesteps)
+            check_finite(raw, np.zeros(self.n_envs), [{}] * self.n_envs, self.num_timesteps)
         return result
-
-    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        # The last rollout may overshoot, which must not push a schedule past its end.
-        self._current_progress_remaining = max(1.0 - num_timesteps / max(total_timesteps, 1), 0.0)
 
     def train(self) -> None:
         """SB3's gradient step, on advantages and returns that are corrected for the random actions."""
@@ -266,13 +261,13 @@ class _Stepper:
             # In place, so that SB3 stores the actions that were taken, and shows them to callbacks.
             actions[explores] = np.random.randint(self.action_space.n, size=explores.sum())
         normalizer = model._vec_normalize_env
-        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
+        statistics = normalization.snapshot(normalizer)
         self.observations = None  # After any failure, the next `learn` resets the environments.
         try:
             observations, rewards, dones, infos = self.venv.step(model._to_env(actions))
             raw = (observations, rewards) if normalizer is None else (normalizer.old_obs, normalizer.old_reward)
             if not (all_finite(raw[0]) and all_finite(raw[1])) or dones.any():  # type: ignore[arg-type]
-                Rollouts._check_finite(*raw, infos, model.num_timesteps + len(dones))
+                check_finite(*raw, infos, model.num_timesteps + len(dones))
         except BaseException:
             normalization.roll_back(statistics)
             raise

@@ -61,6 +61,10 @@ class Algorithm(BaseAlgorithm):
         super().set_env(env, force_reset)
         self._normalization = None
 
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout may overshoot, which must not push a schedule past its end.
+        self._current_progress_remaining = max(1.0 - num_timesteps / max(total_timesteps, 1), 0.0)
+
     def _resume_global_generators(self, carries_on: bool) -> None:
         """At the first ``learn`` after a load, put them back if it carries on the saved run."""
         generators, self._global_generators = self._global_generators, None

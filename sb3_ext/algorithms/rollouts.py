@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, 
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._spaces import Observations, all_finite, map_observations, take
+from sb3_ext._spaces import Observations, all_finite, check_finite, map_observations
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.interrupts import DeferredInterrupt
 from sb3_ext.replay.any_buffer import cut_episodes, leads_to
@@ -141,14 +141,14 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         self._plan_warm_up(reset_num_timesteps)
 
         normalizer = self._vec_normalize_env
-        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
+        statistics = normalization.snapshot(normalizer)
         noise = self._noise_for_envs()
         self.action_noise = None if carries_on else noise  # Hidden from SB3, which would reset it.
         try:
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         finally:
             self.action_noise = noise
-        self._update_current_progress_remaining(self.num_timesteps, max(self._total_timesteps, 1))
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
 
         if not carries_on:
             self._rollout_steps = self._rollout_episodes = 0
@@ -236,10 +236,6 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
             if log_interval is not None and self._episode_num % log_interval == 0:
                 self.dump_logs()
 
-    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
-        # The last rollout may overshoot, which must not push a schedule past its end.
-        self._current_progress_remaining = max(1.0 - num_timesteps / max(total_timesteps, 1), 0.0)
-
     def _normalizes_observations(self) -> bool:
         return self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
 
@@ -273,14 +269,14 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
     def _step(self, env: VecEnv, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """``env.step``, refusing what is not finite. After any failure the next ``learn`` resets the environments."""
         normalizer = self._vec_normalize_env
-        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
+        statistics = normalization.snapshot(normalizer)
         try:
             new_obs, rewards, dones, infos = env.step(actions)
             raw: tuple[Any, Any] = (
                 (new_obs, rewards) if normalizer is None else (normalizer.old_obs, normalizer.old_reward)
             )
             if not (all_finite(raw[0]) and all_finite(raw[1])) or np.count_nonzero(dones):
-                self._check_finite(*raw, infos, self.num_timesteps + env.num_envs)
+                check_finite(*raw, infos, self.num_timesteps + env.num_envs)
             self._after_env_step(dones, infos)
         except BaseException:
             self._last_obs = None
@@ -296,22 +292,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         if not all_finite(raw):
             self._last_obs = None
             normalization.roll_back(statistics)
-            self._check_finite(raw, np.zeros(n_envs), [{}] * n_envs, self.num_timesteps)
-
-    @staticmethod
-    def _check_finite(observations: Any, rewards: np.ndarray, infos: list[dict[str, Any]], step: int) -> None:
-        # Final observations come last: VecNormalize spoils them all once one environment's observation is NaN.
-        found = [
-            *(("reward", index, reward) for index, reward in enumerate(rewards)),
-            *(("observation", index, take(observations, index)) for index in range(len(infos))),
-            *(("final observation", index, info.get("terminal_observation", 0)) for index, info in enumerate(infos)),
-        ]
-        for name, index, values in found:
-            if not all_finite(map_observations(np.asarray, values)):
-                raise ValueError(
-                    f"Environment {index} gave a NaN or infinite {name} at step {step}. Nothing of that step was "
-                    "stored, and the model can still be saved."
-                )
+            check_finite(raw, np.zeros(n_envs), [{}] * n_envs, self.num_timesteps)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_unstored", "_interrupt", "_in_learn", "_undisturbed", "_left_at"]

@@ -12,6 +12,9 @@ from sb3_ext._spaces import Observations, Random, arrays_of, map_observations
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer, as_network_actions
 
+# SB3's buffers that ours can stand in for.
+PLAIN_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
+
 
 def samples_as_ours(buffer: buffers.ReplayBuffer) -> bool:
     """False once a subclass or a patch has replaced the sampling, which then must be the one that runs."""
@@ -53,6 +56,16 @@ def sample_observations(buffer: buffers.ReplayBuffer, count: int, rng: Random) -
     if isinstance(buffer, ReplayBuffer):
         return buffer._observations_at(slots)
     return map_observations(lambda array: array[np.divmod(slots, buffer.n_envs)], buffer.observations)
+
+
+def oldest_first(buffer: buffers.ReplayBuffer) -> tuple[np.ndarray, Any, np.ndarray]:
+    """The valid rows in the order of time, and the array and rows that hold their next observations."""
+    rows = np.roll(np.arange(buffer.size()), -buffer.pos)
+    if hasattr(buffer, "next_observations"):
+        return rows, buffer.next_observations, rows
+    # With `optimize_memory_usage`, the next row holds it, and the oldest row is overwritten.
+    rows = rows[buffer.full :]
+    return rows, buffer.observations, (rows + 1) % buffer.buffer_size
 
 
 def leads_to(buffer: buffers.ReplayBuffer, observations: Observations) -> bool:

@@ -13,6 +13,7 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 
 from sb3_ext._checks import nearest
 from sb3_ext._spaces import actions_for, all_finite, arrays_of, map_observations, take
+from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import ReplayBuffer
 
 _REQUIRED = ("observations", "actions", "rewards", "next_observations")
@@ -145,12 +146,7 @@ def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_buffer(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
-    rows = np.roll(np.arange(buffer.size()), -buffer.pos)
-    if hasattr(buffer, "next_observations"):
-        next_source, next_rows = buffer.next_observations, rows
-    else:  # With `optimize_memory_usage`, the next row holds it, and the oldest row is overwritten.
-        rows = rows[buffer.full :]
-        next_source, next_rows = buffer.observations, (rows + 1) % buffer.buffer_size
+    rows, next_source, next_rows = oldest_first(buffer)
 
     def by_environment(source: Any, rows: np.ndarray = rows) -> Any:
         return map_observations(lambda array: array[rows].swapaxes(0, 1).reshape(-1, *array.shape[2:]), source)

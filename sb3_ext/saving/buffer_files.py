@@ -9,6 +9,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext._spaces import all_finite, map_observations
+from sb3_ext.replay.any_buffer import PLAIN_BUFFERS, oldest_first
 from sb3_ext.replay.buffer import COLUMNS, OPTIONS, ReplayBuffer
 from sb3_ext.replay.observations import check_array
 from sb3_ext.saving import archive
@@ -16,7 +17,6 @@ from sb3_ext.saving.archive import Archive, FileError, Source
 from sb3_ext.saving.codec import Decoder, Encoder, NotData
 
 _SUFFIX = ".pkl"  # What SB3's callbacks and the zoo look for.
-_PLAIN = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
 _HER_COLUMNS = ("ep_start", "ep_length")
 _MUST_MATCH = ("n_envs", "observation_space", "action_space")
 
@@ -26,7 +26,7 @@ def save(buffer: buffers.ReplayBuffer, target: Source) -> None:
         raise ValueError("The model has no replay buffer to save")
     encoder = Encoder()
     try:
-        if type(buffer) not in (ReplayBuffer, HerReplayBuffer, *_PLAIN):
+        if type(buffer) not in (ReplayBuffer, HerReplayBuffer, *PLAIN_BUFFERS):
             raise NotData
         state = buffer.get_state() if isinstance(buffer, ReplayBuffer) else _stock_state(buffer)
         if "her" in state:
@@ -80,7 +80,7 @@ def _load_pickled(file: Any, name: str, empty: Any, allow_pickle: bool) -> Any:
     _check_fit({key: getattr(buffer, key) for key in _MUST_MATCH}, empty, name)
     if not hasattr(buffer, "timeouts"):  # Before SB3 1.1.
         buffer.handle_timeout_termination, buffer.timeouts = False, np.zeros_like(buffer.dones)
-    if isinstance(empty, ReplayBuffer) and type(buffer) in _PLAIN:
+    if isinstance(empty, ReplayBuffer) and type(buffer) in PLAIN_BUFFERS:
         empty.set_state(_stock_state(buffer))
         return empty
     if isinstance(buffer, ReplayBuffer) and isinstance(empty, ReplayBuffer):  # The model's options apply.
@@ -100,9 +100,9 @@ def _stock_state(buffer: Any) -> dict[str, Any]:
     """One of SB3's buffers in the layout of ``ReplayBuffer.get_state``."""
     rows: Any = slice(buffer.size())
     pos, next_source, next_rows = buffer.pos, getattr(buffer, "next_observations", None), rows
-    if next_source is None:  # With `optimize_memory_usage`, the next row holds it, and the oldest row is overwritten.
-        rows = np.roll(np.arange(buffer.size()), -buffer.pos)[buffer.full :]
-        pos, next_source, next_rows = len(rows), buffer.observations, (rows + 1) % buffer.buffer_size
+    if next_source is None:  # Only then must the rows move. HER's refer to each other by position.
+        rows, next_source, next_rows = oldest_first(buffer)
+        pos = len(rows)
     state = {name: getattr(buffer, name)[rows] for name in COLUMNS}
     state["actions"] = state["actions"].astype(buffer._maybe_cast_dtype(buffer.action_space.dtype), copy=False)
     state["pos"] = pos

@@ -95,8 +95,10 @@ def raw_observations(env: VecNormalize, observed: Any) -> Observations:
     return original
 
 
-def snapshot(env: VecNormalize) -> list[tuple[Any, dict[str, Any]]]:
+def snapshot(env: VecNormalize | None) -> list[tuple[Any, dict[str, Any]]]:
     """Cheap, since an update replaces the arrays and never writes into them."""
+    if env is None:
+        return []
     return [(env, {"returns": env.returns}), *((mean, dict(vars(mean))) for mean in _running_means(vars(env)))]
 
 

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_ext.replay.any_buffer import PLAIN_BUFFERS
 from sb3_ext.saving.archive import FileError
 from sb3_ext.saving.codec import KIND, Decoder, known_classes
 from sb3_ext.schedules import linear
@@ -24,7 +25,6 @@ _POLICY_MODULES = {
     "DDPG": "stable_baselines3.td3.policies",
     "A2C": "stable_baselines3.common.policies",
 }
-_PLAIN_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
 # A decaying schedule ends near 0, or below it.
 _SMALLEST_USEFUL_RATE = 1e-6
 _COUNTERS = ("n_envs", "_n_calls", "exploration_rate")
@@ -278,7 +278,7 @@ class Importer:
         # SB3 ignores its own `n_steps` unless it also went to the buffer.
         data["n_steps"] = (self.entries.get("replay_buffer_kwargs") or {}).get("n_steps", 1)
         buffer_kwargs = data.get("replay_buffer_kwargs", {})
-        if data.get("replay_buffer_class") in (None, *_PLAIN_BUFFERS) and "replay_buffer_class" not in self.given:
+        if data.get("replay_buffer_class") in (None, *PLAIN_BUFFERS) and "replay_buffer_class" not in self.given:
             data["replay_buffer_class"] = None
             kept = {"handle_timeout_termination"}
         else:
