@@ -37,6 +37,7 @@ class Manager(ExperimentManager):
         self._resumed = runs.Run(folder) if folder else None
         if self._resumed is not None:
             self._resumed_step = self._resumed.last_checkpoint()
+            self._check_resume()
             self.trained_agent = str(runs.model_path(self._resumed.folder, self._resumed_step))
             self.continue_training = True
             self.save_path = str(self._resumed.folder)
@@ -44,11 +45,18 @@ class Manager(ExperimentManager):
         if self.continue_training and self.optimize_hyperparameters:
             raise ValueError("--optimize starts each trial afresh, so it cannot go with -i or --resume")
 
+    def _check_resume(self) -> None:
+        if 0 < self.n_timesteps < self._resumed_step:
+            raise ValueError(f"With --resume, -n is the run's new total, and it is at step {self._resumed_step}")
+        for name in self._given.keys() & {*settings.ZOO_KEYS, "policy"}:
+            advice = "pass the new total as -n" if name == "n_timesteps" else "start a new run with -i to change it"
+            raise ValueError(f"--resume takes `{name}` from the run: {advice}")
+
     # ---- Hyperparameters
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if self._resumed is not None:
-            entry = dict(self._resumed.entry)
+            entry = {"policy": "MlpPolicy", **self._resumed.entry}  # The checkpoint has the real one.
         else:
             entry = settings.entry_for(self.config, self.env_name.gym_id, self._is_atari)
         entry.update(self._given)
@@ -62,12 +70,33 @@ class Manager(ExperimentManager):
         if "env_kwargs" in self._entry:  # The zoo's evaluation and its videos would miss those of a config.
             self.args.env_kwargs = dict(self._entry["env_kwargs"])
             self.eval_env_kwargs = self._eval_env_kwargs_args or self._entry["env_kwargs"]
+        if self.continue_training:
+            self._check_normalization()
         pprint(self._entry)
         return settings.as_arguments(self._entry), OrderedDict(sorted(self._entry.items()))
+
+    def _check_normalization(self) -> None:
+        """A model that trains further must observe as before, and the new run's config must say how."""
+        with ModelFile(self.trained_agent) as file:
+            if file.is_stock:
+                return
+        saved, norm_obs = runs.normalization_of(self.trained_agent), settings.normalizes_observations(self._entry)
+        if saved is None and norm_obs:
+            value = "False"
+        elif saved is not None and not (self._entry.get("normalize") and norm_obs == saved["norm_obs"]):
+            value = f"dict(norm_obs={saved['norm_obs']}, norm_reward={saved['norm_reward']})"
+        else:
+            return
+        raise ValueError(
+            f"{self.trained_agent} was trained with another `normalize` than this config's. "
+            f"To keep the model's, pass --hyperparams {shlex.quote(f'normalize:{value}')}"
+        )
 
     def _trial_options(self) -> dict[str, Any]:
         if not (self.storage and self.study_name):
             raise ValueError("--trial-id needs --storage and --study-name")
+        if self.storage.endswith(".log") and not os.path.isfile(self.storage):  # Optuna would create it.
+            raise FileNotFoundError(f"There is no file {self.storage}")
         try:
             return self.load_trial(self.storage, self.study_name, self.trial_id)
         except LookupError as error:
@@ -131,11 +160,9 @@ class Manager(ExperimentManager):
 
     def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
         agent = self.trained_agent
-        if self.continue_training and self.normalize:
-            with ModelFile(agent) as file:
-                if file.entries.get("_normalization"):
-                    # The model brings the statistics of its own step. The run's file may be from any other.
-                    self.trained_agent = os.path.join(os.devnull, "none")
+        if self.continue_training and runs.normalization_of(agent):
+            # The model brings the statistics of its own step. The run's file may be from any other.
+            self.trained_agent = os.path.join(os.devnull, "none")
         try:
             return super()._maybe_normalize(env, eval_env)
         finally:
@@ -157,7 +184,7 @@ class Manager(ExperimentManager):
 
     def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
         if self._resumed is None:
-            super()._save_config(saved_hyperparams)
+            super()._save_config(runs.readable(saved_hyperparams))
 
     # ---- Training
 

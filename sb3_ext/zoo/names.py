@@ -3,20 +3,28 @@
 import os
 import pkgutil
 import re
+from collections.abc import Callable
 from typing import Any
+
+from sb3_ext._checks import nearest
 
 _DOTTED = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
 
 
-def resolve(option: str, value: Any) -> Any:
+def resolve(option: str, value: Any, find: Callable[[str], Any] = pkgutil.resolve_name) -> Any:
     """The object that ``module.name`` stands for. An expert may also be a saved model, which stays a path."""
     if not isinstance(value, str) or (option == "expert" and _is_model(value)):
         return value
     try:
-        return pkgutil.resolve_name(value)
+        return find(value)
     except (ImportError, AttributeError, ValueError) as error:
         file = "is not a file, and " if option == "expert" else ""
-        raise ValueError(f"`{option}`: {value!r} {file}cannot be imported as module.name ({error})") from error
+        problem = f"{file}cannot be imported as module.name ({error}).{nearest_attribute(error)}"
+        raise ValueError(f"`{option}`: {value!r} {problem}") from error
+
+
+def nearest_attribute(error: Exception) -> str:
+    return nearest(error.name or "", dir(error.obj)) if isinstance(error, AttributeError) else ""
 
 
 def _is_model(text: str) -> bool:

@@ -2,6 +2,10 @@
 
 import os
 import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +14,11 @@ import yaml
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.monitor import Monitor
 
+from sb3_ext.saving.codec import Decoder
 from sb3_ext.saving.model_files import ModelFile
+
+# Without these, the zoo's verbs would build another environment and say nothing.
+_ENVIRONMENT = ("env_kwargs", "env_wrapper", "vec_env_wrapper")
 
 
 class Run:
@@ -21,8 +29,9 @@ class Run:
         found = next(self.folder.glob("*/args.yml"), None)
         if found is None:
             raise ValueError(f"{folder} is not the folder of a zoo run, such as logs/c51/CartPole-v1_1")
-        self.arguments: dict[str, Any] = dict(yaml.unsafe_load(found.read_bytes()))
-        self.entry: dict[str, Any] = dict(yaml.unsafe_load(found.with_name("config.yml").read_bytes()))
+        with reading():
+            self.arguments: dict[str, Any] = dict(yaml.unsafe_load(found.read_bytes()))
+            self.entry: dict[str, Any] = dict(yaml.unsafe_load(found.with_name("config.yml").read_bytes()))
         self.final_model = self.folder / f"{found.parent.name}.zip"
 
     def last_checkpoint(self) -> int:
@@ -55,6 +64,38 @@ class Run:
             callback.best_mean_reward = float(saved["results"].mean(axis=1).max())
         callback.evaluations_timesteps, callback.evaluations_results = kept["timesteps"], kept["results"]
         callback.evaluations_length, callback.evaluations_successes = kept["ep_lengths"], kept.get("successes", [])
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except yaml.YAMLError as error:
+        raise ValueError(f"The run's config.yml or args.yml cannot be read: {error}") from error
+
+
+def readable(entry: dict[str, Any]) -> dict[str, Any]:
+    """The part of an entry to save. YAML writes a Python config's own functions, and then cannot read the file."""
+    kept = OrderedDict(entry)
+    for name, value in entry.items():
+        try:
+            yaml.unsafe_load(yaml.dump(value))
+        except Exception:
+            if name not in _ENVIRONMENT:
+                del kept[name]
+                continue
+            warnings.warn(
+                f"`{name}` holds code that cannot be imported, so enjoy, export and --resume will not open this run. "
+                "Define it in a module of its own.",
+                stacklevel=1,
+            )
+    return kept
+
+
+def normalization_of(path: str) -> dict[str, Any] | None:
+    """The ``VecNormalize`` settings and statistics in a saved model."""
+    with ModelFile(path) as file, file.reading("_normalization"):
+        return Decoder(file.array).decode(file.entries.get("_normalization"))
 
 
 def model_path(folder: str | os.PathLike, step: int) -> Path:

@@ -1,37 +1,34 @@
 """From a config file to checked hyperparameters."""
 
 import importlib
-import re
+import inspect
+import os
 import runpy
 from pathlib import Path
 from typing import Any
 
-import yaml
 from rl_zoo3 import exp_manager
+from rl_zoo3.utils import get_class_by_name
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext._checks import CHECKS, checked, flag, integer, keywords, nearest, number
-from sb3_ext.zoo.names import resolve
+from sb3_ext.zoo import yaml_files
+from sb3_ext.zoo.names import nearest_attribute, resolve
 
 # What the zoo takes out before it calls the constructor.
-_ZOO_KEYS = (
+ZOO_KEYS = (
     *("n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "env_kwargs"),
     *("monitor_kwargs", "callback", "noise_type", "noise_std"),
 )
 _FLAGS = {"seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb", "env": "--env"}
 _EVALUATED = (
     *("policy_kwargs", "replay_buffer_class", "replay_buffer_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs"),
-    *("action_noise", "monitor_kwargs", "normalize"),
+    *("action_noise", "monitor_kwargs"),
 )
 _DOTTED = ("expert", "explorer", "param_noise_metric", "make_env")
 _ACTION_NOISES = ("normal", "ornstein-uhlenbeck")
 _NOISES = (*_ACTION_NOISES, "adaptive-param", *(f"adaptive-param-{name}" for name in _ACTION_NOISES))
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads ``1e5`` as a number, as YAML 1.2 does."""
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
 
 
 def shipped(algo: str) -> str:
@@ -42,14 +39,13 @@ def shipped(algo: str) -> str:
 
 def entry_for(config: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     """A copy of the entry that applies to an environment, from a YAML file, a Python file or a module."""
-    if config.lower().endswith((".yml", ".yaml")):
-        try:
-            with open(config, "rb") as file:
-                entries = yaml.load(file, _Loader)
-        except yaml.YAMLError as error:
-            raise ValueError(f"{config} is not valid YAML: {error}") from error
+    is_yaml = config.lower().endswith((".yml", ".yaml"))
+    if is_yaml:
+        entries = yaml_files.read(config)
     elif config.endswith(".py"):
         entries = runpy.run_path(config).get("hyperparams")
+    elif os.path.isfile(config) or os.path.dirname(config):
+        raise ValueError(f"A config is a .yml, .yaml or .py file or the name of a module, not {config}")
     else:
         entries = getattr(importlib.import_module(config), "hyperparams", None)
     if not isinstance(entries, dict):
@@ -61,23 +57,30 @@ def entry_for(config: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     if not isinstance(entries[name], dict):
         raise ValueError(f"The entry `{name}` in {config} must hold indented `name: value` lines")
     print(f"Using the entry `{name}` of {config}")
-    return keywords(entries[name])
+    return keywords(yaml_files.unquoted(entries[name]) if is_yaml else entries[name])
 
 
 def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
     """The entry as the zoo's other verbs expect to find it saved. Unknown names are refused."""
     for name in entry.keys() & _FLAGS.keys():
         raise ValueError(f"`{name}` is not set in a config: pass {_FLAGS[name]}")
-    algorithm._check_names(map(str, entry), also=(*_ZOO_KEYS, "policy"))
+    algorithm._check_names(map(str, entry), also=(*ZOO_KEYS, "policy"))
     entry = {name: None if isinstance(value, str) and value == "None" else value for name, value in entry.items()}
-    entry = {name: value for name, value in entry.items() if value is not None or name not in (*_ZOO_KEYS, *_EVALUATED)}
+    entry = {name: value for name, value in entry.items() if value is not None or name not in (*ZOO_KEYS, *_EVALUATED)}
     for name in ("policy", "n_timesteps"):
         if entry.get(name) is None:
             raise ValueError(f"The config lacks `{name}`")
     for name in entry.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
         entry[name] = checked(name, entry[name], integer(1))
-    if str(entry.get("normalize")).lower() in ("true", "false"):  # The zoo takes any text to mean "on".
-        entry["normalize"] = flag(str(entry["normalize"]))
+    if "gamma" in entry:  # The zoo also hands it to VecNormalize.
+        entry["gamma"] = checked("gamma", entry["gamma"])
+    if "normalize" in entry:
+        entry["normalize"] = _normalization(entry["normalize"])
+    if entry.get("frame_stack", 1) > 1 and normalizes_observations(entry) and issubclass(algorithm, OffPolicyAlgorithm):
+        raise ValueError(
+            "A replay buffer cannot store frames that are stacked after `normalize`. In place of `frame_stack`, use "
+            f"env_wrapper: [gymnasium.wrappers.FrameStackObservation: {{stack_size: {entry['frame_stack']}}}]"
+        )
     if "env_kwargs" in entry:
         entry["env_kwargs"] = checked("env_kwargs", entry["env_kwargs"], keywords)
     policy = entry["policy"]
@@ -87,15 +90,38 @@ def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
     return entry
 
 
+def _normalization(value: Any) -> bool | dict[str, Any]:
+    """The only forms that the zoo's verbs all read alike: a boolean, or a dict that is not empty."""
+    if str(value).strip().lower() not in ("true", "false"):
+        value = evaluated("normalize", value)
+    if not isinstance(value, dict):
+        try:
+            return flag(value)
+        except ValueError:
+            raise ValueError(f"`normalize` must be True, False or a dict, not {value!r:.200}") from None
+    known = list(inspect.signature(VecNormalize).parameters)[1:]
+    for name in value.keys() - known:
+        raise ValueError(f"`normalize` has no setting `{name}`.{nearest(str(name), known)}")
+    return value or True
+
+
+def normalizes_observations(entry: dict[str, Any]) -> bool:
+    value = entry.get("normalize")
+    return bool(value.get("norm_obs", True) if isinstance(value, dict) else value)
+
+
 def evaluated(name: str, value: Any) -> Any:
-    """Text as Python, with the names in scope that the zoo would have."""
+    """Text as Python, with the names in scope that the zoo would have. In a mapping, that is the text for a class."""
+    if name == "policy_kwargs" and isinstance(value, dict):
+        classes = value.keys() & {"activation_fn", "optimizer_class", "features_extractor_class"}
+        return {**value, **{key: evaluated(key, value[key]) for key in classes}}
     if not isinstance(value, str):
         return value
     scope = dict(vars(exp_manager))
     try:
         return eval(value, scope)
     except Exception as error:
-        hint = nearest(error.name or "", scope) if isinstance(error, NameError) else ""
+        hint = nearest(error.name or "", scope) if isinstance(error, NameError) else nearest_attribute(error)
         raise ValueError(f"`{name}`: cannot evaluate {value!r}: {error}.{hint}") from error
 
 
@@ -104,6 +130,9 @@ def as_arguments(entry: dict[str, Any]) -> dict[str, Any]:
     entry = keywords(entry)
     entry.update({name: evaluated(name, entry[name]) for name in _EVALUATED if name in entry})
     entry.update({name: resolve(name, entry[name]) for name in _DOTTED if name in entry})
+    for name in entry.keys() & {"env_wrapper", "vec_env_wrapper", "callback"}:  # The zoo imports them again.
+        for item in entry[name] if isinstance(entry[name], list) else [entry[name]]:
+            resolve(name, next(iter(item), None) if isinstance(item, dict) else item, get_class_by_name)
     _split_noise(entry)
     for name in entry.keys() & CHECKS.keys():  # Now, and not in a search's first trial.
         checked(name, entry[name])

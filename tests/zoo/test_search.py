@@ -65,6 +65,11 @@ def test_a_configured_noise_is_kept_and_a_diverged_trial_is_pruned(train, monkey
     assert [trial.state.name for trial in trials()] == ["PRUNED", "COMPLETE"]
 
 
+def test_asking_for_a_trial_creates_no_storage(train, tmp_path):
+    assert "study.log" in train(flags=f"{STUDY} --trial-id 0", fails=True)
+    assert not (tmp_path / "study.log").exists()
+
+
 def test_a_bad_value_stops_the_search_before_it_starts(train, tmp_path):
     assert "`buffer_size`" in train(flags=SEARCH, entry="buffer_size: 0", fails=True)
     assert not (tmp_path / "study.log").exists()

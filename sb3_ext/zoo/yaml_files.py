@@ -1,0 +1,92 @@
+"""YAML configs as people type them."""
+
+import io
+import re
+import warnings
+from typing import Any
+
+import yaml
+
+MAX_SIZE = 200_000
+MAX_DEPTH = 32
+
+_DECIMAL = r"[-+]?(\d+\.?\d*|\.\d+)"
+_EXPONENT = r"[eE][-+]?\d+"
+_WORDS = {"true": True, "false": False, "True": True, "False": False, "TRUE": True, "FALSE": False, "None": None}
+_UNQUOTED = ("policy_kwargs", "replay_buffer_kwargs", "rollout_buffer_kwargs", "normalize")
+# These go to other people's code, which may well want text.
+_AS_TYPED = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "callback", "monitor_kwargs")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads ``1e5`` as a number, as YAML 1.2 does."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(f"{_DECIMAL}{_EXPONENT}$"), None)
+
+
+def read(path: str) -> Any:
+    with open(path, "rb") as file:
+        stream = io.BytesIO(file.read(MAX_SIZE + 1))
+    stream.name = path  # For PyYAML's messages.
+    try:
+        excess = f"is over {MAX_SIZE:,} bytes" if len(stream.getvalue()) > MAX_SIZE else _excess(stream)
+        if excess is None:
+            stream.seek(0)
+            return yaml.load(stream, _Loader)
+    except Exception as error:  # A bad date or `!!bool` is not a YAMLError.
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    raise ValueError(f"{path} {excess}, the limit for a config")
+
+
+def _excess(stream: io.BytesIO) -> str | None:
+    """The limit that a document would break with its aliases written out, found without building it."""
+    size = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # The size and height of each.
+    parents: list[tuple[str | None, int, int]] = []  # Anchor, size at its start, and height so far.
+    for event in yaml.parse(stream, _Loader):
+        height = 0
+        if isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = (len(event.value) + 1, 0)
+            size += len(event.value) + 1
+        elif isinstance(event, yaml.AliasEvent):
+            length, height = anchors.get(event.anchor, (0, 0))
+            size += length
+        elif isinstance(event, yaml.CollectionStartEvent):
+            anchors[event.anchor] = (0, MAX_DEPTH)  # Until it ends, an alias of it would nest for ever.
+            parents.append((event.anchor, size, 0))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start, inner = parents.pop()
+            anchors[anchor] = (size - start, height := inner + 1)
+        if parents:
+            parents[-1] = (*parents[-1][:2], max(parents[-1][2], height))
+        if size > MAX_SIZE:
+            return f"is over {MAX_SIZE:,} characters with its aliases written out"
+        if len(parents) + height > MAX_DEPTH:
+            return f"is nested over {MAX_DEPTH} levels deep"
+    return None
+
+
+def unquoted(entry: dict[str, Any]) -> dict[str, Any]:
+    """An entry with the quoted numbers and booleans in its mappings read as such. Top-level ones have own checks."""
+
+    def visit(option: str, name: Any, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: visit(option, key, item) for key, item in value.items()}
+        if isinstance(value, list) and not str(name).endswith("_keys"):
+            return [visit(option, name, item) for item in value]
+        if not isinstance(value, str) or name == option or (meant := _meant(value)) is value:
+            return value
+        if option in _UNQUOTED:
+            return meant
+        warnings.warn(f"`{name}` in `{option}` is the text {value!r}, not the value {meant!r}.", stacklevel=1)
+        return value
+
+    return {**entry, **{name: visit(name, name, entry[name]) for name in (*_UNQUOTED, *_AS_TYPED) if name in entry}}
+
+
+def _meant(text: str) -> Any:
+    if re.fullmatch(r"[-+]?\d+", text):
+        return int(text)
+    return float(text) if re.fullmatch(f"{_DECIMAL}({_EXPONENT})?", text) else _WORDS.get(text, text)
