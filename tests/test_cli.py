@@ -93,6 +93,7 @@ def test_help_lists_verbs_and_ids_and_imports_no_extra():
         ("record --expert c51 --env CartPole-v1 -o out --epsodes 2", 2, "Did you mean `--episodes`"),
         ("record --expert c51 --env CartPole-v1 -o out --env-kwargs a=1", 2, "g:9.8"),
         ("record --expert math.nothing --env CartPole-v1 -o out", 1, "cannot be imported"),
+        ("record --expert c51 --env CartPole-v1 -o c51.zip", 2, ".npz"),
         ("export c51 -o out", 2, "--env"),
         ("export c51 -o out --env Acrobot-v1", 1, "do not match"),
         ("export c51 -o out --env CartPole-v1 --episodes 0", 1, "--episodes"),

@@ -20,6 +20,8 @@ def run(verb: str, arguments: list[str]) -> None:
     args = parsing.parse(parser, verb, arguments)
 
     path = args.output if args.output.suffix else args.output.with_suffix(".npz")
+    if path.suffix != ".npz":
+        raise parsing.UsageError(f"-o must be an .npz file, not {path}")
     with gym.make(parsing.env_spec(args.env, args.gym_packages), **dict(args.env_kwargs)) as env:
         rewards = experts.record(resolve("expert", args.expert), env, args.episodes, path, seed=args.seed)["rewards"]
     mean = rewards.sum() / args.episodes

@@ -47,3 +47,31 @@ def test_plots(cli, train, tmp_path):
         cli("plot_from_file -i results.pkl -o figure.svg --skip-timesteps")
     plt.close("all")
     assert (tmp_path / "figure.svg").is_file()
+
+
+def test_record_training_does_not_empty_a_folder_of_other_files(cli, tmp_path, monkeypatch):
+    pytest.importorskip("moviepy")
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(os, "system", lambda command: 0)
+    for folder in ("logs/c51/CartPole-v1_1", "films"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "films/holiday.mp4").touch()
+    assert "holiday.mp4" in cli("record_training --algo c51 -o films", fails=True)
+    assert (tmp_path / "films/holiday.mp4").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("plot_train -a rainbw -e CartPole-v1 -f logs", "Did you mean `rainbow`"),
+        ("plot_train -a rainbow -e Cartpole-v1 -f logs", "Did you mean `CartPole-v1`"),
+        ("all_plots -a rainbw -e CartPole-v1 -f logs --no-display", "Did you mean `rainbow`"),
+        ("all_plots -a RAINBOW -e Cartpole-v1 -f logs --no-display", "Did you mean `CartPole-v1`"),
+        ("all_plots -a rainbow", "required: -e/--env, -f/--exp-folders"),
+        ("plot_from_file", "required: -i"),
+    ],
+)
+def test_a_plot_of_runs_that_do_not_exist_is_refused(cli, tmp_path, line, message):
+    pytest.importorskip("seaborn")
+    (tmp_path / "logs/rainbow/CartPole-v1_1").mkdir(parents=True)
+    assert message in cli(line, fails=True)

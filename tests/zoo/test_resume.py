@@ -75,6 +75,23 @@ def test_ctrl_c_leaves_a_checkpoint_without_being_asked(cli, train, stopper, alg
     assert sb3_ext.load(next(run.glob("*-v1.zip"))).num_timesteps == 80
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-n 10", "total"),
+        ("--hyperparams n_timesteps:200", "`n_timesteps`"),
+        ("--hyperparams noise_std:0.5", "`noise_std`"),
+        ("--env-kwargs g:1", "--env-kwargs"),
+    ],
+)
+def test_a_resume_that_cannot_do_as_asked_leaves_the_run_as_it_was(cli, train, stopper, flags, message):
+    stopper.error = KeyboardInterrupt
+    run = train("naf", "-n 80", WATCHED + "noise_type: normal\nnoise_std: 0.1")
+    before = set(run.iterdir())
+    assert message in cli(f"train --resume {run} {flags}", fails=True)
+    assert set(run.iterdir()) == before
+
+
 def test_resuming_needs_a_run_with_a_checkpoint(cli, train, stopper):
     assert "not the folder of a zoo run" in cli("train --resume nowhere", fails=True)
     stopper.error = ValueError

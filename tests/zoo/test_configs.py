@@ -1,0 +1,79 @@
+"""Config files as people write them."""
+
+import time
+
+import pytest
+import torch as th
+
+import sb3_ext
+
+
+def test_quoted_values_and_class_names_in_a_yaml_mapping(train):
+    entry = (
+        "policy_kwargs: {net_arch: ['8'], activation_fn: nn.ELU, optimizer_class: th.optim.AdamW,"
+        " optimizer_kwargs: {eps: '1e-5', amsgrad: 'false', foreach: None}}\n"
+        "normalize: {norm_reward: 'False', clip_obs: '2.5'}"
+    )
+    model = sb3_ext.load(train(entry=entry) / "CartPole-v1.zip", env="CartPole-v1")
+    assert model.policy_kwargs["net_arch"] == [8] and model.policy_kwargs["activation_fn"] is th.nn.ELU
+    assert type(model.policy.optimizer) is th.optim.AdamW
+    assert [model.policy.optimizer.defaults[name] for name in ("eps", "amsgrad", "foreach")] == [1e-5, False, None]
+    saved = model._saved_attributes()["_normalization"]
+    assert (saved["norm_reward"], saved["clip_obs"]) == (False, 2.5)
+
+
+def test_quoted_values_for_an_environment_stay_text_with_a_warning(train):
+    with pytest.warns(UserWarning, match="`sutton_barto_reward` in `env_kwargs` is the text 'false'"):
+        run = train(flags="-n 2", entry="env_kwargs: {sutton_barto_reward: 'false'}")
+    assert "'false'" in (run / "CartPole-v1/config.yml").read_text()
+
+
+def repeated(first, template, times):
+    lines = [f"a{n + 1}: &a{n + 1} {template.replace('@', f'*a{n}')}" for n in range(times)]
+    return "\n".join([f"a0: &a0 {first}", *lines, f"default: {{gamma: *a{times}}}"])
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        pytest.param(repeated("[]", "[@, @, @, @]", 9), "200,000", id="aliases"),
+        pytest.param(repeated("{x: 1}", "{<<: [@, @, @, @]}", 9), "200,000", id="merges"),
+        pytest.param(repeated("x" * 9000, "[@, @, @, @]", 3), "200,000", id="long text"),
+        pytest.param("#" * 200_001, "200,000", id="long file"),
+        pytest.param("default: " + "[" * 900 + "]" * 900, "32 levels", id="brackets"),
+        pytest.param(repeated("1", "[@]", 900), "32 levels", id="chain"),
+        pytest.param("default: &a {gamma: *a}", "32 levels", id="cycle"),
+    ],
+)
+def test_yaml_beyond_the_limits_is_refused_quickly(cli, tmp_path, text, limit):
+    cli("train --algo c51 -conf missing.yml", fails=True)  # Leaves the imports out of the time.
+    (tmp_path / "big.yml").write_text(text)
+    start = time.process_time()
+    assert limit in cli("train --algo c51 -conf big.yml", fails=True)
+    assert time.process_time() - start < 3
+
+
+def test_entries_can_share_settings_through_anchors(cli, tmp_path):
+    text = "default: &base {policy: MlpPolicy, n_timesteps: 4, gamma: 0.5}\nCartPole-v1: {<<: *base, n_atoms: 7}"
+    (tmp_path / "shared.yml").write_text(text)
+    cli("train --algo c51 -conf shared.yml")
+    model = sb3_ext.load("logs/c51/CartPole-v1_1/CartPole-v1.zip")
+    assert (model.gamma, model.n_atoms) == (0.5, 7)
+
+
+def test_a_run_from_a_python_config_with_its_own_function_can_be_played(cli, tmp_path):
+    entry = "policy='MlpPolicy', n_timesteps=4, learning_rate=lambda left: left / 1000"
+    (tmp_path / "own.py").write_text(f"hyperparams = {{'default': dict({entry})}}")
+    cli("train --algo c51 -conf own.py")
+    cli("enjoy --algo c51 --no-render -n 1")
+    cli("export logs/c51/CartPole-v1_1 --episodes 1 -o out --allow-pickle")
+
+
+def test_a_wrapper_that_the_run_cannot_name_is_reported_at_once(cli, tmp_path):
+    entry = "policy='MlpPolicy', n_timesteps=4, env_wrapper=Own"
+    source = f"import gymnasium\nclass Own(gymnasium.Wrapper): pass\nhyperparams = {{'default': dict({entry})}}"
+    (tmp_path / "own.py").write_text(source)
+    with pytest.warns(UserWarning, match="`env_wrapper`.* module of its own"):
+        cli("train --algo c51 -conf own.py")
+    for line in ("enjoy --algo c51 --no-render -n 1", "export logs/c51/CartPole-v1_1 -o out"):
+        assert "cannot be read" in cli(line, fails=True)
