@@ -36,22 +36,6 @@ def all_finite(values: Observations) -> bool:
     return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
 
 
-def check_finite(observations: Any, rewards: np.ndarray, infos: list[dict[str, Any]], step: int) -> None:
-    """Name the environment and the value if a step's results hold a NaN or an infinity."""
-    # Final observations come last: VecNormalize spoils them all once one environment's observation is NaN.
-    found = [
-        *(("reward", index, reward) for index, reward in enumerate(rewards)),
-        *(("observation", index, take(observations, index)) for index in range(len(infos))),
-        *(("final observation", index, info.get("terminal_observation", 0)) for index, info in enumerate(infos)),
-    ]
-    for name, index, values in found:
-        if not all_finite(map_observations(np.asarray, values)):
-            raise ValueError(
-                f"Environment {index} gave a NaN or infinite {name} at step {step}. Nothing of that step was "
-                "stored, and the model can still be saved."
-            )
-
-
 def best_actions(scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
     """The index of the best allowed action in each row."""
     return (scores if masks is None else np.where(masks, scores, -np.inf)).argmax(axis=1)

@@ -16,7 +16,8 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import Check, checked, flag, integer, keywords, number, optional
-from sb3_ext._spaces import Observations, all_finite, check_finite, map_observations
+from sb3_ext._spaces import Observations, map_observations
+from sb3_ext.algorithms import stepping
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.interrupts import DeferredInterrupt
 from sb3_ext.saving import normalization
@@ -185,14 +186,12 @@ class A2C(Algorithm, sb3.A2C):
     ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("The model has no environment: pass `env=` when loading it, or call `set_env`")
-        self._resume_global_generators(carries_on=not reset_num_timesteps and self._last_obs is not None)
-        normalizer = self._vec_normalize_env
-        statistics = normalization.snapshot(normalizer)
+        carries_on = not reset_num_timesteps and self._last_obs is not None
+        self._resume_global_generators(carries_on)
+        statistics = stepping.statistics_of(self._vec_normalize_env)
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        if not all_finite(self._last_obs):  # type: ignore[arg-type]
-            raw, self._last_obs = self._last_obs if normalizer is None else self._last_original_obs, None
-            normalization.roll_back(statistics)
-            check_finite(raw, np.zeros(self.n_envs), [{}] * self.n_envs, self.num_timesteps)
+        if not carries_on:
+            stepping.check_reset(self, statistics)
         return result
 
     def train(self) -> None:
@@ -260,16 +259,7 @@ class _Stepper:
             explores = np.random.random(len(actions)) < model._rollout_eps
             # In place, so that SB3 stores the actions that were taken, and shows them to callbacks.
             actions[explores] = np.random.randint(self.action_space.n, size=explores.sum())
-        normalizer = model._vec_normalize_env
-        statistics = normalization.snapshot(normalizer)
-        self.observations = None  # After any failure, the next `learn` resets the environments.
-        try:
-            observations, rewards, dones, infos = self.venv.step(model._to_env(actions))
-            raw = (observations, rewards) if normalizer is None else (normalizer.old_obs, normalizer.old_reward)
-            if not (all_finite(raw[0]) and all_finite(raw[1])) or dones.any():  # type: ignore[arg-type]
-                check_finite(*raw, infos, model.num_timesteps + len(dones))
-        except BaseException:
-            normalization.roll_back(statistics)
-            raise
-        self.observations, self.dones = observations, dones  # type: ignore[assignment]
+        self.observations = None  # The rollout hands this to the model, also after a failure.
+        observations, rewards, dones, infos = stepping.checked_step(model, self.venv, model._to_env(actions))
+        self.observations, self.dones = observations, dones
         return observations, rewards, dones, infos

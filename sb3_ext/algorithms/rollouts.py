@@ -15,7 +15,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, 
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._spaces import Observations, all_finite, check_finite, map_observations
+from sb3_ext._spaces import Observations, map_observations
+from sb3_ext.algorithms import stepping
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.interrupts import DeferredInterrupt
 from sb3_ext.replay.any_buffer import cut_episodes, leads_to
@@ -141,7 +142,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         self._plan_warm_up(reset_num_timesteps)
 
         normalizer = self._vec_normalize_env
-        statistics = normalization.snapshot(normalizer)
+        statistics = stepping.statistics_of(normalizer)
         noise = self._noise_for_envs()
         self.action_noise = None if carries_on else noise  # Hidden from SB3, which would reset it.
         try:
@@ -154,7 +155,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
             self._rollout_steps = self._rollout_episodes = 0
             if normalizer is not None:
                 self._last_original_obs = normalization.raw_observations(normalizer, self._last_obs)
-            self._check_reset(statistics)
+            stepping.check_reset(self, statistics)
             # New runs from one unseeded file must differ.
             if self._global_generators is not None and self.seed is None:
                 self._seed_own_generators(None)
@@ -198,7 +199,7 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         while should_collect_more_steps(train_freq, self._rollout_steps, self._rollout_episodes):
             self._interrupt.check()
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-            new_obs, rewards, dones, infos = self._step(env, actions)
+            new_obs, rewards, dones, infos = stepping.checked_step(self, env, actions, self._after_env_step)
             self.num_timesteps += env.num_envs
             self._rollout_steps += 1
             num_collected_steps, num_collected_episodes = self._rollout_steps, self._rollout_episodes
@@ -266,33 +267,8 @@ class Rollouts(Algorithm, OffPolicyAlgorithm):
         replay_buffer.add(self._raw_observations(), next_obs, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
         self._last_obs, self._last_original_obs = new_obs, raw
 
-    def _step(self, env: VecEnv, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        """``env.step``, refusing what is not finite. After any failure the next ``learn`` resets the environments."""
-        normalizer = self._vec_normalize_env
-        statistics = normalization.snapshot(normalizer)
-        try:
-            new_obs, rewards, dones, infos = env.step(actions)
-            raw: tuple[Any, Any] = (
-                (new_obs, rewards) if normalizer is None else (normalizer.old_obs, normalizer.old_reward)
-            )
-            if not (all_finite(raw[0]) and all_finite(raw[1])) or np.count_nonzero(dones):
-                check_finite(*raw, infos, self.num_timesteps + env.num_envs)
-            self._after_env_step(dones, infos)
-        except BaseException:
-            self._last_obs = None
-            normalization.roll_back(statistics)
-            raise
-        return new_obs, rewards, dones, infos
-
     def _after_env_step(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """Read what only the environments' current state can tell."""
-
-    def _check_reset(self, statistics: list) -> None:
-        raw, n_envs = self._raw_observations(), self.n_envs
-        if not all_finite(raw):
-            self._last_obs = None
-            normalization.roll_back(statistics)
-            check_finite(raw, np.zeros(n_envs), [{}] * n_envs, self.num_timesteps)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_unstored", "_interrupt", "_in_learn", "_undisturbed", "_left_at"]

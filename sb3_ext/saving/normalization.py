@@ -23,7 +23,7 @@ def state_of(env: VecNormalize) -> dict[str, Any]:
     return deepcopy({**state, **vars(env).get(_WHILE_LEARNING, {})})
 
 
-def _running_means(holder: dict[str, Any]) -> list[RunningMeanStd]:
+def running_means(holder: dict[str, Any]) -> list[RunningMeanStd]:
     observed = holder.get("obs_rms", {})
     return [*(observed.values() if isinstance(observed, dict) else [observed]), holder["ret_rms"]]
 
@@ -40,9 +40,9 @@ def attach(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
         setattr(wrapper, _WHILE_LEARNING, {"training": wrapper.training, "norm_reward": wrapper.norm_reward})
         wrapper.training = wrapper.norm_reward = False
         env = VecTransposeImage(wrapper) if transposes and not wrapper.norm_obs else wrapper
-    own = _running_means(vars(wrapper))
+    own = running_means(vars(wrapper))
     if all(mean.count < 1 for mean in own) and wrapper.norm_obs == state["norm_obs"]:
-        if [np.shape(mean.mean) for mean in own] != [np.shape(mean.mean) for mean in _running_means(state)]:
+        if [np.shape(mean.mean) for mean in own] != [np.shape(mean.mean) for mean in running_means(state)]:
             raise ValueError(
                 f"The saved VecNormalize statistics do not fit the observations of {wrapper.observation_space}. "
                 "If other wrappers went outside VecNormalize, pass the environment wrapped in that same order."
@@ -50,7 +50,7 @@ def attach(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
         vars(wrapper).update(
             deepcopy({name: state[name] for name in (*_STATISTICS, "clip_obs", "epsilon") if name in state})
         )
-    elif wrapper.norm_obs != state["norm_obs"] or own[0].count < _running_means(state)[0].count / 2:
+    elif wrapper.norm_obs != state["norm_obs"] or own[0].count < running_means(state)[0].count / 2:
         warnings.warn(
             "The environment's VecNormalize keeps its own settings and statistics, which are not those that the model "
             "was trained under. Pass the environment without it to use the saved ones.",
@@ -93,18 +93,6 @@ def raw_observations(env: VecNormalize, observed: Any) -> Observations:
     if original.shape != observed.shape:
         raise ValueError("A wrapper outside VecNormalize changes the observations' shape. Apply VecNormalize last.")
     return original
-
-
-def snapshot(env: VecNormalize | None) -> list[tuple[Any, dict[str, Any]]]:
-    """Cheap, since an update replaces the arrays and never writes into them."""
-    if env is None:
-        return []
-    return [(env, {"returns": env.returns}), *((mean, dict(vars(mean))) for mean in _running_means(vars(env)))]
-
-
-def roll_back(saved: list[tuple[Any, dict[str, Any]]]) -> None:
-    for holder, attributes in saved:
-        vars(holder).update(attributes)
 
 
 def absorb(env: VecNormalize, observations: Any, rewards: np.ndarray, dones: np.ndarray) -> None:
