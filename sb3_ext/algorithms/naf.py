@@ -20,6 +20,9 @@ from sb3_ext.schedules import Schedule, ScheduleLike, linear
 _DEFAULT_NOISE_STD = linear(0.3, 0.05)
 # A full L has D (D + 1) / 2 outputs, which is 131,328 here.
 _MAX_FULL_ACTIONS = 512
+# The floor on the slope of mu's tanh falls from 1 to its last value over about this many updates.
+_RECOVERY_UPDATES = 20_000
+_LAST_LEAST_SLOPE = 0.1
 
 
 class NAF(ContinuousAlgorithm):
@@ -100,6 +103,10 @@ class NAF(ContinuousAlgorithm):
         explores = self.action_noise_std is not None or self.param_noise or self.explorer is not None
         return self.action_noise_std if explores else _DEFAULT_NOISE_STD
 
+    def _least_slope(self) -> float:
+        """High while mu is apt to stick at a bound. Then low, or noisy targets would hold mu away from the bounds."""
+        return max(1 - self._n_updates / _RECOVERY_UPDATES, _LAST_LEAST_SLOPE)
+
     def _torch_outputs(self, observations: Any) -> th.Tensor:
         return self.policy.q_net(observations)[1]
 
@@ -115,6 +122,7 @@ class NAF(ContinuousAlgorithm):
             if batch.follows_expert is not None:
                 next_values = next_values + batch.follows_expert * advantage(batch.next_expert_actions - mu, entries)
             targets = batch.rewards + batch.discounts * next_values
+        self.policy.q_net._least_slope = self._least_slope()
         value, mu, entries = online(batch.observations)
         values = value + advantage(batch.actions - mu, entries)
         loss = (batch.weights * losses.td_loss(values, targets, self.huber_delta)).mean()

@@ -50,7 +50,8 @@ class NAFLearner(Learner):
         if batch.expert_actions is not None:
             logged["cloning_loss"], d_cloning = _cloning(mu, batch, scale * batch.cloning_weights)
             d_mu += d_cloning
-        d_mu *= 1 - mu * mu * (d_mu * mu <= 0)  # As `RecoveringTanh`.
+        # As `RecoveringTanh`.
+        d_mu *= np.maximum(1 - mu * mu, self.model._least_slope() * (d_mu * mu > 0), dtype=np.float32)
         np.concatenate((d_values, d_mu, d_values * d_entries), axis=1, out=run.d_outputs)
         run.backward()
         online.step(self.model.max_grad_norm)

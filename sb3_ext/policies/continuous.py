@@ -56,6 +56,9 @@ class DDPGMultiInputPolicy(DDPGPolicy):
 class QuadraticNetwork(Network, BasePolicy):
     """NAF's network. Its last layer gives V, then mu before squashing, then the entries of L."""
 
+    # For mu's gradient; see `RecoveringTanh`.
+    _least_slope = 0.0
+
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -91,8 +94,9 @@ class QuadraticNetwork(Network, BasePolicy):
     def forward(self, obs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """V ``(B,)``, mu ``(B, D)``, and L's entries as :func:`sb3_ext.losses.quadratic_advantage` takes them."""
         outputs = self.q_net(self.extract_features(obs, self.features_extractor))
-        squash = RecoveringTanh.apply if th.is_grad_enabled() else th.tanh
-        return outputs[:, 0], squash(outputs[:, 1 : 1 + self.action_dim]), outputs[:, 1 + self.action_dim :]
+        mu = outputs[:, 1 : 1 + self.action_dim]
+        mu = RecoveringTanh.apply(mu, self._least_slope) if th.is_grad_enabled() else mu.tanh()
+        return outputs[:, 0], mu, outputs[:, 1 + self.action_dim :]
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         with th.no_grad():  # Also keeps the custom gradient out of a traced or exported policy.

@@ -66,21 +66,21 @@ def noise_on(network: nn.Module, rng: Random | None) -> Iterator[None]:
 
 
 class RecoveringTanh(th.autograd.Function):
-    """``tanh``, whose slope is left out of any gradient that leads back towards 0.
+    """``tanh``, whose slope is at least ``least_slope`` for any gradient that leads back towards 0.
 
     With the true gradient, an output that has run to a bound never comes back.
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: th.Tensor) -> th.Tensor:
-        outputs = inputs.tanh()
+    def forward(ctx: Any, inputs: th.Tensor, least_slope: float) -> th.Tensor:
+        outputs, ctx.least_slope = inputs.tanh(), least_slope
         ctx.save_for_backward(outputs)
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, upstream: th.Tensor) -> th.Tensor:
+    def backward(ctx: Any, upstream: th.Tensor) -> tuple[th.Tensor, None]:
         (outputs,) = ctx.saved_tensors
-        return th.where(upstream * outputs > 0, upstream, upstream * (1 - outputs.square()))
+        return upstream * th.maximum(1 - outputs.square(), ctx.least_slope * (upstream * outputs > 0)), None
 
 
 def with_layer_norm(layers: Iterable[nn.Module], *, ends_in_output: bool = True) -> nn.Sequential:

@@ -170,3 +170,12 @@ def test_naf_comes_back_from_a_saturated_action(backend):
     model.q_net.q_net[-1].bias.data[1] = 12
     model.train(600, batch_size=32)
     assert model.predict(STATE)[0] < 0.8
+
+
+@pytest.mark.parametrize("backend", ["torch", "fused"])
+def test_naf_ends_near_a_bound_that_is_best_despite_noisy_rewards(backend):
+    env = Bandit(box(), lambda action, rng: action[0] + 2 * rng.normal())
+    model = small(NAF, env, learning_rate=0.005, learning_starts=9999, backend=backend).learn(2000)
+    model._n_updates = 20_000
+    model.train(600, batch_size=32)
+    assert model.predict(STATE)[0] > 0.8

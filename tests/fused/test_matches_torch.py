@@ -86,6 +86,12 @@ def test_losses_priorities_and_weights(algorithm, data):
     assert_backends_agree(algorithm, **data.draw(options_for(algorithm)))
 
 
+@pytest.mark.parametrize("floor", [0.1, 0.95])
+def test_naf_below_its_first_slope_floor(floor, monkeypatch):
+    monkeypatch.setattr(NAF, "_least_slope", lambda self: floor)
+    assert_backends_agree(NAF, policy_kwargs={"net_arch": [], "optimizer_kwargs": {"eps": 1e-3}})
+
+
 @pytest.mark.parametrize("algorithm", [DQN, DDPG])
 @pytest.mark.parametrize("space", OBSERVATIONS)
 def test_observations_that_need_preprocessing(algorithm, space):
