@@ -1,12 +1,16 @@
 """Runs the code in the README, the docs and the examples, with every `learn` cut short."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
 
 import pytest
 
-from sb3_ext import A2C, A3C
+import sb3_ext
+from sb3_ext import A2C, A3C, distributed, experts, exploration, plots, policies, replay, schedules, wrappers
+from sb3_ext.algorithms.discrete import DiscreteAlgorithm
+from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.algorithms.rollouts import Rollouts
 
 ROOT = Path(__file__).parents[1]
@@ -43,6 +47,23 @@ def test_a_block_runs(name):
 def test_an_example_runs_and_reports(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert re.search(r"\d", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "module", [sb3_ext, distributed, experts, exploration, plots, policies, replay, schedules, wrappers]
+)
+def test_every_public_argument_is_described(module):
+    for public in (getattr(module, name) for name in module.__all__):
+        if inspect.isclass(public) or inspect.isfunction(public):
+            owners = [owner for owner in getattr(public, "__mro__", [public]) if owner.__module__.startswith("sb3_ext")]
+            text = "".join(owner.__doc__ or "" for owner in owners)
+            names = {
+                name
+                for owner in (public, *(base for base in (DiscreteAlgorithm, OffPolicy) if base in owners))
+                for name, parameter in inspect.signature(owner).parameters.items()
+                if not name.startswith("_") and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            }
+            assert {name for name in names if not re.search(f":param {name}:|``{name}``", text)} == set(), public
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

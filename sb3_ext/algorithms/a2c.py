@@ -47,6 +47,28 @@ _CHECKS: dict[str, Check] = {
 class A2C(Algorithm, sb3.A2C):
     """A2C (Mnih et al. 2016), with the arguments and defaults of SB3's.
 
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
+    :param env: The environment, or its id.
+    :param learning_rate: The optimiser's step size (schedule).
+    :param n_steps: Steps in each environment between two updates.
+    :param gamma: The discount factor.
+    :param gae_lambda: From one-step advantages at 0 to those of the whole rollout at 1.
+    :param ent_coef: The weight of the entropy bonus.
+    :param vf_coef: The weight of the value loss.
+    :param max_grad_norm: The gradient is shortened to this length; ``None`` leaves it alone.
+    :param rms_prop_eps: Added to RMSprop's denominator.
+    :param use_rms_prop: Optimise with RMSprop and not Adam, unless ``policy_kwargs`` names an optimiser.
+    :param use_sde: Explore with noise that depends on the state (gSDE). For a Box action space.
+    :param sde_sample_freq: Steps between two draws of that noise; -1 draws once for each rollout.
+    :param rollout_buffer_class: Another buffer than the one that SB3 picks for the observation space.
+    :param rollout_buffer_kwargs: Keywords for the buffer's class.
+    :param normalize_advantage: Give each batch's advantages a mean of 0 and a standard deviation of 1.
+    :param stats_window_size: How many of the latest episodes the logged means cover.
+    :param tensorboard_log: A folder for TensorBoard's files; ``None`` writes none.
+    :param policy_kwargs: Keywords for the policy class, such as ``net_arch`` or ``optimizer_class``.
+    :param verbose: 0 prints nothing, and 1 prints the logs.
+    :param seed: Seeds the weights, the exploration, the sampling and the environment.
+    :param device: A torch device; ``"auto"`` takes a GPU if there is one.
     :param exploration_eps: Each environment's probability of a uniformly random action: a list, or a number to spread
         them evenly from 0 up to it. A single environment gets the number itself. For a Discrete action space.
     :param exploration_eps_jitter: The standard deviation of Gaussian noise on each epsilon, drawn for each rollout.

@@ -27,6 +27,7 @@ class DDPG(ContinuousAlgorithm):
 
     ``options`` are those of :class:`OffPolicy`.
 
+    :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise.
     :param critic_learning_rate: The critic's own step size (schedule); by default ``learning_rate``.
     :param actor_learning_starts: Until this environment step only the critic learns.
     :param target_update_interval: Gradient steps between two updates of the target networks.

@@ -33,17 +33,6 @@ from sb3_ext.schedules import ScheduleLike, linear
 class DiscreteAlgorithm(OffPolicy):
     """The base of DQN, C51, QRDQN, IQN and Rainbow. See :class:`OffPolicy` for the options of all algorithms.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
-    :param env: The environment, or its id.
-    :param learning_rate: The optimiser's step size (schedule).
-    :param buffer_size: How many transitions the replay buffer keeps.
-    :param learning_starts: Random steps before the first update.
-    :param batch_size: Transitions in each gradient step.
-    :param tau: How far the target network moves at each of its updates; 1 is a hard copy.
-    :param gamma: The discount factor.
-    :param train_freq: Steps between two rounds of updates, or ``(n, "episode")``.
-    :param gradient_steps: Gradient steps in each round; -1 takes as many as environment steps.
-    :param n_steps: How many rewards a target sums before it bootstraps.
     :param target_update_interval: Environment steps between two updates of the target network.
     :param exploration_fraction: The share of training over which epsilon falls.
     :param exploration_initial_eps: Epsilon at the start.
@@ -266,14 +255,20 @@ class DiscreteAlgorithm(OffPolicy):
         return actions, state
 
     def q_values(self, observation: Observations) -> np.ndarray:
-        """The expected return of each action: ``(B, actions)``, or ``(actions,)`` for a single observation."""
+        """The expected return of each action: ``(B, actions)``, or ``(actions,)`` for a single observation.
+
+        :param observation: One observation or a batch, as for ``predict``.
+        """
         tensors, is_batch = self._prepare_to_inspect(observation)
         with th.no_grad():
             values = self._head.q_values(self._head.outputs(self._networks()[0][0], tensors)).cpu().numpy()
         return values if is_batch else values[0]
 
     def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
-        """Returns and their probabilities: each ``(B, actions, K)``, or ``(actions, K)`` for a single observation."""
+        """Returns and their probabilities: each ``(B, actions, K)``, or ``(actions, K)`` for a single observation.
+
+        :param observation: One observation or a batch, as for ``predict``.
+        """
         tensors, is_batch = self._prepare_to_inspect(observation)
         with th.no_grad():
             pair = self._head.distribution(self._head.outputs(self._networks()[0][0], tensors))

@@ -30,18 +30,7 @@ class NAF(ContinuousAlgorithm):
 
     ``options`` are those of :class:`OffPolicy`.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
-    :param env: The environment, or its id.
-    :param learning_rate: The optimiser's step size (schedule).
-    :param buffer_size: How many transitions the replay buffer keeps.
-    :param learning_starts: Random steps before the first update.
-    :param batch_size: Transitions in each gradient step.
-    :param tau: How far the target network moves at each of its updates; 1 is a hard copy.
-    :param gamma: The discount factor.
-    :param train_freq: Steps between two rounds of updates, or ``(n, "episode")``.
-    :param gradient_steps: Gradient steps in each round; -1 takes as many as environment steps.
     :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise.
-    :param n_steps: How many rewards a target sums before it bootstraps.
     :param covariance: ``"full"`` lets P couple the action's entries; ``"diag"`` does not, and suits many entries.
     :param action_noise_std: Gaussian action noise in [-1, 1] units (schedule). With no other exploration set, it
         falls from 0.3 to 0.05.

@@ -36,8 +36,28 @@ def arguments(local_names: dict[str, Any]) -> dict[str, Any]:
 
 
 class OffPolicy(Acting, Replaying):
-    """The base of every off-policy algorithm here. Each takes SB3's off-policy arguments and these.
+    """The base of every off-policy algorithm here. The arguments up to ``device`` are SB3's.
 
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
+    :param env: The environment, or its id.
+    :param learning_rate: The optimiser's step size (schedule).
+    :param buffer_size: How many transitions the replay buffer keeps.
+    :param learning_starts: Random steps before the first update.
+    :param batch_size: Transitions in each gradient step.
+    :param tau: How far the target network moves at each of its updates; 1 is a hard copy.
+    :param gamma: The discount factor.
+    :param train_freq: Steps between two rounds of updates, or ``(n, "episode")``.
+    :param gradient_steps: Gradient steps in each round; -1 takes as many as environment steps.
+    :param n_steps: How many rewards a target sums before it bootstraps.
+    :param replay_buffer_class: Another buffer than :class:`sb3_ext.replay.ReplayBuffer`, such as SB3's for HER.
+    :param replay_buffer_kwargs: Keywords for the buffer's class.
+    :param optimize_memory_usage: Store an observation once, and not again as the previous step's next one.
+    :param stats_window_size: How many of the latest episodes the logged means cover.
+    :param tensorboard_log: A folder for TensorBoard's files; ``None`` writes none.
+    :param policy_kwargs: Keywords for the policy class, such as ``net_arch`` or ``optimizer_class``.
+    :param verbose: 0 prints nothing, and 1 prints the logs.
+    :param seed: Seeds the weights, the exploration, the sampling and the environment.
+    :param device: A torch device; ``"auto"`` takes a GPU if there is one.
     :param prioritized: Replay transitions in proportion to their last error.
     :param priority_alpha: How much priorities count; 0 is uniform.
     :param priority_beta: The importance weights' exponent at the start; it rises to 1. A schedule is used as it is.

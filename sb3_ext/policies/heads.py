@@ -12,7 +12,12 @@ from sb3_ext.fused import autograd
 
 
 class Learned(NamedTuple):
-    """What a head makes of a batch: one loss and one priority per sample, and per-sample values to log by name."""
+    """What a head makes of a batch.
+
+    :param loss: ``(B,)``, before the importance weights.
+    :param priorities: ``(B,)``, without gradient and not negative.
+    :param logged: ``(B,)`` values whose means are logged under their names.
+    """
 
     loss: th.Tensor
     priorities: th.Tensor
