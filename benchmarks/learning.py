@@ -10,7 +10,10 @@ The seeds were not used in tuning. A score is the mean of 50 deterministic episo
 import argparse
 import contextlib
 import io
+import math
 import tempfile
+import time
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -19,13 +22,20 @@ from rl_zoo3.exp_manager import ExperimentManager
 import sb3_ext.zoo
 from benchmarks import runs
 
-SEEDS = range(101, 106)
+SEEDS = range(201, 206)
 EPISODES = 50
+CURVE_EPISODES = 10
 DISCRETE = ["ext_dqn", "c51", "ext_qrdqn", "rainbow"]
+CONTINUOUS = ["naf", "ext_ddpg"]
 # `dqn` and `ddpg` are stock SB3.
 IDS = {
     "CartPole-v1": [*DISCRETE, "iqn", "dqn"],
-    "Pendulum-v1": ["naf", "ext_ddpg", "ddpg"],
+    "Acrobot-v1": DISCRETE,
+    "MountainCar-v0": DISCRETE,
+    "LunarLander-v3": [*DISCRETE, "dqn"],
+    "Pendulum-v1": [*CONTINUOUS, "ddpg"],
+    "MountainCarContinuous-v0": CONTINUOUS,
+    "LunarLanderContinuous-v3": CONTINUOUS,
 }
 
 
@@ -35,10 +45,12 @@ def run(name: str, seed: int) -> dict:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         manager = ExperimentManager(argparse.Namespace(), algo, env_id, folder, eval_freq=-1, seed=seed, verbose=0)
         model = manager.setup_experiment()[0]
-        curve = runs.Curve(manager.n_timesteps, 20, runs.training_return)
+        curve = runs.Curve(manager.n_timesteps, 20, partial(runs.training_return, episodes=CURVE_EPISODES))
+        start = time.perf_counter()
         model.learn(manager.n_timesteps, [*manager.callbacks, curve])
         return {
             "steps": manager.n_timesteps,
+            "wall_seconds": round(time.perf_counter() - start),
             "score": runs.score(model, gym.make(env_id), EPISODES),
             "curve": curve.values,
         }
@@ -50,23 +62,29 @@ def table_row(name: str, rows: list[dict]) -> str:
     low, high = np.percentile(resampled, [2.5, 97.5])
     env_id, algo = name.split()
     cells = [env_id, f"`{algo}`", f"{rows[0]['steps'] // 1000}k", f"{np.median(scores):.0f}", f"{min(scores):.0f}"]
-    cells += [f"{low:.0f} to {high:.0f}", len(scores), f"{np.median([row['cpu_seconds'] for row in rows]):.0f}"]
+    cells += [f"{low:.0f} to {high:.0f}", len(scores), f"{np.median([row['wall_seconds'] for row in rows]):.0f}"]
     return f"| {' | '.join(map(str, cells))} |"
 
 
-if __name__ == "__main__":
+def report(results: dict[str, list[dict]]) -> None:
     import matplotlib.pyplot as plt
 
-    names = [f"{env_id} {algo}" for env_id, algos in IDS.items() for algo in algos]
-    results = runs.run_missing("learning", __doc__, run, names, SEEDS)
-    print("| Environment | Id | Steps | Median | Worst seed | 95% interval | Seeds | CPU seconds |")
+    print("| Environment | Id | Steps | Median | Worst seed | 95% interval | Seeds | Wall seconds |")
     print("|---|---|---:|---:|---:|---:|---:|---:|")
-    figure, panels = plt.subplots(1, len(IDS), figsize=(4.6 * len(IDS), 3.4), layout="constrained")
-    for axes, env_id in zip(panels, IDS, strict=True):
-        for name in (name for name in names if name.startswith(env_id) and name in results):
-            print(table_row(name, results[name]))
-            runs.draw_curves(axes, results[name], results[name][0]["steps"], name.split()[1])
+    figure, panels = plt.subplots(math.ceil(len(IDS) / 3), 3, figsize=(13, 10), layout="constrained", squeeze=False)
+    for axes, (env_id, algos) in zip(panels.flat, IDS.items(), strict=False):
+        for algo in algos:
+            if rows := results.get(f"{env_id} {algo}"):
+                print(table_row(f"{env_id} {algo}", rows))
+                runs.draw_curves(axes, rows, rows[0]["steps"], algo)
         axes.set_title(env_id)
         axes.legend()
-    panels[0].set_ylabel("return of the last 100 training episodes")
+    for axes in panels.flat[len(IDS) :]:
+        axes.remove()
+    figure.supylabel(f"return of the last {CURVE_EPISODES} training episodes")
     runs.save_figure(figure, "learning")
+
+
+if __name__ == "__main__":
+    names = [f"{env_id} {algo}" for env_id, algos in IDS.items() for algo in algos]
+    report(runs.run_missing("learning", __doc__, run, names, SEEDS))

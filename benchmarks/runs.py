@@ -56,11 +56,10 @@ class Curve(BaseCallback):
         return True
 
 
-def training_return(model) -> float | None:
+def training_return(model, episodes: int = 100) -> float | None:
     """The mean over the latest episodes of training, exploration included."""
-    return (
-        round(float(np.mean([episode["r"] for episode in model.ep_info_buffer])), 1) if model.ep_info_buffer else None
-    )
+    latest = [episode["r"] for episode in model.ep_info_buffer][-episodes:]
+    return round(float(np.mean(latest)), 1) if latest else None
 
 
 def _timed(run: Callable, name: str, seed: int) -> dict:

@@ -15,6 +15,65 @@ CartPole-v1:
   v_min: 0
   v_max: 100
 
+Acrobot-v1:
+  n_timesteps: 100000
+  policy: MlpPolicy
+  learning_rate: lin_3e-3
+  buffer_size: 50000
+  learning_starts: 1000
+  batch_size: 128
+  train_freq: 4
+  n_steps: 3
+  target_update_interval: 250
+  exploration_fraction: 0.5
+  exploration_final_eps: 0.05
+  v_min: -100
+  v_max: 0
+  double_q: true
+  dueling: avg
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[128, 128])"
+
+MountainCar-v0:
+  n_timesteps: 80000
+  policy: MlpPolicy
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  learning_rate: lin_5e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 128
+  train_freq: 4
+  gamma: 0.98
+  n_steps: 5
+  target_update_interval: 500
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  param_noise: true
+  v_min: -50
+  v_max: 0
+  double_q: true
+  dueling: avg
+
+LunarLander-v3:
+  n_timesteps: 100000
+  policy: MlpPolicy
+  learning_rate: lin_2e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 128
+  train_freq: 4
+  gamma: 0.995
+  n_steps: 5
+  target_update_interval: 100
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.02
+  v_min: -150
+  v_max: 250
+  double_q: true
+  dueling: avg
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[128, 128])"
+
 # Untuned. Set the support to the range of your discounted returns.
 default:
   n_timesteps: 200000

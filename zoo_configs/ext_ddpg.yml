@@ -7,8 +7,37 @@ Pendulum-v1:
   batch_size: 128
   gamma: 0.98
   tau: 0.01
-  param_noise: true
+  action_noise_std: 0.1
   policy_kwargs: "dict(net_arch=[64, 64])"
+
+MountainCarContinuous-v0:
+  n_timesteps: 30000
+  policy: MlpPolicy
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  learning_rate: linear(start=2e-3, end=2e-4)
+  batch_size: 128
+  train_freq: 2
+  gamma: 0.995
+  tau: 0.01
+  n_steps: 5
+  noise_type: ornstein-uhlenbeck
+  noise_std: 1.5
+  policy_kwargs: "dict(net_arch=[64, 64])"
+
+LunarLanderContinuous-v3:
+  n_timesteps: 200000
+  policy: MlpPolicy
+  normalize: "dict(norm_obs=False, norm_reward=True)"
+  learning_rate: lin_2e-4
+  learning_starts: 10000
+  batch_size: 128
+  train_freq: 2
+  gamma: 0.995
+  tau: 0.01
+  n_steps: 5
+  action_noise_std: 0.2
+  critic_learning_rate: lin_1.5e-3
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned.
 InvertedPendulum-v5:

@@ -17,6 +17,65 @@ CartPole-v1:
   huber_delta: null
   layer_norm: true
 
+Acrobot-v1:
+  n_timesteps: 100000
+  policy: MlpPolicy
+  normalize: "dict(norm_obs=False, norm_reward=True)"
+  learning_rate: lin_1e-3
+  buffer_size: 50000
+  learning_starts: 1000
+  batch_size: 128
+  train_freq: 4
+  n_steps: 3
+  target_update_interval: 250
+  exploration_fraction: 0.5
+  exploration_final_eps: 0.05
+  double_q: true
+  dueling: avg
+  huber_delta: null
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[128, 128])"
+
+MountainCar-v0:
+  n_timesteps: 60000
+  policy: MlpPolicy
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  learning_rate: lin_3e-3
+  buffer_size: 100000
+  learning_starts: 1000
+  batch_size: 128
+  train_freq: 4
+  gamma: 0.98
+  n_steps: 5
+  target_update_interval: 500
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  param_noise: true
+  double_q: true
+  dueling: avg
+  huber_delta: null
+  layer_norm: true
+
+LunarLander-v3:
+  n_timesteps: 100000
+  policy: MlpPolicy
+  normalize: "dict(norm_obs=False, norm_reward=True)"
+  learning_rate: lin_1e-3
+  buffer_size: 50000
+  learning_starts: 1000
+  batch_size: 128
+  train_freq: 2
+  gamma: 0.995
+  n_steps: 5
+  target_update_interval: 250
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.02
+  double_q: true
+  dueling: avg
+  huber_delta: null
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[128, 128])"
+
 # Untuned.
 default:
   n_timesteps: 200000

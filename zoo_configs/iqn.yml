@@ -1,6 +1,5 @@
 # Entries marked "untuned" have not been measured. docs/results.md has the figures for the others.
 
-# Untuned.
 CartPole-v1:
   n_timesteps: 50000
   policy: MlpPolicy
@@ -12,10 +11,11 @@ CartPole-v1:
   n_steps: 3
   target_update_interval: 100
   exploration_fraction: 0.2
-  exploration_final_eps: 0.02
+  exploration_final_eps: 0.05
   n_quantiles: 8
   double_q: true
   dueling: avg
+  layer_norm: true
 
 # Untuned.
 default:

@@ -8,6 +8,34 @@ Pendulum-v1:
   tau: 0.01
   action_noise_std: linear(start=0.3, end=0.05)
 
+MountainCarContinuous-v0:
+  n_timesteps: 30000
+  policy: MlpPolicy
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  learning_rate: linear(start=2e-3, end=2e-4)
+  batch_size: 128
+  train_freq: 2
+  gamma: 0.995
+  tau: 0.01
+  n_steps: 5
+  noise_type: ornstein-uhlenbeck
+  noise_std: 1.5
+  policy_kwargs: "dict(net_arch=[64, 64])"
+
+LunarLanderContinuous-v3:
+  n_timesteps: 300000
+  policy: MlpPolicy
+  normalize: "dict(norm_obs=False, norm_reward=True)"
+  learning_rate: lin_1e-3
+  learning_starts: 10000
+  batch_size: 128
+  train_freq: 2
+  gamma: 0.995
+  tau: 0.01
+  n_steps: 5
+  action_noise_std: 0.1
+  policy_kwargs: "dict(net_arch=[128, 128])"
+
 # Untuned.
 InvertedPendulum-v5:
   n_timesteps: 50000
