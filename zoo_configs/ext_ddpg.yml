@@ -11,10 +11,10 @@ Pendulum-v1:
   policy_kwargs: "dict(net_arch=[64, 64])"
 
 MountainCarContinuous-v0:
-  n_timesteps: 30000
+  n_timesteps: 60000
   policy: MlpPolicy
   normalize: "dict(norm_obs=True, norm_reward=False)"
-  learning_rate: linear(start=2e-3, end=2e-4)
+  learning_rate: lin_2e-4
   batch_size: 128
   train_freq: 2
   gamma: 0.995
@@ -22,10 +22,11 @@ MountainCarContinuous-v0:
   n_steps: 5
   noise_type: ornstein-uhlenbeck
   noise_std: 1.5
+  critic_learning_rate: lin_2e-3
   policy_kwargs: "dict(net_arch=[64, 64])"
 
 LunarLanderContinuous-v3:
-  n_timesteps: 200000
+  n_timesteps: 300000
   policy: MlpPolicy
   normalize: "dict(norm_obs=False, norm_reward=True)"
   learning_rate: lin_2e-4
@@ -41,27 +42,32 @@ LunarLanderContinuous-v3:
 
 # Untuned.
 InvertedPendulum-v5:
-  n_timesteps: 50000
+  n_timesteps: 30000
   policy: MlpPolicy
-  learning_rate: linear(start=1e-3, end=1e-4)
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  learning_rate: lin_3e-4
   batch_size: 128
-  gamma: 0.98
+  gamma: 0.99
   tau: 0.01
-  param_noise: true
   policy_kwargs: "dict(net_arch=[128, 128])"
   learning_starts: 1000
+  n_steps: 5
+  action_noise_std: 0.1
+  critic_learning_rate: lin_1.5e-3
 
 # Untuned.
 Reacher-v5:
-  n_timesteps: 100000
+  n_timesteps: 60000
   policy: MlpPolicy
-  learning_rate: linear(start=1e-3, end=1e-4)
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  learning_rate: lin_3e-4
   batch_size: 128
-  gamma: 0.98
+  gamma: 0.9
   tau: 0.01
-  param_noise: true
   policy_kwargs: "dict(net_arch=[128, 128])"
   learning_starts: 1000
+  action_noise_std: 0.1
+  critic_learning_rate: lin_1.5e-3
 
 # Untuned.
 default:

@@ -6,10 +6,10 @@ CartPole-v1:
   learning_rate: lin_2e-3
   buffer_size: 100000
   learning_starts: 1000
-  batch_size: 128
-  train_freq: 4
-  n_steps: 3
-  target_update_interval: 100
+  batch_size: 64
+  train_freq: 2
+  n_steps: 5
+  target_update_interval: 250
   exploration_fraction: 0.2
   exploration_final_eps: 0.05
   double_q: true
@@ -59,20 +59,19 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100000
   policy: MlpPolicy
-  normalize: "dict(norm_obs=False, norm_reward=True)"
-  learning_rate: lin_1e-3
+  learning_rate: lin_1.5e-3
   buffer_size: 50000
   learning_starts: 1000
   batch_size: 128
   train_freq: 2
   gamma: 0.995
-  n_steps: 5
-  target_update_interval: 250
+  n_steps: 3
+  target_update_interval: 100
   exploration_fraction: 0.2
-  exploration_final_eps: 0.02
+  exploration_final_eps: 0.05
   double_q: true
   dueling: avg
-  huber_delta: null
+  huber_delta: 20
   layer_norm: true
   policy_kwargs: "dict(net_arch=[128, 128])"
 

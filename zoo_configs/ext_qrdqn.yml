@@ -19,8 +19,7 @@ CartPole-v1:
 Acrobot-v1:
   n_timesteps: 100000
   policy: MlpPolicy
-  normalize: "dict(norm_obs=False, norm_reward=True)"
-  learning_rate: lin_1e-3
+  learning_rate: lin_3e-3
   buffer_size: 50000
   learning_starts: 1000
   batch_size: 128
@@ -28,11 +27,13 @@ Acrobot-v1:
   n_steps: 3
   target_update_interval: 250
   exploration_fraction: 0.5
-  exploration_final_eps: 0.05
+  exploration_final_eps: 0.1
   n_quantiles: 10
   double_q: true
   dueling: avg
   layer_norm: true
+  kappa: 20
+  param_noise: true
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 MountainCar-v0:
@@ -57,12 +58,11 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100000
   policy: MlpPolicy
-  normalize: "dict(norm_obs=False, norm_reward=True)"
-  learning_rate: lin_1e-3
+  learning_rate: lin_1.5e-3
   buffer_size: 50000
   learning_starts: 1000
   batch_size: 128
-  train_freq: 4
+  train_freq: 2
   gamma: 0.995
   n_steps: 5
   target_update_interval: 250
@@ -72,6 +72,7 @@ LunarLander-v3:
   double_q: true
   dueling: avg
   layer_norm: true
+  kappa: 20
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned.

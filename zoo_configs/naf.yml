@@ -32,30 +32,35 @@ LunarLanderContinuous-v3:
   train_freq: 2
   gamma: 0.995
   tau: 0.01
-  n_steps: 5
-  action_noise_std: 0.1
+  n_steps: 3
+  action_noise_std: 0.3
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned.
 InvertedPendulum-v5:
-  n_timesteps: 50000
+  n_timesteps: 30000
   policy: MlpPolicy
-  learning_rate: linear(start=1e-3, end=1e-4)
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  learning_rate: lin_1e-3
   batch_size: 128
   tau: 0.01
   action_noise_std: linear(start=0.3, end=0.05)
   learning_starts: 1000
+  n_steps: 5
+  gamma: 0.99
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned.
 Reacher-v5:
-  n_timesteps: 100000
+  n_timesteps: 60000
   policy: MlpPolicy
-  learning_rate: linear(start=1e-3, end=1e-4)
+  normalize: "dict(norm_obs=True, norm_reward=False)"
+  learning_rate: lin_1e-3
   batch_size: 128
   tau: 0.01
   action_noise_std: linear(start=0.3, end=0.05)
   learning_starts: 1000
+  gamma: 0.9
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned.

@@ -49,21 +49,22 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_2e-3
+  learning_rate: lin_1e-3
   buffer_size: 50000
   learning_starts: 1000
   batch_size: 128
-  train_freq: 4
-  gamma: 0.997
+  train_freq: 2
+  gamma: 0.995
   n_steps: 5
-  target_update_interval: 100
+  target_update_interval: 250
   exploration_initial_eps: 1.0
-  exploration_fraction: 0.1
+  exploration_fraction: 0.2
   exploration_final_eps: 0.02
-  v_min: -150
+  v_min: -200
   v_max: 250
   priority_alpha: 0.3
   layer_norm: true
+  n_atoms: 71
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned. Set the support to the range of your discounted returns.
