@@ -36,6 +36,8 @@ IDS = {
     "Pendulum-v1": [*CONTINUOUS, "ddpg"],
     "MountainCarContinuous-v0": CONTINUOUS,
     "LunarLanderContinuous-v3": CONTINUOUS,
+    "InvertedPendulum-v5": CONTINUOUS,
+    "Reacher-v5": CONTINUOUS,
 }
 
 

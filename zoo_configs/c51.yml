@@ -77,9 +77,9 @@ LunarLander-v3:
 
 # Untuned. Set the support to the range of your discounted returns.
 default:
-  n_timesteps: 200000
+  n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_2e-3
+  learning_rate: lin_1e-3
   buffer_size: 100000
   learning_starts: 1000
   batch_size: 64
@@ -91,6 +91,10 @@ default:
   v_min: -100
   v_max: 100
   n_atoms: 101
+  layer_norm: true
+  double_q: true
+  dueling: avg
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned: after Bellemare et al. (2017).
 atari:

@@ -71,12 +71,14 @@ Reacher-v5:
 
 # Untuned.
 default:
-  n_timesteps: 200000
+  n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: linear(start=1e-3, end=1e-4)
+  learning_rate: lin_3e-4
   batch_size: 128
-  gamma: 0.98
   tau: 0.01
-  param_noise: true
   policy_kwargs: "dict(net_arch=[128, 128])"
   learning_starts: 1000
+  n_steps: 3
+  train_freq: 2
+  action_noise_std: 0.2
+  critic_learning_rate: lin_1.5e-3

@@ -77,21 +77,22 @@ LunarLander-v3:
 
 # Untuned.
 default:
-  n_timesteps: 200000
+  n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_2e-3
+  learning_rate: lin_1e-3
   buffer_size: 100000
   learning_starts: 1000
-  batch_size: 128
-  train_freq: 4
+  batch_size: 64
+  train_freq: 2
   n_steps: 3
   target_update_interval: 100
   exploration_fraction: 0.2
   exploration_final_eps: 0.05
   double_q: true
   dueling: avg
-  huber_delta: null
+  huber_delta: 20
   layer_norm: true
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned: the zoo's settings for SB3's DQN, with the papers' buffer.
 atari:

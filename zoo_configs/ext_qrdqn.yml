@@ -19,15 +19,15 @@ CartPole-v1:
 Acrobot-v1:
   n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_3e-3
-  buffer_size: 50000
+  learning_rate: lin_6e-3
+  buffer_size: 100000
   learning_starts: 1000
-  batch_size: 128
-  train_freq: 4
+  batch_size: 256
+  train_freq: 2
   n_steps: 3
   target_update_interval: 250
   exploration_fraction: 0.5
-  exploration_final_eps: 0.1
+  exploration_final_eps: 0.2
   n_quantiles: 10
   double_q: true
   dueling: avg
@@ -77,9 +77,9 @@ LunarLander-v3:
 
 # Untuned.
 default:
-  n_timesteps: 200000
+  n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_3e-3
+  learning_rate: lin_1e-3
   buffer_size: 100000
   learning_starts: 1000
   batch_size: 64
@@ -91,6 +91,9 @@ default:
   n_quantiles: 10
   double_q: true
   dueling: avg
+  layer_norm: true
+  kappa: 20
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned: after Dabney et al. (2018).
 atari:

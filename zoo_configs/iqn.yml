@@ -19,7 +19,7 @@ CartPole-v1:
 
 # Untuned.
 default:
-  n_timesteps: 200000
+  n_timesteps: 100000
   policy: MlpPolicy
   learning_rate: lin_3e-3
   buffer_size: 100000
@@ -33,6 +33,8 @@ default:
   n_quantiles: 8
   double_q: true
   dueling: avg
+  layer_norm: true
+  kappa: 20
 
 # Untuned: after Dabney et al. (2018).
 atari:

@@ -65,11 +65,13 @@ Reacher-v5:
 
 # Untuned.
 default:
-  n_timesteps: 200000
+  n_timesteps: 100000
   policy: MlpPolicy
   learning_rate: linear(start=1e-3, end=1e-4)
   batch_size: 128
   tau: 0.01
   action_noise_std: linear(start=0.3, end=0.05)
   learning_starts: 1000
+  n_steps: 3
+  train_freq: 2
   policy_kwargs: "dict(net_arch=[128, 128])"

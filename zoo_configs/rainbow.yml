@@ -69,18 +69,20 @@ LunarLander-v3:
 
 # Untuned. Set the support to the range of your discounted returns.
 default:
-  n_timesteps: 200000
+  n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_2e-3
+  learning_rate: lin_1e-3
   buffer_size: 100000
   learning_starts: 1000
   batch_size: 64
-  train_freq: 2
+  train_freq: 4
   n_steps: 3
   target_update_interval: 250
   v_min: -100
   v_max: 100
   n_atoms: 101
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned: after Hessel et al. (2018).
 atari:
