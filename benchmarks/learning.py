@@ -4,7 +4,7 @@
     python -m benchmarks.learning CartPole naf     # names that contain one of these
     python -m benchmarks.learning --jobs 0         # only the table and the curves
 
-The seeds were not used in tuning. A score is the mean of 50 deterministic episodes of the final model.
+It needs the `zoo` extra and `gymnasium[box2d,mujoco]`. A score is the mean of 50 deterministic episodes of the final model.
 """
 
 import argparse
@@ -29,7 +29,7 @@ DISCRETE = ["ext_dqn", "c51", "ext_qrdqn", "rainbow"]
 CONTINUOUS = ["naf", "ext_ddpg"]
 # `dqn` and `ddpg` are stock SB3.
 IDS = {
-    "CartPole-v1": [*DISCRETE, "iqn", "dqn"],
+    "CartPole-v1": [*DISCRETE, "iqn", "ext_a2c", "dqn"],
     "Acrobot-v1": DISCRETE,
     "MountainCar-v0": DISCRETE,
     "LunarLander-v3": [*DISCRETE, "dqn"],

@@ -1,3 +1,4 @@
+# A3C's defaults, whose scores are in docs/actor-critic.md.
 CartPole-v1:
   n_timesteps: !!float 6e4
   policy: MlpPolicy

@@ -1,7 +1,11 @@
+# docs/results.md has the scores of the entries that are not marked as untuned.
+
 CartPole-v1:
-  n_timesteps: !!float 5e5
+  n_timesteps: 100000
   n_envs: 8
   policy: MlpPolicy
+  learning_rate: lin_2e-3
+  gamma: 0.98
 
 # Untuned.
 default:

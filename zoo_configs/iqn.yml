@@ -1,4 +1,4 @@
-# Entries marked "untuned" have not been measured. docs/results.md has the figures for the others.
+# docs/results.md has the scores of the entries that are not marked as untuned.
 
 CartPole-v1:
   n_timesteps: 50000

@@ -1,4 +1,4 @@
-# Entries marked "untuned" have not been measured. docs/results.md has the figures for the others.
+# docs/results.md has the scores of the entries that are not marked as untuned.
 
 Pendulum-v1:
   n_timesteps: 20000
@@ -36,7 +36,6 @@ LunarLanderContinuous-v3:
   action_noise_std: 0.3
   policy_kwargs: "dict(net_arch=[128, 128])"
 
-# Untuned.
 InvertedPendulum-v5:
   n_timesteps: 30000
   policy: MlpPolicy
@@ -50,7 +49,6 @@ InvertedPendulum-v5:
   gamma: 0.99
   policy_kwargs: "dict(net_arch=[128, 128])"
 
-# Untuned.
 Reacher-v5:
   n_timesteps: 60000
   policy: MlpPolicy
