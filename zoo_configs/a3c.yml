@@ -6,8 +6,8 @@ CartPole-v1:
 # Untuned.
 default:
   n_timesteps: !!float 5e5
-  policy: MlpPolicy
   n_workers: 4
+  policy: MlpPolicy
 
 # Untuned: A3C's small network, and its RMSprop with epsilon 0.1 inside the root.
 atari:

@@ -69,10 +69,10 @@ LunarLander-v3:
   exploration_final_eps: 0.02
   v_min: -200
   v_max: 250
+  n_atoms: 71
   double_q: true
   dueling: avg
   layer_norm: true
-  n_atoms: 71
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned. Set the support to the range of your discounted returns.
@@ -91,9 +91,9 @@ default:
   v_min: -100
   v_max: 100
   n_atoms: 101
-  layer_norm: true
   double_q: true
   dueling: avg
+  layer_norm: true
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned: after Bellemare et al. (2017).

@@ -15,14 +15,14 @@ MountainCarContinuous-v0:
   policy: MlpPolicy
   normalize: "dict(norm_obs=True, norm_reward=False)"
   learning_rate: lin_2e-4
+  critic_learning_rate: lin_2e-3
   batch_size: 128
   train_freq: 2
   gamma: 0.995
-  tau: 0.01
   n_steps: 5
+  tau: 0.01
   noise_type: ornstein-uhlenbeck
-  noise_std: 1.5
-  critic_learning_rate: lin_2e-3
+  noise_std: 1.5  # Strong, slow noise swings the car up to its only reward.
   policy_kwargs: "dict(net_arch=[64, 64])"
 
 LunarLanderContinuous-v3:
@@ -30,14 +30,14 @@ LunarLanderContinuous-v3:
   policy: MlpPolicy
   normalize: "dict(norm_obs=False, norm_reward=True)"
   learning_rate: lin_2e-4
+  critic_learning_rate: lin_1.5e-3
   learning_starts: 10000
   batch_size: 128
   train_freq: 2
   gamma: 0.995
-  tau: 0.01
   n_steps: 5
+  tau: 0.01
   action_noise_std: 0.2
-  critic_learning_rate: lin_1.5e-3
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 InvertedPendulum-v5:
@@ -45,38 +45,38 @@ InvertedPendulum-v5:
   policy: MlpPolicy
   normalize: "dict(norm_obs=True, norm_reward=False)"
   learning_rate: lin_3e-4
+  critic_learning_rate: lin_1.5e-3
+  learning_starts: 1000
   batch_size: 128
   gamma: 0.99
-  tau: 0.01
-  policy_kwargs: "dict(net_arch=[128, 128])"
-  learning_starts: 1000
   n_steps: 5
+  tau: 0.01
   action_noise_std: 0.1
-  critic_learning_rate: lin_1.5e-3
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 Reacher-v5:
   n_timesteps: 60000
   policy: MlpPolicy
   normalize: "dict(norm_obs=True, norm_reward=False)"
   learning_rate: lin_3e-4
+  critic_learning_rate: lin_1.5e-3
+  learning_starts: 1000
   batch_size: 128
   gamma: 0.9
   tau: 0.01
-  policy_kwargs: "dict(net_arch=[128, 128])"
-  learning_starts: 1000
   action_noise_std: 0.1
-  critic_learning_rate: lin_1.5e-3
+  policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned.
 default:
   n_timesteps: 100000
   policy: MlpPolicy
   learning_rate: lin_3e-4
-  batch_size: 128
-  tau: 0.01
-  policy_kwargs: "dict(net_arch=[128, 128])"
-  learning_starts: 1000
-  n_steps: 3
-  train_freq: 2
-  action_noise_std: 0.2
   critic_learning_rate: lin_1.5e-3
+  learning_starts: 1000
+  batch_size: 128
+  train_freq: 2
+  n_steps: 3
+  tau: 0.01
+  action_noise_std: 0.2
+  policy_kwargs: "dict(net_arch=[128, 128])"

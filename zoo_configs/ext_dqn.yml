@@ -12,9 +12,9 @@ CartPole-v1:
   target_update_interval: 250
   exploration_fraction: 0.2
   exploration_final_eps: 0.05
+  huber_delta: null  # Squared error.
   double_q: true
   dueling: avg
-  huber_delta: null
   layer_norm: true
 
 Acrobot-v1:
@@ -30,9 +30,9 @@ Acrobot-v1:
   target_update_interval: 250
   exploration_fraction: 0.5
   exploration_final_eps: 0.05
+  huber_delta: null  # Squared error.
   double_q: true
   dueling: avg
-  huber_delta: null
   layer_norm: true
   policy_kwargs: "dict(net_arch=[128, 128])"
 
@@ -51,9 +51,9 @@ MountainCar-v0:
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
   param_noise: true
+  huber_delta: null  # Squared error.
   double_q: true
   dueling: avg
-  huber_delta: null
   layer_norm: true
 
 LunarLander-v3:
@@ -69,9 +69,9 @@ LunarLander-v3:
   target_update_interval: 100
   exploration_fraction: 0.2
   exploration_final_eps: 0.05
+  huber_delta: 20
   double_q: true
   dueling: avg
-  huber_delta: 20
   layer_norm: true
   policy_kwargs: "dict(net_arch=[128, 128])"
 
@@ -88,9 +88,9 @@ default:
   target_update_interval: 100
   exploration_fraction: 0.2
   exploration_final_eps: 0.05
+  huber_delta: 20
   double_q: true
   dueling: avg
-  huber_delta: 20
   layer_norm: true
   policy_kwargs: "dict(net_arch=[128, 128])"
 

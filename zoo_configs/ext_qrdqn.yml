@@ -28,12 +28,12 @@ Acrobot-v1:
   target_update_interval: 250
   exploration_fraction: 0.5
   exploration_final_eps: 0.2
+  param_noise: true
   n_quantiles: 10
+  kappa: 20
   double_q: true
   dueling: avg
   layer_norm: true
-  kappa: 20
-  param_noise: true
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 MountainCar-v0:
@@ -69,10 +69,10 @@ LunarLander-v3:
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
   n_quantiles: 16
+  kappa: 20
   double_q: true
   dueling: avg
   layer_norm: true
-  kappa: 20
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned.
@@ -89,10 +89,10 @@ default:
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
   n_quantiles: 10
+  kappa: 20
   double_q: true
   dueling: avg
   layer_norm: true
-  kappa: 20
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned: after Dabney et al. (2018).

@@ -31,10 +31,10 @@ default:
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
   n_quantiles: 8
+  kappa: 20
   double_q: true
   dueling: avg
   layer_norm: true
-  kappa: 20
 
 # Untuned: after Dabney et al. (2018).
 atari:

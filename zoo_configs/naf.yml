@@ -16,10 +16,10 @@ MountainCarContinuous-v0:
   batch_size: 128
   train_freq: 2
   gamma: 0.995
-  tau: 0.01
   n_steps: 5
+  tau: 0.01
   noise_type: ornstein-uhlenbeck
-  noise_std: 1.5
+  noise_std: 1.5  # Strong, slow noise swings the car up to its only reward.
   policy_kwargs: "dict(net_arch=[64, 64])"
 
 LunarLanderContinuous-v3:
@@ -31,8 +31,8 @@ LunarLanderContinuous-v3:
   batch_size: 128
   train_freq: 2
   gamma: 0.995
-  tau: 0.01
   n_steps: 3
+  tau: 0.01
   action_noise_std: 0.3
   policy_kwargs: "dict(net_arch=[128, 128])"
 
@@ -41,12 +41,12 @@ InvertedPendulum-v5:
   policy: MlpPolicy
   normalize: "dict(norm_obs=True, norm_reward=False)"
   learning_rate: lin_1e-3
+  learning_starts: 1000
   batch_size: 128
+  gamma: 0.99
+  n_steps: 5
   tau: 0.01
   action_noise_std: linear(start=0.3, end=0.05)
-  learning_starts: 1000
-  n_steps: 5
-  gamma: 0.99
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 Reacher-v5:
@@ -54,11 +54,11 @@ Reacher-v5:
   policy: MlpPolicy
   normalize: "dict(norm_obs=True, norm_reward=False)"
   learning_rate: lin_1e-3
+  learning_starts: 1000
   batch_size: 128
+  gamma: 0.9
   tau: 0.01
   action_noise_std: linear(start=0.3, end=0.05)
-  learning_starts: 1000
-  gamma: 0.9
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned.
@@ -66,10 +66,10 @@ default:
   n_timesteps: 100000
   policy: MlpPolicy
   learning_rate: linear(start=1e-3, end=1e-4)
+  learning_starts: 1000
   batch_size: 128
+  train_freq: 2
+  n_steps: 3
   tau: 0.01
   action_noise_std: linear(start=0.3, end=0.05)
-  learning_starts: 1000
-  n_steps: 3
-  train_freq: 2
   policy_kwargs: "dict(net_arch=[128, 128])"

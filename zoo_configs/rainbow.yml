@@ -62,9 +62,9 @@ LunarLander-v3:
   exploration_final_eps: 0.02
   v_min: -200
   v_max: 250
+  n_atoms: 71
   priority_alpha: 0.3
   layer_norm: true
-  n_atoms: 71
   policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned. Set the support to the range of your discounted returns.
