@@ -63,8 +63,8 @@ def table_row(name: str, rows: list[dict]) -> str:
     resampled = np.median(np.random.default_rng(0).choice(scores, (10_000, len(scores))), axis=1)
     low, high = np.percentile(resampled, [2.5, 97.5])
     env_id, algo = name.split()
-    cells = [env_id, f"`{algo}`", f"{rows[0]['steps'] // 1000}k", f"{np.median(scores):.0f}", f"{min(scores):.0f}"]
-    cells += [f"{low:.0f} to {high:.0f}", len(scores), f"{np.median([row['wall_seconds'] for row in rows]):.0f}"]
+    cells = [env_id, f"`{algo}`", f"{rows[0]['steps'] // 1000}k", f"{np.median(scores):.1f}", f"{min(scores):.1f}"]
+    cells += [f"{low:.1f} to {high:.1f}", len(scores), f"{np.median([row['wall_seconds'] for row in rows]):.0f}"]
     return f"| {' | '.join(map(str, cells))} |"
 
 
