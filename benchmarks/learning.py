@@ -39,6 +39,10 @@ IDS = {
     "InvertedPendulum-v5": CONTINUOUS,
     "Reacher-v5": CONTINUOUS,
 }
+NAMES = [f"{env_id} {algo}" for env_id, algos in IDS.items() for algo in algos]
+# A poor score on SEEDS sent these back to tuning, so they also run on seeds that had no say in that.
+RETUNED = ["CartPole-v1 ext_dqn", "Acrobot-v1 ext_qrdqn", "LunarLander-v3 rainbow", "MountainCarContinuous-v0 ext_ddpg"]
+FRESH_SEEDS = range(206, 211)
 
 
 def run(name: str, seed: int) -> dict:
@@ -88,5 +92,5 @@ def report(results: dict[str, list[dict]]) -> None:
 
 
 if __name__ == "__main__":
-    names = [f"{env_id} {algo}" for env_id, algos in IDS.items() for algo in algos]
-    report(runs.run_missing("learning", __doc__, run, names, SEEDS))
+    runs.run_missing("learning", __doc__, run, NAMES, SEEDS)
+    report(runs.run_missing("learning", __doc__, run, RETUNED, FRESH_SEEDS))
