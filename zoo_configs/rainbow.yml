@@ -49,14 +49,14 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_1e-3
+  learning_rate: lin_1.5e-3
   buffer_size: 50000
   learning_starts: 1000
   batch_size: 128
   train_freq: 2
   gamma: 0.995
-  n_steps: 5
-  target_update_interval: 250
+  n_steps: 3
+  target_update_interval: 100
   exploration_initial_eps: 1.0
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
