@@ -4,7 +4,8 @@
     python -m benchmarks.learning CartPole naf     # names that contain one of these
     python -m benchmarks.learning --jobs 0         # only the table and the curves
 
-It needs the `zoo` extra and `gymnasium[box2d,mujoco]`. A score is the mean of 50 deterministic episodes of the final model.
+It needs the `zoo` extra and `gymnasium[box2d,mujoco]`.
+A score is the mean of 50 deterministic episodes of the final model.
 """
 
 import argparse
