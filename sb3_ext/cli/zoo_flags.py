@@ -1,6 +1,7 @@
 """The flags of rl_zoo3's scripts: what is added to them, and the mistakes that the scripts would not explain."""
 
 import argparse
+import os
 import re
 import shutil
 from pathlib import Path
@@ -16,6 +17,7 @@ from sb3_ext.cli.parsing import UsageError
 # How a run began, which its checkpoint and its saved config already reflect.
 _NOT_RESUMED = ("n_timesteps", "hyperparams", "trained_agent", "trial_id", "resume")
 _COUNTS = ("n_envs", "n_eval_envs", "eval_episodes", "n_evaluations")
+_SHELL_SYNTAX = re.compile(rf"[^\w.,:+=@{re.escape(os.sep)}-]")
 _RECORDED = re.compile(r"(final-model|best-model|checkpoint-\d+)-.*\.mp4|training\.(mp4|gif)")
 
 
@@ -51,7 +53,9 @@ def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> a
             if getattr(args, name) != parser.get_default(name):
                 raise UsageError(f"--resume takes --{name.replace('_', '-')} from the run: leave it out")
     if verb == "record_training":
-        _check_recording(args.output_folder)
+        # ffmpeg would read a relative path from inside the output folder.
+        args.output_folder = args.output_folder and os.path.abspath(args.output_folder)
+        _check_recording(args.output_folder, args.folder)
     return args
 
 
@@ -84,9 +88,15 @@ def _check_runs(folders: list[str], algos: list[str], envs: list[str]) -> None:
             raise UsageError(f"There are no runs of {', '.join(algos)} on `{env}` in {where}.{hint}")
 
 
-def _check_recording(output: str | None) -> None:
+def _check_recording(output: str | None, logs: str) -> None:
     if shutil.which("ffmpeg") is None:
         raise OSError("record_training joins its videos with the program ffmpeg, which is not on the PATH")
+    folder = output or os.path.abspath(logs)
+    if found := _SHELL_SYNTAX.search(folder):
+        raise UsageError(
+            f"The zoo's record_training gives its folder to a shell unquoted, and {folder} has {found[0]!r} in it. "
+            "Give -o a full path of letters, digits, dots, dashes and underscores."
+        )
     for path in Path(output).glob("*") if output else ():
         if not _RECORDED.fullmatch(path.name):
             raise FileExistsError(f"record_training empties its output folder, which holds {path}. Give a new folder.")

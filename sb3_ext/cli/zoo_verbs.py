@@ -4,7 +4,10 @@ import argparse
 import runpy
 import subprocess
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 from sb3_ext import zoo
@@ -28,7 +31,7 @@ def run(verb: str, arguments: list[str]) -> None:
         # Each script builds its parser and uses it at once, so this is the only moment to reach it.
         until_parsed.enter_context(patch.object(argparse.ArgumentParser, "parse_args", parse_args))
         if verb == "record_training":
-            until_done.enter_context(patch.object(subprocess, "call", _record_video))
+            until_done.enter_context(patch.object(subprocess, "call", partial(_call, subprocess.call)))
         elif verb in ("enjoy", "record_video"):
             until_done.enter_context(playing.own_statistics())
             until_done.enter_context(runs.reading())
@@ -36,7 +39,9 @@ def run(verb: str, arguments: list[str]) -> None:
         runpy.run_module(f"rl_zoo3.plots.{verb}" if verb in _PLOTS else f"rl_zoo3.{verb}", run_name="__main__")
 
 
-def _record_video(command: list[str]) -> int:
-    """In place of ``python -m rl_zoo3.record_video ...``, which would not know the ids."""
-    run("record_video", command[command.index("rl_zoo3.record_video") + 1 :])
+def _call(call: Callable[..., int], command: list[str], **options: Any) -> int:
+    """Runs ``python -m rl_zoo3.record_video ...`` in this process, which knows the ids, and the rest with ``call``."""
+    if command[:3] != ["python", "-m", "rl_zoo3.record_video"]:
+        return call(command, **options)
+    run("record_video", command[3:])
     return 0

@@ -2,10 +2,19 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 SHORT = "--env-kwargs max_episode_steps:5"
+# Copies its input to its output, so the joined video is the list of its parts.
+FFMPEG = """#!/bin/sh
+for word; do
+    case $previous in -i) input=$word ;; copy) cp "$input" "$word" ;; esac
+    previous=$word
+done
+"""
 
 
 def test_record_video(cli, train):
@@ -15,22 +24,38 @@ def test_record_video(cli, train):
     assert next(run.glob("videos/final-model-rainbow-*.mp4")).stat().st_size > 500
 
 
-def test_record_training_films_each_checkpoint(cli, train, monkeypatch):
+def test_record_training_films_each_checkpoint(train, tmp_path):
     pytest.importorskip("moviepy")
-    run = train(flags="--save-freq 40")
+    train(flags="--save-freq 40")
+    ffmpeg = tmp_path / "bin" / "ffmpeg"
+    ffmpeg.parent.mkdir()
+    ffmpeg.write_text(FFMPEG)
+    ffmpeg.chmod(0o755)
+    # A new process, as moviepy starts a program of its own when it is first imported.
+    command = [sys.executable, "-m", "sb3_ext", *["record_training", "--algo", "c51", "-n", "2", "-o", "films"]]
+    subprocess.run(command, check=True, env={**os.environ, "PATH": f"{ffmpeg.parent}:{os.environ['PATH']}"})
+    films = tmp_path / "films"
+    assert sorted(path.name.split("-c51")[0] for path in films.glob("*-c51*")) == ["checkpoint-40", "final-model"]
+    # ffmpeg would read a relative path from the list's own folder.
+    listed = (films / "training.mp4").read_text().splitlines()
+    assert [line.split("-c51")[0] for line in listed] == [f"file {films}/checkpoint-40", f"file {films}/final-model"]
+
+
+def test_record_training_needs_ffmpeg(cli, monkeypatch):
+    pytest.importorskip("moviepy")
     monkeypatch.setattr(shutil, "which", lambda name: None)
     assert "ffmpeg" in cli("record_training --algo c51", fails=True)
 
-    def ffmpeg(command):
-        """The zoo's own captioning and joining. It deletes the captioned files afterwards."""
-        for word in command.split():
-            if word.endswith("_with_text.mp4"):
-                open(word, "w").close()
 
+@pytest.mark.parametrize(
+    ("here", "flags"), [(".", "-o 'my films'"), (".", "-f 'a;b'"), (".", "-o '$HOME'"), ("my work", "")]
+)
+def test_record_training_gives_no_shell_a_path_that_it_would_misread(cli, tmp_path, monkeypatch, here, flags):
+    pytest.importorskip("moviepy")
     monkeypatch.setattr(shutil, "which", lambda name: name)
-    monkeypatch.setattr(os, "system", ffmpeg)
-    cli("record_training --algo c51 -n 2")
-    assert sorted(path.name.split("-c51")[0] for path in run.glob("videos/*")) == ["checkpoint-40", "final-model"]
+    (tmp_path / here).mkdir(exist_ok=True)
+    monkeypatch.chdir(tmp_path / here)
+    assert "to a shell" in cli(f"record_training --algo c51 {flags}", fails=True)
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg")
