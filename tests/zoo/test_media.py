@@ -24,7 +24,8 @@ def test_record_video(cli, train):
     assert next(run.glob("videos/final-model-rainbow-*.mp4")).stat().st_size > 500
 
 
-def test_record_training_films_each_checkpoint(train, tmp_path):
+@pytest.mark.parametrize(("flags", "folder"), [([], "logs/c51/CartPole-v1_1/videos"), (["-o", "films"], "films")])
+def test_record_training_films_each_checkpoint(train, tmp_path, flags, folder):
     pytest.importorskip("moviepy")
     train(flags="--save-freq 40")
     ffmpeg = tmp_path / "bin" / "ffmpeg"
@@ -32,10 +33,11 @@ def test_record_training_films_each_checkpoint(train, tmp_path):
     ffmpeg.write_text(FFMPEG)
     ffmpeg.chmod(0o755)
     # A new process, as moviepy starts a program of its own when it is first imported.
-    command = [sys.executable, "-m", "sb3_ext", *["record_training", "--algo", "c51", "-n", "2", "-o", "films"]]
+    command = [sys.executable, "-m", "sb3_ext", "record_training", "--algo", "c51", "-n", "2", *flags]
     subprocess.run(command, check=True, env={**os.environ, "PATH": f"{ffmpeg.parent}:{os.environ['PATH']}"})
-    films = tmp_path / "films"
-    assert sorted(path.name.split("-c51")[0] for path in films.glob("*-c51*")) == ["checkpoint-40", "final-model"]
+    films = tmp_path / folder
+    names = sorted(path.name.split("-c51")[0] for path in films.iterdir())
+    assert names == ["checkpoint-40", "final-model", "training.mp4"]
     # ffmpeg would read a relative path from the list's own folder.
     listed = (films / "training.mp4").read_text().splitlines()
     assert [line.split("-c51")[0] for line in listed] == [f"file {films}/checkpoint-40", f"file {films}/final-model"]
