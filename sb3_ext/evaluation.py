@@ -41,7 +41,7 @@ def evaluate(model: Any, env: gym.Env | VecEnv | str, n_episodes: int = 10, *, s
     if isinstance(env, str):
         with gym.make(env) as made:
             return evaluate(model, made, n_episodes, seed=seed)
-    player = Player(model, env)
+    player = Player(model, env)  # type: ignore[arg-type]
     if seed is not None:
         player.venv.seed(checked("seed", seed, integer(0)))
     with _fixed_statistics(model, player.venv):
@@ -52,7 +52,7 @@ class Player:
     """Stands in for a model in any loop that steps ``venv`` and calls ``predict``, such as ``evaluate_policy``."""
 
     def __init__(self, model: Any, env: gym.Env | VecEnv):
-        venv: Any = BaseAlgorithm._wrap_env(env)  # type: ignore[arg-type]
+        venv: Any = BaseAlgorithm._wrap_env(env)
         # Images that VecNormalize turned into floats were never transposed.
         if isinstance(venv, VecTransposeImage) and _shape(venv.venv) == _shape(model) != _shape(venv):
             venv = venv.venv

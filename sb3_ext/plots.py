@@ -11,8 +11,8 @@ import numpy as np
 from sb3_ext._checks import checked, integer, number
 from sb3_ext._spaces import Observations, map_observations, take
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
+from sb3_ext.evaluation import Player
 from sb3_ext.policies.heads import CategoricalHead
-from sb3_ext.saving import normalization
 from sb3_ext.saving.archive import atomic_writer
 
 try:
@@ -60,7 +60,7 @@ def episode_gif(
 ) -> None:
     """Play one greedy episode, and save it as a GIF beside the return distributions at each step.
 
-    :param model: A C51, Rainbow, QRDQN or IQN model. Its ``VecNormalize`` statistics are applied.
+    :param model: A C51, Rainbow, QRDQN or IQN model. Its masks and ``VecNormalize`` statistics are applied.
     :param env: An environment with ``render_mode="rgb_array"``, or the id of one.
     :param path: Where to save it.
     :param action_names: A label for each action.
@@ -155,16 +155,15 @@ def _distribution(model: Any, observation: Observations) -> tuple[np.ndarray, np
 def _play(
     model: Any, env: gym.Env, seed: int | None, max_steps: int, every: int
 ) -> list[tuple[Any, np.ndarray, np.ndarray]]:
-    normalize = normalization.normalizer_of(model) or (lambda observation: observation)
-    observation, drawn = env.reset(seed=seed)[0], []
+    player, drawn = Player(model, env), []
+    if seed is not None:
+        player.venv.seed(seed)
+    observations = player.venv.reset()
     for step in range(max_steps):
-        observation = normalize(observation)
         if step % every == 0:
-            drawn.append((np.array(env.render()), *_distribution(model, observation)))
-        masks = env.get_wrapper_attr("action_masks")() if model.use_masking else None
-        action = model.predict(observation, deterministic=True, action_masks=masks)[0]
-        observation, _, terminated, truncated, _ = env.step(action.item())
-        if terminated or truncated:
+            drawn.append((np.array(env.render()), *_distribution(model, player.normalized(observations))))
+        observations, _, dones, _ = player.venv.step(player.predict(observations, deterministic=True)[0])
+        if dones[0]:
             break
     return drawn
 

@@ -35,7 +35,6 @@ class Recipe:
         imports = [
             *(f"import {name}" for name in ("sb3_ext", *self.packages)),
             "from stable_baselines3.common.env_util import make_vec_env",
-            "from stable_baselines3.common.evaluation import evaluate_policy",
         ]
         arguments = [_literal(self.env_id), *([f"env_kwargs={_literal(self.env_kwargs)}"] if self.env_kwargs else [])]
         if self.env_wrapper or self.vec_env_wrapper:
@@ -59,7 +58,8 @@ def scoring_code(episodes: int, seed: int) -> str:
     """Follows :meth:`Recipe.loading_code`, and leaves the score in ``mean`` and ``std``."""
     return (
         f"model.set_random_seed({seed})\n"
-        f"mean, std = evaluate_policy(model, model.get_env(), n_eval_episodes={episodes}, deterministic=True)\n"
+        f"returns = sb3_ext.evaluate(model, model.get_env(), n_episodes={episodes})\n"
+        "mean, std = returns.mean(), returns.std()\n"
         'print(f"Mean return: {mean:.2f} +/- {std:.2f}")'
     )
 

@@ -13,12 +13,11 @@ from sb3_ext import loading, zoo
 from sb3_ext._checks import checked, integer
 from sb3_ext.cli import card, parsing
 from sb3_ext.cli.info import Summary, as_data, summarize
+from sb3_ext.evaluation import MAX_EPISODE_STEPS
 from sb3_ext.saving import hub
 from sb3_ext.saving.model_files import ModelFile
 
 _STATISTICS, _RESULTS = "vec_normalize.json", "results.json"
-# For environments with no time limit, where a deterministic agent may never finish.
-_MAX_EPISODE_STEPS = 100_000
 
 
 def run(verb: str, arguments: list[str]) -> None:
@@ -69,7 +68,7 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
     source, recipe, normalized = _model_and_recipe(args)
     spec = parsing.env_spec(recipe.env_id, recipe.packages)
     if spec.max_episode_steps is None:
-        recipe.env_kwargs.setdefault("max_episode_steps", _MAX_EPISODE_STEPS)
+        recipe.env_kwargs.setdefault("max_episode_steps", MAX_EPISODE_STEPS)
     summary = _summary(source)
     if summary.needs_pickle and summary.algorithm in loading._ALGORITHMS and not args.allow_pickle:
         raise ValueError(

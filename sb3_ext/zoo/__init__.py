@@ -1,8 +1,7 @@
 """The rl_zoo3 adapter, described in docs/zoo.md. Only :func:`register` is public."""
 
-from functools import cache, partial
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import sb3_ext
 from sb3_ext import policies, schedules
@@ -37,30 +36,13 @@ def register() -> None:
     Call it before the zoo's ``train()`` or ``enjoy()``, or before making an ``ExperimentManager``.
     """
     _require("rl_zoo3", "requests", "pandas")
-    from rl_zoo3 import exp_manager, hyperparams_opt, utils
+    from rl_zoo3 import hyperparams_opt, utils
 
-    from sb3_ext.zoo import search
+    from sb3_ext.zoo import manager, patches, search
 
     for algo, name in _IDS.items():
         utils.ALGOS[algo] = getattr(sb3_ext, name)
         hyperparams_opt.HYPERPARAMS_SAMPLER[algo] = partial(search.sample, algo)
         hyperparams_opt.HYPERPARAMS_CONVERTER[algo] = search.convert
-    # The zoo evaluates strings in the globals of these two modules.
     names = [policies.ImpalaCNN, policies.GridCNN, policies.A3CCNN, schedules.linear, schedules.sigmoid, sb3_ext]
-    for module in (exp_manager, utils):
-        vars(module).update({value.__name__: value for value in names})  # type: ignore[attr-defined]
-    # Scripts hold the class itself, perhaps imported earlier or subclassed, so the class has to choose.
-    exp_manager.ExperimentManager.__new__ = staticmethod(_new_manager)  # type: ignore[method-assign]
-
-
-def _new_manager(cls: type, args: Any = None, algo: str | None = None, *more: Any, **keywords: Any) -> Any:
-    return object.__new__(_adapted(cls) if algo in _IDS else cls)
-
-
-@cache
-def _adapted(cls: type) -> type:
-    from sb3_ext.zoo.manager import Manager
-
-    if issubclass(cls, Manager):
-        return cls
-    return Manager if issubclass(Manager, cls) else type(cls.__name__, (cls, Manager), {})
+    patches.install(_IDS, manager.Manager, {value.__name__: value for value in names})  # type: ignore[attr-defined]

@@ -14,20 +14,22 @@ from typing import Any
 import gymnasium as gym
 import optuna
 from rl_zoo3 import ALGOS
-from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.evaluation import evaluate
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.zoo import runs, search, settings
 from sb3_ext.zoo.names import resolve
+from sb3_ext.zoo.patches import OpenManager
 
 # What a saved model leaves out, and a resumed one takes from the config again.
 _NOT_SAVED = ("expert", "demonstrations", "param_noise_metric", "make_env", "ray_options")
 
 
-class Manager(ExperimentManager):
+class Manager(OpenManager):
     def __init__(self, *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
         if not inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("config"):
@@ -44,6 +46,11 @@ class Manager(ExperimentManager):
             self.params_path = os.path.join(self.save_path, self.env_name)
         if self.continue_training and self.optimize_hyperparameters:
             raise ValueError("--optimize starts each trial afresh, so it cannot go with -i or --resume")
+        if self.algo == "a3c" and self.optimize_hyperparameters and self.n_jobs != 1:
+            raise ValueError(
+                "a3c starts and stops Ray for each trial, so its trials cannot share a process through --n-jobs. "
+                "Run the command several times at once, with one --storage and --study-name."
+            )
 
     def _check_resume(self) -> None:
         if 0 < self.n_timesteps < self._resumed_step:
@@ -58,7 +65,7 @@ class Manager(ExperimentManager):
         if self._resumed is not None:
             entry = {"policy": "MlpPolicy", **self._resumed.entry}  # The checkpoint has the real one.
         else:
-            entry = settings.entry_for(self.config, self.env_name.gym_id, self._is_atari)
+            entry = settings.entry_for(self.config, self.env_name.gym_id, self.is_atari(self.env_name.gym_id))
         entry.update(self._given)
         if self.trial_id is not None:
             entry.update(search.Baseline(entry, self._given).changes(self._trial_options()))
@@ -69,7 +76,7 @@ class Manager(ExperimentManager):
         self._entry = settings.tidied(entry, ALGOS[self.algo])
         if "env_kwargs" in self._entry:  # The zoo's evaluation and its videos would miss those of a config.
             self.args.env_kwargs = dict(self._entry["env_kwargs"])
-            self.eval_env_kwargs = self._eval_env_kwargs_args or self._entry["env_kwargs"]
+            self.eval_env_kwargs = self.given_eval_env_kwargs or self._entry["env_kwargs"]
         if self.continue_training:
             self._check_normalization()
         pprint(self._entry)
@@ -103,12 +110,12 @@ class Manager(ExperimentManager):
             raise ValueError(f"{self.storage} has no study `{self.study_name}` with a trial {self.trial_id}") from error
 
     @staticmethod
-    def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
+    def preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
         return hyperparams  # The algorithms read every spelling themselves.
 
-    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+    def preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         policy = hyperparams.pop("policy")  # The zoo cannot take a class.
-        options, wrapper, callbacks, vec_wrapper = super()._preprocess_hyperparams(hyperparams)
+        options, wrapper, callbacks, vec_wrapper = super().preprocess_hyperparams(hyperparams)
         options["policy"] = resolve("policy", policy) if isinstance(policy, str) and "." in policy else policy
         if self.algo == "a3c" and options.get("make_env") is None:
             options["make_env"] = self._worker_env_maker(wrapper)
@@ -156,21 +163,43 @@ class Manager(ExperimentManager):
             if self._resumed is not None:
                 self.callbacks[index].n_calls = self._resumed_step // self.n_envs  # Keeps the same steps due.
                 if isinstance(callback, EvalCallback):
-                    self._resumed.restore_evaluations(callback, self._resumed_step)
+                    self._restore_evaluations(self._resumed, callback)
 
-    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+    def _restore_evaluations(self, run: runs.Run, callback: EvalCallback) -> None:
+        """Let a callback add to the evaluations so far, and replace the best model only with a better one."""
+        if not run.restore_evaluations(callback, self._resumed_step) and (run.folder / "best_model.zip").is_file():
+            best = ALGOS[self.algo].load(run.folder / "best_model.zip", device=self.device)
+            callback.best_mean_reward = evaluate(best, callback.eval_env, callback.n_eval_episodes).mean()
+
+    def preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> Any:
+        """The zoo's last step before it builds a model, and so the place to choose its device."""
+        hyperparams = super().preprocess_action_noise(hyperparams, saved, env)
+        if self.device == "auto" and get_device().type != "cpu" and self._is_fused_on_cpu(hyperparams, env):
+            print("Using the CPU, where the fused backend runs this model. For the GPU, pass --device cuda.")
+            self.device = "cpu"
+        return hyperparams
+
+    def _is_fused_on_cpu(self, hyperparams: dict[str, Any], env: VecEnv) -> bool:
+        cls: Any = ALGOS[self.algo]
+        if "backend" not in cls._option_names() or hyperparams.get("backend") == "torch":
+            return False
+        if self.continue_training:
+            return cls.load(self.trained_agent, device="cpu").active_backend == "fused"
+        return cls(env=env, device="cpu", **hyperparams).active_backend == "fused"
+
+    def maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
         agent = self.trained_agent
         if self.continue_training and runs.normalization_of(agent):
             # The model brings the statistics of its own step. The run's file may be from any other.
             self.trained_agent = os.path.join(os.devnull, "none")
         try:
-            return super()._maybe_normalize(env, eval_env)
+            return super().maybe_normalize(env, eval_env)
         finally:
             self.trained_agent = agent
 
-    def _load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
+    def load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
         if self._resumed is None:
-            return super()._load_pretrained_agent(hyperparams, env)
+            return super().load_pretrained_agent(hyperparams, env)
         # No seed, so the generators carry on from the checkpoint.
         options = {name: value for name, value in hyperparams.items() if name in (*_NOT_SAVED, *self._given)}
         options.update(tensorboard_log=self.tensorboard_log, verbose=self.verbose, device=self.device)
@@ -182,9 +211,9 @@ class Manager(ExperimentManager):
         print(f"Resuming at step {model.num_timesteps} of {total}")
         return model
 
-    def _save_config(self, saved_hyperparams: dict[str, Any]) -> None:
+    def save_config(self, saved_hyperparams: dict[str, Any]) -> None:
         if self._resumed is None:
-            super()._save_config(runs.readable(saved_hyperparams))
+            super().save_config(runs.readable(saved_hyperparams))
 
     # ---- Training
 

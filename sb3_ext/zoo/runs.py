@@ -1,11 +1,10 @@
 """A run's folder: what it says of itself, and the checkpoints that it can resume from."""
 
+import glob
 import os
 import re
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,8 @@ from sb3_ext.saving.model_files import ModelFile
 
 # Without these, the zoo's verbs would build another environment and say nothing.
 _ENVIRONMENT = ("env_kwargs", "env_wrapper", "vec_env_wrapper")
+# A key that each YAML file holds, unless it was cut short.
+_KEYS = {"args.yml": "env_kwargs", "config.yml": "n_timesteps"}
 
 
 class Run:
@@ -29,9 +30,10 @@ class Run:
         found = next(self.folder.glob("*/args.yml"), None)
         if found is None:
             raise ValueError(f"{folder} is not the folder of a zoo run, such as logs/c51/CartPole-v1_1")
-        with reading():
-            self.arguments: dict[str, Any] = dict(yaml.unsafe_load(found.read_bytes()))
-            self.entry: dict[str, Any] = dict(yaml.unsafe_load(found.with_name("config.yml").read_bytes()))
+        saved = saved_settings(found.parent)
+        if "config.yml" not in saved:
+            raise FileNotFoundError(f"There is no file {found.with_name('config.yml')}")
+        self.arguments, self.entry = saved["args.yml"], saved["config.yml"]
         self.final_model = self.folder / f"{found.parent.name}.zip"
 
     def last_checkpoint(self) -> int:
@@ -50,28 +52,42 @@ class Run:
         """The zoo would overwrite them. Under their new names, the plots still read them."""
         for path in self.folder.glob(f"*.{Monitor.EXT}"):
             rank, _, rest = path.name.partition(".")
-            if rest == Monitor.EXT:
-                sitting = len(list(self.folder.glob(f"{rank}.*{Monitor.EXT}")))
-                path.rename(path.with_name(f"{rank}.part{sitting}.{Monitor.EXT}"))
+            if rest != Monitor.EXT:
+                continue
+            whole_lines = path.read_bytes().rpartition(b"\n")[0]  # A kill can cut the last, and the plots fail on it.
+            if b"\n" in whole_lines:  # The header is two lines.
+                sitting = len(list(self.folder.glob(f"{glob.escape(rank)}.*{Monitor.EXT}")))
+                path.with_name(f"{rank}.part{sitting}.{Monitor.EXT}").write_bytes(whole_lines + b"\n")
+            path.unlink()
 
-    def restore_evaluations(self, callback: EvalCallback, step: int) -> None:
-        """Let a callback add to the evaluations so far, and replace the best model only with a better one."""
+    def restore_evaluations(self, callback: EvalCallback, step: int) -> bool:
+        """Give a callback the evaluations up to ``step`` and the best score, if the run still has them."""
         path = self.folder / "evaluations.npz"
-        if not path.is_file():
-            return
-        with np.load(path) as saved:
-            kept = {name: saved[name][saved["timesteps"] <= step].tolist() for name in saved.files}
-            callback.best_mean_reward = float(saved["results"].mean(axis=1).max())
+        try:
+            with path.open("rb") as file, np.load(file) as saved:
+                kept = {name: saved[name][saved["timesteps"] <= step].tolist() for name in saved.files}
+                lengths, best = kept["ep_lengths"], float(saved["results"].mean(axis=1).max())
+        except Exception as error:  # SB3 rewrites it in place, so a kill can cut it anywhere.
+            if path.exists():
+                warnings.warn(f"{path} is damaged ({error}), so the evaluations start afresh.", stacklevel=1)
+            return False
         callback.evaluations_timesteps, callback.evaluations_results = kept["timesteps"], kept["results"]
-        callback.evaluations_length, callback.evaluations_successes = kept["ep_lengths"], kept.get("successes", [])
+        callback.evaluations_length, callback.evaluations_successes = lengths, kept.get("successes", [])
+        callback.best_mean_reward = best
+        return True
 
 
-@contextmanager
-def reading() -> Iterator[None]:
-    try:
-        yield
-    except yaml.YAMLError as error:
-        raise ValueError(f"The run's config.yml or args.yml cannot be read: {error}") from error
+def saved_settings(folder: str | os.PathLike) -> dict[str, dict[str, Any]]:
+    """Those of a run's two YAML files that exist, by name."""
+    saved = {}
+    for path in filter(Path.is_file, (Path(folder, name) for name in _KEYS)):
+        try:
+            saved[path.name] = dict(yaml.unsafe_load(path.read_bytes()) or {})
+            if _KEYS[path.name] not in saved[path.name]:
+                raise ValueError(f"it lacks `{_KEYS[path.name]}`")
+        except Exception as error:
+            raise ValueError(f"{path} cannot be read: {error}") from error
+    return saved
 
 
 def readable(entry: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def train(cli, tmp_path):
         env = env or ("Pendulum-v1" if algo in ("naf", "ext_ddpg") else "CartPole-v1")
         lines = ["policy: MlpPolicy", "n_timesteps: 60", "policy_kwargs: dict(net_arch=[8])"]
         if algo not in ("ext_a2c", "a3c"):
-            lines += ["learning_starts: 40", "buffer_size: 1000", "batch_size: 8", "backend: torch"]
+            lines += ["learning_starts: 40", "buffer_size: 1000", "batch_size: 8"]
         (tmp_path / "tiny.yml").write_text("default:\n" + "".join(f"  {x}\n" for x in lines + entry.splitlines()))
         result = cli(f"train --algo {algo} --env {env} -conf tiny.yml --seed 1 --device cpu {flags}", fails)
         return result if fails else max((tmp_path / "logs" / algo).glob(f"{env}_*"), default=None)

@@ -66,11 +66,11 @@ def test_plots(cli, train, tmp_path):
     from matplotlib import pyplot as plt
 
     for _ in range(2):
-        train("ext_dqn", f"--eval-freq 30 --eval-episodes 2 {SHORT}")
+        train("ext_dqn", f"-f 'logs[1]' --eval-freq 30 --eval-episodes 2 {SHORT}")
     with plt.rc_context():
-        cli("plot_train -a ext_dqn -e CartPole-v1 -f logs -w 2")
+        cli("plot_train -a ext_dqn -e CartPole-v1 -f 'logs[1]' -w 2")
         assert [set(line.get_ydata()) for line in plt.gca().lines] == [{5}, {5}]
-        assert "5 +/- 0" in cli("all_plots -a ext_dqn -e CartPole-v1 -f logs -o results --no-display")
+        assert "5 +/- 0" in cli("all_plots -a ext_dqn -e CartPole-v1 -f 'logs[1]' -o results --no-display")
         cli("plot_from_file -i results.pkl -o figure.svg --skip-timesteps")
     plt.close("all")
     assert (tmp_path / "figure.svg").is_file()

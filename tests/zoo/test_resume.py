@@ -92,6 +92,38 @@ def test_a_resume_that_cannot_do_as_asked_leaves_the_run_as_it_was(cli, train, s
     assert set(run.iterdir()) == before
 
 
+def cut(path, share):
+    content = path.read_bytes()
+    path.write_bytes(content[: int(share * len(content))])
+
+
+@pytest.mark.parametrize("share", [0, 0.02, 0.5, 0.97])
+def test_a_run_resumes_whatever_a_kill_has_cut(cli, train, stopper, share):
+    stopper.error = KeyboardInterrupt
+    flags = "-n 100 --eval-freq 25 --eval-episodes 1 --env-kwargs max_episode_steps:5"
+    run = train(flags=flags, entry=WATCHED + "normalize: true")
+    for name in ("evaluations.npz", "0.monitor.csv", "CartPole-v1/vecnormalize.pkl", "CartPole-v1/command.txt"):
+        cut(run / name, share)
+    episodes, best = max((run / "0.monitor.csv").read_text().count("\n") - 2, 0), (run / "best_model.zip").read_bytes()
+    with pytest.warns(UserWarning, match="evaluations.npz is damaged"):
+        cli(f"train --resume {run}")
+    assert np.load(run / "evaluations.npz")["timesteps"].tolist() == [75, 100]
+    assert load_results(run)["l"].tolist() == [5] * (episodes + 30 // 5)
+    assert (run / "best_model.zip").read_bytes() == best  # Every score is 5, so none is better.
+
+
+@pytest.mark.parametrize(
+    "name", ["CartPole-v1/args.yml", "CartPole-v1/config.yml", "rl_model_70_steps.zip", "replay_buffer_70_steps.pkl"]
+)
+def test_a_file_that_the_run_needs_is_named_if_it_is_cut(cli, train, stopper, name):
+    stopper.error = KeyboardInterrupt
+    run = train(flags="-n 80", entry=WATCHED)
+    for share in (0.1, 0):
+        cut(run / name, share)
+        assert name in cli(f"train --resume {run}", fails=True)
+        assert name.endswith(".pkl") or name in cli("enjoy --algo c51 --load-last-checkpoint", fails=True)
+
+
 def test_resuming_needs_a_run_with_a_checkpoint(cli, train, stopper):
     assert "not the folder of a zoo run" in cli("train --resume nowhere", fails=True)
     stopper.error = ValueError

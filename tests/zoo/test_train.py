@@ -25,13 +25,62 @@ def same_weights(first, second):
     return all(map(th.equal, first.policy.state_dict().values(), second.policy.state_dict().values()))
 
 
+@pytest.fixture
+def trained(cli, monkeypatch):
+    """The models that runs ended with."""
+    from sb3_ext.zoo.manager import Manager
+
+    models, save = [], Manager.save_trained_model
+    monkeypatch.setattr(Manager, "save_trained_model", lambda self, model: models.append(model) or save(self, model))
+    return models
+
+
 @pytest.mark.parametrize("algo", LOCAL_IDS)
-def test_train_then_enjoy(cli, train, algo):
+def test_train_then_enjoy(cli, train, algo, trained):
     run = train(algo)
+    assert getattr(trained[0], "active_backend", "torch") == ("torch" if algo in ("iqn", "ext_a2c") else "fused")
     model = model_in(run)
     assert type(model) is getattr(sb3_ext, zoo._IDS[algo])
     assert model.num_timesteps >= 60 and model._n_updates > 0
     assert "Mean reward" in cli(f"enjoy --algo {algo} --env {run.name[:-2]} --no-render -n 200")
+
+
+@pytest.mark.parametrize(
+    ("algo", "flags", "device"),
+    [
+        ("c51", "", "cpu"),
+        ("naf", "", "cpu"),
+        ("c51", "-i logs/c51/CartPole-v1_1/CartPole-v1.zip", "cpu"),
+        ("c51", "--device cuda", "cuda"),
+        ("c51", "--hyperparams backend:torch", "auto"),
+        ("c51", "--hyperparams 'policy_kwargs:dict(activation_fn=nn.ELU)'", "auto"),
+        ("ext_a2c", "", "auto"),
+    ],
+)
+def test_beside_a_gpu_the_cpu_is_picked_for_what_the_fused_backend_runs(train, monkeypatch, algo, flags, device):
+    """The GPU is a stand-in: the manager is told of one, and the device that it then asks for is recorded."""
+    from sb3_ext.zoo import manager
+
+    train(algo, "-n 2")
+    asked, create = [], manager.Manager.preprocess_action_noise
+
+    def record(self, *args):
+        hyperparams = create(self, *args)
+        asked.append(self.device)
+        self.device = "cpu"
+        return hyperparams
+
+    monkeypatch.setattr(manager, "get_device", lambda: th.device("cuda"))
+    monkeypatch.setattr(manager.Manager, "preprocess_action_noise", record)
+    train(algo, f"-n 2 --device auto {flags}")
+    assert asked == [device]
+
+
+def test_a_log_folder_is_not_read_as_a_pattern(cli, train, tmp_path):
+    for _ in range(2):
+        train(flags="-f 'logs[1]' -n 4 --save-freq 2")
+    assert {path.name for path in (tmp_path / "logs[1]/c51").iterdir()} == {"CartPole-v1_1", "CartPole-v1_2"}
+    assert "v1_2/rl_model_4" in cli("enjoy --algo c51 -f 'logs[1]' --load-last-checkpoint --no-render -n 1")
 
 
 def test_a3c_workers_get_the_environment_its_arguments_and_its_wrappers(cli, train):
@@ -221,6 +270,7 @@ def test_frame_skip_repeats_each_action_and_sums_its_rewards(train, algo):
         ("", "normalize: [norm_obs]", "`normalize` must be"),
         ("-conf ./tiny", "", ".yml"),
         ("--device gpu", "", "--device"),
+        ("--algo a3c --optimize --n-jobs 2", "", "--n-jobs"),
         ("--n-eval-envs 0", "", "at least 1"),
         ("--optimize --n-evaluations 0", "", "at least 1"),
         ("--optimize --storage study.db --study-name s", "", "sqlite:///"),
