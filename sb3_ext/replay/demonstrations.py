@@ -1,7 +1,6 @@
 """Reading recorded transitions, in every accepted form, into a buffer of their own."""
 
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,12 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.preprocessing import maybe_transpose
 
+from sb3_ext import _memory
 from sb3_ext._checks import nearest
 from sb3_ext._spaces import actions_for, all_finite, arrays_of, map_observations, take
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.saving.archive import Archive
 
 _REQUIRED = ("observations", "actions", "rewards", "next_observations")
 _MASKS = ("action_masks", "next_action_masks")
@@ -31,6 +32,13 @@ _SYNONYMS = {
 def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
     """Check ``source`` against the spaces of ``like``, and store it in a buffer that samples the same way."""
     columns = {_SYNONYMS.get(name, name): values for name, values in _read(source).items()}
+    try:
+        return _filled(columns, like)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}" if isinstance(source, str | os.PathLike) else error) from None
+
+
+def _filled(columns: dict[str, Any], like: ReplayBuffer) -> ReplayBuffer:
     ending = "dones" if "dones" in columns and "terminations" not in columns else "terminations"
     for name in (*_REQUIRED, ending, *(_MASKS if like.use_masking else ())):
         if name not in columns:
@@ -119,18 +127,30 @@ def _read(source: Any) -> dict[str, Any]:
     if not path.exists() and Path(f"{path}.npz").is_file():
         path = Path(f"{path}.npz")
     if path.is_file():
-        try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                if "_sb3_ext" in arrays:
-                    raise ValueError(
-                        "for a saved buffer, call `load_replay_buffer` and pass that model's `replay_buffer`"
-                    )
-                return _nested(arrays)
-        except (ValueError, zipfile.BadZipFile) as error:
-            raise ValueError(f"`demonstrations`: {path} is not an .npz file of plain arrays ({error})") from None
+        with _NpzFile(path, ".npz") as file, file.reading():
+            return _nested(file.arrays())
     if path.suffix == ".npz":
         raise FileNotFoundError(f"`demonstrations`: there is no file {path}")
-    return _from_minari(_open_minari(path, str(source)))
+    try:
+        return _from_minari(_open_minari(path, str(source)))
+    except (FileNotFoundError, ImportError):  # These say what to fetch or install.
+        raise
+    except Exception as error:
+        raise ValueError(f"`demonstrations`: {source} cannot be used as a Minari dataset: {error!s:.400}") from error
+
+
+class _NpzFile(Archive):
+    def unpacked_limit(self) -> tuple[int, str]:
+        return _memory.available_bytes(), "that the free memory sets"  # Recorded images unpack to 600 times their size.
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        if self.header is not None:
+            raise ValueError("for a saved buffer, call `load_replay_buffer` and pass that model's `replay_buffer`")
+        names = [name for name in self.zip.namelist() if name.endswith(".npy")]
+        try:
+            return {name[:-4]: np.lib.format.read_array(self.zip.open(name), allow_pickle=False) for name in names}
+        except ValueError as error:
+            raise ValueError(f"it is not an .npz file of plain arrays ({error})") from None
 
 
 def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,11 +191,21 @@ def _open_minari(path: Path, dataset_id: str) -> Any:
         return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
     try:
         return minari.load_dataset(dataset_id, download=False)
-    except (FileNotFoundError, ValueError):
-        raise FileNotFoundError(f"`demonstrations`: {dataset_id!r} is no file and no local Minari dataset") from None
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"`demonstrations`: {dataset_id!r} is no file and no local Minari dataset. "
+            f"To fetch a published one, run: minari download {dataset_id}"
+        ) from None
 
 
 def _from_minari(dataset: Any) -> dict[str, Any]:
+    observed = dataset.observation_space
+    for space in (dataset.action_space, *(observed.values() if isinstance(observed, spaces.Dict) else [observed])):
+        if isinstance(space, spaces.Dict | spaces.Tuple | spaces.Text):
+            raise ValueError(
+                f"`demonstrations`: the dataset holds a {type(space).__name__} space, and SB3 takes only arrays, "
+                "or one Dict of them as observations. Flatten its episodes, and pass them as a dict of arrays."
+            )
     episodes = [
         {
             "observations": take(episode.observations, slice(None, -1)),

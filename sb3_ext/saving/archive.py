@@ -7,11 +7,13 @@ import os
 import pickletools
 import re
 import shutil
+import signal
+import threading
 import uuid
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
@@ -30,12 +32,16 @@ MAX_TENSOR_INDEX_BYTES = 8 * 2**20
 # Unpacked, a file may be this many times its size, plus the allowance. Ours are not compressed at all.
 MAX_EXPANSION = 20
 EXPANSION_ALLOWANCE = 128 * 2**20
+# Parsing takes some 30 times the memory of its text, so JSON and tensor indexes together get far less room.
+MAX_TEXT_EXPANSION = 2
+TEXT_ALLOWANCE = 2**20
 # All that a state dict needs. `weights_only` alone would also allow calls that allocate any amount of memory.
 _TENSOR_GLOBALS = re.compile(
     r"collections OrderedDict|torch\._utils _rebuild_(tensor_v[23]|parameter)|torch(\.storage)? \w+Storage"
     r"|torch (Size|device|u?int\d+|b?float\d+|bool)"
 )
 _LEGACY_PICKLES = 5
+_CONTENTS = {".zip": "a model", ".pkl": "a replay buffer or another pickle"}
 
 
 class FileError(ValueError):
@@ -45,10 +51,23 @@ class FileError(ValueError):
 @contextmanager
 def atomic_writer(target: Source, suffix: str) -> Iterator[Any]:
     """A binary file that replaces the one at a path only once it is complete. A file object is used as it is."""
-    if not isinstance(target, str | os.PathLike):
-        yield target
-        return
-    path = Path(target)
+    with _uninterrupted(), ExitStack() as stack:
+        yield stack.enter_context(_replacing(Path(target), suffix)) if isinstance(target, str | os.PathLike) else target
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits until the end. Inside torch's writer, it can abort the process."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
+            waiting: list[int] = []
+            stack.callback(lambda: waiting and signal.raise_signal(signal.SIGINT))
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: waiting.append(1)))
+        yield
+
+
+@contextmanager
+def _replacing(path: Path, suffix: str) -> Iterator[Any]:
     path = Path(os.path.realpath(path if path.suffix else f"{path}{suffix}"))
     if path.is_dir():  # As in SB3: an error here would lose what was trained.
         warnings.warn(f"Path '{path}' is a folder. Saving to {path}_2 instead.", stacklevel=2)
@@ -57,6 +76,8 @@ def atomic_writer(target: Source, suffix: str) -> Iterator[Any]:
         with path.open("wb") as file:
             yield file
         return
+    if (held := _suffix_by_content(path)) not in (None, suffix):
+        raise FileExistsError(f"{path} holds {_CONTENTS[held]}, which would be lost. Save as {path}{suffix} instead.")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -66,9 +87,22 @@ def atomic_writer(target: Source, suffix: str) -> Iterator[Any]:
             os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, partial)
-        os.replace(partial, path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
+    try:
+        os.replace(partial, path)
+    except OSError as error:  # On Windows, while any program has the old file open.
+        raise type(error)(f"Could not replace {path} ({error.strerror}). The new file is kept as {partial}") from error
+
+
+def _suffix_by_content(path: Path) -> Any:
+    """``.zip`` for a model and ``.pkl`` for a buffer, ours or SB3's. A name with a dot in it gets neither."""
+    with suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile), path.open("rb") as file:
+        if re.match(b"\x80[\x02-\x05]", file.read(2)):
+            return ".pkl"
+        members = zipfile.ZipFile(file).namelist()
+        return ".zip" if "policy.pth" in members else ".pkl" if HEADER in members else None
 
 
 @contextmanager
@@ -105,13 +139,12 @@ def opened(source: Source, suffix: str) -> Iterator[tuple[Any, str]]:
         yield file, str(found)
 
 
-def _check_expansion(archive: zipfile.ZipFile, size: int) -> None:
+def _check_expansion(archive: zipfile.ZipFile, limit: int, reason: str) -> None:
     members = archive.infolist()
     if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
         raise ValueError("it uses a compression other than deflate")
-    limit = MAX_EXPANSION * size + EXPANSION_ALLOWANCE
     if (total := sum(member.file_size for member in members)) > limit:
-        raise ValueError(f"it would unpack to {total:,} bytes, past the limit of {limit:,} for a file of its size")
+        raise ValueError(f"it would unpack to {total:,} bytes, past the limit of {limit:,} {reason}")
 
 
 class Archive:
@@ -127,8 +160,9 @@ class Archive:
                 raise FileError(f"{self.name} is truncated, damaged or not a zip file ({error})") from None
             self.members = set(self.zip.namelist())
             self._arrays_read: set[str] = set()
+            self._text_left = MAX_TEXT_EXPANSION * self.size + TEXT_ALLOWANCE
             with self.reading():
-                _check_expansion(self.zip, self.size)
+                _check_expansion(self.zip, *self.unpacked_limit())
             self.header = self._read_header() if HEADER in self.members else None
             self._open = stack.pop_all()
 
@@ -137,6 +171,14 @@ class Archive:
 
     def __exit__(self, *error: object) -> None:
         self._open.close()
+
+    def unpacked_limit(self) -> tuple[int, str]:
+        return MAX_EXPANSION * self.size + EXPANSION_ALLOWANCE, "for a file of its size"
+
+    def _count_text(self, size: int) -> None:
+        self._text_left -= size
+        if self._text_left < 0:
+            raise ValueError("it unpacks to more text to parse than the limit for a file of its size")
 
     @contextmanager
     def reading(self, what: str = "") -> Iterator[None]:
@@ -170,10 +212,10 @@ class Archive:
             with self.zip.open(member) as file:
                 return file.read(size + 1)
 
-    @staticmethod
-    def parse(text: bytes) -> Any:
+    def parse(self, text: bytes) -> Any:
         if len(text) > MAX_JSON_BYTES:
             raise ValueError(f"its JSON is past the limit of {MAX_JSON_BYTES:,} bytes")
+        self._count_text(len(text))
         try:
             return json.loads(text)
         except RecursionError:
@@ -204,15 +246,17 @@ class Archive:
             file = io.BytesIO(self.read(member))
             if file.read(2) == b"PK":
                 with zipfile.ZipFile(file) as inner:
-                    _check_expansion(inner, self.size)
+                    _check_expansion(inner, *self.unpacked_limit())
                     for info in inner.infolist():
                         if info.filename.lower().endswith(".pkl"):
+                            self._count_text(info.file_size)
                             _check_globals(io.BytesIO(inner.open(info).read(MAX_TENSOR_INDEX_BYTES)))
             else:  # Torch before 1.6 wrote a few pickles in a row, and then the raw numbers.
                 file.seek(0)
-                start = io.BytesIO(file.read(MAX_TENSOR_INDEX_BYTES))
+                start = io.BytesIO(file.read(min(MAX_TENSOR_INDEX_BYTES, self._text_left)))
                 for _ in range(_LEGACY_PICKLES):
                     _check_globals(start)
+                self._count_text(start.tell())
             file.seek(0)
             return th.load(file, map_location="cpu", weights_only=True)
 

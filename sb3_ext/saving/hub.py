@@ -8,23 +8,25 @@ from contextlib import contextmanager
 from typing import Any
 
 MODEL = "model.zip"
-_REPO = r"\w[\w.-]*/\w[\w.-]*"
-_SOURCE = re.compile(rf"hf://(?P<repo>{_REPO})(@(?P<revision>[^/]+))?(/(?P<file>.+)?)?", re.ASCII)
+
+
+def _library() -> Any:
+    try:
+        import huggingface_hub
+    except ImportError:
+        raise ImportError("This needs the hub extra. In a checkout of sb3_ext, run: pip install '.[hub]'") from None
+    return huggingface_hub
 
 
 def client() -> Any:
-    try:
-        from huggingface_hub import HfApi
-    except ImportError:
-        raise ImportError("This needs the hub extra. In a checkout of sb3_ext, run: pip install '.[hub]'") from None
-    return HfApi()
+    return _library().HfApi()
 
 
 def repo_id(text: str) -> str:
-    """``owner/repo``, from that or from ``hf://owner/repo``."""
-    if not re.fullmatch(_REPO, repo := text.removeprefix("hf://"), re.ASCII):
+    """``owner/repo``, from that or from ``hf://[models/]owner/repo``. An export names one without the hub extra."""
+    if not (match := re.fullmatch(r"(?:hf://(?:models/)?)?(\w[\w.-]*/\w[\w.-]*)", text, re.ASCII)):
         raise ValueError(f"{text!r} must be a repository's name, as in owner/repo")
-    return repo
+    return match[1]
 
 
 @contextmanager
@@ -38,19 +40,20 @@ def _reporting(action: str) -> Iterator[None]:
 
 def download(source: str) -> str:
     """The local path of the model in ``hf://owner/repo[@revision][/file]``. Nothing else is fetched."""
-    match = _SOURCE.fullmatch(source)
-    if match is None:
-        raise ValueError(f"{source!r} must be hf://owner/repo, perhaps followed by @revision or /file.zip")
-    api, (repo, revision, name) = client(), match.group("repo", "revision", "file")
-    if name is None:
+    try:
+        uri = _library().parse_hf_uri(source)
+        if uri.type != "model":
+            raise ValueError(f"It names a {uri.type}.")
+    except ValueError as error:
+        raise ValueError(f"{source!r} must be hf://owner/repo[@revision][/file.zip]. {error}") from None
+    api, repo, revision, name = client(), uri.id, uri.revision, uri.path_in_repo
+    if not name:
         usual = [MODEL, f"{repo.partition('/')[2]}.zip"]  # Ours, and the zoo's.
         try:
             with _reporting(f"open {source}"):
                 files = api.list_repo_files(repo, revision=revision)
         except OSError:
-            from huggingface_hub import try_to_load_from_cache
-
-            for cached in (try_to_load_from_cache(repo, file, revision=revision) for file in usual):
+            for cached in (_library().try_to_load_from_cache(repo, file, revision=revision) for file in usual):
                 if isinstance(cached, str):
                     warnings.warn(f"Could not reach {source}, so the copy downloaded earlier is used.", stacklevel=4)
                     return cached

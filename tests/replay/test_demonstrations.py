@@ -1,3 +1,5 @@
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -5,8 +7,9 @@ import stable_baselines3 as sb3
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext import DDPG, DQN, load
+from sb3_ext import DDPG, DQN, _memory, load
 from sb3_ext.experts import batched, record
+from sb3_ext.replay.demonstrations import demonstration_buffer
 from tests.envs import Counter, Noise, box, small
 
 
@@ -66,8 +69,59 @@ def test_minari(tmp_path, monkeypatch):
         assert samples.rewards.ravel().tolist() == [6, 4, 2, 4, 2]
         assert samples.dones.ravel().tolist() == [1, 1, 1, 0, 0]
         assert samples.next_observations[:, 0].tolist() == [3, 3, 3, 2, 2]
-    with pytest.raises(FileNotFoundError, match="no local Minari dataset"):
+    with pytest.raises(FileNotFoundError, match=r"no local Minari dataset.*minari download test/absent-v0"):
         small(DQN, "CartPole-v1", demonstrations="test/absent-v0")
+
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "h5py", None)
+        patch.delitem(sys.modules, "minari.dataset._storages.hdf5_storage")
+        with pytest.raises(ImportError, match=r"minari\[hdf5\]"):
+            small(DQN, "CartPole-v1", demonstrations="test/shown-v0")
+    for name in ("main_data.hdf5", "metadata.json"):
+        (tmp_path / "test/shown-v0/data" / name).write_bytes(b"")
+        with pytest.raises(ValueError, match="test/shown-v0 cannot be used as a Minari dataset"):
+            small(DQN, "CartPole-v1", demonstrations="test/shown-v0")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["Dict", "Tuple"])
+def test_minari_spaces_that_sb3_cannot_take_are_named(tmp_path, monkeypatch, kind):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    rows, space = np.zeros((2, 1), np.float32), gym.spaces.Tuple([box()])
+    observations = (rows,)
+    if kind == "Dict":
+        observations, space = {"a": {"b": rows}}, gym.spaces.Dict(a=gym.spaces.Dict(b=box()))
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=observations, actions=[0], rewards=[1.0], terminations=[True], truncations=[False]
+    )
+    spaces = {"observation_space": space, "action_space": gym.spaces.Discrete(2)}
+    for source in (minari.create_dataset_from_buffers("test/odd-v0", [episode], **spaces), "test/odd-v0"):
+        with pytest.raises(ValueError, match=f"holds a {kind} space"):
+            small(DQN, "CartPole-v1", demonstrations=source)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_damaged_file_is_named_or_unharmed(tmp_path, save):
+    save(path := tmp_path / "d.npz", **counted())
+    like, content, refused = small(DQN, Counter()).replay_buffer, path.read_bytes(), 0
+    for at in range(0, len(content), 5):
+        for damaged in (content[:at], content[:at] + bytes([content[at] ^ 0x21]) + content[at + 1 :]):
+            path.write_bytes(damaged)
+            try:
+                assert demonstration_buffer(path, like).rewards.ravel().tolist() == list(counted()["rewards"])
+            except ValueError as error:
+                assert str(path) in str(error)
+                refused += 1
+    assert refused > len(content) / 5
+
+
+def test_a_file_is_judged_by_the_memory_and_not_by_how_well_it_packs(tmp_path, monkeypatch):
+    np.savez_compressed(path := tmp_path / "d.npz", **counted(), screens=np.zeros(150 * 2**20, np.uint8))
+    assert small(DQN, Counter(), demonstrations=path).replay_buffer.demonstrations.size() == 6
+    monkeypatch.setattr(_memory, "available_bytes", lambda: 100 * 2**20)
+    with pytest.raises(ValueError, match=r"d\.npz.*would unpack to.*free memory"):
+        small(DQN, Counter(), demonstrations=path)
 
 
 def test_returns_stop_where_shuffled_rows_do_not_follow_each_other():

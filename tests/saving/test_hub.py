@@ -47,10 +47,9 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(content)
 
     def do_GET(self):
-        path, server = unquote(urlsplit(self.path).path), self.server
-        repo, action, revision, name = re.match(
-            r"/(?:api/models/)?([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", path
-        ).groups()
+        path, server = urlsplit(self.path).path, self.server
+        parts = re.match(r"/(?:api/models/)?([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", path).groups()
+        repo, action, revision, name = map(unquote, parts)
         files = server.repos.get(repo if revision in ("", "main") else f"{repo}@{revision}")
         if files is None:
             self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
@@ -185,9 +184,15 @@ def test_the_zoos_repositories_load(server, repo):
 
 def test_a_file_or_a_revision_can_be_named(server):
     server.repos.update({"me/two": {"a.zip": b"a", "old/b.zip": b"b"}, "me/two@v1": {"model.zip": b"v1"}})
-    for source, content in {"hf://me/two/old/b.zip": b"b", "hf://me/two@v1": b"v1"}.items():
+    server.repos["me/two@refs/pr/3"] = {"x.zip": b"pr"}
+    sources = {"hf://me/two/old/b.zip": b"b", "hf://me/two@v1": b"v1", "hf://models/me/two@v1/": b"v1"}
+    for source, content in {**sources, "hf://me/two@refs/pr/3/x.zip": b"pr", "hf://me/two@refs/pr/3": b"pr"}.items():
         with open(hub.download(source), "rb") as file:
             assert file.read() == content
+
+
+def test_a_repository_to_push_to_can_be_written_in_full():
+    assert {hub.repo_id(text) for text in ("me/two", "hf://me/two", "hf://models/me/two")} == {"me/two"}
 
 
 def test_offline_the_earlier_download_is_used(server, monkeypatch):
@@ -202,6 +207,7 @@ def test_offline_the_earlier_download_is_used(server, monkeypatch):
     ("source", "error", "message"),
     [
         ("hf://agent", ValueError, "hf://owner/repo"),
+        ("hf://datasets/me/two", ValueError, "names a dataset"),
         ("hf://me/absent", OSError, "Could not open hf://me/absent"),
         ("hf://me/empty", FileNotFoundError, "holds no model"),
         ("hf://me/two", ValueError, "Name one: hf://me/two/a.zip"),

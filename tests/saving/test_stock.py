@@ -1,5 +1,7 @@
 """Files saved by SB3 and sb3-contrib."""
 
+import io
+import zipfile
 from pathlib import Path
 
 import cloudpickle
@@ -14,7 +16,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_ext import DDPG, DQN, QRDQN, load
+from sb3_ext import DDPG, DQN, QRDQN, evaluate, load
 from tests.algorithms.test_drop_in import IMAGE, Normalised
 from tests.envs import Noise, box, weights
 
@@ -25,6 +27,41 @@ pytestmark = pytest.mark.filterwarnings("ignore:Could not recover")
 @pytest.fixture
 def no_pickle(monkeypatch):
     monkeypatch.setattr(cloudpickle, "loads", None)
+
+
+def adam_steps(model):
+    return min(int(state["state"][0]["step"]) for name, state in model.get_parameters().items() if "optim" in name)
+
+
+def as_published(path):
+    """Rewrite an SB3 file as old versions wrote it: gym's spaces, pickled schedules, and torch's format before 1.6."""
+    with zipfile.ZipFile(path) as file:
+        members = {name: file.read(name) for name in file.namelist()}
+    members["data"] = members["data"].replace(b"gymnasium.spaces", b"gym.spaces")
+    members["_stable_baselines3_version"] = b"1.5.1a8"
+    with zipfile.ZipFile(path, "w") as file:
+        for name, content in members.items():
+            if name.endswith(".pth"):
+                th.save(th.load(io.BytesIO(content)), old := io.BytesIO(), _use_new_zipfile_serialization=False)
+                content = old.getvalue()
+            file.writestr(name, content)
+
+
+@pytest.mark.parametrize(
+    "stock, algorithm, env",
+    [(sb3.DQN, DQN, "CartPole-v1"), (sb3_contrib.QRDQN, QRDQN, "CartPole-v1"), (sb3.DDPG, DDPG, "Pendulum-v1")],
+)
+def test_agents_like_the_published_ones_play_as_saved_and_train_on(stock, algorithm, env, tmp_path, no_pickle):
+    options = {"buffer_size": 99, "learning_starts": 10, "policy_kwargs": {"net_arch": [8]}, "device": "cpu"}
+    trained = stock("MlpPolicy", env, learning_rate=lambda _: 1e-3, seed=0, **options).learn(40)
+    trained.save(path := tmp_path / "agent.zip")
+    as_published(path)
+    with pytest.warns(UserWarning, match="Could not recover.*`learning_rate`"):
+        model = load(path, env, learning_starts=0, train_freq=1, device="cpu")
+    assert type(model) is algorithm
+    assert evaluate(model, env, 2, seed=0) == pytest.approx(evaluate(trained, env, 2, seed=0), rel=1e-4)
+    before = weights(model)
+    assert (weights(model.learn(3)) != before).any() and adam_steps(model) == adam_steps(trained) + 3
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published agents are not beside the checkout")
@@ -45,7 +82,7 @@ def test_published_agents_play_as_published_and_train_on(name, algorithm, expect
     assert type(model) is algorithm and total / 20 == pytest.approx(expected, abs=0.06)
     before = weights(model)
     assert (weights(model.learn(3)) != before).any()
-    assert int(next(iter(model._networks()[0][2].state.values()))["step"]) > 9000  # Adam carries on.
+    assert adam_steps(model) > 9000  # Adam carries on.
     assert type(algorithm.load(PUBLISHED / name, env)) is algorithm
 
 
