@@ -12,18 +12,5 @@ from sb3_ext.distributed.a3c import A3C
 from sb3_ext.evaluation import evaluate
 from sb3_ext.loading import load
 
-__all__ = [
-    "A2C",
-    "A3C",
-    "C51",
-    "DDPG",
-    "DQN",
-    "IQN",
-    "NAF",
-    "QRDQN",
-    "Rainbow",
-    "__version__",
-    "distributed",
-    "evaluate",
-    "load",
-]
+__all__ = ["A2C", "A3C", "C51", "DDPG", "DQN", "IQN", "NAF", "QRDQN", "Rainbow"]
+__all__ += ["__version__", "distributed", "evaluate", "load"]

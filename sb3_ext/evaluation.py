@@ -7,16 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from sb3_contrib import MaskablePPO
+from stable_baselines3.common import vec_env
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import get_obs_shape
-from stable_baselines3.common.vec_env import (
-    VecEnv,
-    VecMonitor,
-    VecTransposeImage,
-    is_vecenv_wrapped,
-    unwrap_vec_normalize,
-)
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import checked, integer
 from sb3_ext.exploration import masking
@@ -53,11 +48,12 @@ class Player:
 
     def __init__(self, model: Any, env: gym.Env | VecEnv):
         venv: Any = BaseAlgorithm._wrap_env(env)
+        trained_on = get_obs_shape(model.observation_space)
         # Images that VecNormalize turned into floats were never transposed.
-        if isinstance(venv, VecTransposeImage) and _shape(venv.venv) == _shape(model) != _shape(venv):
+        if get_obs_shape(env.observation_space) == trained_on != get_obs_shape(venv.observation_space):
             venv = venv.venv
         self.model, self.venv = model, venv
-        self._normalize = None if unwrap_vec_normalize(venv) else normalizer_of(model)
+        self._normalize = None if vec_env.unwrap_vec_normalize(venv) else normalizer_of(model)
         self._masks = getattr(model, "use_masking", isinstance(model, MaskablePPO) and venv.has_attr("action_masks"))
         if self._masks:
             masking.check_offered(venv)
@@ -81,14 +77,10 @@ class Player:
         return self.model.predict(self.normalized(observation), *more, **options)
 
 
-def _shape(holder: Any) -> Any:
-    return get_obs_shape(holder.observation_space)
-
-
 @contextmanager
 def _fixed_statistics(model: Any, env: VecEnv) -> Iterator[None]:
     """Have a ``VecNormalize`` in ``env`` learn nothing, scale no reward, and use the model's statistics if any."""
-    wrapper = unwrap_vec_normalize(env)
+    wrapper = vec_env.unwrap_vec_normalize(env)
     attributes = {} if wrapper is None else vars(wrapper)
     before = dict(attributes)
     attributes.update(training=False, norm_reward=False)
@@ -103,7 +95,7 @@ def _fixed_statistics(model: Any, env: VecEnv) -> Iterator[None]:
 
 def _returns(player: Player, n_episodes: int) -> Iterator[float]:
     env, n_envs = player.venv, player.venv.num_envs
-    monitored = np.logical_or(env.env_is_wrapped(Monitor), is_vecenv_wrapped(env, VecMonitor))
+    monitored = np.logical_or(env.env_is_wrapped(Monitor), vec_env.is_vecenv_wrapped(env, vec_env.VecMonitor))
     limits = np.where(env.env_is_wrapped(gym.wrappers.TimeLimit), np.inf, MAX_EPISODE_STEPS)
     left = (n_episodes + np.arange(n_envs)) // n_envs  # Fixed shares, or short episodes would be favoured.
     while (playing := left > 0).any():  # A VecEnv resets as a whole, so one that was cut waits for the others.

@@ -1,7 +1,10 @@
+import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from PIL import Image
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, DQN, IQN, NAF, QRDQN, plots
 from tests.envs import Noise, box, small
@@ -38,6 +41,14 @@ def test_a_gif_has_a_frame_for_each_drawn_step(tmp_path):
     plots.episode_gif(small(QRDQN, "CartPole-v1"), "CartPole-v1", tmp_path / "episode", seed=0, max_steps=6, every=2)
     with Image.open(tmp_path / "episode.gif") as gif:
         assert gif.n_frames == 3
+
+
+def test_a_gif_shows_what_the_model_sees_under_its_statistics(tmp_path, monkeypatch):
+    model = small(C51, VecNormalize(make_vec_env("CartPole-v1"))).learn(20)
+    seen, distribution = [], C51.return_distribution
+    monkeypatch.setattr(C51, "return_distribution", lambda self, shown: seen.append(shown) or distribution(self, shown))
+    plots.episode_gif(model, "CartPole-v1", tmp_path / "episode", seed=0, max_steps=1)
+    np.testing.assert_allclose(seen[0][0], model.get_env().normalize_obs(gym.make("CartPole-v1").reset(seed=0)[0]))
 
 
 def test_errors():

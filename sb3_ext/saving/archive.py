@@ -58,12 +58,17 @@ def atomic_writer(target: Source, suffix: str) -> Iterator[Any]:
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Ctrl-C waits until the end. Inside torch's writer, it can abort the process."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGINT)):
-            waiting: list[int] = []
-            stack.callback(lambda: waiting and signal.raise_signal(signal.SIGINT))
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, lambda *_: waiting.append(1)))
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
         yield
+        return
+    waiting: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, frame: waiting.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if waiting:
+            signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager
