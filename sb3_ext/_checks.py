@@ -1,4 +1,4 @@
-"""What each argument may be. One table serves construction and overrides at load."""
+"""Checks that take a value as a user or YAML gives it, and return it clean or say what it must be."""
 
 import difflib
 import math
@@ -11,11 +11,8 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_ext import schedules
 
-# Takes a value as a user or YAML gives it, and returns it clean or raises ValueError("must be ...").
+# Raises ValueError("must be ...").
 Check = Callable[[Any], Any]
-
-MAX_ENVS = 65_536
-MAX_ATOMS = 10_000
 
 
 def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False, finite: bool = True) -> Check:
@@ -88,20 +85,34 @@ def schedule(low: float, high: float = math.inf) -> Check:
     return check
 
 
-def _function(value: Any) -> Callable:
+def one_or_each(check: Check) -> Check:
+    return lambda value: [check(item) for item in value] if np.ndim(value) else check(value)
+
+
+def explorer(value: Any) -> Any:
+    return value() if isinstance(value, type) and hasattr(value, "act") else value
+
+
+def action_noise(value: Any) -> Any:
+    if not callable(value):
+        raise ValueError("must be an SB3 ActionNoise (for a number, use `action_noise_std`)")
+    return value
+
+
+def function(value: Any) -> Callable:
     if not callable(value):
         raise ValueError("must be a function")
     return value
 
 
-def _dueling(value: Any) -> str | None:
+def dueling(value: Any) -> str | None:
     try:
         return "avg" if flag(value) else None
     except ValueError:
         return choice("avg", "max", "naive")(value)
 
 
-def _train_freq(value: Any) -> TrainFreq:
+def train_freq(value: Any) -> TrainFreq:
     try:
         frequency, unit = value if isinstance(value, tuple | list) else (value, "step")
         return TrainFreq(integer(1)(frequency), TrainFrequencyUnit(unit))
@@ -122,57 +133,14 @@ def keywords(value: Any) -> dict[str, Any]:
     return _copy_containers(dict(value or {}))
 
 
-def _max_grad_norm(value: Any) -> float:
-    return number(0, above=True, finite=False)(value)
-
-
-def _learning_starts(value: Any) -> float:
+def steps_or_never(value: Any) -> float:
     return value if isinstance(value, Real) and value == math.inf else integer(0)(value)  # type: ignore[return-value]
 
 
-_SHARE = number(0, 1)
-_POSITIVE = number(0, above=True)
-
-CHECKS: dict[str, Check] = {
-    **dict.fromkeys(["gamma", "tau", "exploration_initial_eps", "exploration_final_eps", "demo_ratio"], _SHARE),
-    **dict.fromkeys(["buffer_size", "target_update_interval"], integer(1)),
-    **dict.fromkeys(["actor_learning_starts", "pretrain_steps", "num_timesteps"], integer(0)),
-    **dict.fromkeys(["exploration_fraction", "priority_alpha", "priority_eps", "expert_margin", "kappa"], number(0)),
-    **dict.fromkeys(["prioritized", "param_noise", "q_filter", "double_q", "noisy", "munchausen"], flag),
-    **dict.fromkeys(["use_masking", "optimize_memory_usage"], flag),
-    **dict.fromkeys(["expert_prob", "expert_target_prob"], optional(schedule(0, 1))),
-    **dict.fromkeys(["bc_weight", "param_noise_distance", "action_noise_std"], optional(schedule(0))),
-    **dict.fromkeys(["policy_kwargs", "replay_buffer_kwargs"], keywords),
-    **dict.fromkeys(["v_min", "v_max"], number()),
-    "backend": choice("auto", "torch", "fused"),
-    "batch_size": integer(1, 2**24),
-    "covariance": choice("full", "diag"),
-    "critic_learning_rate": optional(schedule(0)),
-    "cvar_alpha": number(0, 1, above=True),
-    "dueling": optional(_dueling),
-    "gradient_steps": integer(-1),
-    "huber_delta": optional(_POSITIVE),
-    "layer_norm": optional(flag),
-    "learning_rate": schedule(0),
-    "learning_starts": _learning_starts,
-    "max_grad_norm": optional(_max_grad_norm),
-    "n_atoms": integer(2, MAX_ATOMS),
-    "n_envs": integer(1, MAX_ENVS),
-    "n_quantiles": optional(integer(1, MAX_ATOMS)),
-    "n_steps": integer(1, 2**24),
-    "param_noise_factor": number(1),
-    "param_noise_initial_std": _POSITIVE,
-    "param_noise_metric": optional(_function),
-    "priority_beta": schedule(0, 1),
-    "seed": optional(integer(0, 2**32 - 1)),
-    "train_freq": _train_freq,
-}
-
-
-def checked(name: str, value: Any, check: Check | None = None) -> Any:
+def checked(name: str, value: Any, check: Check) -> Any:
     """The clean form of an argument, or a ``ValueError`` that names it."""
     try:
-        return (check or CHECKS[name])(value)
+        return check(value)
     except ValueError as error:
         if str(error).startswith("must "):
             raise ValueError(f"`{name}` {error}, not {value!r:.200}") from None

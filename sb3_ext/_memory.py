@@ -1,8 +1,8 @@
 """How much memory there is."""
 
+import psutil
+
 
 def available_bytes() -> int:
     """What the system can give this process now, without swapping."""
-    import psutil
-
     return int(psutil.virtual_memory().available)

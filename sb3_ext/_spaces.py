@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
@@ -20,6 +21,10 @@ def map_observations(function: Callable[..., Any], first: Any, *others: Any) -> 
 
 def take(observations: Observations, rows: Any) -> Observations:
     return map_observations(lambda array: array[rows], observations)
+
+
+def to_tensors(observations: Observations, device: th.device) -> Any:
+    return map_observations(lambda array: th.as_tensor(np.asarray(array), device=device), observations)
 
 
 def arrays_of(observations: Observations) -> list[np.ndarray]:
@@ -50,6 +55,10 @@ class DiscreteActions:
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:
         return stored
+
+    def choose(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        indices = best_actions(scores, masks)
+        return indices + self.start if self.start else indices
 
     def random(self, rng: np.random.Generator, n: int, masks: np.ndarray | None = None) -> np.ndarray:
         if masks is not None:
@@ -86,7 +95,10 @@ class BoxActions:
     def scale(self, actions: np.ndarray) -> np.ndarray:
         return ((actions.reshape(-1, self.low.size) - self.centre) * self.inverse).astype(np.float32)
 
-    def random(self, rng: np.random.Generator, n: int, masks: None = None) -> np.ndarray:
+    def choose(self, outputs: np.ndarray, masks: Any) -> np.ndarray:
+        return outputs
+
+    def random(self, rng: np.random.Generator, n: int, masks: Any = None) -> np.ndarray:
         return (2 * rng.random((n, self.low.size)) - 1).astype(np.float32)
 
     def from_env(self, actions: Any, n: int, source: str) -> np.ndarray:

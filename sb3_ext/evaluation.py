@@ -14,8 +14,8 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import checked, integer
+from sb3_ext.algorithms.inspection import normalizer_of
 from sb3_ext.exploration import masking
-from sb3_ext.saving.normalization import normalizer_of
 
 # For environments with no time limit, where a deterministic agent may never finish.
 MAX_EPISODE_STEPS = 100_000

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._checks import checked, integer
 from sb3_ext._spaces import Observations, count, map_observations, take
-from sb3_ext.algorithms.imitation import make_expert
+from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
 from sb3_ext.saving.archive import atomic_writer
@@ -83,9 +83,9 @@ def _play(teacher: Expert, env: VecEnv, n_episodes: int, max_steps: int) -> Iter
                 teacher.actions.from_env(teacher.ask(observations, masks), 1, teacher.name)
             )
             observations, rewards, dones, infos = env.step(actions)
-            following = infos[0]["terminal_observation"] if dones[0] else take(observations, 0)
+            after = infos[0]["terminal_observation"] if dones[0] else take(observations, 0)
             terminated = bool(dones[0]) and not infos[0].get("TimeLimit.truncated")
-            step.update(actions=actions[0], rewards=rewards[0], next_observations=map_observations(np.array, following))
+            step.update(actions=actions[0], rewards=rewards[0], next_observations=map_observations(np.array, after))
             step.update(terminations=terminated, truncations=not terminated and (dones[0] or length == max_steps))
             if masks is not None:
                 pair = masking.of_transitions(masks, masking.read(env, length), dones, infos)[0]

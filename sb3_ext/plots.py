@@ -109,7 +109,7 @@ def advantage_surface(
     """
     if not isinstance(model, ContinuousAlgorithm):
         raise TypeError(f"`advantage_surface` needs a NAF or DDPG model, not {type(model).__name__}")
-    low, high = model._actions.low, model._actions.high
+    low, high = model.action_space.low.ravel(), model.action_space.high.ravel()
     entries = list(range(min(len(low), 2)) if entries is None else entries)
     if len(entries) not in (1, 2) or len(set(entries) & set(range(len(low)))) != len(entries):
         raise ValueError(f"`entries` must be one or two different numbers below {len(low)}, not {entries}")
@@ -180,7 +180,7 @@ def _labels(model: Any, names: Sequence[str] | None) -> list[str]:
 
 def _bin_edges(model: Any, values: np.ndarray) -> np.ndarray:
     """A bin for each atom, or equal bins over the quantiles' range."""
-    head = model._head
+    head = model.make_head()
     if isinstance(head, CategoricalHead):
         half = (head.v_max - head.v_min) / (head.n_outputs - 1) / 2
         return np.linspace(head.v_min - half, head.v_max + half, head.n_outputs + 1)

@@ -3,6 +3,7 @@ import os
 import torch as th
 from hypothesis import HealthCheck, settings
 
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # Or `device="auto"` would take tests off the backend they name.
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("MPLBACKEND", "Agg")
 th.set_num_threads(1)

@@ -11,7 +11,6 @@ import sb3_ext
 from sb3_ext import A2C, A3C, distributed, experts, exploration, plots, policies, replay, schedules, wrappers
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.algorithms.rollouts import Rollouts
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,7 +26,7 @@ BLOCKS = {
 @pytest.fixture(autouse=True)
 def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for cls in (Rollouts, A2C, A3C):
+    for cls in (OffPolicy, A2C, A3C):
 
         def learn(self, total_timesteps, *args, learn=cls.learn, **kwargs):
             limit = getattr(self, "learning_starts", 0) + 40

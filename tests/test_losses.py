@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sb3_contrib.common.utils import quantile_huber_loss
 
 from sb3_ext import losses
-from sb3_ext.fused import autograd
+from sb3_ext.kernels import autograd
 
 seeds = st.integers(0, 10_000)
 

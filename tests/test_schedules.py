@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sb3_ext._checks import checked
 from sb3_ext.schedules import linear, sigmoid
+from sb3_ext.settings import cleaned
 
 
 def parsed(text):
-    return checked("learning_rate", text)
+    return cleaned("learning_rate", text)
 
 
 def logistic(x):

@@ -11,39 +11,25 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._checks import Check, checked, flag, integer, keywords, number, optional
-from sb3_ext._spaces import Observations, map_observations
-from sb3_ext.algorithms import stepping
-from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.algorithms.interrupts import DeferredInterrupt
-from sb3_ext.saving import normalization
+from sb3_ext._spaces import Observations
+from sb3_ext.algorithms.base import Algorithm, arguments
+from sb3_ext.algorithms.inspection import register
+from sb3_ext.learners import actor_critic
+from sb3_ext.policies.layers import modules_in
 from sb3_ext.schedules import ScheduleLike
+from sb3_ext.settings import cleaned
+from sb3_ext.training.driver import Locals
+from sb3_ext.training.open_rollout import OpenRollout
+from sb3_ext.training.parts import Parts
 
 SelfA2C = TypeVar("SelfA2C", bound="A2C")
 
 
-def _epsilons(value: Any) -> float | list[float]:
-    share = number(0, 1)
-    return [share(item) for item in value] if np.ndim(value) else share(value)
-
-
-_CHECKS: dict[str, Check] = {
-    "ent_coef": number(),
-    "exploration_eps": optional(_epsilons),
-    "exploration_eps_jitter": number(0),
-    "gae_lambda": number(0, 1),
-    "normalize_advantage": flag,
-    "rollout_buffer_kwargs": keywords,
-    "sde_sample_freq": integer(-1),
-    "use_sde": flag,
-    "vf_coef": number(0),
-}
-
-
+@register
 class A2C(Algorithm, sb3.A2C):
     """A2C (Mnih et al. 2016), with the arguments and defaults of SB3's.
 
@@ -74,11 +60,6 @@ class A2C(Algorithm, sb3.A2C):
     :param exploration_eps_jitter: The standard deviation of Gaussian noise on each epsilon, drawn for each rollout.
     """
 
-    exploration_eps: float | Sequence[float] | None
-    _interrupt = DeferredInterrupt()
-    # The epsilons of the current rollout.
-    _rollout_eps: np.ndarray | None = None
-
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
@@ -108,49 +89,52 @@ class A2C(Algorithm, sb3.A2C):
         exploration_eps: float | Sequence[float] | None = None,
         exploration_eps_jitter: float = 0.0,
     ):
-        stock = {name: value for name, value in locals().items() if not name.startswith(("self", "_", "exploration_"))}
-        # SB3's constructor already uses these.
-        early = {"policy_kwargs": keywords, "rms_prop_eps": number(0), "use_rms_prop": flag, "use_sde": flag}
-        stock.update({name: checked(name, stock[name], check) for name, check in early.items()})
-        super().__init__(**stock, _init_setup_model=False)
+        stock = arguments(locals())
+        del stock["exploration_eps"], stock["exploration_eps_jitter"]
+        for name in ("policy_kwargs", "rms_prop_eps", "use_rms_prop", "use_sde"):  # SB3's constructor uses these.
+            stock[name] = cleaned(name, stock[name])
+        super().__init__(**{**stock, "_init_setup_model": False})
         self.exploration_eps, self.exploration_eps_jitter = exploration_eps, exploration_eps_jitter
         if _init_setup_model:
-            if env is None:
-                raise ValueError("`env` must be an environment or the id of one, not None")
-            self._setup_model()
+            self._set_up_new_model()
+
+    def _make_parts(self) -> Parts:
+        parts = Parts()
+        parts.open_rollout = OpenRollout()
+        return parts
 
     def _setup_model(self) -> None:
-        self._check_arguments()
-        super()._setup_model()
+        with self._setting_up():
+            given = [p for module in modules_in(self.policy_kwargs) for p in module.parameters(recurse=False)]
+            weights = [parameter.detach().clone() for parameter in given]
+            super()._setup_model()
+            for parameter, values in zip(given, weights, strict=True):  # SB3 initialises all of an extractor anew.
+                parameter.data.copy_(values)
 
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        for name, check in _CHECKS.items():
-            setattr(self, name, checked(name, getattr(self, name), check))
-        if self.max_grad_norm is None:
+    def _complete_settings(self) -> None:
+        self._apply_setting("max_grad_norm")
+
+    def _apply_setting(self, name: str) -> None:
+        super()._apply_setting(name)
+        if name == "max_grad_norm" and self.max_grad_norm is None:
             self.max_grad_norm = math.inf
-        if self.normalize_advantage and self.n_steps * self.n_envs == 1:
+        elif name in ("gamma", "gae_lambda"):
+            setattr(self.rollout_buffer, name, getattr(self, name))
+
+    def _check_settings(self) -> None:
+        settings = self._parts.settings
+        if settings.normalize_advantage and settings.n_steps * self.n_envs == 1:
             raise ValueError("`normalize_advantage` needs more than one sample in a rollout: raise `n_steps`")
-        if self.exploration_eps is None:
-            if self.exploration_eps_jitter:
+        if settings.exploration_eps is None:
+            if settings.exploration_eps_jitter:
                 raise ValueError("`exploration_eps_jitter` has no effect without `exploration_eps=`")
         elif not isinstance(self.action_space, spaces.Discrete):
             raise ValueError(f"`exploration_eps` needs a Discrete action space, not {self.action_space}")
         elif not self.num_timesteps:  # A trained model may be loaded with any number of environments, to predict.
             self._epsilon_per_env()
 
-    def _n_explorers(self) -> int:
-        return self.n_envs
-
     def _epsilon_per_env(self) -> np.ndarray:
-        given, n = np.array(self.exploration_eps, dtype=float), self._n_explorers()
-        if not given.ndim:
-            return np.linspace(given, 0, n)[::-1]
-        if len(given) != n:
-            raise ValueError(f"`exploration_eps` has {len(given)} entries for {n} environments")
-        return given
-
-    # ---- Acting
+        return actor_critic.spread(self._parts.settings.exploration_eps, self.n_envs)
 
     def _to_env(self, actions: np.ndarray) -> np.ndarray:
         """SB3's policies count discrete actions from 0."""
@@ -168,21 +152,6 @@ class A2C(Algorithm, sb3.A2C):
         actions, state = super().predict(observation, state, episode_start, deterministic)
         return self._to_env(actions), state
 
-    def collect_rollouts(
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
-    ) -> bool:
-        """SB3's rollout, with epsilon and with every step checked."""
-        self._rollout_eps = None
-        if self.exploration_eps is not None:
-            self._rollout_eps = np.random.normal(self._epsilon_per_env(), self.exploration_eps_jitter).clip(0, 1)
-        stepper: Any = _Stepper(env, self)
-        try:
-            return super().collect_rollouts(stepper, callback, rollout_buffer, n_rollout_steps)
-        finally:  # SB3 forgets the step at which a callback stops it.
-            self._last_obs, self._last_episode_starts = stepper.observations, stepper.dones
-
-    # ---- Learning
-
     def learn(
         self: SelfA2C,
         total_timesteps: int,
@@ -193,95 +162,96 @@ class A2C(Algorithm, sb3.A2C):
         progress_bar: bool = False,
     ) -> SelfA2C:
         """Train, as in SB3."""
-        with normalization.training(self.env), DeferredInterrupt() as self._interrupt:
-            return super().learn(
-                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
-            )
+        run = self._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        with run as (callback, rounds):
+            for iteration in rounds:
+                length = self._parts.settings.n_steps
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=length):  # type: ignore[arg-type]
+                    break
+                self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+                if log_interval is not None and iteration % log_interval == 0:
+                    self.dump_logs(iteration)
+                self.train()
+        return self
 
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        if self.env is None:
-            raise ValueError("The model has no environment: pass `env=` when loading it, or call `set_env`")
-        carries_on = not reset_num_timesteps and self._last_obs is not None
-        self._resume_global_generators(carries_on)
-        statistics = stepping.statistics_of(self._vec_normalize_env)
-        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        if not carries_on:
-            stepping.check_reset(self, statistics)
-        return result
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        """Fill the buffer as SB3 does, with epsilon, and going on with a rollout that was stopped."""
+        given, is_own_env = dict(locals()), env is self.env
+        driver, settings, rollout = self._parts.driver, self._parts.settings, self._parts.open_rollout
+        self.policy.set_training_mode(False)
+        if not rollout.open(rollout_buffer, self.policy, n_rollout_steps, driver.steps):
+            driver.drop_rollout()
+            rollout.epsilons = None
+            if settings.exploration_eps is not None:
+                rollout.epsilons = np.random.normal(self._epsilon_per_env(), settings.exploration_eps_jitter).clip(0, 1)
+
+        def take_step() -> Locals:
+            current_env, n_steps = self._env_to_step() if is_own_env else env, driver.steps
+            if settings.use_sde and (n_steps % self.sde_sample_freq if self.sde_sample_freq > 0 else n_steps) == 0:
+                for _ in range(1 + (n_steps == 0 < self.sde_sample_freq)):  # SB3 draws twice at such a start.
+                    self.policy.reset_noise(env.num_envs)
+            step = self._act(rollout.epsilons)
+            results = self._step_env(current_env, self._to_env(step["clipped_actions"]))
+            step.update(zip(("new_obs", "rewards", "dones", "infos"), results, strict=True))
+            return {**given, **step, "env": current_env, "n_steps": n_steps}
+
+        def finish() -> None:
+            values, dones = self._last_values(), self._last_episode_starts
+            rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)  # type: ignore[arg-type]
+            rollout.close()
+            callback.update_locals({"values": values, "n_steps": driver.steps})
+
+        length = TrainFreq(rollout_buffer.buffer_size, TrainFrequencyUnit.STEP)
+        return driver.rollout(callback, length, env.num_envs, take_step, self._store_step, finish).continue_training
+
+    def _act(self, epsilons: np.ndarray | None) -> Locals:
+        space, obs_tensor = self.action_space, obs_as_tensor(self._last_obs, self.policy.device)
+        with th.no_grad():
+            actions, values, log_probs = self.policy(obs_tensor)
+        actions = clipped = actions.cpu().numpy()
+        if epsilons is not None:
+            explores = np.random.random(len(actions)) < epsilons
+            actions[explores] = np.random.randint(space.n, size=explores.sum())  # type: ignore[attr-defined]
+        elif isinstance(space, spaces.Box):
+            is_squashed = self.policy.squash_output
+            clipped = self.policy.unscale_action(actions) if is_squashed else np.clip(actions, space.low, space.high)
+        return dict(obs_tensor=obs_tensor, actions=actions, clipped_actions=clipped, values=values, log_probs=log_probs)  # noqa: C408
+
+    @th.no_grad()
+    def _store_step(self, step: Locals) -> None:
+        rewards, dones, infos = step["rewards"], step["dones"], step["infos"]
+        self._update_info_buffer(infos, dones)
+        for index in dones.nonzero()[0]:
+            final = infos[index].get("terminal_observation")
+            if final is not None and infos[index].get("TimeLimit.truncated"):
+                rewards[index] += self.gamma * self.policy.predict_values(self.policy.obs_to_tensor(final)[0])[0]
+        step["rollout_buffer"].add(
+            self._last_obs, step["actions"], rewards, self._last_episode_starts, step["values"], step["log_probs"]
+        )
+        self._last_obs, self._last_episode_starts = step["new_obs"], dones
+
+    @th.no_grad()
+    def _last_values(self) -> th.Tensor:
+        if self._last_obs is None:
+            return th.zeros(self.n_envs, 1)
+        return self.policy.predict_values(obs_as_tensor(self._last_obs, self.policy.device))
+
+    def _cut_episodes(self) -> None:
+        if self._parts.driver.steps:
+            values = self._last_values().cpu().numpy().ravel()
+            self._parts.open_rollout.bootstrap_last_step(self.gamma * values * ~self._last_episode_starts)  # type: ignore[operator]
+        self._last_episode_starts = np.ones(self.n_envs, bool)
 
     def train(self) -> None:
         """SB3's gradient step, on advantages and returns that are corrected for the random actions."""
-        if self._rollout_eps is None:
-            return super().train()
-        buffer, ratios = self.rollout_buffer, self._probability_ratios(self._rollout_eps)
-        advantages = _weigh_later_steps(buffer, ratios)
-        buffer.returns = buffer.values + ratios * advantages
-        # Ahead of the ratios: a baseline that is taken off after them would bias the gradient.
-        normalizes, self.normalize_advantage = self.normalize_advantage, False
-        if normalizes:
-            advantages = (advantages - advantages.mean()) / (advantages.std(ddof=1) + 1e-8)
-        buffer.advantages = ratios * advantages
+        epsilons, normalizes = self._parts.open_rollout.epsilons, self._parts.settings.normalize_advantage
+        assigned = self.normalize_advantage
+        if epsilons is not None:
+            actor_critic.correct_for_epsilon(self.rollout_buffer, self.policy, epsilons, normalizes)
+        vars(self)["normalize_advantage"] = normalizes and epsilons is None  # For SB3, which must not do it again.
         try:
             super().train()
         finally:
-            self.normalize_advantage = normalizes
-
-    def _probability_ratios(self, epsilons: np.ndarray) -> np.ndarray:
-        """``(steps, n_envs)``: how much likelier the policy is to take each action than the explorer was."""
-        buffer = self.rollout_buffer
-        observations = map_observations(lambda array: array.reshape(-1, *array.shape[2:]), buffer.observations)
-        with th.no_grad():
-            distribution = self.policy.get_distribution(obs_as_tensor(observations, self.device))
-            log_probs = distribution.log_prob(th.as_tensor(buffer.actions.ravel(), device=self.device))
-        buffer.log_probs = log_probs.cpu().numpy().reshape(buffer.rewards.shape)
-        policy = np.exp(buffer.log_probs, dtype=float)
-        behaviour = (1 - epsilons) * policy + epsilons / self.action_space.n  # type: ignore[attr-defined]
-        return (policy / behaviour).astype(np.float32)
-
-    # ---- Saving
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_interrupt", "_rollout_eps"]
-
-
-def _weigh_later_steps(buffer: RolloutBuffer, ratios: np.ndarray) -> np.ndarray:
-    """Turn the buffer's ``A[t] = delta[t] + decay * A[t+1]`` into ``B[t] = delta[t] + decay * ratios[t+1] * B[t+1]``.
-
-    That is V-trace (Espeholt et al. 2018) without its clipping, which would bias the gradient. A ratio is at most
-    ``1 / (1 - epsilon)`` anyway.
-    """
-    plain, weighted = buffer.advantages, buffer.advantages.copy()
-    for step in reversed(range(len(plain) - 1)):
-        decay = buffer.gamma * buffer.gae_lambda * (1 - buffer.episode_starts[step + 1])
-        weighted[step] += decay * (ratios[step + 1] * weighted[step + 1] - plain[step + 1])
-    return weighted
-
-
-class _Stepper:
-    """Stands between SB3's rollout loop and the environments. Everything but ``step`` is theirs."""
-
-    def __init__(self, venv: VecEnv, model: A2C):
-        self.venv, self.model = venv, model
-        self.observations, self.dones = model._last_obs, model._last_episode_starts
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.venv, name)
-
-    def step(self, actions: np.ndarray) -> Any:
-        model = self.model
-        model._interrupt.check()
-        if model._rollout_eps is not None:
-            explores = np.random.random(len(actions)) < model._rollout_eps
-            # In place, so that SB3 stores the actions that were taken, and shows them to callbacks.
-            actions[explores] = np.random.randint(self.action_space.n, size=explores.sum())
-        self.observations = None  # The rollout hands this to the model, also after a failure.
-        observations, rewards, dones, infos = stepping.checked_step(model, self.venv, model._to_env(actions))
-        self.observations, self.dones = observations, dones
-        return observations, rewards, dones, infos
+            vars(self)["normalize_advantage"] = assigned

@@ -6,22 +6,20 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import get_parameters_by_name, update_learning_rate
+from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.td3 import policies as stock
-from torch import nn
 
-from sb3_ext import losses
+from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
-from sb3_ext.algorithms.off_policy import arguments
-from sb3_ext.fused.continuous import DDPGLearner
+from sb3_ext.algorithms.inspection import register
+from sb3_ext.fused.continuous import FusedDDPG
+from sb3_ext.learners.base import Learner, Trained
+from sb3_ext.learners.continuous import DDPGLearner
 from sb3_ext.policies import continuous as policies
-from sb3_ext.replay.batch import Batch
-from sb3_ext.schedules import Schedule, ScheduleLike
-
-_NETWORKS = ("actor", "actor_target", "critic", "critic_target")
-_STATISTICS = tuple(f"{name}_batch_norm_stats{end}" for name in ("actor", "critic") for end in ("", "_target"))
+from sb3_ext.schedules import ScheduleLike, _value_at
 
 
+@register
 class DDPG(ContinuousAlgorithm):
     """DDPG (Lillicrap et al. 2016), with the arguments and defaults of SB3's.
 
@@ -41,10 +39,9 @@ class DDPG(ContinuousAlgorithm):
         "MultiInputPolicy": policies.DDPGMultiInputPolicy,
     }
     _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
-    _learner_class = DDPGLearner
+    _learner_classes = (DDPGLearner, FusedDDPG)
+    _network_names: ClassVar[dict[str, str]] = {name: f"{name}_batch_norm_stats" for name in ("actor", "critic")}
 
-    critic_learning_rate: Schedule | None
-    actor_learning_starts: int
     actor: policies.Actor
     actor_target: policies.Actor
     critic: policies.Critic
@@ -83,70 +80,24 @@ class DDPG(ContinuousAlgorithm):
     ):
         super().__init__(**arguments(locals()))
 
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
+    def _complete_settings(self) -> None:
+        super()._complete_settings()
         self.policy_kwargs.setdefault("n_critics", 1)
 
-    def _create_aliases(self) -> None:
-        for name, statistics in zip(_NETWORKS, _STATISTICS, strict=True):
-            setattr(self, name, getattr(self.policy, name))
-            setattr(self, statistics, get_parameters_by_name(getattr(self, name), ["running_"]))
-
-    def _networks(self) -> list[tuple[nn.Module, nn.Module, th.optim.Optimizer]]:
+    def _networks(self) -> list[Trained]:
         policy = self.policy
         actor, critic = policy.actor, policy.critic
-        return [(actor, policy.actor_target, actor.optimizer), (critic, policy.critic_target, critic.optimizer)]
+        return [
+            Trained(actor, policy.actor_target, actor.optimizer),
+            Trained(critic, policy.critic_target, critic.optimizer),
+        ]
 
-    def _prepare_updates(self) -> None:
-        super()._prepare_updates()
+    def _update_learning_rates(self, learner: Learner) -> None:
+        super()._update_learning_rates(learner)
         if self.critic_learning_rate is not None:
-            rate = self._scheduled(self.critic_learning_rate)
-            update_learning_rate(self.policy.critic.optimizer, rate)
+            rate = _value_at(self.critic_learning_rate, self._current_progress_remaining)
+            update_learning_rate(learner.networks[1].optimizer, rate)
             self.logger.record("train/critic_learning_rate", rate)
-
-    def _trains_actor(self) -> bool:
-        return self._pretraining or self.num_timesteps >= self.actor_learning_starts
-
-    def _torch_outputs(self, observations: Any) -> th.Tensor:
-        return self.policy.actor(observations)
-
-    def _torch_q_values(self, observations: Any, actions: th.Tensor) -> th.Tensor:
-        return self.policy.critic.q1_forward(observations, actions).squeeze(1)
-
-    def _torch_update(self, batch: Batch) -> tuple[th.Tensor, dict[str, th.Tensor]]:
-        policy = self.policy
-        with th.no_grad():
-            next_actions = policy.actor_target(batch.next_observations).clamp(-1, 1)
-            if batch.follows_expert is not None:
-                next_actions = th.where(batch.follows_expert[:, None], batch.next_expert_actions, next_actions)
-            next_values = th.cat(policy.critic_target(batch.next_observations, next_actions), dim=1).amin(dim=1)
-            targets = batch.rewards + batch.discounts * next_values
-        values = [value.squeeze(1) for value in policy.critic(batch.observations, batch.actions)]
-        loss = (batch.weights * sum(losses.td_loss(value, targets, self.huber_delta) for value in values)).mean()
-        self._descend(policy.critic.optimizer, loss)
-        logged = {**self._summary(loss, values[0], targets), "critic_loss": loss.detach()}
-        if self._trains_actor():
-            logged.update(self._torch_update_actor(batch))
-        return (targets - values[0].detach()).abs(), logged
-
-    def _torch_update_actor(self, batch: Batch) -> dict[str, th.Tensor]:
-        actor = self.policy.actor
-        actions = actor(batch.observations)
-        values = self._torch_q_values(batch.observations, actions)
-        loss = -(batch.weights * values).mean()
-        logged = {"actor_loss": loss.detach()}
-        if batch.expert_actions is not None:
-            with th.no_grad():
-                better = (
-                    self._torch_q_values(batch.observations, batch.expert_actions) > values if self.q_filter else 1.0
-                )
-            cloning = self._cloning_loss(actions, batch, better)
-            loss, logged["cloning_loss"] = loss + cloning, cloning.detach()
-        self._descend(actor.optimizer, loss)
-        return logged
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *_NETWORKS, *_STATISTICS]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor.optimizer", "critic.optimizer"], []

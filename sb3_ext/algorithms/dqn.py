@@ -6,13 +6,15 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
-from sb3_ext.algorithms.off_policy import arguments
+from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies.discrete import QNetwork
 from sb3_ext.policies.heads import Head, ScalarHead
 from sb3_ext.schedules import ScheduleLike
 
 
+@register
 class DQN(DiscreteAlgorithm):
     """DQN (Mnih et al. 2015), with the arguments and defaults of SB3's.
 
@@ -21,9 +23,6 @@ class DQN(DiscreteAlgorithm):
     :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.
     """
 
-    _head_options = ("huber_delta",)
-
-    huber_delta: float | None
     q_net: QNetwork
     q_net_target: QNetwork
 

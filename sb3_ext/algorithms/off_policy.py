@@ -1,41 +1,32 @@
-"""The options that all off-policy algorithms share, and their one update loop."""
+"""What the off-policy algorithms share. From ``learn`` on, this file follows a transition to a change of weights."""
 
-import math
+import warnings
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
 import numpy as np
-import torch as th
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._checks import checked
-from sb3_ext.algorithms.acting import Acting
-from sb3_ext.algorithms.base import UnsupportedSpaceError
-from sb3_ext.algorithms.replaying import Replaying
-from sb3_ext.exploration.explorer import Explorer
-from sb3_ext.policies.base import Policy
-from sb3_ext.replay.batch import Batch
-from sb3_ext.schedules import ScheduleLike
+from sb3_ext._spaces import Observations, take
+from sb3_ext.algorithms.assembly import OffPolicyAssembly
+from sb3_ext.exploration.explorer import Step
+from sb3_ext.learners.base import Clock, Learner
+from sb3_ext.replay import any_buffer, building
+from sb3_ext.replay.sampler import Sampler
+from sb3_ext.saving import normalization
+from sb3_ext.training.behaviour import is_users
+from sb3_ext.training.driver import Locals
+from sb3_ext.training.update_log import check_converging
 
-_SB3_ARGUMENTS = frozenset(
-    {
-        *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq"),
-        *("gradient_steps", "action_noise", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
-        *("n_steps", "policy_kwargs", "stats_window_size", "tensorboard_log", "verbose", "device", "seed"),
-    }
-)
-_NOT_ATTRIBUTES = {"policy", "env", "_init_setup_model"}
+SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicy")
+_STATISTICS_SAMPLE = 10_000
 
 
-def arguments(local_names: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's ``locals()`` as keywords for its parent's, with ``**options`` spread out."""
-    named = {name: value for name, value in local_names.items() if name not in ("self", "__class__", "args", "options")}
-    return {**named, **local_names["options"]}
-
-
-class OffPolicy(Acting, Replaying):
+class OffPolicy(OffPolicyAssembly):
     """The base of every off-policy algorithm here. The arguments up to ``device`` are SB3's.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
@@ -87,233 +78,255 @@ class OffPolicy(Acting, Replaying):
         ``"fused"`` insists on it.
     """
 
-    _instead: ClassVar[str]
-    # SB3's policy classes, and the names of ours that stand in for them.
-    _stock_policies: ClassVar[dict[type, str]] = {}
+    def learn(
+        self: SelfOffPolicy,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfOffPolicy:
+        """Train, as in SB3.
 
-    layer_norm: bool | None
-    q_filter: bool
-    expert_margin: float
+        :param total_timesteps: How many environment steps to take.
+        :param callback: Called at every step.
+        :param log_interval: Episodes between two logs.
+        :param tb_log_name: The run's name in TensorBoard; by default the algorithm's.
+        :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included.
+        :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
+        """
+        name = tb_log_name or type(self).__name__
+        run = self._run(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+        with run as (callback, rounds):
+            self._before_first_step()
+            for _ in rounds:
+                rollout = self.collect_rollouts(
+                    self.env,  # type: ignore[arg-type]
+                    train_freq=self._parts.settings.train_freq,
+                    action_noise=self.action_noise,
+                    callback=callback,
+                    learning_starts=self.learning_starts,
+                    replay_buffer=self.replay_buffer,
+                    log_interval=log_interval,
+                )
+                if not rollout.continue_training:
+                    break
+                self._train_after(rollout)
+            self._parts.update_log.record(self.logger, self.num_timesteps)
+        return self
 
-    max_grad_norm = None
-    # What `save` wrote of the generator and the explorer, until they exist again.
-    _resumable: dict[str, Any] | None = None
-
-    def __init__(
+    def collect_rollouts(
         self,
-        policy: Any,
-        env: GymEnv | str,
-        *,
-        prioritized: bool = False,
-        priority_alpha: float = 0.6,
-        priority_beta: ScheduleLike = 0.4,
-        priority_eps: float = 1e-6,
-        param_noise: bool = False,
-        param_noise_distance: ScheduleLike | None = None,
-        param_noise_initial_std: float = 0.1,
-        param_noise_factor: float = 1.01,
-        param_noise_metric: Callable[[Any, np.ndarray, np.ndarray], float] | None = None,
-        layer_norm: bool | None = None,
-        explorer: Explorer | type[Explorer] | None = None,
-        expert: Any = None,
-        expert_prob: ScheduleLike | None = None,
-        expert_target_prob: ScheduleLike | None = None,
-        bc_weight: ScheduleLike | None = None,
-        q_filter: bool = False,
-        expert_margin: float = 0.8,
-        demonstrations: Any = None,
-        demo_ratio: float = 0.25,
-        pretrain_steps: int = 0,
-        backend: str = "auto",
-        _init_setup_model: bool = True,
-        **options: Any,
-    ):
-        given = arguments(locals())
-        self._check_names(options)
-        stock = {name: value for name, value in options.items() if name in _SB3_ARGUMENTS}
-        try:
-            OffPolicyAlgorithm.__init__(
-                self,
-                policy,
-                env,
-                **stock,
-                sde_support=False,
-                support_multi_env=True,
-            )
-        finally:  # Ahead of SB3's own complaints about a space that is wrong anyway.
-            if hasattr(self, "action_space") and not isinstance(self.action_space, self._space_kind):
-                raise UnsupportedSpaceError(
-                    f"{type(self).__name__} needs a {self._space_kind.__name__} action space, not "
-                    f"{self.action_space}. {self._instead}"
-                ) from None
-        vars(self).update({name: given[name] for name in given.keys() - stock.keys() - _NOT_ATTRIBUTES})
-        if _init_setup_model:
-            if env is None:
-                raise ValueError("`env` must be an environment or the id of one, not None")
-            self._setup_model()
-            self.replay_buffer  # noqa: B018  A new model builds it now, so that its errors come at once.
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """Step the environments until the next update is due."""
+        arguments = dict(locals(), continue_training=True)
+        driver, is_own_env, is_own_buffer = self._parts.driver, env is self.env, replay_buffer is self.replay_buffer
 
-    @classmethod
-    def _option_names(cls) -> set[str]:
-        return super()._option_names() | (_SB3_ARGUMENTS - {"action_noise"})
+        def take_step() -> Locals:
+            current_env = self._env_to_step() if is_own_env else env
+            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            new_obs, rewards, dones, infos = self._step_env(current_env, actions)
+            step = dict(arguments, actions=actions, buffer_actions=buffer_actions, new_obs=new_obs, rewards=rewards)
+            step.update(dones=dones, infos=infos, env=current_env)
+            step.update(num_collected_steps=driver.steps + 1, num_collected_episodes=driver.episodes)
+            if is_own_buffer:
+                step["replay_buffer"] = self.replay_buffer
+            return step
 
-    # ---- Set-up
+        return driver.rollout(callback, train_freq, env.num_envs, take_step, self._store_step)
 
-    def _setup_model(self) -> None:
-        self._check_arguments()
-        self._current_expert()
-        self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
-        if vars(self).get("replay_buffer") is None:
-            vars(self).pop("replay_buffer", None)
-        self._build_policy()
-        self._create_aliases()
-        self._setup_acting()
-        self._logged: dict[str, Any] = {}
-        resumable, self._resumable = self._resumable, None
-        if resumable is not None:
-            if "generators" in resumable:
-                self._rng.bit_generator.state, sb3_state = resumable["generators"]
-                self._sb3_rng.set_state(sb3_state)
-            if resumable["explorer"] == type(self._explorer).__name__:
-                self._explorer.set_state(resumable["explorer_state"])
-        if self.backend == "fused":
-            self._check_backend()
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Actions for the environments, and the same as the buffer stores them."""
+        self._learner()
+        parts = self._parts
+        behaviour, masks = parts.behaviour, parts.collector.masks
+        situation = self._last_obs, masks, n_envs, self.num_timesteps, self._current_progress_remaining
+        private = behaviour, self.logger, self._noise_target, self._noise_probe
+        step = Step(*situation, self.exploration_rate, parts.generators.own, *private)
+        if self.num_timesteps < learning_starts and not parts.imitation.pretrained_steps:
+            actions = step.random_actions()
+        elif parts.driver.user_code_may_run and is_users(type(self).predict) and behaviour.has_default_explorer():
+            keywords: Any = {} if masks is None else {"action_masks": masks}  # SB3 collects through `predict`.
+            chosen = self.predict(self._last_obs, deterministic=False, **keywords)[0]
+            actions = behaviour.actions.from_env(chosen, n_envs, "`predict`")
+        else:
+            actions = behaviour.explore(step)
+        actions = behaviour.add_noise(actions, action_noise, step)
+        if parts.imitation.expert is not None:
+            actions = parts.imitation.let_expert_act(actions, self._raw_observations(), step)
+        return behaviour.actions.to_env(actions), actions
 
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
-        if self.layer_norm is None:
-            self.layer_norm = self.param_noise and issubclass(self._policy_class(), Policy)
-        if self.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
-            raise ValueError("`train_freq` in episodes needs a single environment. Give it in steps.")
+    def _store_step(self, step: Locals) -> None:
+        dones, infos = step["dones"], step["infos"]
+        self._update_info_buffer(infos, dones)
+        self._store_transition(
+            step["replay_buffer"], step["buffer_actions"], step["new_obs"], step["rewards"], dones, infos
+        )
+        self._after_step(dones, step["action_noise"], step["log_interval"])
 
-    def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed SB3's generators and the model's own, which drive exploration and sampling."""
-        super().set_random_seed(seed)
-        if seed is not None or not hasattr(self, "_rng"):
-            self._seed_own_generators(seed)
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Observations,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        raw, ends, reward, infos = self._parts.collector.as_stored(
+            self._vec_normalize_env, new_obs, reward, dones, infos
+        )
+        replay_buffer.add(self._raw_observations(), ends, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+        self._last_obs, self._last_original_obs = new_obs, raw
 
-    def _seed_own_generators(self, seed: int | None) -> None:
-        # Without a seed they follow the global generator, as SB3's algorithms do.
-        entropy = np.random.randint(2**31, size=4) if seed is None else seed
-        # Private twins of the two streams that SB3 draws from, so that a seed gives SB3's run: the action space's,
-        # and the global one for epsilon's coins and the batches. New options use the first.
-        self._rng, self._sb3_rng = np.random.default_rng(entropy), np.random.RandomState(entropy)
+    def _after_step(self, dones: np.ndarray, action_noise: ActionNoise | None, log_interval: int | None) -> None:
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        self._on_step()
+        for env_index in dones.nonzero()[0].tolist():
+            self._episode_num += 1
+            if isinstance(action_noise, VectorizedActionNoise):
+                action_noise.reset([env_index])
+            elif action_noise is not None:
+                action_noise.reset()
+            self._parts.behaviour.explorer.reset(env_index)
+            if log_interval is not None and self._episode_num % log_interval == 0:
+                self.dump_logs()
 
-    def _policy_class(self) -> Any:
-        name = self._stock_policies.get(self.policy_class)
-        return self.policy_class if name is None else self.policy_aliases[name]
-
-    def _policy_options(self) -> dict[str, Any]:
-        """The options that shape the networks. Any that is on needs one of our policies."""
-        return {"layer_norm": self.layer_norm}
-
-    def _build_policy(self) -> None:
-        self.policy_class, options = self._policy_class(), self._policy_options()
-        for name in self.policy_kwargs.keys() & options.keys():
-            raise ValueError(f"Pass `{name}` to {type(self).__name__} itself, not in `policy_kwargs`")
-        keywords = checked("policy_kwargs", self.policy_kwargs)
-        if issubclass(self.policy_class, Policy):
-            keywords.update(options)
-        policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **keywords)
-        self.policy = policy.to(self.device)
-        for network, _, _ in self._networks():
-            built = getattr(network, "options", {})
-            for name, value in options.items():
-                if value and built.get(name) != value and not self._suits_any_policy(value):
-                    raise ValueError(
-                        f"The policy {self.policy_class.__name__} cannot honour `{name}`. Derive it from "
-                        f"`{type(self).__name__}.policy_aliases['MlpPolicy']`, and let that build its networks."
-                    )
-
-    def _suits_any_policy(self, option: Any) -> bool:
-        return False
-
-    @abstractmethod
-    def _create_aliases(self) -> None: ...
-
-    # ---- Learning
-
-    @abstractmethod
-    def _torch_update(self, batch: Batch) -> tuple[th.Tensor, dict[str, th.Tensor]]:
-        """One gradient step on a batch of tensors. Returns the new priorities, and the scalars to log by name."""
-
-    def _after_update(self) -> None:
-        """Called after each gradient step."""
+    def _train_after(self, rollout: RolloutReturn) -> None:
+        gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
+        if gradient_steps > 0 and self.num_timesteps > max(self.learning_starts, self._parts.driver.refill_until):
+            self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Sample, take a gradient step and update the priorities, ``gradient_steps`` times."""
-        fused = self._fused if self._undisturbed else self._check_backend()
-        self._prepare_updates()
-        if fused is None:
-            self.policy.set_training_mode(True)
-        totals: dict[str, Any] = {}
+        parts, progress, logger = self._parts, self._current_progress_remaining, self.logger
+        if parts.driver.user_code_may_run:
+            self._follow_settings()
+        settings, imitation, rng, learner = parts.settings, parts.imitation, parts.generators.own, self._learner()
+        sampler = Sampler(self.replay_buffer, self._vec_normalize_env, settings, progress, parts.generators.sb3)
+        self._update_learning_rates(learner)
+        learner.begin_updates()
         for _ in range(gradient_steps):
-            batch = self._sample_batch(batch_size)
-            self._mark_imitation(batch)
-            priorities: Any
-            if fused is None:
-                priorities, logged = self._torch_update(batch.to_torch(self.policy.device))
-            else:
-                priorities, logged = fused.update(batch)
-            if self.prioritized:
-                self._update_priorities(batch, priorities if fused else priorities.cpu().numpy())
+            batch = sampler.sample(batch_size, only_demonstrations=imitation.is_pretraining)
+            if imitation.expert is not None or sampler.demonstrations is not None:
+                imitation.mark(batch, progress, rng)
+            clock = Clock(self._n_updates, self.num_timesteps, imitation.is_pretraining)
+            priorities, logged = learner.update(batch, clock, rng)
+            if settings.prioritized:
+                check_converging(float(priorities.sum()), self.num_timesteps)
+                sampler.update_priorities(batch, priorities)
             self._n_updates += 1
-            self._after_update()
-            totals = {name: totals[name] + value for name, value in logged.items()} if totals else logged
-        self._logged, self._logged_steps = totals, gradient_steps
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        # Reading them from a GPU would wait for it, so during `learn` they wait for the log.
-        if self.device.type == "cpu" or not self._in_learn:
-            self._record_updates()
+            self._after_update(learner)
+            parts.update_log.unread.append(logged)
+        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if sampler.beta is not None:
+            logger.record("train/priority_beta", sampler.beta)
+        if settings.device.type == "cpu" or parts.update_log.is_due() or not parts.driver.is_running:
+            parts.update_log.record(logger, self.num_timesteps)
 
-    def _prepare_updates(self) -> None:
-        """Hand the current value of each option to the part that uses it."""
-        self._update_learning_rate([optimizer for _, _, optimizer in self._networks()])
+    def _update_learning_rates(self, learner: Learner) -> None:
+        self._update_learning_rate([trained.optimizer for trained in learner.networks])
 
-    def _update_priorities(self, batch: Batch, priorities: np.ndarray) -> None:
-        self._check_converging(float(priorities.sum()))
-        if batch.indices is not None:
-            self.replay_buffer.update_priorities(batch.indices, priorities)
-
-    def _check_converging(self, loss: float) -> None:
-        if not math.isfinite(loss):
-            raise FloatingPointError(
-                f"Training diverged at step {self.num_timesteps}: the loss is {loss}. "
-                "Lower `learning_rate`, or scale the rewards and observations."
-            )
-
-    def _record_updates(self) -> dict[str, float]:
-        means = {name: float(total) / self._logged_steps for name, total in self._logged.items()}
-        self._logged = {}
-        record = self.logger.record
-        for name, value in means.items():
-            record("train/" + name, value)
-        self._check_converging(means.get("loss", 0.0))
-        return means
-
-    def _after_last_step(self) -> None:
-        self._record_updates()
+    @abstractmethod
+    def _after_update(self, learner: Learner) -> None:
+        """Update the target networks, if gradient steps make that due."""
 
     def dump_logs(self) -> None:
-        self._record_updates()
+        self._parts.update_log.record(self.logger, self.num_timesteps)
         super().dump_logs()
+        self._parts.imitation.restart_counts()
 
-    @staticmethod
-    def _summary(loss: th.Tensor, values: th.Tensor, targets: th.Tensor) -> dict[str, th.Tensor]:
-        values = values.detach()
-        return {"loss": loss.detach(), "mean_q": values.mean(), "td_error": (targets - values).abs().mean()}
+    # ---- What acting asks for
 
-    # ---- Saving
+    def _raw_observations(self) -> Observations:
+        """The current observations, before ``VecNormalize``."""
+        normalizer = self._vec_normalize_env
+        return self._last_original_obs if normalizer is not None and normalizer.norm_obs else self._last_obs
 
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_rng", "_sb3_rng", "_logged", "_logged_steps"]
+    @abstractmethod
+    def _noise_target(self) -> float:
+        """How far parameter noise should move the policy."""
 
-    def _saved_attributes(self) -> dict[str, Any]:
-        attributes = super()._saved_attributes()
-        attributes["_resumable"] = {
-            "generators": [self._rng.bit_generator.state, self._sb3_rng.get_state()],
-            "explorer": type(self._explorer).__name__,
-            "explorer_state": self._explorer.get_state(),
-        }
-        return attributes
+    def _noise_probe(self) -> tuple[Observations, Observations]:
+        if not self.replay_buffer.size():
+            return self._last_obs, self._raw_observations()
+        raw = any_buffer.sample_observations(self.replay_buffer, self.batch_size, self._parts.generators.own)
+        return raw if self._vec_normalize_env is None else self._vec_normalize_env.normalize_obs(raw), raw
+
+    # ---- The start of a run
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        carries_on, driver, buffer = self._carries_on(reset_num_timesteps), self._parts.driver, self.replay_buffer
+        building.check_buffer(buffer, self._parts.settings)
+        if not carries_on or not any_buffer.leads_to(buffer, self._raw_observations()):
+            self._cut_episodes()
+        if reset_num_timesteps:
+            driver.refill_until = 0
+        elif self.num_timesteps and self.learning_starts and not buffer.size():
+            driver.refill_until = self.num_timesteps + self.learning_starts
+            warnings.warn(
+                f"Continuing with an empty replay buffer: updates wait for a new warm-up of {self.learning_starts} "
+                "steps (`learning_starts`). Call `load_replay_buffer` first to carry on where the run stopped.",
+                stacklevel=2,
+            )
+        noise = self._noise_for_envs()
+        self.action_noise = None if carries_on else noise  # Hidden from SB3, which would reset it.
+        try:
+            result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        finally:
+            self.action_noise = noise
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        return result
+
+    def _cut_episodes(self) -> None:
+        if vars(self).get("replay_buffer") is not None:
+            any_buffer.cut_episodes(self.replay_buffer)
+
+    def _begin_episodes(self) -> None:
+        if self._vec_normalize_env is not None:
+            self._last_original_obs = normalization.raw_observations(self._vec_normalize_env, self._last_obs)
+        if self.action_noise is not None:
+            self.action_noise.reset()
+        for env_index in range(self.n_envs):
+            self._parts.behaviour.explorer.reset(env_index)
+
+    def _before_first_step(self) -> None:
+        parts, demonstrations = self._parts, getattr(self.replay_buffer, "demonstrations", None)
+        parts.backend.refresh(self._plain_policy(), self._networks())
+        parts.behaviour.start_run()
+        parts.imitation.start_run(demonstrations is not None, self.num_timesteps, self._current_progress_remaining)
+        if demonstrations is not None and parts.imitation.pretrained_steps < self.pretrain_steps:
+            self._pretrain(demonstrations)
+
+    def _pretrain(self, demonstrations: Any) -> None:
+        imitation, normalizer, size = self._parts.imitation, self._vec_normalize_env, demonstrations.size()
+        if normalizer is not None and normalizer.training and not imitation.pretrained_steps:
+            # Otherwise the statistics would know one observation, and jump as soon as acting begins.
+            some = take(demonstrations.observations, (np.arange(0, size, max(size // _STATISTICS_SAMPLE, 1)), 0))
+            normalization.absorb(normalizer, some, demonstrations.rewards, demonstrations.dones)
+            self._last_obs = normalizer.normalize_obs(self._raw_observations())
+        imitation.is_pretraining = True
+        try:
+            while imitation.pretrained_steps < self.pretrain_steps:
+                self._parts.driver.interrupt.check()
+                self.train(gradient_steps=1, batch_size=self.batch_size)
+                imitation.pretrained_steps += 1
+        finally:
+            imitation.is_pretraining = False

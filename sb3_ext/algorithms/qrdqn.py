@@ -7,28 +7,29 @@ from sb3_contrib.qrdqn import policies as stock
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ext._checks import checked
+from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
-from sb3_ext.algorithms.off_policy import arguments
+from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead
 from sb3_ext.schedules import ScheduleLike
+from sb3_ext.settings import cleaned
 
 
 class _QuantileAlgorithm(DiscreteAlgorithm):
-    _network_name = "quantile_net"
-    _head_options = ("kappa", "cvar_alpha")
+    _network_names: ClassVar[dict[str, str]] = {"quantile_net": "batch_norm_stats"}
     _head_class: ClassVar[type[QuantileHead]]
     _default_quantiles: ClassVar[int]
 
     n_quantiles: Any
-    kappa: float
-    cvar_alpha: float
     quantile_net: policies.QuantileNetwork
     quantile_net_target: policies.QuantileNetwork
 
     def make_head(self) -> Head:
-        in_policy = checked("n_quantiles", self.policy_kwargs.get("n_quantiles"))
+        return self._head_class(self._parts.settings.n_quantiles, self.kappa)
+
+    def _complete_settings(self) -> None:
+        in_policy = cleaned("n_quantiles", self.policy_kwargs.get("n_quantiles"))
         if None not in (in_policy, self.n_quantiles) and in_policy != self.n_quantiles:
             raise ValueError(f"`n_quantiles={self.n_quantiles}` conflicts with the {in_policy} in `policy_kwargs`")
         self.n_quantiles = self.n_quantiles or in_policy or self._default_quantiles
@@ -37,15 +38,17 @@ class _QuantileAlgorithm(DiscreteAlgorithm):
         if "optimizer_class" not in self.policy_kwargs:  # The paper's Adam, as in sb3-contrib.
             keywords = {"eps": 0.01 / self.batch_size, **(self.policy_kwargs.get("optimizer_kwargs") or {})}
             self.policy_kwargs.update(optimizer_class=th.optim.Adam, optimizer_kwargs=keywords)
-        return self._head_class(self.n_quantiles, self.kappa)
+        self._parts.settings.n_quantiles = self.n_quantiles
+        super()._complete_settings()
 
-    def _create_aliases(self) -> None:
-        super()._create_aliases()
+    def _build_policy(self) -> None:
+        super()._build_policy()
         if self.policy.n_quantiles != self.n_quantiles:  # A custom policy class fixed its own number.
-            self.n_quantiles = self.policy.n_quantiles
-            self._head.__init__(self.n_quantiles, self.kappa)  # type: ignore[misc]
+            self.n_quantiles = self._parts.settings.n_quantiles = self.policy.n_quantiles
+            self._replace_head()
 
 
+@register
 class QRDQN(_QuantileAlgorithm):
     """QR-DQN (Dabney et al. 2018), with the arguments and defaults of sb3-contrib's.
 
@@ -102,6 +105,7 @@ class QRDQN(_QuantileAlgorithm):
         super().__init__(**arguments(locals()))
 
 
+@register
 class IQN(_QuantileAlgorithm):
     """Implicit quantile networks (Dabney et al. 2018): learns the return at any fraction of its distribution.
 

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ import gymnasium as gym
 from sb3_ext._checks import nearest
 from sb3_ext._version import __version__
 from sb3_ext.cli.parsing import UsageError
+from sb3_ext.saving.normalization import RAW_OBSERVATIONS_WARNING
 from sb3_ext.zoo import _IDS
 
 __all__ = ["main"]
@@ -48,7 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if verb not in _VERBS:
             hint = nearest(verb.removesuffix("_to_hub"), _VERBS)
             raise UsageError(f"There is no verb `{verb}`.{hint} See `sb3-ext --help`.")
-        importlib.import_module(f"{__name__}.{_VERBS[verb][0]}").run(verb, arguments)
+        module = importlib.import_module(f"{__name__}.{_VERBS[verb][0]}")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", RAW_OBSERVATIONS_WARNING)  # Every verb applies the statistics.
+            module.run(verb, arguments)
     except _INPUT_ERRORS as error:
         if os.environ.get("SB3_EXT_TRACEBACK") or _during_training(error):
             raise

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext import loading
+from sb3_ext.algorithms import rebuild
+from sb3_ext.algorithms.inspection import ALGORITHMS, option_names
 from sb3_ext.cli import parsing
 from sb3_ext.saving import stock
 from sb3_ext.saving.archive import FileError
@@ -37,10 +38,10 @@ class Summary:
 def run(verb: str, arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description="Describe a saved model, ours or SB3's, without running any of it.")
     parser.add_argument("file", help="a path or hf://owner/repo")
-    with ModelFile(loading._local(parsing.parse(parser, verb, arguments).file)) as file:
+    with ModelFile(rebuild.local(parsing.parse(parser, verb, arguments).file)) as file:
         summary = summarize(file)
         verdict = "no"
-        if file.algorithm not in loading._ALGORITHMS:
+        if file.algorithm not in ALGORITHMS:
             verdict = f"yes: sb3_ext.load does not open {file.algorithm}, and SB3's own load unpickles"
         elif summary.needs_pickle:
             verdict = f"yes, for {', '.join(summary.needs_pickle)}"
@@ -64,7 +65,7 @@ def run(verb: str, arguments: list[str]) -> None:
 
 
 def summarize(file: ModelFile) -> Summary:
-    cls, decoder = loading._ALGORITHMS.get(file.algorithm), Decoder(file.array)
+    cls, decoder = ALGORITHMS.get(file.algorithm), Decoder(file.array)
     recovered, needed = _recovered(file, cls) if file.is_stock and cls else ({}, file.pickled_entries)
 
     def value(name: str) -> Any:
@@ -75,7 +76,7 @@ def summarize(file: ModelFile) -> Summary:
                 return _pickled_space(file.entries[name]) if name in _SPACES else "(pickled)"
             return decoder.decode(file.entries.get(name))
 
-    names = {*cls._option_names(), "policy_class", "n_envs"} if cls else set(file.entries)
+    names = {*option_names(cls), "policy_class", "n_envs"} if cls else set(file.entries)
     shown = sorted(name for name in file.entries.keys() & names - _NOT_SETTINGS if not name.startswith("_"))
     algorithm, header = file.algorithm, file.header
     if header is None:
@@ -98,7 +99,7 @@ def _recovered(file: ModelFile, cls: Any) -> tuple[dict[str, Any], set[str]]:
     for name in file.pickled_entries - set(_SPACES):
         try:
             with file.reading(name):
-                values.update(importer._recover(name))
+                values.update(importer.recover(name))
         except FileError:
             refused.add(name)
     return values, refused
@@ -108,7 +109,7 @@ def _pickled_space(entry: dict[str, Any]) -> str:
     parts = [f"{name.lstrip('_')}={entry[name]}" for name in ("n", "nvec", "spaces") if name in entry] or [
         f"{name.lstrip('_')}={entry[name]}" for name in ("shape", "_shape", "dtype", "low", "high") if name in entry
     ]
-    return f"{stock._type_name(entry)}({', '.join(parts)})"
+    return f"{stock.type_name(entry)}({', '.join(parts)})"
 
 
 def as_data(value: Any) -> Any:

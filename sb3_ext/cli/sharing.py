@@ -9,8 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sb3_ext import loading, zoo
+from sb3_ext import zoo
 from sb3_ext._checks import checked, integer
+from sb3_ext.algorithms import rebuild
+from sb3_ext.algorithms.inspection import ALGORITHMS
 from sb3_ext.cli import card, parsing
 from sb3_ext.cli.info import Summary, as_data, summarize
 from sb3_ext.evaluation import MAX_EPISODE_STEPS
@@ -70,7 +72,7 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
     if spec.max_episode_steps is None:
         recipe.env_kwargs.setdefault("max_episode_steps", MAX_EPISODE_STEPS)
     summary = _summary(source)
-    if summary.needs_pickle and summary.algorithm in loading._ALGORITHMS and not args.allow_pickle:
+    if summary.needs_pickle and summary.algorithm in ALGORITHMS and not args.allow_pickle:
         raise ValueError(
             f"{source} needs pickle for {', '.join(summary.needs_pickle)}, which can run any code. "
             "Pass --allow-pickle if you trust it; the card will then warn its readers."
@@ -111,7 +113,7 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
 
 def _model_and_recipe(args: argparse.Namespace) -> tuple[str, card.Recipe, bool]:
     """The model's path, its environment, and whether a zoo run says that it was normalised."""
-    source = str(loading._local(args.model))
+    source = str(rebuild.local(args.model))
     folder = Path(source) if Path(source).is_dir() else Path(source).parent
     # A run's YAML is trusted as code, so it is read only from a folder that was named or that is plainly a run's.
     in_run = not args.model.startswith("hf://") and any(

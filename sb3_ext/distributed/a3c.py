@@ -1,21 +1,25 @@
 """Asynchronous advantage actor-critic."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+import numpy as np
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_ext._checks import MAX_ENVS, checked, integer, keywords
+from sb3_ext.algorithms import remote
 from sb3_ext.algorithms.a2c import A2C
-from sb3_ext.distributed import environments, gradients
+from sb3_ext.algorithms.inspection import check_names, register
+from sb3_ext.distributed import cluster, environments, workers
+from sb3_ext.learners import actor_critic
 from sb3_ext.schedules import ScheduleLike
 
 SelfA3C = TypeVar("SelfA3C", bound="A3C")
 
 
+@register
 class A3C(A2C):
     """A3C (Mnih et al. 2016) on Ray. Workers send the gradients of their own rollouts, which apply as they arrive.
 
@@ -32,9 +36,6 @@ class A3C(A2C):
     :param ray_options: Ray's options for each worker, such as ``{"num_cpus": 1}``. They are not saved.
     """
 
-    # How the environment was made, if from an id.
-    _env_spec: EnvSpec | None = None
-
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
@@ -49,30 +50,23 @@ class A3C(A2C):
         ray_options: dict[str, Any] | None = None,
         **options: Any,
     ):
-        self._check_names(options)
+        check_names(type(self), options)
         self.n_workers, self.make_env, self.ray_options = n_workers, make_env, ray_options
         if env is None and make_env is not None:
             env = environments.checked_factory(make_env)()
         super().__init__(policy, env, learning_rate, n_steps, gamma, gae_lambda, **options)  # type: ignore[arg-type]
         if isinstance(env, str):
-            self._env_spec = environments.first_env(self.env).spec
+            self._parts.env_spec = environments.first_env(self.env).spec
         if self.env is not None:
             environments.check_reproducible(self)
 
-    def _check_arguments(self) -> None:
-        self.n_workers = checked("n_workers", self.n_workers, integer(1, MAX_ENVS))
-        self.ray_options = checked("ray_options", self.ray_options, keywords)
-        if self.make_env is not None:
-            environments.checked_factory(self.make_env)
-        super()._check_arguments()
-
-    def _n_explorers(self) -> int:
-        return self.n_workers
+    def _epsilon_per_env(self) -> np.ndarray:
+        return actor_critic.spread(self._parts.settings.exploration_eps, self._parts.settings.n_workers)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. Workers get copies of it, unless ``make_env`` is set."""
         super().set_env(env, force_reset)
-        self._env_spec = None
+        self._parts.env_spec = None
 
     def learn(
         self: SelfA3C,
@@ -92,11 +86,17 @@ class A3C(A2C):
         :param reset_num_timesteps: ``False`` carries on the step count and the schedules.
         :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
         """
-        make_env = self.make_env or environments.factory_like(self.env, self._env_spec)
-        gradients.learn(
-            self, make_env, total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        make_env = self.make_env or environments.factory_like(self.env, self._parts.env_spec)
+        cluster.import_ray()
+        if self.env is None:
+            self.set_env(make_env())
+        environments.check_reproducible(self)
+        if self.exploration_eps is not None:
+            self._epsilon_per_env()
+        make_vec_env, settings = environments.vectorized(make_env, self), self._parts.settings
+        pool = partial(
+            workers.running, remote.GradientActor, self, make_vec_env, settings.n_workers, settings.ray_options, {}
         )
+        run = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        remote.learn_from_gradients(self, pool, log_interval, run)
         return self
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "make_env", "ray_options", "_env_spec"]

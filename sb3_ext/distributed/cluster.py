@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
+
+from sb3_ext.distributed.ray_patches import loopback_only
 
 # Workers never use an accelerator, and Ray would ask a cloud's metadata server about a TPU that it finds.
 NO_ACCELERATORS: dict[str, Any] = {"num_gpus": 0, "resources": {"TPU": 0}}
@@ -19,19 +20,6 @@ def import_ray() -> Any:
             "A3C and sb3_ext.distributed need Ray. In a checkout of sb3_ext, run: pip install '.[ray]'"
         ) from error
     return ray
-
-
-@contextmanager
-def loopback_only() -> Iterator[None]:
-    """Ray nodes that start in here listen on loopback and contact no other address."""
-    with (
-        # Without this, Ray replaces 127.0.0.1 with the address of the interface that leads to a public DNS server.
-        mock.patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        # With the dashboard and usage reports off, this server still starts, and queries cloud metadata addresses.
-        mock.patch("ray._private.node.Node.start_api_server", lambda node, **_: setattr(node, "_webui_url", "")),
-    ):
-        yield
 
 
 @contextmanager

@@ -2,40 +2,24 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.algorithms.interrupts import DeferredInterrupt
+from sb3_ext.algorithms.remote import Actor, Request
 from sb3_ext.distributed import cluster
+from sb3_ext.training.interrupts import DeferredInterrupt
 
 # Next to no CPU, so that many workers can wait on one core. With none at all, Ray would place them at random.
 _RAY_OPTIONS = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}
 _MAX_DEATHS_IN_A_ROW = 3
 _POLL_SECONDS = 0.2
 _CLOSE_SECONDS = 5.0
-
-
-def flatten(tensors: Iterable[th.Tensor]) -> np.ndarray:
-    """One array, which Ray sends far faster than many tensors."""
-    return th.cat([th.zeros(0), *(tensor.detach().reshape(-1).cpu() for tensor in tensors)]).numpy()
-
-
-@th.no_grad()
-def assign(tensors: list[th.Tensor], flat: np.ndarray) -> None:
-    """The inverse of :func:`flatten`. It writes in place, as the fused backend shares the tensors' memory."""
-    for tensor, part in zip(tensors, th.tensor(flat).split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(part.view(tensor.shape))
-
-
-def weights_of(network: th.nn.Module) -> list[th.Tensor]:
-    return [*network.parameters(), *network.buffers()]
 
 
 class Worker:
@@ -46,29 +30,20 @@ class Worker:
 
     model: Any = None
 
-    def __init__(self, index: int, n_workers: int, seed: int, recipe: tuple[Any, bytes, Callable[[], VecEnv], dict]):
+    def __init__(self, index: int, n_workers: int, seed: int, recipe: tuple):
         self.index, self.n_workers, self.seed, self.recipe = index, n_workers, seed, recipe
 
     def __repr__(self) -> str:  # Ray puts it in tracebacks, and before what the worker prints.
         return f"worker {self.index}"
 
-    def serve(self, num_timesteps: int, total_timesteps: int, *request: Any) -> Any:
+    def serve(self, request: Request) -> Any:
         if self.model is None:
-            cls, file, make_env, overrides = self.recipe
+            cls, file, make_env, overrides, make_actor = self.recipe
             quiet = {"verbose": 0, "tensorboard_log": None}
             self.model = cls.load(io.BytesIO(file), make_env(), "cpu", seed=self.seed, **quiet, **overrides)
             self.model.set_logger(Logger(None, []))
-            self.start()
-        model = self.model
-        model.num_timesteps, model._total_timesteps = num_timesteps, total_timesteps
-        model._update_current_progress_remaining(num_timesteps, total_timesteps)
-        return self.work(*request)
-
-    def start(self) -> None:
-        _, self.callback = self.model._setup_learn(1)
-
-    def work(self, *request: Any) -> Any:
-        raise NotImplementedError
+            self.actor = make_actor(self.model, self.index, self.n_workers)
+        return self.actor.serve(request)
 
     def close(self) -> None:
         if self.model is not None:
@@ -78,7 +53,7 @@ class Worker:
 class Pool:
     """Each worker has at most one request open, so none can run ahead of the learner."""
 
-    def __init__(self, model: Algorithm, n_workers: int, create: Callable[[int], Any], request: Callable[[], tuple]):
+    def __init__(self, model: Algorithm, n_workers: int, create: Callable[[int], Any], request: Callable[[], Request]):
         self.model, self.create, self.request = model, create, request
         self.ray = cluster.import_ray()
         self.actors = [create(index) for index in range(n_workers)]
@@ -88,8 +63,7 @@ class Pool:
 
     def ask(self, index: int) -> None:
         """Set a worker going with the learner's current weights."""
-        progress = self.model.num_timesteps, self.model._total_timesteps
-        self.open[self.actors[index].serve.remote(*progress, *self.request())] = index
+        self.open[self.actors[index].serve.remote(self.request())] = index
 
     def next_result(self, interrupt: DeferredInterrupt) -> tuple[int, Any]:
         """The index of a worker that has finished, and its result. Raises what the worker raised."""
@@ -134,17 +108,16 @@ class Pool:
 
 @contextmanager
 def running(
-    worker_class: type[Worker],
+    make_actor: Callable[[Any, int, int], Actor],
     model: Algorithm,
     make_env: Callable[[], VecEnv],
     n_workers: int,
     ray_options: dict[str, Any],
-    request: Callable[[], tuple],
     overrides: dict[str, Any],
+    request: Callable[[], Request],
 ) -> Iterator[Pool]:
     """A pool whose workers have their first request.
 
-    :param request: Gives the arguments of a worker's ``work``.
     :param overrides: What a worker's copy of the model has in place of the saved settings.
     """
     ray, file = cluster.import_ray(), io.BytesIO()
@@ -152,8 +125,8 @@ def running(
     # From the generator that the model's seed has set, so that each `learn` and each replacement plays new episodes.
     seeds = np.random.default_rng(np.random.randint(2**31))
     with cluster.connection(n_workers):
-        recipe = ray.put((type(model), file.getvalue(), make_env, overrides))
-        remote = ray.remote(worker_class).options(**{**_RAY_OPTIONS, **ray_options})
+        recipe = ray.put((type(model), file.getvalue(), make_env, overrides, make_actor))
+        remote = ray.remote(Worker).options(**{**_RAY_OPTIONS, **ray_options})
         pool = Pool(
             model, n_workers, lambda index: remote.remote(index, n_workers, int(seeds.integers(2**31)), recipe), request
         )

@@ -1,4 +1,4 @@
-"""A live expert: asking it, checking its answers, and marking a batch with them."""
+"""A live expert: asking it, and checking its answers."""
 
 import inspect
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from sb3_ext._spaces import Observations, actions_for, count, map_observations, take
 from sb3_ext.exploration.masking import check_allowed
-from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import as_network_actions
 
 
@@ -17,7 +16,7 @@ class Expert:
     """Maps raw observations to actions as the buffer stores them.
 
     :param source: A function of a batch of observations, or anything with SB3's ``predict``.
-    :param observation_space: The space of what it is shown.
+    :param observation_space: The space of what it observes.
     :param action_space: The space that its answers must lie in.
     :param name: What errors call it.
     :param normalize: Applies the statistics that the expert itself was trained under.
@@ -70,19 +69,3 @@ class Expert:
         if rows.any():
             answer = self(take(observations, rows), None if masks is None else masks[rows])
             actions[rows] = as_network_actions(answer, self.actions.space)
-
-
-def mark_targets(batch: Batch, expert: Expert, probability: float, rng: np.random.Generator) -> None:
-    """With ``probability``, let a sample's target follow the expert's next action."""
-    batch.follows_expert = (rng.random(len(batch.rewards)) < probability) & (batch.discounts * batch.weights > 0)
-    batch.next_expert_actions = np.zeros_like(batch.actions)
-    expert.fill(batch.next_expert_actions, batch.follows_expert, batch.raw_next_observations, batch.next_masks)
-
-
-def mark_cloning(batch: Batch, expert: Expert | None, weight: float) -> None:
-    """A demonstration is cloned from its own action, any other sample from the expert's if there is one."""
-    shown = np.zeros(len(batch.rewards), bool) if batch.indices is None else np.asarray(batch.indices) < 0
-    batch.expert_actions = batch.actions.copy()
-    batch.cloning_weights = np.float32(weight) * (shown | (expert is not None))
-    if expert is not None:
-        expert.fill(batch.expert_actions, ~shown, batch.raw_observations, batch.masks)

@@ -1,10 +1,12 @@
 """The interface for exploration rules, and epsilon-greedy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.logger import Logger
 
 from sb3_ext._spaces import Observations
 
@@ -31,27 +33,31 @@ class Step:
     progress_remaining: float
     epsilon: float
     rng: np.random.Generator
-    _model: Any
+    _behaviour: Any
+    _logger: Logger
+    # For parameter noise: the distance to aim for, and observations to measure it on, as the policy sees them and raw.
+    _noise_target: Callable[[], float]
+    _noise_probe: Callable[[], tuple[Observations, Observations]]
 
     @property
     def action_space(self) -> spaces.Space:
-        return self._model.action_space
+        return self._behaviour.actions.space
 
     def greedy_actions(self) -> np.ndarray:
         """The policy's own choice."""
-        return self._model._greedy_actions(self.observations, self.action_masks)
+        return self._behaviour.greedy_actions(self)
 
     def random_actions(self) -> np.ndarray:
         """Uniformly random allowed actions."""
-        return self._model._actions.random(self.rng, self.n_envs, self.action_masks)
+        return self._behaviour.actions.random(self.rng, self.n_envs, self.action_masks)
 
     def q_values(self) -> np.ndarray:
         """``(n_envs, actions)``, for discrete actions."""
-        return self._model.q_values(self.observations)
+        return self._behaviour.q_values(self.observations)
 
     def log(self, name: str, value: float) -> None:
         """Record ``rollout/<name>`` in the model's logger."""
-        self._model.logger.record(f"rollout/{name}", value)
+        self._logger.record(f"rollout/{name}", value)
 
 
 class Explorer:
@@ -80,7 +86,7 @@ class EpsilonGreedy(Explorer):
     """A random action with probability ``step.epsilon``, with a coin for each environment."""
 
     def act(self, step: Step) -> np.ndarray:
-        explores = step._model._sb3_rng.random(step.n_envs) < step.epsilon
+        explores = step._behaviour.generators.sb3.random(step.n_envs) < step.epsilon
         n_exploring = np.count_nonzero(explores)
         if not n_exploring:
             return step.greedy_actions()

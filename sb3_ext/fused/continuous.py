@@ -1,11 +1,14 @@
-"""The fused updates for continuous actions. They mirror ``_torch_update`` of NAF and of DDPG."""
+"""The fused updates for continuous actions. They mirror :mod:`sb3_ext.learners.continuous`."""
 
 from typing import Any
 
 import numpy as np
 
-from sb3_ext.fused import loss_kernels
-from sb3_ext.fused.learner import Learner, Update, summary
+from sb3_ext._spaces import Random
+from sb3_ext.fused.learner import FusedLearner, summary
+from sb3_ext.kernels import loss_kernels
+from sb3_ext.learners.base import Clock, Update
+from sb3_ext.learners.continuous import least_slope, trains_actor
 from sb3_ext.replay.batch import Batch
 
 
@@ -16,9 +19,9 @@ def _cloning(actions: np.ndarray, batch: Batch, scale: np.ndarray) -> tuple[floa
     return float((scaled * errors).sum()), 2 * scaled
 
 
-class NAFLearner(Learner):
-    def __init__(self, model: Any):
-        super().__init__(model)
+class FusedNAF(FusedLearner):
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
         size = self.online.network.action_dim
         self.mu, self.entries = slice(1, 1 + size), slice(1 + size, None)
 
@@ -28,13 +31,13 @@ class NAFLearner(Learner):
     def _advantage(self, outputs: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return loss_kernels.quadratic_advantage(offsets, np.ascontiguousarray(outputs[:, self.entries]))
 
-    def update(self, batch: Batch) -> Update:
+    def update(self, batch: Batch, clock: Clock, rng: Random) -> Update:
         online = self.online
         online.perturb(None)
-        following = self.target.run(online.features(batch.next_observations)).outputs
-        next_values = following[:, 0]
+        next_outputs = self.target.run(online.features(batch.next_observations)).outputs
+        next_values = next_outputs[:, 0]
         if batch.follows_expert is not None:
-            advantages = self._advantage(following, batch.next_expert_actions - self._read(following))[0]
+            advantages = self._advantage(next_outputs, batch.next_expert_actions - self._read(next_outputs))[0]
             next_values = next_values + batch.follows_expert * advantages
         targets = batch.rewards + batch.discounts * next_values
 
@@ -42,7 +45,7 @@ class NAFLearner(Learner):
         mu = self._read(run.outputs)
         advantages, d_offsets, d_entries = self._advantage(run.outputs, batch.actions - mu)
         values = run.outputs[:, 0] + advantages
-        loss, gradient = loss_kernels.td_loss(values, targets, float(self.model.huber_delta or 0))
+        loss, gradient = loss_kernels.td_loss(values, targets, float(self.settings.huber_delta or 0))
         logged = summary(loss, batch, values, targets)
         scale = batch.weights / len(values)
         d_values = (gradient * scale)[:, None]
@@ -51,23 +54,23 @@ class NAFLearner(Learner):
             logged["cloning_loss"], d_cloning = _cloning(mu, batch, scale * batch.cloning_weights)
             d_mu += d_cloning
         # As `RecoveringTanh`.
-        d_mu *= np.maximum(1 - mu * mu, self.model._least_slope() * (d_mu * mu > 0), dtype=np.float32)
+        d_mu *= np.maximum(1 - mu * mu, least_slope(clock) * (d_mu * mu > 0), dtype=np.float32)
         np.concatenate((d_values, d_mu, d_values * d_entries), axis=1, out=run.d_outputs)
         run.backward()
-        online.step(self.model.max_grad_norm)
+        online.step(self.settings.max_grad_norm)
         return np.abs(targets - values), logged
 
 
-class DDPGLearner(Learner):
-    def __init__(self, model: Any):
-        super().__init__(model)
+class FusedDDPG(FusedLearner):
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
         self.critic, self.critic_target = self.pairs[1]
         self.critics = range(len(self.critic.mlps))
 
     def _read(self, outputs: np.ndarray) -> np.ndarray:
         return outputs
 
-    def update(self, batch: Batch) -> Update:
+    def update(self, batch: Batch, clock: Clock, rng: Random) -> Update:
         features, next_features = map(self.online.features, (batch.observations, batch.next_observations))
         next_actions = self.target.run(next_features).outputs
         if batch.follows_expert is not None:
@@ -79,19 +82,19 @@ class DDPGLearner(Learner):
         for index in reversed(self.critics):  # The first critic's values are the ones to report.
             run = self.critic.run(features, batch.actions, index)
             values = run.outputs.ravel()
-            loss, gradient = loss_kernels.td_loss(values, targets, float(self.model.huber_delta or 0))
+            loss, gradient = loss_kernels.td_loss(values, targets, float(self.settings.huber_delta or 0))
             total_loss += loss
             np.multiply(gradient, scale, run.d_outputs.ravel())
             run.backward()
         self.critic.step(None)
         priorities, logged = np.abs(targets - values), summary(total_loss, batch, values, targets)
         logged["critic_loss"] = logged["loss"]
-        if self.model._trains_actor():
+        if trains_actor(clock, self.settings):
             self._update_actor(batch, features, scale, logged)
         return priorities, logged
 
     def _update_actor(self, batch: Batch, features: np.ndarray, scale: np.ndarray, logged: dict[str, float]) -> None:
-        filters = batch.expert_actions is not None and self.model.q_filter
+        filters = batch.expert_actions is not None and self.settings.q_filter
         expert_values = self.critic.run(features, batch.expert_actions).outputs.ravel().copy() if filters else None
         self.online.perturb(None)
         actor = self.online.run(features)

@@ -1,4 +1,4 @@
-"""The fused update for discrete actions. It mirrors ``DiscreteAlgorithm._torch_update``."""
+"""The fused update for discrete actions. It mirrors :mod:`sb3_ext.learners.discrete`."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ import torch as th
 
 from sb3_ext import losses
 from sb3_ext._jit import kernel
-from sb3_ext._spaces import best_actions
+from sb3_ext._spaces import Random, best_actions
 from sb3_ext.fused.heads import FUSED_HEADS
-from sb3_ext.fused.learner import Learner, Update
+from sb3_ext.fused.learner import FusedLearner
+from sb3_ext.learners.base import Clock, Update
 from sb3_ext.replay.batch import Batch
 
 f32 = np.float32
@@ -82,12 +83,14 @@ def _back_select(gradient: np.ndarray, actions: np.ndarray, weights: np.ndarray,
     return grads
 
 
-class DiscreteLearner(Learner):
-    def __init__(self, model: Any):
-        super().__init__(model)
+class FusedDiscrete(FusedLearner):
+    def __init__(self, *arguments: Any):
+        super().__init__(*arguments)
         network = self.online.network
-        self.head = FUSED_HEADS[type(network.head)](network.head)
         self.n_actions, self.dueling = int(network.action_space.n), _DUELING[network.dueling]
+
+    def use_head(self, head: Any) -> None:
+        self.head = FUSED_HEADS[type(head)](head)
 
     def _arranged(self, raw: np.ndarray) -> np.ndarray:
         if raw.shape[1] == self.n_actions:  # Plain DQN. The view holds until the network's next pass.
@@ -97,56 +100,57 @@ class DiscreteLearner(Learner):
     def _read(self, outputs: np.ndarray) -> np.ndarray:
         return self.head.scores(self._arranged(outputs))
 
-    def update(self, batch: Batch) -> Update:
-        model, head, online = self.model, self.head, self.online
-        online.perturb(None, model._rng)
-        self.target.perturb(None, model._rng)
+    def update(self, batch: Batch, clock: Clock, rng: Random) -> Update:
+        settings, head, online = self.settings, self.head, self.online
+        online.perturb(None, rng)
+        self.target.perturb(None, rng)
         features = online.features(batch.observations)
-        following = self._next_outputs(batch, features)
+        next_outputs = self._bootstrap(batch, features)
         run = online.run(features)
         outputs = self._arranged(run.outputs)
-        gradient, priorities, logged = head.learn(_select(outputs, batch.actions), following, batch, model.prioritized)
+        taken = _select(outputs, batch.actions)
+        gradient, priorities, logged = head.learn(taken, next_outputs, batch, settings.prioritized)
         grads = _back_select(gradient, batch.actions, batch.weights, self.n_actions)
         if batch.expert_actions is not None:
             logged["cloning_loss"] = self._add_margin(outputs, batch, grads)
         _back_per_action(grads, run.outputs, self.dueling, run.d_outputs)
         run.backward()
-        online.step(model.max_grad_norm)
+        online.step(settings.max_grad_norm)
         return priorities, logged
 
-    def _next_outputs(self, batch: Batch, features: np.ndarray) -> np.ndarray:
+    def _bootstrap(self, batch: Batch, features: np.ndarray) -> np.ndarray:
         """The target network's outputs for the next action. Munchausen also adds its bonus to the rewards."""
         next_features = self.online.features(batch.next_observations)
         outputs = self._arranged(self.target.run(next_features).outputs)
         scores = (
-            self._read(self.online.run(next_features).outputs) if self.model.double_q else self.head.scores(outputs)
+            self._read(self.online.run(next_features).outputs) if self.settings.double_q else self.head.scores(outputs)
         )
-        if self.model.munchausen:
+        if self.settings.munchausen:
             outputs, scores = outputs.copy(), scores.copy()
             current = self._read(self.target.run(features).outputs)
             batch.rewards = batch.rewards + _in_torch(losses.munchausen_bonus, current, batch.actions, batch.masks)
-            following = _in_torch(losses.soft_value, outputs, scores, batch.next_masks)
+            chosen = _in_torch(losses.soft_value, outputs, scores, batch.next_masks)
         else:
-            following = _select(outputs, best_actions(scores, batch.next_masks))
+            chosen = _select(outputs, best_actions(scores, batch.next_masks))
         if batch.follows_expert is not None:
-            following = np.where(batch.follows_expert[:, None], _select(outputs, batch.next_expert_actions), following)
-        return following
+            chosen = np.where(batch.follows_expert[:, None], _select(outputs, batch.next_expert_actions), chosen)
+        return chosen
 
     def _add_margin(self, outputs: np.ndarray, batch: Batch, grads: np.ndarray) -> float:
         """Add the large-margin loss's gradient to ``grads``, and return that loss."""
-        rows, shown = np.arange(len(outputs)), batch.expert_actions
+        rows, expert_actions = np.arange(len(outputs)), batch.expert_actions
         q_values = self.head.q_values(outputs)
-        rivals = q_values + f32(self.model.expert_margin)
+        rivals = q_values + f32(self.settings.expert_margin)
         if batch.masks is not None:
             rivals[~batch.masks] = -np.inf
-        rivals[rows, shown] = q_values[rows, shown]
+        rivals[rows, expert_actions] = q_values[rows, expert_actions]
         best = rivals.argmax(axis=1)
         scale = batch.weights * batch.cloning_weights / f32(len(rows))
         d_q = np.zeros(q_values.shape, f32)
         d_q[rows, best] = scale
-        d_q[rows, shown] -= scale
+        d_q[rows, expert_actions] -= scale
         grads += d_q[:, :, None] * self.head.q_gradient(outputs)
-        return float(scale @ (rivals[rows, best] - q_values[rows, shown]))
+        return float(scale @ (rivals[rows, best] - q_values[rows, expert_actions]))
 
 
 def _in_torch(function: Any, *arrays: np.ndarray | None) -> np.ndarray:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_ext.fused import loss_kernels
 from sb3_ext.fused.learner import summary
+from sb3_ext.kernels import loss_kernels
 from sb3_ext.policies.heads import CategoricalHead, QuantileHead, ScalarHead
 from sb3_ext.replay.batch import Batch
 
@@ -33,8 +33,8 @@ class Scalar:
         """How each action's Q-value moves with its outputs."""
         return self.mix
 
-    def learn(self, outputs: np.ndarray, following: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
-        values, targets = outputs.ravel(), batch.rewards + batch.discounts * following.ravel()
+    def learn(self, outputs: np.ndarray, next_outputs: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
+        values, targets = outputs.ravel(), batch.rewards + batch.discounts * next_outputs.ravel()
         loss, gradient = loss_kernels.td_loss(values, targets, float(self.head.huber_delta or 0))
         return gradient.reshape(-1, 1), np.abs(targets - values), summary(loss, batch, values, targets)
 
@@ -47,8 +47,8 @@ class Quantile(Scalar):
     def q_values(self, outputs: np.ndarray) -> np.ndarray:
         return outputs @ self.mix
 
-    def learn(self, outputs: np.ndarray, following: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
-        targets = batch.rewards[:, None] + batch.discounts[:, None] * following
+    def learn(self, outputs: np.ndarray, next_outputs: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
+        targets = batch.rewards[:, None] + batch.discounts[:, None] * next_outputs
         loss, gradient = loss_kernels.quantile_loss(outputs, targets, self.fractions, float(self.head.kappa))
         return gradient, loss, summary(loss, batch, outputs @ self.mix, targets @ self.mix)
 
@@ -65,15 +65,15 @@ class Categorical(Scalar):
         probabilities = loss_kernels.softmax(outputs)
         return probabilities * (self.mix - (probabilities @ self.mix)[..., None])
 
-    def learn(self, outputs: np.ndarray, following: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
-        probabilities, following = loss_kernels.softmax(outputs), loss_kernels.softmax(following)
+    def learn(self, outputs: np.ndarray, next_outputs: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
+        probabilities, next_mass = loss_kernels.softmax(outputs), loss_kernels.softmax(next_outputs)
         support = float(self.head.v_min), float(self.head.v_max)
-        targets, clipped = loss_kernels.categorical_projection(following, batch.rewards, batch.discounts, *support)
+        targets, clipped = loss_kernels.categorical_projection(next_mass, batch.rewards, batch.discounts, *support)
         loss, gradient = loss_kernels.cross_entropy(outputs, probabilities, targets)
         priorities = loss
         if prioritized:
             priorities = np.maximum(loss + (targets * np.log(np.maximum(targets, 1e-30))).sum(axis=1), 0)
-        target_values = batch.rewards + batch.discounts * (following @ self.mix)
+        target_values = batch.rewards + batch.discounts * (next_mass @ self.mix)
         logged = summary(loss, batch, probabilities @ self.mix, target_values)
         logged["clipped_mass"] = float(clipped.sum()) / len(clipped)
         return gradient, priorities, logged

@@ -1,18 +1,17 @@
 """What the fused learners share."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 
 from sb3_ext._spaces import Observations, Random
-from sb3_ext.fused import loss_kernels
 from sb3_ext.fused.flat import polyak
 from sb3_ext.fused.network import FusedNetwork
+from sb3_ext.kernels import loss_kernels
+from sb3_ext.learners.base import Learner, Trained
 from sb3_ext.replay.batch import Batch
-
-# New priorities, and the values to log by name.
-Update = tuple[np.ndarray, dict[str, Any]]
+from sb3_ext.settings import Settings
 
 
 def summary(loss: np.ndarray, batch: Batch, values: np.ndarray, targets: np.ndarray) -> dict[str, float]:
@@ -20,31 +19,22 @@ def summary(loss: np.ndarray, batch: Batch, values: np.ndarray, targets: np.ndar
     return {"loss": mean_loss, "mean_q": mean_q, "td_error": td_error}
 
 
-class Learner(ABC):
-    """Does for a model what its torch methods do. Options are read from ``model`` at each call."""
-
-    def __init__(self, model: Any):
-        self.model = model
-        self.pairs = [
-            (FusedNetwork(network, optimizer), FusedNetwork(target)) for network, target, optimizer in model._networks()
-        ]
+class FusedLearner(Learner):
+    def __init__(self, policy: Any, networks: list[Trained], head: Any, settings: Settings):
+        super().__init__(policy, networks, head, settings)
+        self.pairs = [(FusedNetwork(online, optimizer), FusedNetwork(target)) for online, target, optimizer in networks]
         self.online, self.target = self.pairs[0]
 
-    def policy_outputs(
-        self, observations: Observations, perturbation: np.ndarray | None, rng: Random | None
+    def outputs(
+        self, observations: Observations, perturbation: np.ndarray | None = None, rng: Random | None = None
     ) -> np.ndarray:
-        """The scores of discrete actions, or continuous actions in [-1, 1]. A new array."""
         self.online.perturb(perturbation, rng)
         return self._read(self.online.run(self.online.features(observations)).outputs).copy()
 
-    def update_targets(self, tau: float) -> None:
+    def update_targets(self) -> None:
         for network, target in self.pairs:
-            polyak(network.flat.values, target.flat.values, float(tau))
+            polyak(network.flat.values, target.flat.values, self.settings.tau)
 
     @abstractmethod
     def _read(self, outputs: np.ndarray) -> np.ndarray:
-        """The acting network's raw outputs -> :meth:`policy_outputs`, possibly as a view."""
-
-    @abstractmethod
-    def update(self, batch: Batch) -> Update:
-        """One gradient step."""
+        """The acting network's last layer -> :meth:`outputs`, possibly as a view."""

@@ -12,6 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 
 from sb3_ext._spaces import map_observations
 from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, normalize_features
+from sb3_ext.policies.layers import modules_in
 
 # Known to take any memory layout; a user's extractor may call `view` on a convolution's output.
 _CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)
@@ -28,7 +29,7 @@ class HasOptions(BaseModel):
         needed = {
             name: value
             for name, value in self.options.items()
-            if value is not None and value is not False and not getattr(value, "_acts_as_default", False)
+            if value is not None and value is not False and not getattr(value, "acts_as_sb3", False)
         }
         return {**super()._get_constructor_parameters(), **needed}
 
@@ -74,6 +75,9 @@ class Policy(HasOptions):
 
     def _network_arguments(self, arguments: dict[str, Any], extractor: Any = None) -> dict[str, Any]:
         arguments = self._update_features_extractor(arguments, extractor)
+        extractor, spared = arguments["features_extractor"], modules_in(self.features_extractor_kwargs)
         if self.options.get("layer_norm"):
-            normalize_features(arguments["features_extractor"])
+            normalize_features(extractor, spared)
+        if spared:  # For the network, which makes its layers noisy.
+            vars(extractor)["_given_by_user"] = spared
         return {**arguments, **self.options}

@@ -56,9 +56,6 @@ class DDPGMultiInputPolicy(DDPGPolicy):
 class QuadraticNetwork(Network, BasePolicy):
     """NAF's network. Its last layer gives V, then mu before squashing, then the entries of L."""
 
-    # For mu's gradient; see `RecoveringTanh`.
-    _least_slope = 0.0
-
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -91,11 +88,14 @@ class QuadraticNetwork(Network, BasePolicy):
         layers = create_mlp(features_dim, 1 + size + n_entries, net_arch, activation_fn)
         self.q_net = with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
 
-    def forward(self, obs: Any) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        """V ``(B,)``, mu ``(B, D)``, and L's entries as :func:`sb3_ext.losses.quadratic_advantage` takes them."""
+    def forward(self, obs: Any, least_slope: float = 0.0) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+        """V ``(B,)``, mu ``(B, D)``, and L's entries as :func:`sb3_ext.losses.quadratic_advantage` takes them.
+
+        ``least_slope`` is for the gradient of mu: see :class:`RecoveringTanh`.
+        """
         outputs = self.q_net(self.extract_features(obs, self.features_extractor))
         mu = outputs[:, 1 : 1 + self.action_dim]
-        mu = RecoveringTanh.apply(mu, self._least_slope) if th.is_grad_enabled() else mu.tanh()
+        mu = RecoveringTanh.apply(mu, least_slope) if th.is_grad_enabled() else mu.tanh()
         return outputs[:, 0], mu, outputs[:, 1 + self.action_dim :]
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:

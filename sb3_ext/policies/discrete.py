@@ -37,13 +37,17 @@ class ActionValueNetwork(Network):
         **kwargs: Any,
     ):
         super().__init__(*args, **kwargs)
-        self.head = head or self._default_head()
         self.dueling, self.noisy, self.layer_norm = dueling, noisy, layer_norm
-        self.options = {name: getattr(self, name) for name in _OPTIONS}
+        self.options = dict(zip(_OPTIONS, (head or self._default_head(), dueling, noisy, layer_norm), strict=True))
         self.n_columns = int(self.action_space.n) + (dueling is not None)
         self._adapt_layers()
         if noisy:
-            make_noisy(self)
+            make_noisy(self, getattr(self.features_extractor, "_given_by_user", ()))
+
+    @property
+    def head(self) -> Any:
+        """Not a submodule, since it is the target network's too."""
+        return self.options["head"]
 
     def _default_head(self) -> Head:
         raise NotImplementedError
@@ -66,7 +70,7 @@ class ActionValueNetwork(Network):
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         with noise_on(self, np.random if self.noisy and not deterministic else None):
-            return self.head._evaluate(self, observation).argmax(dim=1) + int(self.action_space.start)
+            return self.head.network_scores(self, observation).argmax(dim=1) + int(self.action_space.start)
 
 
 class QNetwork(ActionValueNetwork, stock_dqn.QNetwork):
@@ -117,7 +121,7 @@ class ImplicitQuantileNetwork(QuantileNetwork):
     def forward(self, obs: Any, fractions: th.Tensor | None = None) -> th.Tensor:
         """``fractions`` is ``(B, K)`` or ``(1, K)``; by default, the midpoints."""
         features = self.torso(self.extract_features(obs, self.features_extractor))
-        fractions = (self.head.midpoints[None] if fractions is None else fractions).to(features)  # type: ignore[attr-defined]
+        fractions = (self.head.midpoints[None] if fractions is None else fractions).to(features)
         frequencies = th.pi * th.arange(_COSINE_TERMS, device=features.device)
         embedded = self.embedding(th.cos(fractions[:, :, None] * frequencies))
         return self._per_action(self.quantile_net(features[:, None, :] * embedded))

@@ -35,9 +35,9 @@ class _Convolutional(BaseFeaturesExtractor):
         return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.channels_last else observations))
 
 
-def normalize_features(extractor: nn.Module) -> None:
+def normalize_features(extractor: nn.Module, spared: list[nn.Module]) -> None:
     """Add layer normalisation to the fully connected layer of each known CNN inside ``extractor``."""
-    for module in list(extractor.modules()):
+    for module in [module for module in extractor.modules() if module not in spared]:
         if isinstance(module, NatureCNN | _Convolutional) and not isinstance(module.linear[1], nn.LayerNorm):
             module.linear = with_layer_norm(module.linear, ends_in_output=False)
 

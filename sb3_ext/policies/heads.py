@@ -7,8 +7,8 @@ import torch as th
 from torch import nn
 
 from sb3_ext import losses
-from sb3_ext._spaces import Random, count
-from sb3_ext.fused import autograd
+from sb3_ext._spaces import Random
+from sb3_ext.kernels import autograd
 
 
 class Learned(NamedTuple):
@@ -24,25 +24,40 @@ class Learned(NamedTuple):
     logged: dict[str, th.Tensor] | None = None
 
 
-class Head(ABC):
+class Head(nn.Module, ABC):
     """Subclass this, and return it from an algorithm's ``make_head``.
 
     Double Q-learning, dueling, masks, n-step returns, priorities and imitation are applied around a head.
+    It is shared by the online and the target network, so it has no weights and keeps nothing between calls.
 
     :param n_outputs: ``K``, the number of outputs for each action.
     """
 
+    # A model sets these as it makes the head, and makes a new head if they change.
     cvar_alpha = 1.0
-    # Whether losses may run as compiled kernels. The model sets it.
-    _compiled = False
+    uses_kernels = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Here, for a subclass that calls `__init__` late or never, and for a head that format 1 pickled.
+        head = super().__new__(cls)
+        nn.Module.__init__(head)
+        return head
 
     def __init__(self, n_outputs: int):
         self.n_outputs = n_outputs
 
     @property
-    def _acts_as_default(self) -> bool:
+    def fits_sb3_networks(self) -> bool:
+        return type(self) in (ScalarHead, QuantileHead)
+
+    @property
+    def acts_as_sb3(self) -> bool:
         """Whether it chooses actions as SB3's and sb3-contrib's networks do."""
-        return type(self) in (ScalarHead, QuantileHead) and self.cvar_alpha == 1
+        return self.fits_sb3_networks and self.cvar_alpha == 1
+
+    def draw(self, batch_size: int, rng: Random) -> dict[str, Any]:
+        """Random inputs for one pass of an update, which :meth:`outputs` and :meth:`learn` get as keywords."""
+        return {}
 
     def outputs(self, network: nn.Module, observations: Any, rng: Random | None = None) -> th.Tensor:
         """``(B, A, K)``. Networks give ``(B, A)`` or ``(B, K, A)``, as SB3's and sb3-contrib's do."""
@@ -67,9 +82,9 @@ class Head(ABC):
             return self.q_values(outputs)
         return losses.cvar(*self.distribution(outputs), self.cvar_alpha)
 
-    def _evaluate(self, network: nn.Module, observations: Any, known: th.Tensor | None = None) -> th.Tensor:
-        """A network's scores; ``known`` are its outputs for these observations, if they are at hand."""
-        return self.scores(self.outputs(network, observations) if known is None else known)
+    def network_scores(self, network: nn.Module, observations: Any, outputs: th.Tensor | None = None) -> th.Tensor:
+        """A network's scores; ``outputs`` are its outputs for these observations, if they are at hand."""
+        return self.scores(self.outputs(network, observations) if outputs is None else outputs)
 
 
 class ScalarHead(Head):
@@ -90,23 +105,21 @@ class ScalarHead(Head):
 class CategoricalHead(Head):
     """Logits over evenly spaced returns (Bellemare et al. 2017)."""
 
+    atoms: th.Tensor
+
     def __init__(self, n_atoms: int, v_min: float, v_max: float):
         super().__init__(n_atoms)
         self.v_min, self.v_max = v_min, v_max
-        self.atoms = th.linspace(v_min, v_max, n_atoms)
-
-    def _atoms_beside(self, outputs: th.Tensor) -> th.Tensor:
-        self.atoms = self.atoms.to(outputs)
-        return self.atoms
+        self.register_buffer("atoms", th.linspace(v_min, v_max, n_atoms), persistent=False)
 
     def q_values(self, outputs: th.Tensor) -> th.Tensor:
-        return outputs.softmax(dim=-1) @ self._atoms_beside(outputs)
+        return outputs.softmax(dim=-1) @ self.atoms.to(outputs)
 
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        return self._atoms_beside(outputs).expand_as(outputs), outputs.softmax(dim=-1)
+        return self.atoms.to(outputs).expand_as(outputs), outputs.softmax(dim=-1)
 
     def learn(self, outputs: th.Tensor, next_outputs: th.Tensor, rewards: th.Tensor, discounts: th.Tensor) -> Learned:
-        project = autograd.categorical_projection if self._compiled else losses.categorical_projection
+        project = autograd.categorical_projection if self.uses_kernels else losses.categorical_projection
         targets, clipped = project(next_outputs.softmax(dim=1), rewards, discounts, self.v_min, self.v_max)
         return Learned(*losses.categorical_loss(outputs, targets), {"clipped_mass": clipped})
 
@@ -114,10 +127,12 @@ class CategoricalHead(Head):
 class QuantileHead(Head):
     """Quantiles at the midpoints of equal shares (Dabney et al. 2018)."""
 
+    midpoints: th.Tensor
+
     def __init__(self, n_quantiles: int, kappa: float = 1.0):
         super().__init__(n_quantiles)
         self.kappa = kappa
-        self.midpoints = (th.arange(n_quantiles) + 0.5) / n_quantiles
+        self.register_buffer("midpoints", (th.arange(n_quantiles) + 0.5) / n_quantiles, persistent=False)
 
     def q_values(self, outputs: th.Tensor) -> th.Tensor:
         return outputs.mean(dim=-1)
@@ -125,32 +140,30 @@ class QuantileHead(Head):
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return outputs, th.full_like(outputs, 1 / self.n_outputs)
 
-    def _fractions(self, outputs: th.Tensor) -> th.Tensor:
-        self.midpoints = self.midpoints.to(outputs)
-        return self.midpoints.expand_as(outputs)
-
-    def learn(self, outputs: th.Tensor, next_outputs: th.Tensor, rewards: th.Tensor, discounts: th.Tensor) -> Learned:
+    def learn(
+        self,
+        outputs: th.Tensor,
+        next_outputs: th.Tensor,
+        rewards: th.Tensor,
+        discounts: th.Tensor,
+        fractions: Any = None,
+    ) -> Learned:
+        fractions = (self.midpoints if fractions is None else fractions).to(outputs).expand_as(outputs)
         targets = rewards[:, None] + discounts[:, None] * next_outputs
-        loss_of = autograd.quantile_loss if self._compiled else losses.quantile_loss
-        loss = loss_of(outputs, targets, self._fractions(outputs), self.kappa)
+        loss_of = autograd.quantile_loss if self.uses_kernels else losses.quantile_loss
+        loss = loss_of(outputs, targets, fractions, self.kappa)
         return Learned(loss, loss.detach())
 
 
 class ImplicitQuantileHead(QuantileHead):
-    """Quantiles at fractions that are inputs of the network (Dabney et al. 2018).
+    """Quantiles at fractions that are inputs of the network (Dabney et al. 2018): drawn ones, or the midpoints."""
 
-    With a generator the fractions are drawn, and :meth:`learn` uses the latest; without, they are the midpoints.
-    """
+    def draw(self, batch_size: int, rng: Random) -> dict[str, Any]:
+        return {"fractions": th.from_numpy(rng.random((batch_size, self.n_outputs))).float()}
 
-    def outputs(self, network: nn.Module, observations: Any, rng: Random | None = None) -> th.Tensor:
-        fractions = self.midpoints[None]
-        if rng is not None:
-            fractions = self._drawn = th.from_numpy(rng.random((count(observations), self.n_outputs))).float()
+    def outputs(self, network: nn.Module, observations: Any, rng: Random = None, fractions: Any = None) -> th.Tensor:
         return network(observations, fractions).transpose(1, 2)
 
-    def _fractions(self, outputs: th.Tensor) -> th.Tensor:
-        return self._drawn.to(outputs)
-
-    def _evaluate(self, network: nn.Module, observations: Any, known: th.Tensor | None = None) -> th.Tensor:
+    def network_scores(self, network: nn.Module, observations: Any, outputs: th.Tensor | None = None) -> th.Tensor:
         # The worst share is the mean over fractions in [0, alpha], which the network can be asked for directly.
         return network(observations, self.midpoints[None] * self.cvar_alpha).mean(dim=1)

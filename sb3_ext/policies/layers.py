@@ -1,7 +1,7 @@
 """Layers that options add to a network."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,15 +33,25 @@ class NoisyLinear(nn.Linear):
         return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
 
 
-def make_noisy(module: nn.Module) -> None:
-    """Replace every fully connected layer inside ``module``, keeping its initial weights."""
+def modules_in(arguments: Any) -> list[nn.Module]:
+    """The modules that a user has built and passes in, such as a pretrained encoder. They stay as they are."""
+    if isinstance(arguments, dict | list | tuple):
+        values = arguments.values() if isinstance(arguments, dict) else arguments
+        return [module for value in values for module in modules_in(value)]
+    return list(arguments.modules()) if isinstance(arguments, nn.Module) else []
+
+
+def make_noisy(module: nn.Module, spared: Collection[nn.Module]) -> None:
+    """Replace the fully connected layers inside ``module``, keeping their initial weights."""
     for name, child in module.named_children():
+        if child in spared:
+            continue
         if type(child) is nn.Linear and child.bias is not None:
             noisy = NoisyLinear(child.in_features, child.out_features)
             noisy.weight, noisy.bias = child.weight, child.bias
             setattr(module, name, noisy)
         else:
-            make_noisy(child)
+            make_noisy(child, spared)
 
 
 def draw_noise(size: int, rng: Random) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The replay buffer."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ from stable_baselines3.common.buffers import BaseBuffer, NStepReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext._checks import checked
+from sb3_ext._checks import checked, integer
 from sb3_ext._jit import kernel
-from sb3_ext._spaces import Observations, Random, map_observations
+from sb3_ext._memory import available_bytes
+from sb3_ext._spaces import Observations, Random, arrays_of, map_observations
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.observations import FrameStore, PlainStore, check_array, store_for
 from sb3_ext.replay.priorities import Priorities
+from sb3_ext.settings import MAX_ENVS, cleaned
 
 COLUMNS = ("actions", "rewards", "dones", "timeouts")
 # The arguments that a model has under the same names.
@@ -92,17 +95,26 @@ class ReplayBuffer(NStepReplayBuffer):
         use_masking: bool = False,
     ):
         # Past SB3's own constructors, which would allocate the observations at once.
-        rows = max(checked("buffer_size", buffer_size) // checked("n_envs", n_envs), 1)
+        rows = max(cleaned("buffer_size", buffer_size) // checked("n_envs", n_envs, integer(1, MAX_ENVS)), 1)
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = checked("n_steps", n_steps), checked("gamma", gamma)
+        self.n_steps, self.gamma = cleaned("n_steps", n_steps), cleaned("gamma", gamma)
         self.prioritized, self.use_masking = prioritized, use_masking
-        self.priority_alpha = checked("priority_alpha", priority_alpha)
-        self.priority_eps = checked("priority_eps", priority_eps)
+        self.priority_alpha = cleaned("priority_alpha", priority_alpha)
+        self.priority_eps = cleaned("priority_eps", priority_eps)
         self.beta = 1.0
         self.demonstrations: ReplayBuffer | None = None
         self._allocate(rows)
+        # Memory is taken as the buffer fills, so a run would otherwise be killed hours in.
+        stores: list[Any] = arrays_of(self._stores)
+        needed = self.actions.nbytes + 3 * self.rewards.nbytes + sum(store.bytes_when_full() for store in stores)
+        if needed > (available := available_bytes()):
+            warnings.warn(
+                f"This replay buffer needs {needed / 1e9:.1f} GB of memory or more when it is full, and "
+                f"{available / 1e9:.1f} GB is available. Lower `buffer_size`.",
+                stacklevel=2,
+            )
 
     def _allocate(self, rows: int) -> None:
         self.buffer_size, self.pos, self.full = rows, 0, False
@@ -146,13 +158,20 @@ class ReplayBuffer(NStepReplayBuffer):
         That is the pair of masks before and after the step; the second is all false where it is unknown.
         """
         row = self.pos
+        if self.handle_timeout_termination and isinstance(infos, dict):
+            raise ValueError(
+                "`infos` must be SB3's list with a dict for each environment, which tells of time limits. For "
+                "Gymnasium's one dict, pass terminations as `done`, and build with `handle_timeout_termination=False`."
+            )
         if self._masks is not None:
             self._masks[row] = [info["transition_masks"] for info in infos]
         self.actions[row] = action.reshape(self.n_envs, self.action_dim)
         self.rewards[row] = reward
         self.dones[row] = done
-        for env, info in enumerate(infos):
-            self.timeouts[row, env] = self.handle_timeout_termination and bool(info.get("TimeLimit.truncated"))
+        self.timeouts[row] = 0
+        for env, info in enumerate(infos if self.handle_timeout_termination else ()):
+            if info.get("TimeLimit.truncated"):
+                self.timeouts[row, env] = 1
         if isinstance(self._stores, dict):
             for key, store in self._stores.items():
                 store.put(row, np.asarray(obs[key]), np.asarray(next_obs[key]))
@@ -188,10 +207,23 @@ class ReplayBuffer(NStepReplayBuffer):
         if indices.shape != priorities.shape:
             raise ValueError(f"{len(indices)} `indices` do not match {len(priorities)} `priorities`")
         if self.demonstrations is not None:
-            shown = indices < 0
-            self.demonstrations.update_priorities(~indices[shown], priorities[shown])
-            indices, priorities = indices[~shown], priorities[~shown]
+            demonstrated = indices < 0
+            self.demonstrations.update_priorities(~indices[demonstrated], priorities[demonstrated])
+            indices, priorities = indices[~demonstrated], priorities[~demonstrated]
         self._priorities.update(self.size() * self.n_envs, indices, priorities)
+
+    def _prioritize(self, prioritized: bool, alpha: float, eps: float) -> None:
+        """Change how what is stored is drawn. Transitions that had no priority start level."""
+        before, self._priorities = self._priorities, None
+        self.prioritized, self.priority_alpha, self.priority_eps = prioritized, alpha, eps
+        if prioritized:
+            self._priorities, filled = Priorities(self.buffer_size * self.n_envs, alpha, eps), self.size() * self.n_envs
+            if before is None:
+                self._priorities.add(0, filled)
+            else:
+                self._priorities.restore(before.leaves[:filled], before.largest, before.alpha)
+        if self.demonstrations is not None:
+            self.demonstrations._prioritize(prioritized, alpha, eps)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         rows = np.arange(self.buffer_size)[batch_inds]
@@ -212,18 +244,9 @@ class ReplayBuffer(NStepReplayBuffer):
         samples.weights, samples.indices = self.to_torch(batch.weights[:, None]), slots
         return samples
 
-    def _sample_batch(
-        self, batch_size: int, env: VecNormalize | None, rng: Random, beta: float = 1.0, demo_ratio: float = 0.0
-    ) -> Batch:
-        """What :meth:`sample` draws, as NumPy arrays, with the demonstrations' share first."""
-        shown = self.demonstrations
-        n_shown = max(round(demo_ratio * batch_size), demo_ratio > 0) if self.size() else batch_size
-        if shown is None or not n_shown:
-            return self._gather(*self._draw(batch_size, beta, rng), env)
-        shown.n_steps, shown.gamma = self.n_steps, self.gamma
-        batch = shown._sample_batch(int(n_shown), env, rng, beta)
-        batch.indices = ~batch.indices
-        return batch if n_shown == batch_size else batch.join(self._sample_batch(batch_size - n_shown, env, rng, beta))
+    def _sample_batch(self, batch_size: int, env: VecNormalize | None, rng: Random, beta: float = 1.0) -> Batch:
+        """What :meth:`sample` draws, as the NumPy arrays that a learner takes."""
+        return self._gather(*self._draw(batch_size, beta, rng), env)
 
     def _draw(self, count: int, beta: float, rng: Random) -> tuple[np.ndarray, np.ndarray]:
         filled = self.size() * self.n_envs
@@ -237,14 +260,14 @@ class ReplayBuffer(NStepReplayBuffer):
         newest = (self.pos - 1) % self.buffer_size
         return _sum_returns(slots, self.rewards, self.dones, self.timeouts, newest, self.n_steps, float(self.gamma))
 
-    def _observations_at(self, slots: np.ndarray, following: bool = False) -> Observations:
+    def _observations_at(self, slots: np.ndarray, is_next: bool = False) -> Observations:
         if isinstance(self._stores, dict):
-            return {key: store.get(slots, following) for key, store in self._stores.items()}
-        return self._stores.get(slots, following)
+            return {key: store.get(slots, is_next) for key, store in self._stores.items()}
+        return self._stores.get(slots, is_next)
 
     def _gather(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None) -> Batch:
         last_slots, lengths, returns, discounts = self._follow(slots)
-        raw, next_raw = self._observations_at(slots), self._observations_at(last_slots, following=True)
+        raw, next_raw = self._observations_at(slots), self._observations_at(last_slots, is_next=True)
         actions = as_network_actions(self.actions.reshape(-1, self.action_dim).take(slots, axis=0), self.action_space)
         batch = Batch(raw, actions, returns, next_raw, discounts, weights, slots, raw, next_raw)
         if env is not None:
@@ -263,7 +286,7 @@ class ReplayBuffer(NStepReplayBuffer):
         return batch
 
     def get_state(self) -> dict[str, Any]:
-        """The filled rows and their priorities, as arrays and plain values. Arrays are views, not copies."""
+        """The filled rows and their priorities, as plain values and views, which later steps may overwrite."""
         filled = self.size()
         state = {name: getattr(self, name)[:filled] for name in COLUMNS}
         state.update(pos=self.pos, observations=map_observations(lambda store: store.get_state(filled), self._stores))
@@ -300,11 +323,9 @@ class ReplayBuffer(NStepReplayBuffer):
                 as_saved.set_state(saved, order)
                 return as_saved
             shape = (filled, store.n_envs, *store.shape)
-            current, following = (
-                check_array(saved[name], shape, store.dtype, name) for name in ("current", "following")
-            )
+            current, after = (check_array(saved[name], shape, store.dtype, name) for name in ("current", "following"))
             for row, saved_row in enumerate(order):  # SB3's images, which share their frames from now on.
-                store.put(row, current[saved_row], following[saved_row])
+                store.put(row, current[saved_row], after[saved_row])
             return store
 
         for name in COLUMNS:

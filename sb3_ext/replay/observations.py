@@ -32,17 +32,19 @@ class PlainStore:
         """Observations and next observations, each ``(rows, n_envs, ...)``."""
         return [np.zeros((self.rows, self.n_envs, *self.shape), self.dtype) for _ in range(2)]
 
+    def bytes_when_full(self) -> int:
+        return 2 * self.rows * self.n_envs * math.prod(self.shape) * self.dtype.itemsize
+
     def put(self, row: int, observations: np.ndarray, next_observations: np.ndarray) -> None:
-        current, following = self.arrays
         if self.shape == (1,):  # A Discrete's observations lack this axis.
             observations, next_observations = observations.reshape(-1, 1), next_observations.reshape(-1, 1)
-        current[row], following[row] = observations, next_observations
+        self.arrays[0][row], self.arrays[1][row] = observations, next_observations
 
-    def get(self, slots: np.ndarray, following: bool) -> np.ndarray:
-        return self.arrays[following].reshape(-1, *self.shape).take(slots, axis=0)
+    def get(self, slots: np.ndarray, is_next: bool) -> np.ndarray:
+        return self.arrays[is_next].reshape(-1, *self.shape).take(slots, axis=0)
 
-    def view(self, following: bool) -> Any:
-        return self.arrays[following]
+    def view(self, is_next: bool) -> Any:
+        return self.arrays[is_next]
 
     def get_state(self, filled: int) -> dict[str, np.ndarray]:
         if not filled:
@@ -119,14 +121,20 @@ class FrameStore:
         self.free = np.zeros(0, np.int32)
         self.n_free = 0
 
+    def bytes_when_full(self) -> int:
+        """If a step brings one new picture, in colour where the channels allow that."""
+        return self.index.nbytes + self.rows * self.n_envs * self.frame_bytes * (1 if self.depth % 3 else 3)
+
     def _grow(self) -> None:
         size = len(self.pool)
         new_size = size + size // 32 + self.index[0].size
         if size == 1:  # Untouched zeros cost no memory.
             self.pool = np.zeros((new_size + self.rows * self.n_envs, self.frame_bytes), np.uint8)
-        else:  # In place where the allocator can, since two pools may not fit in memory.
-            self.pool = np.require(self.pool, requirements=["C", "O"])
-            self.pool.resize((new_size, self.frame_bytes), refcheck=False)
+        else:
+            try:  # In place where the allocator can, since two pools may not fit in memory.
+                self.pool.resize((new_size, self.frame_bytes))
+            except ValueError:  # A view of it is still in use, such as a state that was taken.
+                self.pool = np.concatenate((self.pool, np.zeros((new_size - size, self.frame_bytes), np.uint8)))
         self._count_users()
 
     def _count_users(self) -> None:
@@ -147,12 +155,12 @@ class FrameStore:
         as_bytes = frames.view(np.uint8).reshape(self.n_envs, 2 * self.depth, self.frame_bytes)
         self.n_free = _store_frames(as_bytes, self.index, row, self.pool, self.users, self.free, self.n_free)
 
-    def get(self, slots: np.ndarray, following: bool) -> np.ndarray:
-        frames = self.pool.take(self.index.reshape(-1, 2, self.depth)[slots, int(following)], axis=0).view(self.dtype)
+    def get(self, slots: np.ndarray, is_next: bool) -> np.ndarray:
+        frames = self.pool.take(self.index.reshape(-1, 2, self.depth)[slots, int(is_next)], axis=0).view(self.dtype)
         return (frames.swapaxes(1, 2) if self.channels_last else frames).reshape(len(slots), *self.shape)
 
-    def view(self, following: bool) -> Any:
-        return _FrameView(self, following)
+    def view(self, is_next: bool) -> Any:
+        return _FrameView(self, is_next)
 
     def get_state(self, filled: int) -> dict[str, np.ndarray]:
         index = self.index[:filled]
@@ -172,8 +180,8 @@ class FrameStore:
 class _FrameView:
     """Reads like SB3's ``(rows, n_envs, ...)`` array, and builds only the observations asked for."""
 
-    def __init__(self, store: FrameStore, following: bool):
-        self._store, self._following = store, following
+    def __init__(self, store: FrameStore, is_next: bool):
+        self._store, self._is_next = store, is_next
         self.shape, self.dtype = (store.rows, store.n_envs, *store.shape), store.dtype
 
     def __len__(self) -> int:
@@ -182,7 +190,7 @@ class _FrameView:
     def __getitem__(self, key: Any) -> np.ndarray:
         key = key if isinstance(key, tuple) else (key,)
         slots = np.asarray(np.arange(self.shape[0] * self.shape[1]).reshape(self.shape[:2])[key[:2]])
-        built = self._store.get(slots.ravel(), self._following).reshape(*slots.shape, *self.shape[2:])
+        built = self._store.get(slots.ravel(), self._is_next).reshape(*slots.shape, *self.shape[2:])
         built.flags.writeable = False
         return built[(*[slice(None)] * slots.ndim, *key[2:])]
 

@@ -1,9 +1,11 @@
 """Replay buffers on disk: ours and SB3's own classes as arrays, and anything else pickled as SB3 does."""
 
+import io
 import json
 import pickle
 from typing import Any
 
+import cloudpickle
 import numpy as np
 from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
@@ -36,7 +38,7 @@ def save(buffer: buffers.ReplayBuffer, target: Source) -> None:
         data = encoder.encode({**{name: getattr(buffer, name) for name in _MUST_MATCH}, "state": state})
     except NotData:
         with archive.atomic_writer(target, _SUFFIX) as file:
-            pickle.dump(buffer, file, protocol=pickle.HIGHEST_PROTOCOL)
+            cloudpickle.dump(buffer, file)  # As for a model, so that a class from `__main__` goes along.
         return
     with archive.write(target, _SUFFIX, {"content": "replay buffer"}, data, encoder.arrays):
         pass
@@ -60,7 +62,7 @@ def load(source: Source, empty: Any, allow_pickle: bool) -> Any:
                 if not (all_finite(state["rewards"]) and all_finite(state["actions"])):
                     raise ValueError("it holds NaN or infinite values")
                 if "her" in state:
-                    lines = state["her"]["infos"].tobytes().splitlines()
+                    lines = io.BytesIO(state["her"]["infos"].tobytes())
                     state["her"]["infos"] = [decoder.decode(zipped.parse(line)) for line in lines]
                 _restore(empty, state, name)
     return empty
@@ -107,7 +109,7 @@ def _stock_state(buffer: Any) -> dict[str, Any]:
     state["actions"] = state["actions"].astype(buffer._maybe_cast_dtype(buffer.action_space.dtype), copy=False)
     state["pos"] = pos
     state["observations"] = map_observations(
-        lambda current, following: {"current": current[rows], "following": following[next_rows]},
+        lambda current, after: {"current": current[rows], "following": after[next_rows]},
         buffer.observations,
         next_source,
     )

@@ -9,7 +9,6 @@ import cloudpickle
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
-from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.utils import get_system_info
 
 from sb3_ext.saving import archive, stock
@@ -31,7 +30,14 @@ def plain(state: Any, copy: bool = False) -> Any:
     return state.clone() if copy and isinstance(state, th.Tensor) else state
 
 
-def write(target: Source, model: Any, attributes: dict[str, Any]) -> None:
+def named_as_in(module: th.nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """``torch.compile`` adds to the names of the weights, on the side that saved them or on this one."""
+    names = {name.replace("_orig_mod.", ""): name for name in module.state_dict()}
+    renamed = {names.get(name.replace("_orig_mod.", ""), name): value for name, value in weights.items()}
+    return weights if renamed.keys() == weights.keys() else renamed
+
+
+def write(target: Source, header: dict[str, str], attributes: dict[str, Any], tensors: dict[str, Any]) -> None:
     encoder, entries = Encoder(), {}
     for name, value in attributes.items():
         try:
@@ -44,15 +50,10 @@ def write(target: Source, model: Any, attributes: dict[str, Any]) -> None:
                     ":type:": str(type(value)),
                     PICKLED: base64.b64encode(cloudpickle.dumps(value)).decode(),
                 }
-    tensors = {name: plain(state) if "optim" in name else state for name, state in model.get_parameters().items()}
-    tensors[VARIABLES] = {name: recursive_getattr(model, name) for name in model._get_torch_save_params()[1]}
-    header = {"content": "model", "algorithm": model._built_in_class().__name__}
-    if type(model) is not model._built_in_class():
-        header["subclass"] = type(model).__name__
-    with archive.write(target, ".zip", header, entries, encoder.arrays) as zip_file:
+    with archive.write(target, ".zip", {"content": "model", **header}, entries, encoder.arrays) as zip_file:
         for name, state in tensors.items():
             with zip_file.open(f"{name}.pth", "w", force_zip64=True) as member:
-                th.save(state, member)
+                th.save(plain(state) if "optim" in name else state, member)
         zip_file.writestr("_stable_baselines3_version", sb3.__version__)
         zip_file.writestr("system_info.txt", get_system_info(print_info=False)[1])
 

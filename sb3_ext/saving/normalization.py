@@ -1,7 +1,7 @@
 """``VecNormalize`` statistics as data, so that they travel with the model."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
@@ -12,6 +12,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeI
 
 from sb3_ext._spaces import Observations
 
+# For those who apply the statistics, to filter out what `load` says.
+RAW_OBSERVATIONS_WARNING = "(?s).* was trained under VecNormalize, so `predict`"
 _SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 _STATISTICS = ("obs_rms", "ret_rms")
 # On a wrapper made by `attach`: the settings that apply only inside `learn`.
@@ -21,6 +23,13 @@ _WHILE_LEARNING = "_while_learning"
 def state_of(env: VecNormalize) -> dict[str, Any]:
     state = {name: vars(env)[name] for name in (*_SETTINGS, *_STATISTICS, "returns") if name in vars(env)}
     return deepcopy({**state, **vars(env).get(_WHILE_LEARNING, {})})
+
+
+def checked(state: Any) -> dict[str, Any]:
+    """A state from a file."""
+    if not {*_SETTINGS, "returns"} <= state.keys() or not all(type(m) is RunningMeanStd for m in running_means(state)):
+        raise ValueError("that is not the state of a VecNormalize")
+    return state
 
 
 def running_means(holder: dict[str, Any]) -> list[RunningMeanStd]:
@@ -74,23 +83,37 @@ def training(env: VecEnv | None) -> Iterator[None]:
         attributes.update(frozen)
 
 
-def normalizer_of(model: Any) -> Callable[[Observations], Observations] | None:
-    """What turns raw observations into those that a model was trained on, if they differ."""
-    wrapper = model.get_vec_normalize_env() if hasattr(model, "get_vec_normalize_env") else None
-    if wrapper is None and getattr(model, "_normalization", None) is not None:
-        wrapper = object.__new__(VecNormalize)
-        vars(wrapper).update(model._normalization, venv=None)
-    return None if wrapper is None else wrapper.normalize_obs
+def detached(state: dict[str, Any]) -> VecNormalize:
+    """A wrapper around nothing, which can normalise."""
+    wrapper = object.__new__(VecNormalize)
+    vars(wrapper).update(state, venv=None)
+    return wrapper
 
 
-def raw_observations(env: VecNormalize, observed: Any) -> Observations:
-    """What was ``observed``, before ``env`` normalised it. Images stay as a wrapper further out has transposed them."""
+def snapshot(env: VecNormalize | None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """For :func:`roll_back`. Cheap, since an update replaces the arrays and never writes into them."""
+    if env is None:
+        return []
+    means = [vars(mean) for mean in running_means(vars(env))]
+    return [(vars(env), {"returns": env.returns}), *((mean, dict(mean)) for mean in means)]
+
+
+def roll_back(snapshot: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for attributes, before in snapshot:
+        attributes.update(before)
+
+
+def raw_observations(env: VecNormalize, observed: Any, original: Any = None) -> Observations:
+    """What was ``observed``, before ``env`` normalised it: ``original``, by default the latest that it received.
+
+    Images stay as a wrapper further out has transposed them.
+    """
     if not env.norm_obs:
         return observed
-    original: Any = env.get_original_obs()
+    original = env.get_original_obs() if original is None else original
     if isinstance(original, dict):
         return {**observed, **{key: original[key] for key in env.norm_obs_keys or ()}}
-    if original.shape != observed.shape:
+    if np.shape(original) != np.shape(observed):
         raise ValueError("A wrapper outside VecNormalize changes the observations' shape. Apply VecNormalize last.")
     return original
 

@@ -61,7 +61,7 @@ def _readable(entry: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in entry.items() if not name.startswith(":")}
 
 
-def _type_name(entry: dict[str, Any]) -> str:
+def type_name(entry: dict[str, Any]) -> str:
     return str(entry.get(":type:")).rstrip("'>").rpartition(".")[2]
 
 
@@ -80,32 +80,29 @@ def _widths(weights: dict[str, Any], prefix: str) -> list[int]:
 
 
 class Importer:
-    """Works out a model's attributes. What is lost, and only matters to further training, goes in ``lost``."""
+    """Works out a model's attributes. What is lost, and only matters to further training, goes in ``lost``.
+
+    :param model: One that is not set up, for its defaults.
+    """
 
     def __init__(self, file: Any, model: Any, env: Any, given: dict[str, Any], allow_pickle: bool, lost: list[str]):
-        self.file, self.model, self.env, self.given, self.allow_pickle, self.lost = (
-            file,
-            model,
-            env,
-            given,
-            allow_pickle,
-            lost,
-        )
+        self.file, self.model, self.env, self.given = file, model, env, given
+        self.allow_pickle, self.lost = allow_pickle, lost
         self.entries: dict[str, Any] = file.entries
 
-    def attributes(self, weights: dict[str, Any]) -> dict[str, Any]:
+    def attributes(self, weights: dict[str, Any], never_saved: list[str]) -> dict[str, Any]:
         """Also brings the names in ``weights`` up to date."""
         model, data = self.model, {}
         wanted = {*vars(model), *_COUNTERS, "observation_space", "action_space"}
         if self.allow_pickle:  # With the file trusted, a user's own attributes come along, as in SB3.
             wanted |= {name for name in self.entries if not hasattr(model, name)} - {"actor", "_last_dones"}
         # An override of `policy_kwargs` is merged into the file's.
-        wanted -= {*model._excluded_save_params(), *(self.given.keys() - {"policy_kwargs"})}
+        wanted -= {*never_saved, *(self.given.keys() - {"policy_kwargs"})}
         if not self.allow_pickle:
             wanted -= {"tensorboard_log", *_TRANSIENT}
         for name in (name for name in self.entries if name in wanted):
             with self.file.reading(name):
-                data.update(self._recover(name))
+                data.update(self.recover(name))
         with self.file.reading("data"):
             for name in ("observation_space", "action_space"):
                 if name in self.given:
@@ -113,7 +110,7 @@ class Importer:
             self._adapt(data, weights)
         return data
 
-    def _recover(self, name: str) -> dict[str, Any]:
+    def recover(self, name: str) -> dict[str, Any]:
         entry = self.entries[name]
         if name not in self.file.pickled_entries:
             return {name: Decoder(self.file.array).decode(entry)}
@@ -190,7 +187,7 @@ class Importer:
         return keywords
 
     def _schedule(self, entry: dict[str, Any]) -> Any:
-        kind = _type_name(entry)
+        kind = type_name(entry)
         if kind == "FloatSchedule" and (
             match := re.fullmatch(r"ConstantSchedule\(val=(.*)\)", entry["value_schedule"])
         ):
@@ -224,9 +221,9 @@ class Importer:
                 self.lost.append("`theta` and `dt` of `action_noise` (the defaults are used)")
             kind = NormalActionNoise if match[1] == "Normal" else OrnsteinUhlenbeckActionNoise
             return kind(_numbers(match[2]), _numbers(match[3]))
-        if _type_name(entry) == "NormalActionNoise":
+        if type_name(entry) == "NormalActionNoise":
             return NormalActionNoise(_numbers(entry["_mu"]), _numbers(entry["_sigma"]))
-        if _type_name(entry) == "OrnsteinUhlenbeckActionNoise":
+        if type_name(entry) == "OrnsteinUhlenbeckActionNoise":
             mean, sigma = _numbers(entry["_mu"]), _numbers(entry["_sigma"])
             return OrnsteinUhlenbeckActionNoise(mean, sigma, float(entry["_theta"]), float(entry["_dt"]))
         raise Unreadable
@@ -235,8 +232,8 @@ class Importer:
         """The environment's space, if it agrees with what the file shows of its own."""
         saved: dict[str, Any] = {"shape": entry.get("_shape", entry.get("shape"))}
         found: dict[str, Any] = {"shape": None if space.shape is None else list(space.shape)}
-        if _type_name(entry) in ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict"):
-            saved["is"], found["is"] = True, isinstance(space, getattr(spaces, _type_name(entry)))
+        if type_name(entry) in ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict"):
+            saved["is"], found["is"] = True, isinstance(space, getattr(spaces, type_name(entry)))
         if isinstance(space, spaces.Discrete) and "n" in entry:
             saved["n"], found["n"] = int(entry["n"]), int(space.n)
         if isinstance(space, spaces.Box) and len(space.shape) == 3:  # Only uint8 images are divided by 255.
@@ -252,10 +249,12 @@ class Importer:
                 if "..." not in str(entry[bound]):
                     agrees &= np.allclose(_numbers(entry[bound]), getattr(space, bound).ravel(), rtol=1e-5, atol=1e-7)
         if not agrees:
-            shown = {
+            readable = {
                 key: entry[key] for key in ("n", "_shape", "shape", "dtype", "low", "high", "spaces") if key in entry
             }
-            raise FileError(f"{self.file.name} has another `{name}`, {_type_name(entry)} {shown!s:.400}, than {space}")
+            raise FileError(
+                f"{self.file.name} has another `{name}`, {type_name(entry)} {readable!s:.400}, than {space}"
+            )
         return space
 
     def _adapt(self, data: dict[str, Any], weights: dict[str, Any]) -> None:
@@ -307,7 +306,7 @@ class Importer:
             keywords["net_arch"] = widths
 
     def _last_learning_rate(self) -> Any:
-        name = next(name for name in self.model._get_torch_save_params()[0] if "optimizer" in name)
+        name = "actor.optimizer" if self.file.algorithm == "DDPG" else "policy.optimizer"
         try:
             last = float(self.file.state_dict(name)["param_groups"][0]["lr"])
         except FileError:

@@ -19,14 +19,13 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.algorithms.inspection import option_names, setting_names
 from sb3_ext.evaluation import evaluate
 from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.settings import DECLARED
 from sb3_ext.zoo import runs, search, settings
 from sb3_ext.zoo.names import resolve
 from sb3_ext.zoo.patches import OpenManager
-
-# What a saved model leaves out, and a resumed one takes from the config again.
-_NOT_SAVED = ("expert", "demonstrations", "param_noise_metric", "make_env", "ray_options")
 
 
 class Manager(OpenManager):
@@ -181,7 +180,7 @@ class Manager(OpenManager):
 
     def _is_fused_on_cpu(self, hyperparams: dict[str, Any], env: VecEnv) -> bool:
         cls: Any = ALGOS[self.algo]
-        if "backend" not in cls._option_names() or hyperparams.get("backend") == "torch":
+        if "backend" not in option_names(cls) or hyperparams.get("backend") == "torch":
             return False
         if self.continue_training:
             return cls.load(self.trained_agent, device="cpu").active_backend == "fused"
@@ -201,7 +200,8 @@ class Manager(OpenManager):
         if self._resumed is None:
             return super().load_pretrained_agent(hyperparams, env)
         # No seed, so the generators carry on from the checkpoint.
-        options = {name: value for name, value in hyperparams.items() if name in (*_NOT_SAVED, *self._given)}
+        unsaved = [name for name in setting_names(ALGOS[self.algo]) if not DECLARED[name].saved]
+        options = {name: value for name, value in hyperparams.items() if name in (*unsaved, *self._given)}
         options.update(tensorboard_log=self.tensorboard_log, verbose=self.verbose, device=self.device)
         model: Any = ALGOS[self.algo].load(self.trained_agent, env, **options)
         if (buffer := runs.buffer_path(self.save_path, self._resumed_step)).is_file():

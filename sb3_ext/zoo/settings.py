@@ -12,7 +12,9 @@ from rl_zoo3.utils import get_class_by_name
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext._checks import CHECKS, checked, flag, integer, keywords, nearest, number
+from sb3_ext._checks import checked, flag, integer, keywords, nearest, number
+from sb3_ext.algorithms.inspection import check_names
+from sb3_ext.settings import DECLARED, MAX_ENVS, cleaned
 from sb3_ext.zoo import yaml_files
 from sb3_ext.zoo.names import nearest_attribute, resolve
 
@@ -64,16 +66,16 @@ def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
     """The entry as the zoo's other verbs expect to find it saved. Unknown names are refused."""
     for name in entry.keys() & _FLAGS.keys():
         raise ValueError(f"`{name}` is not set in a config: pass {_FLAGS[name]}")
-    algorithm._check_names(map(str, entry), also=(*ZOO_KEYS, "policy"))
+    check_names(algorithm, map(str, entry), also=(*ZOO_KEYS, "policy"))
     entry = {name: None if isinstance(value, str) and value == "None" else value for name, value in entry.items()}
     entry = {name: value for name, value in entry.items() if value is not None or name not in (*ZOO_KEYS, *_EVALUATED)}
     for name in ("policy", "n_timesteps"):
         if entry.get(name) is None:
             raise ValueError(f"The config lacks `{name}`")
     for name in entry.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
-        entry[name] = checked(name, entry[name], integer(1))
+        entry[name] = checked(name, entry[name], integer(1, MAX_ENVS) if name == "n_envs" else integer(1))
     if "gamma" in entry:  # The zoo also hands it to VecNormalize.
-        entry["gamma"] = checked("gamma", entry["gamma"])
+        entry["gamma"] = cleaned("gamma", entry["gamma"])
     if "normalize" in entry:
         entry["normalize"] = _normalization(entry["normalize"])
     if entry.get("frame_stack", 1) > 1 and normalizes_observations(entry) and issubclass(algorithm, OffPolicyAlgorithm):
@@ -134,8 +136,8 @@ def as_arguments(entry: dict[str, Any]) -> dict[str, Any]:
         for item in entry[name] if isinstance(entry[name], list) else [entry[name]]:
             resolve(name, next(iter(item), None) if isinstance(item, dict) else item, get_class_by_name)
     _split_noise(entry)
-    for name in entry.keys() & CHECKS.keys():  # Now, and not in a search's first trial.
-        checked(name, entry[name])
+    for name in entry.keys() & DECLARED.keys():  # Now, and not in a search's first trial.
+        cleaned(name, entry[name])
     return entry
 
 

@@ -120,7 +120,7 @@ def test_each_environment_explores_at_its_own_rate(eps, expected):
 def test_jitter_is_drawn_for_each_rollout():
     model = tabular([0.5, 0.5], [0.0, 0.0], 2, n_steps=1, exploration_eps=[0, 0.5], exploration_eps_jitter=0.1)
     drawn = []
-    model.learn(400, AtStep(lambda callback: drawn.append(model._rollout_eps)))
+    model.learn(400, AtStep(lambda callback: drawn.append(model._parts.open_rollout.epsilons)))
     assert np.min(drawn) == 0
     assert np.std(drawn, axis=0)[1] == pytest.approx(0.1, rel=0.2)
 
@@ -218,7 +218,8 @@ def test_training_goes_on_from_the_state_where_it_stopped(stop):
     except KeyboardInterrupt:
         assert model.num_timesteps == 8
     model.learn(5, reset_num_timesteps=False)
-    assert sorted(model.rollout_buffer.observations.ravel()) == [8, 9, 10, 11, 12]
+    assert sorted(model.rollout_buffer.observations.ravel()) == [10, 11, 12, 13, 14]
+    assert (model.num_timesteps, model._n_updates) == (15, 3)  # The rollout that was stopped is finished first.
 
 
 @pytest.mark.parametrize(

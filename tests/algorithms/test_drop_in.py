@@ -21,6 +21,7 @@ from sb3_ext import C51, DDPG, DQN, NAF, QRDQN
 from sb3_ext.policies import A3CCNN, GridCNN, ImpalaCNN
 from sb3_ext.replay import ReplayBuffer
 from tests.envs import CONTINUOUS, DISCRETE, FAMILIES, Counter, Each, Noise, action_space_for, logged, small, weights
+from tests.sampling import sample
 
 TWINS = [(DQN, sb3.DQN, "CartPole-v1"), (QRDQN, sb3_contrib.QRDQN, "CartPole-v1"), (DDPG, sb3.DDPG, "Pendulum-v1")]
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
@@ -304,4 +305,4 @@ def test_a_buffer_subclass_is_sampled_through_its_override():
             samples = super()._get_samples(batch_inds, env)
             return samples._replace(rewards=2 * samples.rewards)
 
-    assert (small(DQN, Counter(), replay_buffer_class=Doubled).learn(12)._sample_batch(4).rewards == 2).all()
+    assert (sample(small(DQN, Counter(), replay_buffer_class=Doubled).learn(12), 4).rewards == 2).all()

@@ -10,6 +10,7 @@ from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, load
 from sb3_ext.experts import batched, record
 from tests.algorithms.test_closed_form import STATE, TWO, solve
 from tests.envs import CONTINUOUS, DISCRETE, Bandit, Counter, Loop, Noise, action_space_for, box, logged, small
+from tests.sampling import sample
 
 
 def always(action):
@@ -159,4 +160,4 @@ def test_a_saved_image_model_is_recorded_through_a_frame_stack(tmp_path):
 
 def test_a_small_share_still_gives_a_demonstration():
     model = small(DQN, Counter(), demonstrations=record(always(0), Counter(length=3)), demo_ratio=0.01).learn(5)
-    assert (model._sample_batch(8).indices < 0).sum() == 1
+    assert (sample(model, 8).indices < 0).sum() == 1

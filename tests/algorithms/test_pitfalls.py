@@ -39,8 +39,6 @@ def test_a_value_that_is_not_finite_stops_training_and_spoils_nothing(
     space = action_space_for(algorithm)
     env = DummyVecEnv([lambda: Counter(space), lambda: Counter(space, length, spoil)])
     model = small(algorithm, VecNormalize(env) if normalized else env)
-    if normalized and what == "final observation" and bad == np.inf:
-        pytest.skip("VecNormalize clips it, so it arrives finite")
     with pytest.raises(ValueError, match=f"Environment 1 gave a NaN or infinite {what} at step 30"):
         model.learn(100)
     assert model.replay_buffer.size() == 14

@@ -66,6 +66,17 @@ def test_callbacks_logs_and_saving(tmp_path):
         sb3_ext.load(file).learn(10)
 
 
+def test_settings_assigned_in_a_run_reach_the_workers(in_process):
+    def assign(callback):
+        model.n_steps, model.n_workers = 3, 5
+
+    model = A3C("MlpPolicy", Tagged(), n_steps=10, n_workers=1)
+    model.learn(19, AtStep(assign))
+    assert (model.num_timesteps, model._n_updates, len(in_process)) == (19, 4, 1)
+    model.learn(3)
+    assert len(in_process) == 6
+
+
 def test_a_callback_stops_training():
     model = A3C("MlpPolicy", "CartPole-v1").learn(1000, AtStep(lambda callback: callback.num_timesteps < 33))
     assert (model.num_timesteps, model._n_updates) == (33, 1)

@@ -86,6 +86,19 @@ def test_each_actor_has_its_own_epsilon(in_process):
     assert np.abs(np.corrcoef(taken) - np.eye(3)).max() < 0.1
 
 
+def test_a_setting_assigned_in_a_callback_reaches_the_actors(in_process):
+    greedy = {"exploration_initial_eps": 0, "exploration_final_eps": 0, "learning_starts": 0, "gradient_steps": 0}
+    model, taken = DQN("MlpPolicy", Tagged(), expert=lambda o: np.ones(len(o)), expert_prob=0, **greedy, **SMALL), []
+    model.q_net.q_net[-1].bias.data[0] = 100
+
+    def note(callback):
+        taken.append(callback.locals["actions"].item())
+        model.expert_prob = float(callback.num_timesteps < 20)
+
+    distributed.learn(model, Tagged, 50, 1, callback=AtStep(note), chunk_size=10)
+    assert taken == [0] * 20 + [1] * 10 + [0] * 20  # A request is one chunk ahead of the learner.
+
+
 def test_actors_warm_up_with_different_random_actions(in_process):
     first, second = actions_by_worker(DQN("MlpPolicy", Tagged(), learning_starts=1000, **SMALL), Tagged, 640, 2)
     assert np.mean(first == second) == pytest.approx(0.5, abs=0.1)
@@ -105,7 +118,7 @@ def test_each_actor_has_its_own_action_noise(noise, in_process):
 def test_each_actor_adapts_its_own_parameter_noise_by_the_users_metric(in_process):
     options = {"param_noise": True, "param_noise_metric": lambda *_: 0.15, "learning_starts": 0, "gradient_steps": 0}
     distributed.learn(NAF("MlpPolicy", continuous(), **options, **SMALL), continuous, 320)
-    first, second = (worker.model._explorer for worker in in_process)
+    first, second = (worker.model._parts.behaviour.explorer for worker in in_process)
     assert first.distance == second.distance == 0.15
     assert first.std > 0.1 and first.draws != second.draws
 

@@ -88,7 +88,8 @@ def test_losses_priorities_and_weights(algorithm, data):
 
 @pytest.mark.parametrize("floor", [0.1, 0.95])
 def test_naf_below_its_first_slope_floor(floor, monkeypatch):
-    monkeypatch.setattr(NAF, "_least_slope", lambda self: floor)
+    monkeypatch.setattr("sb3_ext.learners.continuous._RECOVERY_UPDATES", 1e-9)
+    monkeypatch.setattr("sb3_ext.learners.continuous._LAST_LEAST_SLOPE", floor)
     assert_backends_agree(NAF, policy_kwargs={"net_arch": [], "optimizer_kwargs": {"eps": 1e-3}})
 
 

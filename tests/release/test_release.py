@@ -33,7 +33,9 @@ def released(request):
 
 
 def assert_same(model, path, key):
-    np.testing.assert_array_equal(weights(model), np.load(path / "weights.npz")[key])
+    # Under VecNormalize the release rounded each episode's last observation. Everything else is equal bit for bit.
+    rounding = 0 if model.get_vec_normalize_env() is None else 1e-6
+    np.testing.assert_allclose(weights(model), np.load(path / "weights.npz")[key], rtol=0, atol=rounding)
 
 
 @pytest.mark.parametrize("name", runs.NAMES)

@@ -163,3 +163,29 @@ def test_an_empty_buffer_says_so():
     buffer.reset()
     with pytest.raises(ValueError, match="empty"):
         buffer.sample(1)
+
+
+@pytest.mark.parametrize("infos", [{}, {"episode": {}, "_episode": np.ones(1, bool)}, [], None])
+def test_without_time_limits_the_infos_are_not_read(infos):
+    arguments = (4, spaces.Box(0, 1, (1,)), spaces.Discrete(2), "cpu")
+    step = *np.zeros((2, 1, 1)), *np.zeros((3, 1))
+    (buffer := ReplayBuffer(*arguments, handle_timeout_termination=False)).add(*step, infos)
+    assert buffer.size() == 1
+    with pytest.raises(ValueError, match="handle_timeout_termination=False"):
+        ReplayBuffer(*arguments).add(*step, {})
+
+
+@pytest.mark.parametrize(
+    "space, megabytes",
+    [
+        (spaces.Box(0, 1, (1000,)), 800),
+        (spaces.Box(0, 255, (4, 100, 100), np.uint8), 1000),
+        (spaces.Box(0, 255, (3, 100, 100), np.uint8), 3000),
+    ],
+)
+def test_a_buffer_that_will_not_fit_in_memory_says_so(space, megabytes, monkeypatch, recwarn):
+    for share, n_warnings in ((1.02, 0), (0.98, 1)):
+        monkeypatch.setattr("sb3_ext.replay.buffer.available_bytes", lambda share=share: share * megabytes * 1e6)
+        ReplayBuffer(100_000, space, spaces.Discrete(2))
+        assert len(recwarn) == n_warnings
+    assert f"needs {megabytes / 1000:.1f} GB of memory" in str(recwarn[0].message)

@@ -9,8 +9,9 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import DDPG, DQN, _memory, load
 from sb3_ext.experts import batched, record
-from sb3_ext.replay.demonstrations import demonstration_buffer
+from sb3_ext.saving.demonstrations import demonstration_buffer
 from tests.envs import Counter, Noise, box, small
+from tests.sampling import sample
 
 
 def push(observations):
@@ -161,8 +162,8 @@ def test_they_fill_their_share_are_never_overwritten_and_are_saved(prioritized, 
     model.save_replay_buffer(tmp_path / "buffer")
     resumed = load(tmp_path / "model", Counter())
     resumed.load_replay_buffer(tmp_path / "buffer", allow_pickle=False)
-    for buffer in (model.replay_buffer, resumed.replay_buffer):
-        batch = buffer._sample_batch(40, None, np.random.RandomState(0), demo_ratio=0.25)
+    for each in (model, resumed):
+        batch = sample(each, 40)
         assert batch.rewards.tolist() == [7] * 10 + [1] * 30
     if prioritized:
         before, after = (m.replay_buffer.demonstrations._priorities.leaves[:6] for m in (model, resumed))

@@ -90,3 +90,14 @@ def test_observations_that_share_nothing_make_the_store_grow(space):
     assert type(pair[0]._stores).__name__ == "FrameStore"
     np.testing.assert_array_equal(pair[0].observations, pair[1].observations)
     np.testing.assert_array_equal(pair[0].next_observations[3:9, 0, 1], pair[1].next_observations[3:9, 0, 1])
+
+
+def test_a_state_stays_readable_while_the_frames_grow():
+    space = spaces.Box(0, 255, (4, 40, 40), np.uint8, seed=0)
+    buffer = ReplayBuffer(200, space, spaces.Discrete(2))
+    for step in range(150):
+        buffer.add(space.sample()[None], space.sample()[None], *np.zeros((3, 1)), [{}])
+        if step == 4:
+            frames = buffer.get_state()["observations"]["pool"]
+            before = frames.copy()
+    assert frames.base is not buffer._stores.pool and (frames == before).all()

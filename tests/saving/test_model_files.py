@@ -206,7 +206,7 @@ def nested(depth):
         ({"data": {"policy_class": tagged("class", "os.system")}}, "not on the list"),
         ({"data": {"action_noise": tagged("object", {}, type="Popen")}}, "not on the list"),
         ({"data": {"predict": 1}}, "not an attribute that a file may set"),
-        ({"data": {"_network_name": "optimizer"}}, "not an attribute that a file may set"),
+        ({"data": {"_network_names": {"optimizer": "x"}}}, "not an attribute that a file may set"),
         ({"data": {"notes": nested(40)}}, "nesting is past the limit"),
         ({"data": {"policy_kwargs": {"net_arch": [10**5, 10**5]}}}, "too large for its weights"),
         ({"data": {"policy_kwargs": {"net_arch": [1] * 10**5}}}, "too large for its weights"),
@@ -403,3 +403,24 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="`notes` is too large"):
         model.save(tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+def test_load_on_a_model_says_that_it_returns_a_new_one(saved, recwarn):
+    model = small(DQN)
+    DQN.load(saved)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="returns a new model.*set_parameters"):
+        assert model.load(saved).num_timesteps == 30
+
+
+@pytest.mark.parametrize("loader", [load, DQN.load])
+def test_load_says_when_predict_needs_normalised_observations(loader, tmp_path, recwarn):
+    for norm_obs in (False, True):
+        small(DQN, VecNormalize(make_vec_env(Noise), norm_obs=norm_obs)).learn(12).save(tmp_path / str(norm_obs))
+    loader(tmp_path / "False", Noise())
+    loader(tmp_path / "True", VecNormalize(make_vec_env(Noise)))
+    small(DQN, expert=tmp_path / "True")
+    assert not recwarn
+    for env in (None, Noise()):
+        with pytest.warns(UserWarning, match="trained under VecNormalize.*sb3_ext.evaluate"):
+            loader(tmp_path / "True", env)

@@ -9,15 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer as StockBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
-from sb3_ext import DDPG, DQN, load
+from sb3_ext import A2C, DDPG, DQN, load
 from sb3_ext.replay import ReplayBuffer
-from tests.envs import CONTINUOUS, FAMILIES, Counter, Noise, small, stop_at, weights
+from tests.envs import CONTINUOUS, FAMILIES, Counter, Noise, action_space_for, box, small, stop_at, weights
 from tests.saving.test_model_files import Mark
 
 RESUME = """
@@ -187,3 +188,71 @@ def test_sb3s_images_share_their_frames_once_loaded(tmp_path):
     model.load_replay_buffer(tmp_path / "buffer")
     assert "pool" in model.replay_buffer.get_state()["observations"]
     np.testing.assert_array_equal(model.replay_buffer.next_observations, stock.replay_buffer.next_observations)
+
+
+@pytest.mark.parametrize("stop", [2, 14, 20, 58])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"exploration_eps": 0.5, "exploration_eps_jitter": 0.2},
+        {"use_sde": True},
+        {"use_sde": True, "sde_sample_freq": 3},
+    ],
+)
+@pytest.mark.parametrize("through_file", [False, True])
+def test_a2c_resumes_within_a_rollout(stop, options, through_file):
+    def build():
+        env = make_vec_env(lambda: Noise(action_space=box(2) if "use_sde" in options else None), 2)
+        return A2C("MlpPolicy", env, "lin_0.01", seed=0, **options)
+
+    whole, model = weights(build().learn(60)), build().learn(60, stop_at(stop))
+    if through_file:
+        model.save(file := io.BytesIO())
+        model = load(file, model.get_env(), force_reset=False)
+    assert (weights(model.learn(60 - stop, reset_num_timesteps=False)) == whole).all()
+
+
+@pytest.mark.parametrize("algorithm", [A2C, DDPG])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_a_cnn_resumes_bit_for_bit(algorithm, channels, in_dict):
+    def build():
+        image, policy = spaces.Box(0, 255, (48, 48, channels), np.uint8), "MultiInputPolicy" if in_dict else "CnnPolicy"
+        space = spaces.Dict(image=image, x=box(2)) if in_dict else image
+        env = make_vec_env(lambda: Noise(space, action_space_for(algorithm)), 2)
+        return A2C(policy, env, seed=0) if algorithm is A2C else small(algorithm, env, policy)
+
+    whole, model = weights(build().learn(30)), build().learn(30, stop_at(20))
+    model.save(file := io.BytesIO())
+    resumed = load(file, model.get_env(), force_reset=False)
+    if algorithm is not A2C:
+        resumed.replay_buffer = model.replay_buffer
+    assert (weights(resumed.learn(10, reset_num_timesteps=False)) == whole).all()
+
+
+@pytest.mark.parametrize("algorithm", [DQN, A2C])
+@pytest.mark.parametrize("counts_on", [False, True])
+@pytest.mark.filterwarnings("ignore:Continuing with an empty")
+def test_a_seeded_run_meets_new_episodes_after_each_load_and_still_repeats(algorithm, counts_on):
+    def first_observations():
+        model, seen = A2C("MlpPolicy", Noise(), seed=0) if algorithm is A2C else small(DQN), []
+        for _ in range(3):
+            seen.append([])
+            model.learn(
+                20, lambda names, _: seen[-1].append(names["new_obs"][0, 0]) or True, reset_num_timesteps=not counts_on
+            )
+            model.save(file := io.BytesIO())
+            model = load(file, Noise())
+        return [part[0] for part in seen]
+
+    assert len(set(first := first_observations())) == 3 and first == first_observations()
+
+
+def test_a_buffer_class_from_a_script_opens_elsewhere(tmp_path, monkeypatch):
+    own = type("FromScript", (ReplayBuffer,), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "FromScript", own, raising=False)
+    small(DQN, replay_buffer_class=own).learn(12).save_replay_buffer(tmp_path / "buffer")
+    monkeypatch.undo()
+    (model := small(DQN)).load_replay_buffer(tmp_path / "buffer")
+    assert (type(model.replay_buffer).__name__, model.replay_buffer.size()) == ("FromScript", 12)

@@ -18,7 +18,7 @@ def test_quoted_values_and_class_names_in_a_yaml_mapping(train):
     assert model.policy_kwargs["net_arch"] == [8] and model.policy_kwargs["activation_fn"] is th.nn.ELU
     assert type(model.policy.optimizer) is th.optim.AdamW
     assert [model.policy.optimizer.defaults[name] for name in ("eps", "amsgrad", "foreach")] == [1e-5, False, None]
-    saved = model._saved_attributes()["_normalization"]
+    saved = model._saved_entries()["_normalization"]
     assert (saved["norm_reward"], saved["clip_obs"]) == (False, 2.5)
 
 

@@ -29,6 +29,14 @@ _SYNONYMS = {
 }
 
 
+def add_demonstrations(buffer: ReplayBuffer, source: Any) -> None:
+    """A buffer that has the same ones keeps its own, with their priorities."""
+    if source is not None:
+        new, held = demonstration_buffer(source, buffer), buffer.demonstrations
+        same = held and all(np.array_equal(getattr(new, name), getattr(held, name)) for name in ("actions", "rewards"))
+        buffer.demonstrations = held if same else new
+
+
 def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
     """Check ``source`` against the spaces of ``like``, and store it in a buffer that samples the same way."""
     columns = {_SYNONYMS.get(name, name): values for name, values in _read(source).items()}

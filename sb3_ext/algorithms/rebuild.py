@@ -1,32 +1,47 @@
-"""From an open model file to a model."""
+"""From a model file to a model, or to an expert."""
 
 import math
+import os
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch as th
-from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
 from stable_baselines3.common.utils import check_for_correct_spaces
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_normalize
 from torch.overrides import TorchFunctionMode
 
 from sb3_ext._checks import keywords, nearest
-from sb3_ext.saving import normalization, stock
-from sb3_ext.saving.archive import FileError
+from sb3_ext._spaces import map_observations
+from sb3_ext.algorithms.inspection import (
+    ALGORITHMS,
+    built_in_class,
+    check_names,
+    has_built_in_networks,
+    normalizer_of,
+    option_names,
+)
+from sb3_ext.exploration.expert import Expert
+from sb3_ext.saving import hub, normalization, state_keys, stock
+from sb3_ext.saving.archive import FileError, Source
 from sb3_ext.saving.codec import Decoder
-from sb3_ext.saving.model_files import VARIABLES, ModelFile
+from sb3_ext.saving.model_files import VARIABLES, ModelFile, named_as_in
 
 # A layer may be built twice over (then replaced, or made noisy), so building may take more than the weights do.
 _BUILD_FACTOR = 4
 _BUILD_ALLOWANCE = 2**24
 MAX_TENSORS = 20_000
 # Never taken from a file as data: each names something to import, open or write to.
-_NEVER_DATA = ("env", "expert", "demonstrations", "device")
+_NEVER_DATA = ("env", "expert", "demonstrations", "device", "_parts")
+_NOT_ARGUMENTS = ("policy_class", "observation_space", "action_space")
 
 
 @dataclass
@@ -58,8 +73,55 @@ class _Budget(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def local(source: Source) -> Source:
+    return hub.download(source) if isinstance(source, str) and source.startswith("hf://") else source
+
+
+def any_model_from(file: ModelFile, env: Any, allow_pickle: bool, overrides: dict[str, Any]) -> Any:
+    """As the class that saved it."""
+    cls = ALGORITHMS.get(file.algorithm)
+    if cls is None:
+        raise FileError(f"{file.name} was saved by {file.algorithm}. sb3_ext opens {', '.join(ALGORITHMS)}.")
+    if file.header is not None and "subclass" in file.header:
+        subclass = f"{file.header['subclass']!s:.100}"
+        raise FileError(
+            f"{file.name} was saved by {subclass}, a subclass of {cls.__name__} that is not part of sb3_ext. Open it "
+            f"with `{subclass}.load(path, allow_pickle={allow_pickle})`, or with `{cls.__name__}.load` "
+            "if it acts the same."
+        )
+    device, force_reset = overrides.pop("device", "auto"), overrides.pop("force_reset", True)
+    custom_objects = overrides.pop("custom_objects", None) or {}
+    check_names(cls, overrides, also=(*file.entries, *_NOT_ARGUMENTS))
+    return model_from(file, cls, Request(env, device, custom_objects, force_reset, allow_pickle, overrides))
+
+
+def make_expert(source: Any, observation_space: gym.Space, action_space: gym.Space, device: Any = "auto") -> Expert:
+    """From a function, an object with ``predict`` or the path of a saved model."""
+    name = getattr(source, "__qualname__", type(source).__name__)
+    if isinstance(source, str | os.PathLike):
+        name, source = os.fspath(source), _saved_expert(source, observation_space, action_space, device)
+    return Expert(source, observation_space, action_space, name, normalizer_of(source))
+
+
+def _saved_expert(source: Source, observation_space: gym.Space, action_space: gym.Space, device: Any) -> Any:
+    overrides: dict[str, Any] = {"device": device, "seed": None}  # Its own seed would reseed the learner's process.
+    with ModelFile(local(source)) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Could not recover")  # Those settings only matter to further training.
+        warnings.filterwarnings("ignore", normalization.RAW_OBSERVATIONS_WARNING)
+        if file.is_stock:
+            overrides.update(observation_space=observation_space, action_space=action_space)
+        elif file.algorithm in ALGORITHMS:  # What only training needs gives way to the defaults.
+            blank = ALGORITHMS[file.algorithm]("MlpPolicy", None, _init_setup_model=False)
+            unneeded = file.pickled_entries - {*_NOT_ARGUMENTS, "policy_kwargs"}
+            overrides.update({name: getattr(blank, name, None) for name in unneeded})
+        model = any_model_from(file, None, False, overrides)
+    if model.observation_space.shape != observation_space.shape:
+        raise ValueError(f"The expert `{source}` observes {model.observation_space}, not {observation_space}")
+    return model
+
+
 def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
-    if file.algorithm != cls._built_in_class().__name__:
+    if file.algorithm != built_in_class(cls).__name__:
         raise FileError(
             f"{file.name} was saved by {file.algorithm}, not by {cls.__name__}. "
             "Load it with that class, or with `sb3_ext.load`, which finds the class."
@@ -73,30 +135,48 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
         env.unwrapped.envs[0].needs_reset = False  # type: ignore[union-attr]  # The new Monitor joins mid-episode.
     model = cls(policy="MlpPolicy", env=None, device=request.device, _init_setup_model=False)
     for name in request.overrides:
-        if not hasattr(model, name) and name not in file.entries and name not in cls._option_names():
-            warnings.warn(f"{cls.__name__} has no argument `{name}`.{nearest(name, cls._option_names())}", stacklevel=3)
+        if not hasattr(model, name) and name not in (*file.entries, *option_names(cls), *state_keys.KEYS):
+            warnings.warn(f"{cls.__name__} has no argument `{name}`.{nearest(name, option_names(cls))}", stacklevel=3)
 
     lost: list[str] = []
     weights = file.state_dict("policy")
     if file.is_stock:
-        data = stock.Importer(file, model, env, given, request.allow_pickle, lost).attributes(weights)
+        importer = stock.Importer(file, model, env, given, request.allow_pickle, lost)
+        data = importer.attributes(weights, never_saved=model._excluded_save_params())
     else:
         data = _attributes(file, model, given, request.allow_pickle)
     saved_optimizer = _optimizer_class(data.get("policy_kwargs"))
-    _apply(model, data, given)
+    with file.reading("data"):
+        states = _apply(model, data, given)
+        model._parts.set_state(states)  # Settings are checked against what the run had.
+    with file.reading("_normalization"):
+        is_normalized = model._normalization is not None and normalization.checked(model._normalization)["norm_obs"]
+    if is_normalized and (env is None or (request.force_reset and unwrap_vec_normalize(env) is None)):
+        warnings.warn(
+            f"{file.name} was trained under VecNormalize, so `predict` expects normalised observations and answers raw "
+            "ones wrongly. Score it with `sb3_ext.evaluate`, or pass `env=` and take them from `model.get_env()`.",
+            stacklevel=3,
+        )
     if env is not None:
         _attach(model, env, request.force_reset)
     elif model.env is not None:  # Saved with `include=["env"]`.
         model._vec_normalize_env = unwrap_vec_normalize(model.env)
 
     try:
-        with _Budget(file):
+        # A user's class may build what it likes, such as a large stock network of which it keeps the front.
+        with _Budget(file) if has_built_in_networks(model) else nullcontext():
             model._setup_model()
     except (ValueError, OSError):
         raise
     except Exception:
         with file.reading("data"):
             raise
+    with file.reading("data"):
+        model._parts.set_state(states)  # Setting up seeded the generators and made the explorer.
+        if model.seed is not None and model.num_timesteps and "seed" not in given:
+            # With its first seed, a run that goes on would meet the same episodes and noise again after each load.
+            entropy = [model.seed, model.num_timesteps, model._episode_num, model._n_updates]
+            BaseAlgorithm.set_random_seed(model, int(np.random.default_rng(entropy).integers(2**31)))
     _load_tensors(
         file,
         model,
@@ -128,13 +208,7 @@ def _attributes(file: ModelFile, model: Any, given: dict[str, Any], allow_pickle
                 data[name] = file.unpickle(name)
         elif name not in file.pickled_entries and name not in _NEVER_DATA:
             with file.reading(name):
-                member = getattr(type(model), name, None)
-                if (
-                    callable(member)
-                    or hasattr(member, "__get__")
-                    or name.startswith("__")
-                    or _is_class_setting(model, name)
-                ):
+                if not _may_set(type(model), name):
                     raise ValueError("that is not an attribute that a file may set")
                 data[name] = decoder.decode(entry)
     with file.reading("data"):
@@ -151,24 +225,27 @@ def _optimizer_class(policy_kwargs: Any, default: Any = th.optim.Adam) -> Any:
     return policy_kwargs.get("optimizer_class", default) if isinstance(policy_kwargs, dict) else default
 
 
-def _is_class_setting(model: Any, name: str) -> bool:
-    annotations = (vars(parent).get("__annotations__", {}) for parent in type(model).__mro__)
-    return any("ClassVar" in str(table.get(name)) for table in annotations)
+def _may_set(cls: type, name: str) -> bool:
+    """Not a method or a property, nor anything that our class has but a default for a plain value."""
+    member, ours = getattr(cls, name, None), getattr(built_in_class(cls), name, None)
+    is_code = callable(member) or hasattr(member, "__get__") or name.startswith("__")
+    return not is_code and isinstance(ours, int | float | None)
 
 
-def _apply(model: Any, data: dict[str, Any], given: dict[str, Any]) -> None:
-    if "seed" in given:
-        data.pop("_global_generators", None)
-        if isinstance(data.get("_resumable"), dict):
-            data["_resumable"].pop("generators", None)
+def _apply(model: Any, data: dict[str, Any], given: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Set the attributes, and return the state of the parts."""
     stored = data.get("policy_kwargs")
     if "n_quantiles" in given and isinstance(stored, dict):
         stored.pop("n_quantiles", None)
+    entries = data | given
     if "policy_kwargs" in given and isinstance(stored, dict):
         # Merged, since the stored ones include what the algorithm added itself. The weights must still fit.
-        given = {**given, "policy_kwargs": {**stored, **keywords(given["policy_kwargs"])}}
-    vars(model).update(data)
-    vars(model).update(given)
+        entries["policy_kwargs"] = {**stored, **keywords(given["policy_kwargs"])}
+    states = state_keys.take_states(entries)
+    if "seed" in given:
+        states.pop("generators", None)
+    vars(model).update(entries)
+    return states
 
 
 def _attach(model: Any, env: Any, force_reset: bool) -> None:
@@ -180,12 +257,19 @@ def _attach(model: Any, env: Any, force_reset: bool) -> None:
     model._vec_normalize_env = unwrap_vec_normalize(env)
     if force_reset or not same_count:
         model._last_obs = None
+    elif model._last_obs is not None and isinstance(env, VecTransposeImage) and not env.skip:
+        # A file keeps no memory layout, and convolutions round differently in each.
+        model._last_obs = map_observations(_as_transposed, model._last_obs, env.observation_space)
+
+
+def _as_transposed(array: np.ndarray, space: gym.Space) -> np.ndarray:
+    return array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2) if is_image_space(space) else array
 
 
 def _load_tensors(file: ModelFile, model: Any, weights: Any, lost: list[str], keeps_optimizer: bool) -> None:
     state_dicts, variables = model._get_torch_save_params()
     try:
-        model.policy.load_state_dict(weights)
+        model.policy.load_state_dict(named_as_in(model.policy, weights))
     except Exception as error:
         raise FileError(
             f"The weights in {file.name} do not fit its settings, spaces or overrides: {error!s:.600}"

@@ -1,0 +1,264 @@
+"""Putting an off-policy model together from its settings: its parts, its policy and its replay buffer."""
+
+import warnings
+from functools import cached_property
+from typing import Any, ClassVar
+
+from gymnasium import spaces
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
+from stable_baselines3.common.utils import get_parameters_by_name
+from stable_baselines3.her import HerReplayBuffer
+
+from sb3_ext._checks import keywords
+from sb3_ext._spaces import Observations, actions_for
+from sb3_ext.algorithms.base import Algorithm
+from sb3_ext.algorithms.inspection import check_names
+from sb3_ext.algorithms.rebuild import make_expert
+from sb3_ext.algorithms.spaces import UnsupportedSpaceError
+from sb3_ext.exploration.explorer import Explorer
+from sb3_ext.learners.base import Learner, TorchLearner, Trained
+from sb3_ext.policies.base import Policy
+from sb3_ext.replay import any_buffer, building
+from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.saving import buffer_files
+from sb3_ext.saving.archive import Source
+from sb3_ext.saving.demonstrations import add_demonstrations
+from sb3_ext.settings import BUFFER, OffPolicyOptions, declared_in
+from sb3_ext.training.backend import Backend
+from sb3_ext.training.behaviour import Behaviour
+from sb3_ext.training.imitation import Imitation
+from sb3_ext.training.parts import Parts
+from sb3_ext.training.update_log import UpdateLog
+
+_SB3_ARGUMENTS = {
+    *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq"),
+    *("gradient_steps", "action_noise", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
+    *("n_steps", "policy_kwargs", "stats_window_size", "tensorboard_log", "verbose", "device", "seed"),
+}
+
+
+class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
+    """An algorithm says what it is made of in the class attributes below."""
+
+    _option_groups: ClassVar[tuple[type, ...]] = (OffPolicyOptions,)
+    _action_space_class: ClassVar[type[spaces.Space]]
+    _advice_for_other_spaces: ClassVar[str]
+    _learner_classes: ClassVar[tuple[type[TorchLearner], type[Learner]]]  # On torch, and fused.
+    # The policy's trained networks, the acting one first, each with SB3's name for its batch-norm statistics.
+    _network_names: ClassVar[dict[str, str]]
+    # SB3's policy classes, and the names of ours that stand in for them.
+    _stock_policies: ClassVar[dict[type, str]] = {}
+
+    policy: Any
+    layer_norm: bool | None
+    # What the classes without these settings read as.
+    exploration_rate, noisy, use_masking, max_grad_norm = 0.0, False, False, None
+
+    def __init__(self, policy: Any, env: GymEnv | str, _init_setup_model: bool = True, **options: Any):
+        check_names(type(self), options)
+        options = {name: setting.default for name, setting in declared_in(*self._option_groups).items()} | options
+        stock = {name: options.pop(name) for name in _SB3_ARGUMENTS & options.keys()}
+        try:
+            super().__init__(policy, env, **stock, sde_support=False, support_multi_env=True)
+        finally:  # Ahead of SB3's own complaints about a space that is wrong anyway.
+            if hasattr(self, "action_space") and not isinstance(self.action_space, self._action_space_class):
+                raise UnsupportedSpaceError(
+                    f"{type(self).__name__} needs a {self._action_space_class.__name__} action space, not "
+                    f"{self.action_space}. {self._advice_for_other_spaces}"
+                ) from None
+        vars(self).update(options)
+        self._parts.backend.device_was_chosen = stock["device"] != "auto"
+        if _init_setup_model:
+            self._set_up_new_model()
+            self.replay_buffer  # noqa: B018  A new model builds it now, so that its errors come at once.
+
+    def _make_parts(self) -> Parts:
+        parts = Parts()
+        parts.backend = Backend(parts.settings, *self._learner_classes)
+        parts.behaviour = Behaviour(parts.settings, parts.generators, parts.backend)
+        parts.imitation, parts.update_log = Imitation(parts.settings), UpdateLog()
+        return parts
+
+    def _setup_model(self) -> None:
+        if vars(self).get("replay_buffer") is None:
+            vars(self).pop("replay_buffer", None)
+        with self._setting_up():
+            self._apply_setting("expert")  # Before seeding, since building a saved expert draws random weights.
+            self._setup_lr_schedule()
+            self.set_random_seed(self.seed)
+            self._build_policy()
+            self._create_aliases()
+        self._parts.behaviour.actions = actions_for(self.action_space)
+        self._apply_setting("explorer")
+        if not self.param_noise and (self.param_noise_distance is not None or self.param_noise_metric is not None):
+            warnings.warn("`param_noise_distance` and `param_noise_metric` need `param_noise=True`", stacklevel=2)
+        if self.backend == "fused":
+            self._learner()
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """Seed SB3's generators and the model's own, which drive exploration and sampling."""
+        super().set_random_seed(seed)
+        if seed is not None or not self._parts.generators.has_private:
+            self._parts.generators.seed(seed)
+
+    # ---- Settings
+
+    def _complete_settings(self) -> None:
+        if name := self._stock_policies.get(self.policy_class):
+            self.policy_class = self.policy_aliases[name]
+        if self.layer_norm is None:
+            self.layer_norm = self.param_noise and issubclass(self.policy_class, Policy)
+
+    def _check_settings(self) -> None:
+        settings, buffer = self._parts.settings, vars(self).get("replay_buffer")
+        if buffer is None:
+            building.check_class(settings.replay_buffer_class or ReplayBuffer, settings, type(self).__name__)
+        else:
+            building.check_buffer(buffer, settings, is_assigned=True)
+        self._parts.imitation.check_settings()
+        if settings.explorer is not None and not isinstance(settings.explorer, Explorer):
+            raise ValueError(f"`explorer` must be a sb3_ext.exploration.Explorer, not {settings.explorer!r:.200}")
+        if settings.param_noise and (settings.explorer is not None or settings.noisy):
+            raise ValueError(
+                f"`param_noise` and `{'noisy' if settings.noisy else 'explorer'}` exclude each other: use one"
+            )
+        if settings.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
+            raise ValueError("`train_freq` in episodes needs a single environment. Give it in steps.")
+
+    def _apply_setting(self, name: str) -> None:
+        super()._apply_setting(name)
+        parts, settings, buffer = self._parts, self._parts.settings, vars(self).get("replay_buffer")
+        building.apply_setting(buffer, settings, name)
+        if name == "demonstrations" and isinstance(buffer, ReplayBuffer):
+            add_demonstrations(buffer, settings.demonstrations)
+            if settings.demonstrations is None:
+                buffer.demonstrations = None
+        elif name == "expert":
+            both_spaces, source = (self.observation_space, self.action_space), settings.expert
+            parts.imitation.expert = None if source is None else make_expert(source, *both_spaces, self.device)
+        elif name in ("explorer", "param_noise") or (name == "param_noise_initial_std" and settings.param_noise):
+            parts.behaviour.choose_explorer(self._networks()[0].online)
+        elif name == "action_noise":
+            self.action_noise = self._noise_for_envs()
+        elif name == "backend":
+            parts.backend.learner = None
+
+    def _noise_for_envs(self) -> ActionNoise | None:
+        noise = self.action_noise
+        if isinstance(noise, VectorizedActionNoise):
+            if noise.n_envs == self.n_envs:
+                return noise
+            noise = noise.base_noise
+        return noise if noise is None or self.n_envs == 1 else VectorizedActionNoise(noise, self.n_envs)
+
+    # ---- Networks
+
+    def _policy_options(self) -> dict[str, Any]:
+        """The options that shape the networks. Any that is on needs one of our policies."""
+        return {"layer_norm": self.layer_norm}
+
+    def _build_policy(self) -> None:
+        options, arguments = self._policy_options(), keywords(self.policy_kwargs)
+        for name in arguments.keys() & options.keys():
+            raise ValueError(f"Pass `{name}` to {type(self).__name__} itself, not in `policy_kwargs`")
+        if issubclass(self.policy_class, Policy):
+            arguments.update(options)
+        policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **arguments)
+        self.policy = policy.to(self.device)
+        for network, _, _ in self._networks():
+            for name, value in options.items():
+                is_built_in = getattr(network, "options", {}).get(name) == value
+                if value and not is_built_in and not getattr(value, "fits_sb3_networks", False):
+                    raise ValueError(
+                        f"The policy {self.policy_class.__name__} cannot honour `{name}`. Derive it from "
+                        f"`{type(self).__name__}.policy_aliases['MlpPolicy']`, and let that build its networks."
+                    )
+
+    def _aliases(self) -> list[str]:
+        return [name + end for pair in self._network_names.items() for name in pair for end in ("", "_target")]
+
+    def _create_aliases(self) -> None:
+        for name, statistics in self._network_names.items():
+            for end in ("", "_target"):
+                setattr(self, name + end, network := getattr(self.policy, name + end))
+                setattr(self, statistics + end, get_parameters_by_name(network, ["running_"]))
+
+    def _plain_policy(self) -> Any:
+        """``torch.compile`` only wraps a policy's ``forward``, which training never calls."""
+        return self.policy._modules.get("_orig_mod", self.policy)
+
+    def _networks(self) -> list[Trained]:
+        (name,) = self._network_names
+        return [Trained(getattr(self.policy, name), getattr(self.policy, name + "_target"), self.policy.optimizer)]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer"], []
+
+    def _learner(self) -> Learner:
+        backend = self._parts.backend
+        if self._parts.driver.user_code_may_run or backend.learner is None:
+            backend.refresh(self._plain_policy(), self._networks())
+        return backend.learner
+
+    @property
+    def active_backend(self) -> str:
+        """``"fused"`` or ``"torch"``: what computes the next update."""
+        return "torch" if isinstance(self._learner(), TorchLearner) else "fused"
+
+    def _inspect(self, observation: Observations) -> tuple[TorchLearner, Any, bool]:
+        """A learner in evaluation mode, a user's observation as a batch of tensors, and whether it was a batch."""
+        backend = self._parts.backend
+        self.policy.set_training_mode(False)
+        learner = backend.torch_class(self.policy, self._networks(), backend.head, self._parts.settings)
+        tensors, is_batch = self.policy.obs_to_tensor(observation)
+        return learner, tensors, is_batch
+
+    # ---- The replay buffer
+
+    def _empty_buffer(self) -> Any:
+        settings = self._parts.settings
+        settings.release(BUFFER)
+        return building.empty_buffer(settings, self.observation_space, self.action_space, self.n_envs, self.env)
+
+    @cached_property
+    def replay_buffer(self) -> Any:  # type: ignore[override]
+        """Built at first use, so that a model loaded to predict needs neither the memory nor, for HER, an env."""
+        buffer = self._empty_buffer()
+        add_demonstrations(buffer, self._parts.settings.demonstrations)
+        return buffer
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        if isinstance(buffer := vars(self).get("replay_buffer"), HerReplayBuffer):
+            buffer.env = self.env  # It computes rewards there.
+
+    def save_replay_buffer(self, path: Source) -> None:
+        """Save the filled rows, priorities and demonstrations. A failed save leaves an earlier file whole.
+
+        :param path: A path (``.pkl`` is added if it has no suffix, as in SB3) or a binary file object.
+        """
+        self._parts.driver.finish_step()
+        buffer_files.save(self.replay_buffer, path)
+
+    def load_replay_buffer(self, path: Source, truncate_last_traj: bool = True, *, allow_pickle: bool = True) -> None:
+        """Load a buffer saved by this package or by SB3. The model's own ``n_steps``, ``gamma`` and priorities apply.
+
+        :param path: A path or a binary file object.
+        :param truncate_last_traj: For HER, end the last episode. ``False`` if the environment is still in it.
+        :param allow_pickle: ``False`` refuses pickled buffers: SB3's, and those of your own buffer class.
+        """
+        parts = self._parts
+        parts.driver.finish_step()
+        buffer = buffer_files.load(path, self._empty_buffer(), allow_pickle)
+        building.check_buffer(buffer, parts.settings)
+        buffer.device = self.device
+        if isinstance(buffer, HerReplayBuffer):
+            buffer.env = self.env
+            if truncate_last_traj:
+                buffer.truncate_last_trajectory()
+        if parts.driver.is_running:  # Its open episodes are not the ones that go on.
+            any_buffer.cut_episodes(buffer)
+        add_demonstrations(buffer, parts.settings.demonstrations)
+        self.replay_buffer = buffer

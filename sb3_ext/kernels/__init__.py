@@ -1,0 +1,1 @@
+"""The losses as compiled kernels, for both backends. Private."""

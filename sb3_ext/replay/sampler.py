@@ -1,0 +1,52 @@
+"""Batches for a learner, from any buffer and its demonstrations, and the way back for their priorities."""
+
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_ext._spaces import Random
+from sb3_ext.replay import any_buffer, building
+from sb3_ext.replay.batch import Batch
+from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.schedules import _value_at
+from sb3_ext.settings import Settings
+
+
+class Sampler:
+    """Serves one round of updates, so it works with whatever buffer and settings the model has by then."""
+
+    def __init__(self, buffer: Any, normalizer: VecNormalize | None, settings: Settings, progress: float, rng: Random):
+        self.buffer, self.normalizer, self.settings, self.rng = buffer, normalizer, settings, rng
+        self.demonstrations = getattr(buffer, "demonstrations", None)
+        self._is_direct = any_buffer.samples_as_ours(buffer)
+        if not self._is_direct and (settings.use_masking or self.demonstrations is not None):
+            raise ValueError("A buffer with its own `sample` cannot honour `use_masking` or `demonstrations`")
+        building.check_buffer(buffer, settings)
+        self.beta = None
+        if isinstance(buffer, ReplayBuffer):
+            buffer.n_steps, buffer.gamma = settings.n_steps, settings.gamma
+            if settings.prioritized:
+                beta = settings.priority_beta
+                self.beta = buffer.beta = _value_at(beta, progress) if callable(beta) else 1 - (1 - beta) * progress
+
+    def sample(self, size: int, only_demonstrations: bool = False) -> Batch:
+        """The demonstrations' share comes first, and has negative indices."""
+        buffer, settings = self.buffer, self.settings
+        if not self._is_direct:
+            needs_raw = settings.expert is not None
+            return any_buffer.batch_from_samples(buffer, size, self.normalizer, settings.gamma, needs_raw)
+        share = 1 if only_demonstrations or not buffer.size() else settings.demo_ratio
+        if self.demonstrations is None or not share:
+            return buffer._sample_batch(size, self.normalizer, self.rng, buffer.beta)
+        self.demonstrations.n_steps, self.demonstrations.gamma = settings.n_steps, settings.gamma
+        count = max(round(share * size), 1)
+        batch = self.demonstrations._sample_batch(count, self.normalizer, self.rng, buffer.beta)
+        batch.indices = ~batch.indices
+        if count == size:
+            return batch
+        return batch.join(buffer._sample_batch(size - count, self.normalizer, self.rng, buffer.beta))
+
+    def update_priorities(self, batch: Batch, priorities: np.ndarray) -> None:
+        if batch.indices is not None:
+            self.buffer.update_priorities(batch.indices, priorities)

@@ -1,0 +1,200 @@
+"""Every setting, declared once. Construction, overrides at load, assignment, saving and the zoo follow from this."""
+
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from operator import is_
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.type_aliases import TrainFreq
+from stable_baselines3.common.utils import get_device
+
+from sb3_ext import _checks
+from sb3_ext._checks import Check, checked, choice, flag, integer, keywords, number, optional, schedule
+from sb3_ext.schedules import Schedule
+
+MAX_ENVS = 65_536
+MAX_ATOMS = 10_000
+# What a setting may go into, after which assigning it changes nothing.
+NETWORKS, BUFFER, PROCESS = "the networks are built", "the replay buffer is built", "the model is set up"
+
+
+@dataclass(frozen=True)
+class Setting:
+    check: Check
+    default: Any
+    fixed_once: str | None
+    saved: bool
+
+
+def _setting(
+    check: Check = lambda value: value, default: Any = None, fixed_once: Any = None, saved: bool = True
+) -> Any:
+    return Setting(check, default, fixed_once, saved)
+
+
+_SHARE, _POSITIVE = number(0, 1), number(0, above=True)
+
+
+class OffPolicyOptions:
+    """The keywords of every off-policy class."""
+
+    replay_buffer_class: Any = _setting(fixed_once=BUFFER)
+    replay_buffer_kwargs: dict[str, Any] = _setting(keywords, fixed_once=BUFFER)
+    optimize_memory_usage: bool = _setting(flag, False, BUFFER)
+    prioritized: bool = _setting(flag, False)
+    priority_alpha: float = _setting(number(0), 0.6)
+    priority_beta: Schedule = _setting(schedule(0, 1), 0.4)
+    priority_eps: float = _setting(number(0), 1e-6)
+
+    param_noise: bool = _setting(flag, False)
+    param_noise_distance: Schedule | None = _setting(optional(schedule(0)))
+    param_noise_initial_std: float = _setting(_POSITIVE, 0.1)
+    param_noise_factor: float = _setting(number(1), 1.01)
+    param_noise_metric: Callable | None = _setting(optional(_checks.function), saved=False)
+    layer_norm: bool | None = _setting(optional(flag), fixed_once=NETWORKS)
+    explorer: Any = _setting(_checks.explorer)
+
+    expert: Any = _setting(saved=False)
+    expert_prob: Schedule | None = _setting(optional(schedule(0, 1)))
+    expert_target_prob: Schedule | None = _setting(optional(schedule(0, 1)))
+    bc_weight: Schedule | None = _setting(optional(schedule(0)))
+    q_filter: bool = _setting(flag, False)
+    expert_margin: float = _setting(number(0), 0.8)
+    demonstrations: Any = _setting(saved=False)
+    demo_ratio: float = _setting(_SHARE, 0.25)
+    pretrain_steps: int = _setting(integer(0), 0)
+
+    backend: str = _setting(choice("auto", "torch", "fused"), "auto")
+    stats_window_size: int | None = _setting(optional(integer(0)), 100, saved=False)  # SB3 keeps it as `_...`.
+    tensorboard_log: str | None = _setting()
+    verbose: int = _setting(default=0)
+    policy_kwargs: dict[str, Any] = _setting(keywords, fixed_once=NETWORKS)
+    seed: int | None = _setting(optional(integer(0, 2**32 - 1)), fixed_once=PROCESS)
+    device: Any = _setting(get_device, "auto", PROCESS, saved=False)
+
+
+class DiscreteOptions:
+    """The further keywords of the classes for discrete actions."""
+
+    double_q: bool = _setting(flag, False)
+    dueling: str | None = _setting(optional(_checks.dueling), fixed_once=NETWORKS)
+    noisy: bool = _setting(flag, False, NETWORKS)
+    munchausen: bool = _setting(flag, False)
+    use_masking: bool = _setting(flag, False, BUFFER)
+
+
+class Settings(OffPolicyOptions, DiscreteOptions):
+    """The values in effect, which a model's parts read. The model's attributes hold what was last assigned.
+
+    A class has those declared below only if its constructor names them, with that class's default.
+    """
+
+    learning_rate: Schedule = _setting(schedule(0))
+    gamma: float = _setting(_SHARE)
+    n_steps: int = _setting(integer(1, 2**24))
+    max_grad_norm: float | None = _setting(optional(number(0, above=True, finite=False)))
+
+    buffer_size: int = _setting(integer(1), fixed_once=BUFFER)
+    learning_starts: int = _setting(_checks.steps_or_never)
+    batch_size: int = _setting(integer(1, 2**24))
+    tau: float = _setting(_SHARE)
+    train_freq: TrainFreq = _setting(_checks.train_freq)
+    gradient_steps: int = _setting(integer(-1))
+    target_update_interval: int = _setting(integer(1))
+    huber_delta: float | None = _setting(optional(_POSITIVE))
+
+    exploration_fraction: float = _setting(number(0))
+    exploration_initial_eps: float = _setting(_SHARE)
+    exploration_final_eps: float = _setting(_SHARE)
+    n_atoms: int = _setting(integer(2, MAX_ATOMS), fixed_once=NETWORKS)
+    v_min: float = _setting(number(), fixed_once=NETWORKS)
+    v_max: float = _setting(number(), fixed_once=NETWORKS)
+    n_quantiles: Any = _setting(optional(integer(1, MAX_ATOMS)), fixed_once=NETWORKS)
+    kappa: float = _setting(number(0))
+    cvar_alpha: float = _setting(number(0, 1, above=True))
+
+    action_noise: Any = _setting(optional(_checks.action_noise))
+    action_noise_std: Schedule | None = _setting(optional(schedule(0)))
+    covariance: str = _setting(choice("full", "diag"), fixed_once=NETWORKS)
+    critic_learning_rate: Schedule | None = _setting(optional(schedule(0)))
+    actor_learning_starts: int = _setting(integer(0))
+
+    gae_lambda: float = _setting(_SHARE)
+    ent_coef: float = _setting(number())
+    vf_coef: float = _setting(number(0))
+    normalize_advantage: bool = _setting(flag)
+    rms_prop_eps: float = _setting(number(0), fixed_once=NETWORKS, saved=False)
+    use_rms_prop: bool = _setting(flag, fixed_once=NETWORKS, saved=False)
+    use_sde: bool = _setting(flag, fixed_once=NETWORKS)
+    sde_sample_freq: int = _setting(integer(-1))
+    rollout_buffer_class: Any = _setting(fixed_once=PROCESS)
+    rollout_buffer_kwargs: dict[str, Any] = _setting(keywords, fixed_once=PROCESS)
+    exploration_eps: float | list[float] | None = _setting(optional(_checks.one_or_each(_SHARE)))
+    exploration_eps_jitter: float = _setting(number(0))
+    n_workers: int = _setting(integer(1, MAX_ENVS))
+    make_env: Callable | None = _setting(optional(_checks.function), saved=False)
+    ray_options: dict[str, Any] = _setting(keywords, saved=False)
+
+    def __init__(self) -> None:
+        vars(self).update({name: setting.default for name, setting in DECLARED.items()})
+        # The model's settings, and the objects that it had under their names when they were last read.
+        self._assigned: dict[str, Any] = {}
+
+    def read(self, attributes: dict[str, Any], names: Collection[str]) -> None:
+        """Clean a model's attributes in place, and put them all in effect."""
+        new = [name for name in names if name in attributes and attributes[name] is not self._assigned.get(name, ...)]
+        attributes.update({name: cleaned(name, attributes[name]) for name in new})
+        self._assigned = {name: attributes.get(name) for name in names}
+        vars(self).update(self._assigned)
+
+    def waiting(self) -> dict[str, Any]:
+        """What was assigned and is not in effect."""
+        return {name: value for name, value in self._assigned.items() if value is not getattr(self, name)}
+
+    def release(self, moment: str) -> None:
+        """Put in effect the assignments that came too late for something that is now built anew."""
+        vars(self).update(
+            {name: value for name, value in self.waiting().items() if DECLARED[name].fixed_once == moment}
+        )
+
+    def follow(self, attributes: dict[str, Any], check: Callable[[str], None], apply: Callable[[str], None]) -> None:
+        """Put in effect what has been assigned since the last call, or warn that it has none.
+
+        :param check: Raises a ``ValueError`` if the setting of this name cannot have the value that it now has here.
+        :param apply: Brings in line whatever was made from that setting.
+        """
+        if all(map(is_, map(attributes.get, self._assigned), self._assigned.values())):
+            return
+        new = [name for name, value in self._assigned.items() if attributes.get(name) is not value]
+        for name in dict.fromkeys([*new, *self.waiting()]):  # One that clashed may fit with the new ones.
+            kept, in_effect = self._assigned[name], getattr(self, name)
+            try:
+                value = cleaned(name, attributes[name]) if name in new else kept
+                if isinstance(value, int | float | str | th.device) and repr(value) == repr(in_effect):
+                    value = in_effect
+                attributes[name] = self._assigned[name] = vars(self)[name] = value
+                if value is not in_effect:
+                    earlier, kept = kept, value  # A clean value stays assigned, and waits if it cannot take effect.
+                    check(name)
+                    kept = earlier
+                    apply(name)
+            except Exception as error:
+                attributes[name], self._assigned[name], vars(self)[name] = kept, kept, in_effect
+                if not isinstance(error, ValueError):
+                    raise
+                if name in new:
+                    warnings.warn(f"Assigning `{name}` has no effect: {error}", stacklevel=4)
+
+
+def declared_in(*groups: type) -> dict[str, Setting]:
+    return {name: value for group in groups for name, value in vars(group).items() if isinstance(value, Setting)}
+
+
+DECLARED = declared_in(*Settings.__mro__)
+
+
+def cleaned(name: str, value: Any) -> Any:
+    """The clean form of a setting, or a ``ValueError`` that names it."""
+    return checked(name, value, DECLARED[name].check)

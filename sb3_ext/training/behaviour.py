@@ -1,0 +1,133 @@
+"""How an off-policy model chooses its actions in training: by its explorer, and with action noise."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.noise import ActionNoise
+
+from sb3_ext._spaces import BoxActions, DiscreteActions, Observations
+from sb3_ext.exploration import masking
+from sb3_ext.exploration.explorer import EpsilonGreedy, Explorer, Step
+from sb3_ext.exploration.param_noise import ParameterNoise
+from sb3_ext.policies.base import Policy
+from sb3_ext.schedules import Schedule, _value_at
+from sb3_ext.settings import Settings
+from sb3_ext.training.backend import Backend
+from sb3_ext.training.generators import Generators
+from sb3_ext.training.state import Stateful
+
+
+def is_users(method: Callable) -> bool:
+    return not method.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_ext."))
+
+
+def missing_start(policy: Any, actions: Any) -> int:
+    """SB3's own networks count discrete actions from 0."""
+    return 0 if isinstance(policy, Policy) or isinstance(actions, BoxActions) else actions.start
+
+
+class Behaviour(Stateful):
+    """Actions are as the buffer stores them."""
+
+    state_names = ("had_noise_metric",)
+    actions: DiscreteActions | BoxActions
+
+    def __init__(self, settings: Settings, generators: Generators, backend: Backend):
+        self.settings, self.generators, self.backend = settings, generators, backend
+        self.default_noise_std: Schedule | None = None  # Action noise for when no other exploration is set.
+        self.explorer: Any = None
+        self.had_noise_metric = False  # So that a resumed run can tell what it lacks.
+
+    def choose_explorer(self, network: th.nn.Module) -> None:
+        discrete = isinstance(self.actions, DiscreteActions)
+        if self.settings.param_noise:
+            self.explorer = ParameterNoise(self.settings, network, discrete)
+        else:
+            self.explorer = self.settings.explorer or (EpsilonGreedy() if discrete else Explorer())
+
+    def start_run(self) -> None:
+        if self.settings.param_noise and self.had_noise_metric and self.settings.param_noise_metric is None:
+            warnings.warn(
+                "This model was trained with a `param_noise_metric`, which is not saved, and now goes on with the "
+                "default distance. Pass it again when loading.",
+                stacklevel=2,
+            )
+
+    def has_default_explorer(self) -> bool:
+        return self.settings.explorer is None and not self.settings.param_noise
+
+    def explore(self, step: Step) -> np.ndarray:
+        actions = self.explorer.act(step)
+        if self.settings.explorer is None:
+            return actions
+        source = f"The explorer `{type(self.explorer).__name__}`"
+        if isinstance(self.actions, DiscreteActions):
+            actions = self.actions.from_env(actions, step.n_envs, source)
+            if step.action_masks is not None:
+                masking.check_allowed(actions - self.actions.start, step.action_masks, source)
+            return actions
+        actions, shape = np.asarray(actions, np.float32), (step.n_envs, self.actions.low.size)
+        if actions.shape != shape or not np.isfinite(actions).all():
+            raise ValueError(f"{source} must give finite actions of shape {shape}, not {actions!r:.200}")
+        return actions.clip(-1, 1)
+
+    def add_noise(self, actions: np.ndarray, action_noise: ActionNoise | None, step: Step) -> np.ndarray:
+        schedule = self.settings.action_noise_std
+        if schedule is None and self.has_default_explorer():
+            schedule = self.default_noise_std
+        if action_noise is not None and isinstance(self.actions, BoxActions):
+            noise = np.asarray(action_noise())
+            noise = noise.reshape(-1, actions.shape[1]) if noise.size % actions.shape[1] == 0 else noise
+        elif schedule is not None:
+            step.log("action_noise_std", std := _value_at(schedule, step.progress_remaining))
+            noise = step.rng.normal(0, std, actions.shape)
+        else:
+            return actions
+        return np.minimum(np.maximum(actions + noise, -1), 1).astype(np.float32)
+
+    # ---- What an explorer asks through its `Step`
+
+    def outputs(self, observations: Observations, perturbation: np.ndarray | None = None) -> np.ndarray:
+        return self.backend.learner.outputs(observations, perturbation)
+
+    def greedy_actions(self, step: Step) -> np.ndarray:
+        learner, masks = self.backend.learner, step.action_masks
+        if (
+            learner is self.backend.torch
+            and masks is None
+            and _chooses_itself(learner.policy, learner.networks[0].online)
+        ):
+            chosen = learner.policy.predict(step.observations, deterministic=False)[0]
+            return self.actions.from_env(
+                chosen + missing_start(learner.policy, self.actions), step.n_envs, "The policy"
+            )
+        return self.actions.choose(
+            learner.outputs(step.observations, None, step.rng if self.settings.noisy else None), masks
+        )
+
+    @th.no_grad()
+    def q_values(self, observations: Observations) -> np.ndarray:
+        learner = self.backend.torch
+        learner.evaluation_mode()
+        return learner.q_values(learner.policy.obs_to_tensor(observations)[0]).cpu().numpy()
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "had_noise_metric": self.had_noise_metric or self.settings.param_noise_metric is not None,
+            "explorer_class": type(self.explorer).__name__,
+            "explorer_state": self.explorer.get_state(),
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        if self.explorer is not None and state.get("explorer_class") == type(self.explorer).__name__:
+            self.explorer.set_state(state["explorer_state"])
+
+
+def _chooses_itself(policy: Any, network: Any) -> bool:
+    """Whether a user's policy or network overrides a method that SB3 would choose actions through."""
+    kind = type(policy)
+    return any(map(is_users, (kind.predict, kind._predict, getattr(type(network), "_predict", kind._predict))))

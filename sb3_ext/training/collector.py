@@ -1,0 +1,184 @@
+"""Stepping the environments, so that what is learnt from is what happened in them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import is_
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, is_vecenv_wrapped
+
+from sb3_ext._spaces import Observations, all_finite, count, map_observations, take
+from sb3_ext.exploration import masking
+from sb3_ext.saving import normalization
+from sb3_ext.settings import Settings
+
+Infos = list[dict[str, Any]]
+_FINAL = "terminal_observation"
+# SB3's vector environments, and two common wrappers, put a new object under one of these names at any step or reset.
+_REPLACED_IN_VEC_ENVS = ("actions", "reset_infos", "_options")
+_REPLACED_IN_WRAPPERS = ("_elapsed_steps", "total_steps")
+
+
+class _Raw(NamedTuple):
+    """A step as ``VecNormalize`` received it."""
+
+    observations: Any
+    rewards: np.ndarray
+    finals: list[Any]
+    dones: np.ndarray
+
+
+class _KeepFinals:
+    """Stands under ``VecNormalize`` for one step. It clips and rounds final observations, and keeps no originals."""
+
+    def __init__(self, venv: VecEnv):
+        self.venv = venv
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.venv, name)
+
+    def step_wait(self) -> Any:
+        result = self.venv.step_wait()
+        self.finals = [info.get(_FINAL) for info in result[3]]
+        return result
+
+
+class Collector:
+    """Refuses what is not finite, reads action masks, and notices when something else has used the environments."""
+
+    def __init__(self, settings: Settings):
+        self.settings = settings
+        self.env: VecEnv | None = None
+        self.masks: np.ndarray | None = None
+        self._transition_masks: Any = None
+        self._raw: _Raw | None = None
+        self._evaluation_envs: list[VecEnv] = []
+        self._watched: list[tuple[Any, str]] = []
+        self._position: list[Any] = []
+        self._noted_at, self._has_frame_stack = -1, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(Collector(self.settings)), "masks": self.masks, "_transition_masks": self._transition_masks}
+
+    def join(self, env: VecEnv, num_timesteps: int, callback: BaseCallback | None = None) -> None:
+        """Go on with these environments from where they stand."""
+        if callback is not None:
+            self._evaluation_envs = list(_evaluation_envs(callback))
+        if self.settings.use_masking:
+            masking.check_offered(env)
+            masking.keep_final_masks(env)
+        self.masks = masking.read(env, num_timesteps) if self.settings.use_masking else None
+        layers = _layers(env)
+        cores = {id(layer.unwrapped) for layer in layers}
+        rivals = [other for other in self._evaluation_envs if any(id(layer) in cores for layer in _layers(other))]
+        holders: list[Any] = [vector.unwrapped for vector in (env, *rivals)]
+        self._watched = [(holder, name) for holder in holders for name in _REPLACED_IN_VEC_ENVS]
+        wrappers = [layer for layer in layers if isinstance(layer, gym.Wrapper)]
+        self._watched += [(layer, name) for layer in wrappers for name in _REPLACED_IN_WRAPPERS if name in vars(layer)]
+        self.env, self._noted_at, self._has_frame_stack = env, -1, is_vecenv_wrapped(env, VecFrameStack)
+        self.note_position(num_timesteps)
+
+    def _read_position(self) -> list[Any]:
+        return [getattr(holder, name, None) for holder, name in self._watched]
+
+    def note_position(self, num_timesteps: int) -> None:
+        """The first note at a step count stands."""
+        if num_timesteps != self._noted_at:
+            self._position, self._noted_at = self._read_position(), num_timesteps
+
+    def was_moved(self, env: VecEnv | None, num_timesteps: int) -> bool:
+        """Whether something else has stepped or reset the environments since the note, as an evaluation does."""
+        is_noted = env is self.env and num_timesteps == self._noted_at
+        return is_noted and not all(map(is_, self._position, self._read_position()))
+
+    @contextmanager
+    def resetting(self, normalizer: VecNormalize | None) -> Iterator[None]:
+        """A reset that fails in here leaves no trace in the statistics."""
+        self.env, statistics = None, normalization.snapshot(normalizer)
+        try:
+            yield
+        except BaseException:
+            normalization.roll_back(statistics)
+            raise
+
+    def step(self, env: Any, normalizer: VecNormalize | None, actions: np.ndarray, num_timesteps: int) -> Any:
+        """``env.step``, which is step number ``num_timesteps``. One that fails leaves no trace in the statistics."""
+        statistics = normalization.snapshot(normalizer)
+        try:
+            if normalizer is None:
+                observations, rewards, dones, infos = env.step(actions)
+                if not (all_finite(observations) and all_finite(rewards)) or np.count_nonzero(dones):
+                    check_finite(num_timesteps, observations, rewards, [info.get(_FINAL) for info in infos])
+            else:
+                normalizer.venv = keeper = _KeepFinals(normalizer.venv)  # type: ignore[assignment]
+                try:
+                    observations, rewards, dones, infos = env.step(actions)
+                finally:
+                    normalizer.venv = keeper.venv
+                raw = self._raw = _Raw(normalizer.get_original_obs(), normalizer.old_reward, keeper.finals, dones)
+                if not (all_finite(raw.observations) and all_finite(raw.rewards)) or np.count_nonzero(dones):
+                    check_finite(num_timesteps, *raw[:3])
+            if self.masks is not None:
+                before, self.masks = self.masks, masking.read(env, num_timesteps)
+                self._transition_masks = masking.of_transitions(before, self.masks, dones, infos)
+        except BaseException:
+            normalization.roll_back(statistics)
+            raise
+        if self._has_frame_stack:  # It hands out its own array, which a reset in a callback would wipe.
+            observations = map_observations(np.array, observations)
+        return observations, rewards, dones, infos
+
+    def as_stored(
+        self, normalizer: VecNormalize | None, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Infos
+    ) -> tuple[Observations, Observations, np.ndarray, Infos]:
+        """A step's results before ``VecNormalize``: where the environments stand, where the transitions end (which
+        differs at an episode's end), the rewards, and the infos with the masks.
+        """
+        raw = self._raw if self._raw is not None and self._raw.dones is dones else None  # Or a subclass stepped.
+        if normalizer is not None:
+            rewards = normalizer.get_original_reward() if raw is None else raw.rewards
+            observations = normalization.raw_observations(normalizer, observations, raw and raw.observations)
+        ends = observations
+        for index in dones.nonzero()[0]:
+            if (final := infos[index].get(_FINAL)) is not None:
+                if normalizer is not None:
+                    original = normalizer.unnormalize_obs(final) if raw is None else raw.finals[index]
+                    final = normalization.raw_observations(normalizer, final, original)
+                ends = map_observations(np.array, ends) if ends is observations else ends
+                map_observations(lambda array, value, row=index: array.__setitem__(row, value), ends, final)
+        if self.masks is not None:
+            pairs = zip(infos, self._transition_masks, strict=True)
+            infos = [{**info, "transition_masks": masks} for info, masks in pairs]
+        return observations, ends, rewards, infos
+
+
+def check_finite(step: int, observations: Any, rewards: Any = (), finals: Any = ()) -> None:
+    """Name the environment and the value if a step's or a reset's results hold a NaN or an infinity."""
+    rows = range(count(observations))
+    found = {"reward": rewards, "observation": [take(observations, row) for row in rows], "final observation": finals}
+    for name, values in found.items():
+        for index, value in enumerate(values):
+            if value is not None and not all_finite(map_observations(np.asarray, value)):
+                raise ValueError(
+                    f"Environment {index} gave a NaN or infinite {name} at step {step}. Nothing of that step was "
+                    "stored, and the model can still be saved."
+                )
+
+
+def _layers(env: VecEnv) -> list[gym.Env]:
+    """The environments that live in this process, and their wrappers."""
+    layers = [single for single in vars(env.unwrapped).get("envs", ()) if isinstance(single, gym.Env)]
+    for layer in layers:
+        layers += [layer.env] if isinstance(layer, gym.Wrapper) else []
+    return layers
+
+
+def _evaluation_envs(callback: Any) -> Iterator[VecEnv]:
+    if isinstance(env := getattr(callback, "eval_env", None), VecEnv):
+        yield env
+    for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):
+        if isinstance(child, BaseCallback):
+            yield from _evaluation_envs(child)

@@ -1,0 +1,111 @@
+"""Where an expert and demonstrations enter training: they replace some actions, and mark batches."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from sb3_ext._spaces import Observations, take
+from sb3_ext.exploration.expert import Expert
+from sb3_ext.exploration.explorer import Step
+from sb3_ext.replay.batch import Batch
+from sb3_ext.schedules import _value_at, linear
+from sb3_ext.settings import Settings
+from sb3_ext.training.state import Stateful
+
+# The expert hands over during the first half of training, and the second half is the agent's own.
+_ACTING = linear(0.5, 0.0, until=0.5)
+_CLONING = linear(1.0, 0.0, until=0.5)
+_NEEDS = {
+    "expert_prob": ("expert",),
+    "expert_target_prob": ("expert",),
+    "bc_weight": ("expert", "demonstrations"),
+    "q_filter": ("expert", "demonstrations"),
+    "pretrain_steps": ("demonstrations",),
+}
+
+
+class Imitation(Stateful):
+    state_names = ("had_expert", "had_demonstrations", "pretrained_steps", "expert_choices", "all_choices")
+
+    def __init__(self, settings: Settings):
+        self.settings = settings
+        self.expert: Expert | None = None
+        self.had_expert = self.had_demonstrations = False  # So that a resumed run can tell what it lacks.
+        self.pretrained_steps, self.is_pretraining = 0, False
+        self.expert_choices = self.all_choices = 0  # Since the last log.
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            **super().get_state(),
+            "had_expert": self.had_expert or self.expert is not None or self.settings.expert is not None,
+            "had_demonstrations": self.had_demonstrations or self.settings.demonstrations is not None,
+        }
+
+    def check_settings(self) -> None:
+        state = self.get_state()
+        for option, sources in _NEEDS.items():
+            if getattr(self.settings, option) and not any(state[f"had_{source}"] for source in sources):
+                raise ValueError(f"`{option}` has no effect without {' or '.join(f'`{name}=`' for name in sources)}")
+
+    def _levels(self, progress: float) -> tuple[float, float, float]:
+        """The probabilities that the expert acts and that a target follows it, and the weight of cloning."""
+        settings = self.settings
+        acting = _value_at(_ACTING if settings.expert_prob is None else settings.expert_prob, progress)
+        targets = acting if settings.expert_target_prob is None else _value_at(settings.expert_target_prob, progress)
+        return acting, targets, _value_at(_CLONING if settings.bc_weight is None else settings.bc_weight, progress)
+
+    def start_run(self, has_demonstrations: bool, num_timesteps: int, progress: float) -> None:
+        """Say what a run that goes on has lost, or has gained in vain."""
+        has_expert, in_use = self.expert is not None, any(level > 0 for level in self._levels(progress))
+        if has_expert and not self.had_expert and num_timesteps and not in_use:
+            warnings.warn(
+                "The new expert's schedules are at zero this far into training. Set `expert_prob` and `bc_weight`, or "
+                "start them anew with `reset_num_timesteps=True`.",
+                stacklevel=2,
+            )
+        if self.had_expert and not has_expert and in_use:
+            warnings.warn(
+                "This model was trained with an expert whose schedule is still above zero, and now goes on without "
+                "it. Experts are not saved: pass `expert=` when loading.",
+                stacklevel=2,
+            )
+        if self.had_demonstrations and not has_demonstrations and self.settings.demo_ratio > 0:
+            warnings.warn(
+                "This model was trained with demonstrations, and now goes on without them. "
+                "Call `load_replay_buffer`, or pass `demonstrations=` when loading.",
+                stacklevel=2,
+            )
+        self.had_expert = self.had_expert or has_expert
+        self.had_demonstrations = self.had_demonstrations or has_demonstrations
+
+    def let_expert_act(self, actions: np.ndarray, raw_observations: Observations, step: Step) -> np.ndarray:
+        assert self.expert is not None
+        probability, masks = self._levels(step.progress_remaining)[0], step.action_masks
+        rows = step.rng.random(len(actions)) < probability
+        n_chosen = int(np.count_nonzero(rows))
+        if n_chosen:
+            actions = actions.copy()
+            actions[rows] = self.expert(take(raw_observations, rows), None if masks is None else masks[rows])
+        self.expert_choices += n_chosen
+        self.all_choices += len(actions)
+        step.log("expert_prob", probability)
+        step.log("expert_share", self.expert_choices / self.all_choices)
+        return actions
+
+    def restart_counts(self) -> None:
+        self.expert_choices = self.all_choices = 0
+
+    def mark(self, batch: Batch, progress: float, rng: np.random.Generator) -> None:
+        """Say which targets follow the expert's next action, and what to clone."""
+        expert, size, (_, probability, weight) = self.expert, len(batch.rewards), self._levels(progress)
+        if expert is not None and probability > 0:
+            batch.follows_expert = (rng.random(size) < probability) & (batch.discounts * batch.weights > 0)
+            batch.next_expert_actions = np.zeros_like(batch.actions)
+            expert.fill(batch.next_expert_actions, batch.follows_expert, batch.raw_next_observations, batch.next_masks)
+        if weight > 0:  # A demonstration is cloned from its own action, any other sample from the expert's.
+            demonstrated = np.zeros(size, bool) if batch.indices is None else np.asarray(batch.indices) < 0
+            batch.expert_actions = batch.actions.copy()
+            batch.cloning_weights = np.float32(weight) * (demonstrated | (expert is not None))
+            if expert is not None:
+                expert.fill(batch.expert_actions, ~demonstrated, batch.raw_observations, batch.masks)

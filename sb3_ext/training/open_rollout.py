@@ -1,0 +1,60 @@
+"""The on-policy rollout that is being collected, so that a run can stop in it and go on."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+
+from sb3_ext._spaces import map_observations
+from sb3_ext.training.state import Stateful
+
+_COLUMNS = ("observations", "actions", "rewards", "episode_starts", "values", "log_probs")
+_SDE_NOISE = ("exploration_mat", "exploration_matrices")
+
+
+class OpenRollout(Stateful):
+    def __init__(self) -> None:
+        self.epsilons: np.ndarray | None = None
+        self._buffer: RolloutBuffer | None = None
+        self._distribution: Any = None
+        self._saved: dict[str, Any] | None = None
+
+    def open(self, buffer: RolloutBuffer, policy: Any, length: int, steps_taken: int) -> bool:
+        """Whether a rollout of ``steps_taken`` steps goes on in ``buffer``. If not, that is emptied for a new one."""
+        saved, self._saved = self._saved, None
+        goes_on = buffer is self._buffer and 0 < steps_taken == buffer.pos
+        self._buffer, self._distribution = buffer, getattr(policy, "action_dist", None)
+        if goes_on:
+            return True
+        saved = saved if saved is not None and len(saved["rewards"]) == steps_taken else None
+        buffer.buffer_size = length if saved is None else max(length, steps_taken)
+        buffer.reset()
+        if saved is None:
+            return False
+        for name in _COLUMNS:
+            map_observations(lambda to, rows: np.copyto(to[:steps_taken], rows), getattr(buffer, name), saved[name])
+        buffer.pos, buffer.full, self.epsilons = steps_taken, steps_taken == buffer.buffer_size, saved["epsilons"]
+        for name in saved.keys() & _SDE_NOISE:
+            setattr(self._distribution, name, th.as_tensor(saved[name], device=policy.device))
+        return True
+
+    def close(self) -> None:
+        self._buffer = None
+
+    def bootstrap_last_step(self, values: np.ndarray) -> None:
+        """Add to the last step's rewards, as a time limit does."""
+        if self._buffer is not None and self._buffer.pos:
+            self._buffer.rewards[self._buffer.pos - 1] += values
+
+    def get_state(self) -> dict[str, Any]:
+        buffer = self._buffer
+        if buffer is None or not buffer.pos:
+            return {"steps": self._saved}
+        rows = {name: map_observations(lambda array: array[: buffer.pos], getattr(buffer, name)) for name in _COLUMNS}
+        noise = {name: getattr(self._distribution, name, None) for name in _SDE_NOISE}
+        rows |= {name: matrix.detach().cpu().numpy() for name, matrix in noise.items() if matrix is not None}
+        return {"steps": {**rows, "epsilons": self.epsilons}}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._saved = state.get("steps")

@@ -1,0 +1,17 @@
+"""How a part gives and takes its state."""
+
+from typing import Any, ClassVar
+
+
+class Stateful:
+    """:mod:`sb3_ext.saving.state_keys` says where each entry of a state goes in a file."""
+
+    state_names: ClassVar[tuple[str, ...]] = ()
+
+    def get_state(self) -> dict[str, Any]:
+        """Plain data."""
+        return {name: getattr(self, name) for name in self.state_names}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """An entry that is missing stays as it is."""
+        vars(self).update({name: state[name] for name in self.state_names if name in state})

@@ -1,0 +1,72 @@
+"""What updates report: its means for the log, and what they show to be going wrong."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from stable_baselines3.common.logger import Logger
+
+from sb3_ext.settings import Settings
+from sb3_ext.training.state import Stateful
+
+# Reading a GPU's results waits for it, so during `learn` they are read once in this many updates, and for each log.
+_READ_EVERY = 100
+# The support is too narrow once this share of the targets' mass is clipped, averaged over about this many updates.
+_TOO_MUCH_CLIPPED = 0.25
+_CLIPPING_WINDOW = 100
+
+
+def check_converging(loss: float, num_timesteps: int) -> None:
+    if not math.isfinite(loss):
+        raise FloatingPointError(
+            f"Training diverged at step {num_timesteps}: the loss is {loss}. "
+            "Lower `learning_rate`, or scale the rewards and observations."
+        )
+
+
+class UpdateLog:
+    def __init__(self) -> None:
+        self.unread: list[dict[str, Any]] = []
+        # Each gets the means, and the number of updates behind them.
+        self.watchers: list[Callable[[dict[str, float], int], None]] = []
+
+    def is_due(self) -> bool:
+        return len(self.unread) >= _READ_EVERY
+
+    def record(self, logger: Logger, num_timesteps: int) -> None:
+        """A mean is over the updates that gave a value of that name."""
+        updates, self.unread = self.unread, []
+        if len(updates) == 1:
+            means = {name: float(value) for name, value in updates[0].items()}
+        else:
+            names = {name: None for logged in updates for name in logged}
+            columns = {name: [logged[name] for logged in updates if name in logged] for name in names}
+            means = {name: float(sum(values)) / len(values) for name, values in columns.items()}
+        for name, value in means.items():
+            logger.record("train/" + name, value)
+        check_converging(means.get("loss", 0.0), num_timesteps)
+        for watcher in self.watchers:
+            watcher(means, len(updates))
+
+
+class ClippingWatch(Stateful):
+    """Warns once when a categorical head's support is too narrow."""
+
+    state_names = ("average", "has_warned")
+
+    def __init__(self, settings: Settings):
+        self.settings, self.average, self.has_warned = settings, 0.0, False
+
+    def __call__(self, means: dict[str, float], n_updates: int) -> None:
+        if self.has_warned or (clipped := means.get("clipped_mass")) is None:
+            return
+        self.average += min(n_updates / _CLIPPING_WINDOW, 1.0) * (clipped - self.average)
+        if self.average > _TOO_MUCH_CLIPPED:  # The average lags far behind, so it only says when to speak.
+            self.has_warned = True
+            warnings.warn(
+                f"The support [{self.settings.v_min:g}, {self.settings.v_max:g}] is too narrow: {clipped:.0%} of the "
+                "latest targets' mass is clipped to its ends. Widen `v_min` and `v_max` to the range of the discounted "
+                "return.",
+                stacklevel=2,
+            )

@@ -1,0 +1,8 @@
+import numpy as np
+
+from sb3_ext.replay.sampler import Sampler
+
+
+def sample(model, size):
+    """A batch as the model's learner would get it."""
+    return Sampler(model.replay_buffer, None, model._parts.settings, 1.0, np.random.RandomState(0)).sample(size)
