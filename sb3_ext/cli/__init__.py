@@ -18,6 +18,7 @@ __all__ = ["main"]
 # Each verb's module, which has `run(verb, arguments)`, and its line in the help.
 _VERBS = {
     "train": ("zoo_verbs", "train an agent, resume a run, or search for hyperparameters"),
+    "compare": ("compare", "train ids and variants on several seeds, and say which is better"),
     "enjoy": ("zoo_verbs", "watch a trained agent"),
     "record_video": ("zoo_verbs", "save a video of a trained agent"),
     "record_training": ("zoo_verbs", "save one video of all a run's checkpoints"),

@@ -1,0 +1,1 @@
+"""What ``sb3-ext compare`` is made of, described in docs/compare.md. Nothing here is public."""

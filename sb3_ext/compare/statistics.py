@@ -1,0 +1,29 @@
+"""What a few seeds can say, after Agarwal et al. (2021). The draws are seeded, so a summary repeats."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from scipy import stats
+
+SIGNIFICANCE = 0.05
+
+
+def interquartile_mean(scores: Any, axis: int = 0) -> Any:
+    return stats.trim_mean(scores, 0.25, axis)
+
+
+def interval(scores: Sequence[float]) -> tuple[float, float]:
+    """The 95% percentile bootstrap interval of the interquartile mean, from two scores or more."""
+    return stats.bootstrap((scores,), interquartile_mean, method="percentile", rng=0).confidence_interval
+
+
+def chance_to_beat(scores: Sequence[float], rivals: Sequence[float]) -> float:
+    """The share of all pairs that ``scores`` wins, with a tie as half."""
+    return stats.mannwhitneyu(scores, rivals, method="asymptotic").statistic / (len(scores) * len(rivals))
+
+
+def p_value(scores: Sequence[float], rivals: Sequence[float]) -> float:
+    """By permutation. The bootstrap, and with ties the usual approximation, are too sure of themselves on few seeds."""
+    if min(len(scores), len(rivals)) < 2:
+        return 1.0
+    return stats.mannwhitneyu(scores, rivals, method=stats.PermutationMethod(rng=0)).pvalue

@@ -1,0 +1,80 @@
+"""What is compared, and the file that remembers the runs."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+# A run's `score`, `steps`, `seconds`, `cpu_seconds` and `curve`; or the `error` of one that crashed.
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A row of the summary. ``settings`` is plain data that holds whatever else decides the result of a seed."""
+
+    env: str
+    algo: str
+    variant: str
+    seeds: Sequence[int]
+    settings: dict[str, Any]
+    train: Callable[[int], Result]
+
+    @cached_property
+    def identity(self) -> str:
+        """The variant is only a label: two spellings of the same settings share their runs."""
+        return _identity(vars(self))
+
+    def __str__(self) -> str:
+        return f"{self.env} {self.algo} {self.variant}"
+
+
+Run = tuple[Case, int]
+
+
+class Study:
+    """The file is only ever appended to, so it also keeps the runs that these cases do not ask for."""
+
+    def __init__(self, path: Path, cases: Iterable[Case]):
+        self.path, self.cases = path, list(cases)
+        self._results: dict[tuple[str, int], Result] = {}
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValueError):  # A line that a kill cut short.
+                record = json.loads(line)
+                self._results[_identity(record), record["seed"]] = record
+
+    def results(self, case: Case) -> dict[int, Result]:
+        """By seed, crashes included."""
+        return {seed: self._results[key] for seed in case.seeds if (key := (case.identity, seed)) in self._results}
+
+    def finished(self, case: Case) -> dict[int, Result]:
+        return {seed: result for seed, result in self.results(case).items() if "error" not in result}
+
+    def scores(self, case: Case) -> list[float]:
+        return [result["score"] for result in self.finished(case).values()]
+
+    def missing(self) -> list[Run]:
+        """Seed by seed, so that a study cut short has as many runs of each case."""
+        runs: dict[tuple[str, int], Run] = {}
+        for case in self.cases:
+            for seed in set(case.seeds) - self.finished(case).keys():
+                runs.setdefault((case.identity, seed), (case, seed))
+        return sorted(runs.values(), key=lambda run: run[1])
+
+    def add(self, case: Case, seed: int, result: Result) -> None:
+        record = {"env": case.env, "algo": case.algo, "seed": seed, **result, "settings": case.settings}
+        with self.path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            end_of_torn_line = b"" if file.read() in (b"", b"\n") else b"\n"
+            file.write(end_of_torn_line + json.dumps(record, separators=(",", ":")).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self._results[case.identity, seed] = record
+
+
+def _identity(record: dict[str, Any]) -> str:
+    return json.dumps([record["env"], record["algo"], record["settings"]], sort_keys=True)

@@ -1,0 +1,102 @@
+"""Cases that train from the zoo's configs."""
+
+import argparse
+import copy
+import hashlib
+import importlib
+import io
+import json
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rl_zoo3.exp_manager import ExperimentManager
+from stable_baselines3.common.utils import set_random_seed
+
+from sb3_ext import evaluate, zoo
+from sb3_ext._checks import checked, integer
+from sb3_ext.compare.curve import Curve
+from sb3_ext.compare.study import Case, Result
+
+# Every model is scored from the same starts.
+EVALUATION_SEED = 10_000
+# SB3 takes any value for these, and then trains on nonsense or fails late.
+_CHECKED_FOR_STOCK = {
+    *("gamma", "tau", "n_steps", "batch_size", "buffer_size", "learning_rate", "learning_starts", "gradient_steps"),
+    *("target_update_interval", "exploration_fraction", "exploration_initial_eps", "exploration_final_eps"),
+}
+
+
+def from_config(
+    env: str,
+    algo: str,
+    variant: str,
+    seeds: Sequence[int],
+    changes: dict[str, Any],
+    episodes: int,
+    config: str | None = None,
+    packages: Sequence[str] = (),
+) -> Case:
+    """The config is read here, once. So workers need no copy of it, and an edit does not reach a running study."""
+    zoo.register()
+    ours = algo in zoo._IDS
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        # The zoo's own manager would write the changes into a config that is a module.
+        given = changes if ours else None
+        manager = ExperimentManager(argparse.Namespace(), algo, env, folder, hyperparams=given, config=config)
+        entry = dict(manager.read_hyperparameters()[1])
+    if not ours:
+        entry.update(changes)
+        entry["n_timesteps"] = checked("n_timesteps", entry.get("n_timesteps"), integer(1))
+        for name in changes.keys() & _CHECKED_FOR_STOCK:
+            checked(name, entry[name])
+    settings = {**_described(entry, config), "episodes": episodes}
+    return Case(env, algo, variant, seeds, settings, partial(_train, env, algo, entry, packages, episodes))
+
+
+def check(case: Case) -> None:
+    """Build the environment and the model, which is when most mistakes show."""
+    case.train(0, only_build=True)  # type: ignore[call-arg]
+
+
+def _described(entry: dict[str, Any], config: str | None) -> dict[str, Any]:
+    """The entry as plain data, with a digest of each file that it depends on, such as an expert's."""
+    files = [value + suffix for value in entry.values() if isinstance(value, str) for suffix in ("", ".zip")]
+
+    def name_of(value: object) -> str:
+        if config:  # A name says nothing of what a function does.
+            files.append(config if os.path.isfile(config) else str(importlib.import_module(config).__file__))
+        return re.sub(r" at 0x\w+", "", repr(value))
+
+    plain = json.loads(json.dumps(entry, default=name_of))
+    digests = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files if os.path.isfile(file)]
+    return {"hyperparams": plain, "files": digests}
+
+
+def _train(
+    env: str, algo: str, entry: dict, packages: Sequence[str], episodes: int, seed: int, only_build: bool = False
+) -> Result:
+    zoo.register()
+    for package in packages:
+        importlib.import_module(package)
+    set_random_seed(seed)
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), ExitStack() as stack:
+        (empty := Path(folder, "empty.yml")).write_text(json.dumps({env: {}}))
+        options = {"hyperparams": copy.deepcopy(entry), "config": str(empty), "eval_freq": -1, "verbose": 0}
+        manager: Any = ExperimentManager(argparse.Namespace(), algo, env, folder, seed=seed, **options)  # type: ignore[arg-type]
+        model = manager.setup_experiment()[0]
+        stack.callback(model.env.close)
+        if only_build:
+            return {}
+        curve = Curve(manager.n_timesteps)
+        # Not `manager.learn`, after which an interrupted run looks like a finished one.
+        model.learn(manager.n_timesteps, callback=[*manager.callbacks, curve])
+        manager.eval_env_kwargs = manager.env_kwargs  # The zoo would leave out those of a config.
+        scored = stack.enter_context(closing(manager.create_envs(1, eval_env=True)))
+        score = float(evaluate(model, scored, episodes, seed=EVALUATION_SEED).mean())
+        return {"score": score, "steps": model.num_timesteps, "curve": curve.values}
