@@ -2,12 +2,14 @@
 
 import argparse
 import re
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from sb3_ext import zoo
 from sb3_ext._checks import checked, integer
@@ -55,13 +57,26 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("-f", "--log-folder", type=Path, default=Path("study"), help="the study's folder (default: study)")
     where = parser.add_mutually_exclusive_group().add_argument
     where("--jobs", type=int, default=1, help="runs at a time on this machine; 0 only reports (default: 1)")
-    where("--ray", metavar="ADDRESS", help="train on this Ray cluster, a run per CPU")
+    where("--ray", type=_ray_address, metavar="ADDRESS", help="train on this Ray cluster, a run per CPU")
     args = parsing.parse(parser, "compare", arguments)
     checked("--seeds", args.seeds, integer(1, 100_000))
     checked("--first-seed", args.first_seed, integer(0, 2**32 - args.seeds))
     checked("--eval-episodes", args.eval_episodes, integer(1))
     checked("--jobs", args.jobs, integer(0))
     return args
+
+
+def _ray_address(text: str) -> str:
+    """Ray would keep trying a wrong address for many minutes."""
+    if text != "auto":
+        address = urlsplit(text if "://" in text else f"//{text}")
+        try:
+            if not (address.hostname and address.port):
+                raise ValueError("give HOST:PORT, ray://HOST:PORT or auto")
+            socket.create_connection((address.hostname, address.port), timeout=10).close()
+        except (OSError, ValueError) as error:
+            raise argparse.ArgumentTypeError(f"there is no Ray cluster at {text}: {error}") from None
+    return text
 
 
 def _cases(args: argparse.Namespace) -> Iterator[Case]:

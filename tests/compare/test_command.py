@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -131,7 +132,7 @@ def test_a_changed_function_is_another_setting(compare, trained):
         ("--ablate noisy", 2, "NAME:VALUE"),
         ("--seeds 0", 1, "--seeds"),
         ("-n 0", 1, "-n"),
-        ("--jobs 2 --ray auto", 2, "not allowed"),
+        ("--ray head", 2, "HOST:PORT"),
     ],
 )
 def test_a_mistake_stops_it_before_any_run(compare, trained, flags, status, message):
@@ -141,6 +142,12 @@ def test_a_mistake_stops_it_before_any_run(compare, trained, flags, status, mess
 
 def test_a_value_that_stock_sb3_would_take_is_refused(compare, trained):
     assert "`gamma` must be" in compare(f"{PAYS} --vary gamma:0.9,2", 1)
+
+
+def test_an_address_with_no_cluster_is_refused(compare):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert "no Ray cluster" in compare(f"{PAYS} --ray 127.0.0.1:{unused.getsockname()[1]}", 2)
 
 
 def test_other_peoples_files_are_not_replaced(compare):
