@@ -3,12 +3,17 @@
 python -m benchmarks.exploration
 """
 
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
 from benchmarks import runs
 from sb3_ext import DDPG, DQN
+from sb3_ext.compare import plot
+from sb3_ext.compare.curve import Curve
+from sb3_ext.compare.study import Case
 
 SEEDS = range(101, 106)
 CHAIN_LENGTH = 40
@@ -69,26 +74,22 @@ TASKS = {
 }
 
 
-def run(name: str, seed: int) -> dict:
-    task, exploration = name.split(" ", 1)
+def run(task: str, exploration: str, seed: int) -> dict:
     algorithm, make, steps, _, explorations = TASKS[task]
     model, env = algorithm("MlpPolicy", make(), seed=seed, layer_norm=True, **explorations[exploration]), make()
-    curve = runs.Curve(steps, 10, lambda model: runs.score(model, env, 1))
-    return {"score": runs.score(model.learn(steps, curve), env, 10), "curve": curve.values}
+    curve = Curve(steps, 10, lambda model: runs.score(model, env, 1))
+    return {"score": runs.score(model.learn(steps, curve), env, 10), "steps": steps, "curve": curve.values}
 
+
+CASES = [
+    Case(task, algorithm.__name__, name, SEEDS, {"exploration": name}, partial(run, task, name))
+    for task, (algorithm, *_, explorations) in TASKS.items()
+    for name in explorations
+]
 
 if __name__ == "__main__":
-    import matplotlib.pyplot as plt
-
-    names = [f"{task} {exploration}" for task in TASKS for exploration in TASKS[task][-1]]
-    results = runs.run_missing("exploration", __doc__, run, names, SEEDS)
-    figure, panels = plt.subplots(1, len(TASKS), figsize=(9, 3.3), layout="constrained")
-    for axes, (task, (_, _, steps, solved, _)) in zip(panels, TASKS.items(), strict=True):
-        for name in (name for name in names if name.startswith(task) and name in results):
-            scores = [row["score"] for row in results[name]]
-            print(f"{name}: {sum(score >= solved for score in scores)} of {len(scores)} solve it; {scores}")
-            runs.draw_curves(axes, results[name], steps, name.split(" ", 1)[1])
-        axes.set_title(task)
-        axes.legend()
-    panels[0].set_ylabel("greedy return")
-    runs.save_figure(figure, "exploration")
+    study = runs.train_missing(runs.study("exploration", CASES), __doc__)
+    for case in CASES:
+        scores, solved = study.scores(case), TASKS[case.env][3]
+        print(f"{case}: {sum(score >= solved for score in scores)} of {len(scores)} solve it; {scores}")
+    plot.curves(study, "greedy return").savefig(runs.IMAGES / "exploration.png")

@@ -4,6 +4,7 @@ python -m benchmarks.imitation
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +14,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks import runs
 from sb3_ext import DDPG, DQN
+from sb3_ext.compare import plot
+from sb3_ext.compare.curve import Curve
+from sb3_ext.compare.study import Case
 from sb3_ext.experts import record
 
 SEEDS = range(101, 106)
@@ -63,8 +67,7 @@ TASKS = {
 }
 
 
-def run(name: str, seed: int) -> dict:
-    env_id, variant = name.split(" ", 1)
+def run(env_id: str, variant: str, seed: int) -> dict:
     task, options = TASKS[env_id], {}
     if variant == "with the expert" and task.recorded_episodes:
         options = {"demonstrations": record(task.expert, env_id, task.recorded_episodes, seed=seed), **task.imitation}
@@ -74,30 +77,30 @@ def run(name: str, seed: int) -> dict:
     if env_id == "MountainCar-v0":  # The velocity's scale is far below the position's.
         training_env = VecNormalize(training_env, norm_reward=False)
     model, env = task.algorithm("MlpPolicy", training_env, seed=seed, **task.settings, **options), gym.make(env_id)
-    curve = runs.Curve(task.steps, 10, lambda model: runs.score(model, env, 3))
-    return {"score": runs.score(model.learn(task.steps, curve), env, EPISODES), "curve": curve.values}
+    curve = Curve(task.steps, 10, lambda model: runs.score(model, env, 3))
+    model.learn(task.steps, curve)
+    return {"score": runs.score(model, env, EPISODES), "steps": task.steps, "curve": curve.values}
 
 
 def expert_score(env_id: str) -> float:
     expert = TASKS[env_id].expert
-    return float(np.mean(runs.returns(lambda observation: expert(observation[None])[0], gym.make(env_id), EPISODES)))
+    return runs.mean_return(lambda observation: expert(observation[None])[0], gym.make(env_id), EPISODES)
 
+
+CASES = [
+    Case(env_id, task.algorithm.__name__, variant, SEEDS, {"learns": variant}, partial(run, env_id, variant))
+    for env_id, task in TASKS.items()
+    for variant in ("with the expert", "alone")
+]
 
 if __name__ == "__main__":
-    import matplotlib.pyplot as plt
-
-    names = [f"{env_id} {variant}" for env_id in TASKS for variant in ("with the expert", "alone")]
-    results = runs.run_missing("imitation", __doc__, run, names, SEEDS)
-    figure, panels = plt.subplots(1, len(TASKS), figsize=(11, 3.3), layout="constrained")
-    for axes, (env_id, task) in zip(panels, TASKS.items(), strict=True):
+    study = runs.train_missing(runs.study("imitation", CASES), __doc__)
+    for case in CASES:
+        print(f"{case}: median {np.median(study.scores(case)):.1f} of {study.scores(case)}")
+    figure = plot.curves(study, "return of the agent alone")
+    for axes, env_id in zip(figure.axes, TASKS, strict=True):
         teacher = expert_score(env_id)
-        print(f"{env_id}, the expert: {teacher:.1f}")
+        print(f"{env_id}, the expert: {teacher}")
         axes.axhline(teacher, color="black", linestyle="--", linewidth=1, label="the expert")
-        for name in (name for name in names if name.startswith(env_id) and name in results):
-            scores = [row["score"] for row in results[name]]
-            print(f"{name}: median {np.median(scores):.1f} of {scores}")
-            runs.draw_curves(axes, results[name], task.steps, name.split(" ", 1)[1])
-        axes.set_title(env_id)
-    panels[0].set_ylabel("return of the agent alone")
-    panels[-1].legend()
-    runs.save_figure(figure, "imitation")
+        axes.legend(fontsize="small")
+    figure.savefig(runs.IMAGES / "imitation.png")

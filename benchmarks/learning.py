@@ -1,4 +1,4 @@
-"""The final scores of the configs in ``zoo_configs/``, and of stock SB3 on the zoo's own, trained through the zoo.
+"""The final scores of the configs in ``zoo_configs/``, and of stock SB3 on the zoo's own.
 
     python -m benchmarks.learning                  # everything that results/learning.jsonl still lacks
     python -m benchmarks.learning CartPole naf     # names that contain one of these
@@ -8,24 +8,12 @@ It needs the `zoo` extra and `gymnasium[box2d,mujoco]`.
 A score is the mean of 50 deterministic episodes of the final model.
 """
 
-import argparse
-import contextlib
-import io
-import math
-import tempfile
-import time
-from functools import partial
-
-import gymnasium as gym
-import numpy as np
-from rl_zoo3.exp_manager import ExperimentManager
-
-import sb3_ext.zoo
 from benchmarks import runs
+from sb3_ext.compare import plot, tables, zoo_cases
+from sb3_ext.compare.study import Study
 
 SEEDS = range(201, 206)
 EPISODES = 50
-CURVE_EPISODES = 10
 DISCRETE = ["ext_dqn", "c51", "ext_qrdqn", "rainbow"]
 CONTINUOUS = ["naf", "ext_ddpg"]
 # `dqn` and `ddpg` are stock SB3.
@@ -40,58 +28,33 @@ IDS = {
     "InvertedPendulum-v5": CONTINUOUS,
     "Reacher-v5": CONTINUOUS,
 }
-NAMES = [f"{env_id} {algo}" for env_id, algos in IDS.items() for algo in algos]
-# A poor score on SEEDS sent these back to tuning, so they also run on seeds that had no say in that.
-RETUNED = ["CartPole-v1 ext_dqn", "Acrobot-v1 ext_qrdqn", "LunarLander-v3 rainbow", "MountainCarContinuous-v0 ext_ddpg"]
-FRESH_SEEDS = range(206, 211)
+# A poor score on SEEDS sent these back to tuning, so they run on seeds that had no say in that.
+RETUNED = {
+    ("Acrobot-v1", "ext_qrdqn"): range(201, 211),
+    ("MountainCarContinuous-v0", "ext_ddpg"): range(201, 211),
+    ("CartPole-v1", "ext_dqn"): range(301, 321),
+    ("LunarLander-v3", "rainbow"): range(301, 311),
+}
 
 
-def run(name: str, seed: int) -> dict:
-    env_id, algo = name.split()
-    sb3_ext.zoo.register()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        manager = ExperimentManager(argparse.Namespace(), algo, env_id, folder, eval_freq=-1, seed=seed, verbose=0)
-        model = manager.setup_experiment()[0]
-        curve = runs.Curve(manager.n_timesteps, 20, partial(runs.training_return, episodes=CURVE_EPISODES))
-        start = time.perf_counter()
-        model.learn(manager.n_timesteps, [*manager.callbacks, curve])
-        return {
-            "steps": manager.n_timesteps,
-            "wall_seconds": round(time.perf_counter() - start),
-            "score": runs.score(model, gym.make(env_id), EPISODES),
-            "curve": curve.values,
-        }
+def study() -> Study:
+    seeds = {(env, algo): SEEDS for env, algos in IDS.items() for algo in algos} | RETUNED
+    cases = [zoo_cases.from_config(*name, "default", seeds[name], {}, EPISODES) for name in seeds]
+    return runs.study("learning", cases)
 
 
-def table_row(name: str, rows: list[dict]) -> str:
-    scores = [row["score"] for row in rows]
-    resampled = np.median(np.random.default_rng(0).choice(scores, (10_000, len(scores))), axis=1)
-    low, high = np.percentile(resampled, [2.5, 97.5])
-    env_id, algo = name.split()
-    cells = [env_id, f"`{algo}`", f"{rows[0]['steps'] // 1000}k", f"{np.median(scores):.1f}", f"{min(scores):.1f}"]
-    cells += [f"{low:.1f} to {high:.1f}", len(scores), f"{np.median([row['wall_seconds'] for row in rows]):.0f}"]
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def report(results: dict[str, list[dict]]) -> None:
-    import matplotlib.pyplot as plt
-
-    print("| Environment | Id | Steps | Median | Worst seed | 95% interval | Seeds | Wall seconds |")
-    print("|---|---|---:|---:|---:|---:|---:|---:|")
-    figure, panels = plt.subplots(math.ceil(len(IDS) / 3), 3, figsize=(13, 10), layout="constrained", squeeze=False)
-    for axes, (env_id, algos) in zip(panels.flat, IDS.items(), strict=False):
-        for algo in algos:
-            if rows := results.get(f"{env_id} {algo}"):
-                print(table_row(f"{env_id} {algo}", rows))
-                runs.draw_curves(axes, rows, rows[0]["steps"], algo)
-        axes.set_title(env_id)
-        axes.legend()
-    for axes in panels.flat[len(IDS) :]:
-        axes.remove()
-    figure.supylabel(f"return of the last {CURVE_EPISODES} training episodes")
-    runs.save_figure(figure, "learning")
+def table(study: Study) -> str:
+    lines = [
+        "| Environment | Id | Steps | Seeds | IQM | 95% interval | Worst seed |",
+        "|---|---|---:|---:|---:|---:|---:|",
+    ]
+    for case in study.cases:
+        scores, steps = study.scores(case), case.settings["hyperparams"]["n_timesteps"]
+        cells = [case.env, f"`{case.algo}`", f"{steps // 1000}k", str(len(scores)), *tables.figures(scores)]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    runs.run_missing("learning", __doc__, run, NAMES, SEEDS)
-    report(runs.run_missing("learning", __doc__, run, RETUNED, FRESH_SEEDS))
+    print(table(finished := runs.train_missing(study(), __doc__)))
+    plot.curves(finished).savefig(runs.IMAGES / "learning.png", dpi=90)

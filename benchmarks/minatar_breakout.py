@@ -4,6 +4,8 @@ pip install minatar   # GPL, so no dependency of the package
 python -m benchmarks.minatar_breakout
 """
 
+from functools import partial
+
 import gymnasium as gym
 import stable_baselines3 as sb3
 from minatar.gym import BaseEnv
@@ -11,6 +13,9 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import sb3_ext
 from benchmarks import runs
+from sb3_ext.compare import plot
+from sb3_ext.compare.curve import Curve, training_return
+from sb3_ext.compare.study import Case
 from sb3_ext.policies import GridCNN
 
 FRAMES = 1_000_000
@@ -53,24 +58,16 @@ def breakout() -> gym.Env:
 def run(name: str, seed: int) -> dict:
     algorithm, options = AGENTS[name]
     model = algorithm("MlpPolicy", make_vec_env(breakout, n_envs=4), seed=seed, **{**SHARED, **options})
-    curve = runs.Curve(FRAMES, 20, runs.training_return)
+    curve = Curve(FRAMES, 20, partial(training_return, episodes=100))
     model.learn(FRAMES, curve)
-    return {
-        "training": runs.training_return(model),
-        "greedy": runs.score(model, breakout(), 100),
-        "curve": curve.values,
-    }
+    return {"score": runs.score(model, breakout(), 100), "steps": FRAMES, "curve": curve.values}
 
+
+CASES = [Case("MinAtar Breakout", name, "default", SEEDS, {}, partial(run, name)) for name in AGENTS]
 
 if __name__ == "__main__":
-    import matplotlib.pyplot as plt
-
-    figure, axes = plt.subplots(figsize=(6.5, 3.6), layout="constrained")
-    for name, rows in runs.run_missing("minatar", __doc__, run, AGENTS, SEEDS).items():
-        for key in ("training", "greedy", "cpu_seconds"):
-            values = [row[key] for row in rows]
-            print(f"{name}, {key}: mean {sum(values) / len(values):.1f} of {values}")
-        runs.draw_curves(axes, rows, FRAMES, name)
-    axes.set(title="MinAtar Breakout", ylabel="return of the last 100 training episodes")
-    axes.legend()
-    runs.save_figure(figure, "minatar")
+    study = runs.train_missing(runs.study("minatar", CASES), __doc__)
+    for case in CASES:
+        training = [result["curve"][-1] for result in study.finished(case).values()]
+        print(f"{case.algo}: training {training}, greedy {study.scores(case)}")
+    plot.curves(study, "return of the last 100 training episodes").savefig(runs.IMAGES / "minatar.png")

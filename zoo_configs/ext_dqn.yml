@@ -8,8 +8,9 @@ CartPole-v1:
   learning_starts: 1000
   batch_size: 64
   train_freq: 2
+  gamma: 0.995  # The cart takes hundreds of steps to drift off the track,
   n_steps: 5
-  target_update_interval: 250
+  target_update_interval: 100  # and news of that travels back `n_steps` at each update of the target.
   exploration_fraction: 0.2
   exploration_final_eps: 0.05
   huber_delta: null  # Squared error.

@@ -49,20 +49,21 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100000
   policy: MlpPolicy
+  normalize: "dict(norm_obs=True, norm_reward=False)"
   learning_rate: lin_1.5e-3
   buffer_size: 50000
   learning_starts: 1000
   batch_size: 128
-  train_freq: 2
+  train_freq: 4
   gamma: 0.995
-  n_steps: 3
-  target_update_interval: 100
+  n_steps: 5
+  target_update_interval: 250
   exploration_initial_eps: 1.0
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
   v_min: -200
   v_max: 250
-  n_atoms: 71
+  n_atoms: 51
   priority_alpha: 0.3
   layer_norm: true
   policy_kwargs: "dict(net_arch=[128, 128])"
