@@ -32,8 +32,8 @@ IDS = {
 RETUNED = {
     ("Acrobot-v1", "ext_qrdqn"): range(201, 211),
     ("MountainCarContinuous-v0", "ext_ddpg"): range(201, 211),
-    ("CartPole-v1", "ext_dqn"): range(301, 321),
-    ("LunarLander-v3", "rainbow"): range(301, 311),
+    ("CartPole-v1", "ext_dqn"): range(501, 521),
+    ("LunarLander-v3", "rainbow"): range(501, 511),
 }
 
 

@@ -125,7 +125,7 @@ def unavoidable_share(model, steps: int) -> float:
 
     product = matmul.product
     mlp.product = matmul.product = lambda *arrays: timed(product(*arrays))
-    model._watch = None  # Rebuilds the passes, now with timed products.
+    model._parts.backend.learner = None  # Rebuilds the passes, now with timed products.
     model.env.step = timed(model.env.step)
     start = time.perf_counter()
     model.learn(steps, reset_num_timesteps=False)

@@ -22,6 +22,7 @@ from sb3_ext import evaluate, zoo
 from sb3_ext._checks import checked, integer
 from sb3_ext.compare.curve import Curve
 from sb3_ext.compare.study import Case, Result
+from sb3_ext.settings import cleaned
 
 # Every model is scored from the same starts.
 EVALUATION_SEED = 10_000
@@ -54,7 +55,7 @@ def from_config(
         entry.update(changes)
         entry["n_timesteps"] = checked("n_timesteps", entry.get("n_timesteps"), integer(1))
         for name in changes.keys() & _CHECKED_FOR_STOCK:
-            checked(name, entry[name])
+            cleaned(name, entry[name])
     settings = {**_described(entry, config), "episodes": episodes}
     return Case(env, algo, variant, seeds, settings, partial(_train, env, algo, entry, packages, episodes))
 
