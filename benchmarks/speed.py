@@ -2,6 +2,7 @@
 
     python benchmarks/speed.py            # every case; writes results/speed.json and docs/images/speed.png
     python benchmarks/speed.py dqn ddpg   # some cases
+    python benchmarks/speed.py --against ../older   # only this checkout beside another; writes nothing
 
 Each library has a process of its own, and is timed on one torch thread and on two. Nothing else should be running.
 """
@@ -9,6 +10,7 @@ Each library has a process of its own, and is timed on one torch thread and on t
 import argparse
 import importlib.util
 import json
+import os
 import platform
 import resource
 import statistics
@@ -159,11 +161,15 @@ def serve(case: Case, library: str) -> None:
         print(1e6 * (time.perf_counter() - start) / steps, flush=True)
 
 
-def compare(name: str, libraries: list[str]) -> dict:
+def compare(name: str, libraries: list[str], other_checkout: Path | None = None) -> dict:
     """The libraries take turns, so that a machine whose speed drifts slows all alike."""
     command = [sys.executable, __file__, name, "--serve"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     servers = {library: subprocess.Popen([*command, library], **pipes) for library in libraries}
+    if other_checkout:
+        variables = {**os.environ, "PYTHONPATH": str(other_checkout)}
+        servers["other"] = subprocess.Popen([*command, "fused"], env=variables, **pipes)
+        libraries = list(servers)
 
     def ask(library: str, request: str) -> float:
         print(request, file=servers[library].stdin, flush=True)
@@ -231,9 +237,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--serve", choices=["fused", "torch", "sb3", "sbx"], help=argparse.SUPPRESS)
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="time another checkout beside this one")
     arguments = parser.parse_args()
     if arguments.serve:
         serve(CASES[arguments.cases[0]], arguments.serve)
+        return
+    if arguments.against:
+        if not (arguments.against / "sb3_ext").is_dir():
+            parser.error(f"{arguments.against} is no checkout of sb3_ext")
+        for name in arguments.cases:
+            print(name, compare(name, ["fused"], arguments.against), flush=True)
         return
     results = json.loads(RESULTS.read_text())["cases"] if RESULTS.exists() else {}
     for name in arguments.cases:
