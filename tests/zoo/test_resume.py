@@ -104,7 +104,10 @@ def test_a_run_resumes_whatever_a_kill_has_cut(cli, train, stopper, share):
     run = train(flags=flags, entry=WATCHED + "normalize: true")
     for name in ("evaluations.npz", "0.monitor.csv", "CartPole-v1/vecnormalize.pkl", "CartPole-v1/command.txt"):
         cut(run / name, share)
-    episodes, best = max((run / "0.monitor.csv").read_text().count("\n") - 2, 0), (run / "best_model.zip").read_bytes()
+    episodes, best = (
+        max((run / "0.monitor.csv").read_bytes().count(b"\n") - 2, 0),
+        (run / "best_model.zip").read_bytes(),
+    )
     with pytest.warns(UserWarning, match="evaluations.npz is damaged"):
         cli(f"train --resume {run}")
     assert np.load(run / "evaluations.npz")["timesteps"].tolist() == [75, 100]
