@@ -1,6 +1,7 @@
 """Observations that may be dicts, and the units of actions."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,28 +42,45 @@ def all_finite(values: Observations) -> bool:
     return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
 
 
-def best_actions(scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-    """The index of the best allowed action in each row."""
-    return (scores if masks is None else np.where(masks, scores, -np.inf)).argmax(axis=1)
+DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def branch_sizes(space: Any) -> list[int]:
+    """How many choices each entry of a discrete action has. Networks and masks have a column for each choice."""
+    if isinstance(space, spaces.MultiBinary):
+        return [2] * int(np.prod(space.shape))
+    return [int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.ravel().tolist()
 
 
 class DiscreteActions:
-    """Discrete actions are stored as the environment numbers them; networks count from ``start``."""
+    """Discrete actions are stored as the environment numbers them. Less ``start``, they are a network's columns."""
 
-    def __init__(self, space: spaces.Discrete):
-        self.space = space
-        self.n, self.start = int(space.n), int(space.start)
+    shape: tuple[int, ...] = ()
+
+    def __init__(self, space: Any):
+        self.space, self.sizes = space, branch_sizes(space)
+        self.n = sum(self.sizes)
+        self.first: Any = 0  # The first column of each branch.
+        self.start: Any = int(space.start) if isinstance(space, spaces.Discrete) else 0
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:
         return stored
 
+    def for_networks(self, stored: np.ndarray) -> np.ndarray:
+        return stored.reshape(-1, *self.shape).astype(np.int64, copy=False) - self.start
+
+    def best(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """The column of the best allowed action in each row."""
+        return (scores if masks is None else np.where(masks, scores, -np.inf)).argmax(axis=1)
+
     def choose(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        indices = best_actions(scores, masks)
-        return indices + self.start if self.start else indices
+        return self.best(scores, masks) + self.start
 
     def random(self, rng: np.random.Generator, n: int, masks: np.ndarray | None = None) -> np.ndarray:
         if masks is not None:
-            return best_actions(rng.random(masks.shape), masks) + self.start
+            return self.choose(rng.random(masks.shape), masks)
+        if self.shape:
+            return rng.integers(self.sizes, size=(n, *self.shape)) + self.first + self.start
         if type(self.space).sample is not spaces.Discrete.sample:
             return np.array([self.space.sample() for _ in range(n)])
         # The draws that `Discrete.sample` would make. NumPy is quicker without a size.
@@ -70,11 +88,35 @@ class DiscreteActions:
 
     def from_env(self, actions: Any, n: int, source: str) -> np.ndarray:
         """Check ``n`` actions that ``source`` gave, and return them as stored."""
-        array = _numbers(actions, [(n,), (n, 1)], source).reshape(n)
-        wrong = (array != np.round(array)) | (array < self.start) | (array >= self.start + self.n)
+        shapes = [(n, *self.shape), *([(n, 1), (n,)] if len(self.sizes) == 1 else [])]
+        array = _numbers(actions, shapes, source).reshape(shapes[0])
+        choices = array - self.start - self.first
+        wrong = ((array != np.round(array)) | (choices < 0) | (choices >= self.sizes)).reshape(n, -1).any(axis=1)
         if wrong.any():
             raise ValueError(f"{source} gave the action {array[wrong][0]}, which is outside {self.space}")
         return array.astype(np.int64)
+
+
+class BranchedActions(DiscreteActions):
+    """``MultiDiscrete`` and ``MultiBinary`` actions: each entry is chosen among columns of its own."""
+
+    def __init__(self, space: Any):
+        super().__init__(space)
+        sizes = np.array(self.sizes)
+        self.shape, self.first = sizes.shape, sizes.cumsum() - sizes
+        self.start = np.ravel(getattr(space, "start", 0)).astype(np.int64) - self.first
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        """A row of columns for each branch. A short one repeats its last."""
+        return self.first[:, None] + np.minimum(np.arange(max(self.sizes)), np.array(self.sizes)[:, None] - 1)
+
+    def to_env(self, stored: np.ndarray) -> np.ndarray:
+        return stored.astype(self.space.dtype, copy=False)
+
+    def best(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        scores = scores if masks is None else np.where(masks, scores, -np.inf)
+        return scores.take(self.table, axis=1).argmax(axis=2) + self.first
 
 
 class BoxActions:
@@ -94,6 +136,9 @@ class BoxActions:
 
     def scale(self, actions: np.ndarray) -> np.ndarray:
         return ((actions.reshape(-1, self.low.size) - self.centre) * self.inverse).astype(np.float32)
+
+    def for_networks(self, stored: np.ndarray) -> np.ndarray:
+        return stored.astype(np.float32, copy=False)
 
     def choose(self, outputs: np.ndarray, masks: Any) -> np.ndarray:
         return outputs
@@ -118,9 +163,11 @@ Actions: TypeAlias = DiscreteActions | BoxActions
 def actions_for(space: spaces.Space) -> Actions:
     if isinstance(space, spaces.Discrete):
         return DiscreteActions(space)
+    if isinstance(space, DISCRETE_SPACES):
+        return BranchedActions(space)
     if isinstance(space, spaces.Box):
         return BoxActions(space)
-    raise ValueError(f"Only Discrete and Box action spaces are supported, not {space}")
+    raise ValueError(f"Only discrete and Box action spaces are supported, not {space}")
 
 
 def _numbers(actions: Any, shapes: list[tuple[int, ...]], source: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
@@ -86,6 +87,8 @@ def _fixed_statistics(model: Any, env: VecEnv) -> Iterator[None]:
     attributes.update(training=False, norm_reward=False)
     if normalize := normalizer_of(model):
         attributes["normalize_obs"] = normalize
+    elif getattr(model, "auto_scale", False):
+        attributes["normalize_obs"] = deepcopy
     try:
         yield
     finally:

@@ -10,7 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import Observations, count, map_observations, take
+from sb3_ext._spaces import DISCRETE_SPACES, Observations, count, map_observations, take
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
@@ -70,14 +70,14 @@ def record(
 
 
 def _play(teacher: Expert, env: VecEnv, n_episodes: int, max_steps: int) -> Iterator[dict[str, Any]]:
-    has_masks = isinstance(env.action_space, gym.spaces.Discrete) and env.has_attr("action_masks")
+    has_masks = isinstance(env.action_space, DISCRETE_SPACES) and env.has_attr("action_masks")
     if has_masks:
         masking.keep_final_masks(env)
     observations: Any = env.reset()
     for _ in range(n_episodes):
         for length in range(1, max_steps + 1):
             step = {"observations": map_observations(np.array, take(observations, 0))}
-            masks = masking.read(env, length) if has_masks else None
+            masks = masking.read(env, teacher.actions, length) if has_masks else None
             # Not held to the mask: an environment may offer one and still accept every action.
             actions = teacher.actions.to_env(
                 teacher.actions.from_env(teacher.ask(observations, masks), 1, teacher.name)
@@ -88,7 +88,9 @@ def _play(teacher: Expert, env: VecEnv, n_episodes: int, max_steps: int) -> Iter
             step.update(actions=actions[0], rewards=rewards[0], next_observations=map_observations(np.array, after))
             step.update(terminations=terminated, truncations=not terminated and (dones[0] or length == max_steps))
             if masks is not None:
-                pair = masking.of_transitions(masks, masking.read(env, length), dones, infos)[0]
+                pair = masking.of_transitions(
+                    masks, masking.read(env, teacher.actions, length), dones, infos, teacher.actions
+                )[0]
                 step.update(action_masks=pair[0], next_action_masks=pair[1])
             yield step
             if dones[0]:

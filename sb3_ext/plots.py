@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from sb3_ext._checks import checked, integer, number
-from sb3_ext._spaces import Observations, map_observations, take
+from sb3_ext._spaces import DISCRETE_SPACES, Observations, branch_sizes, map_observations, take
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.evaluation import Player
 from sb3_ext.policies.heads import CategoricalHead
@@ -170,20 +170,27 @@ def _play(
 
 def _labels(model: Any, names: Sequence[str] | None) -> list[str]:
     space = model.action_space
-    if not isinstance(space, gym.spaces.Discrete):
+    if not isinstance(space, DISCRETE_SPACES):
         raise TypeError(f"Return distributions need a C51, Rainbow, QRDQN or IQN model, not {type(model).__name__}")
-    if names is not None and len(names) != space.n:
-        raise ValueError(f"`action_names` must have {space.n} names, not {len(names)}")
-    names = [f"action {space.start + index}" for index in range(space.n)] if names is None else names
+    sizes = branch_sizes(space)
+    if names is not None and len(names) != sum(sizes):
+        raise ValueError(f"`action_names` must have {sum(sizes)} names, not {len(names)}")
+    starts = np.broadcast_to(getattr(space, "start", 0), len(sizes))
+    entries = [f"action[{entry}] =" for entry in range(len(sizes))] if space.shape else ["action"]
+    names = (
+        names
+        if names is not None
+        else [f"{entries[i]} {starts[i] + j}" for i, size in enumerate(sizes) for j in range(size)]
+    )
     return [str(name).replace("$", r"\$") for name in names]  # A name is text, never Matplotlib's mathematics.
 
 
 def _bin_edges(model: Any, values: np.ndarray) -> np.ndarray:
     """A bin for each atom, or equal bins over the quantiles' range."""
-    head = model.make_head()
-    if isinstance(head, CategoricalHead):
-        half = (head.v_max - head.v_min) / (head.n_outputs - 1) / 2
-        return np.linspace(head.v_min - half, head.v_max + half, head.n_outputs + 1)
+    if isinstance(model.make_head(), CategoricalHead):
+        low, high, n_atoms = float(values.min()), float(values.max()), values.shape[-1]
+        half = (high - low) / (n_atoms - 1) / 2
+        return np.linspace(low - half, high + half, n_atoms + 1)
     return np.histogram_bin_edges(values.astype(float), _QUANTILE_BINS)
 
 

@@ -40,6 +40,8 @@ _SHARE, _POSITIVE = number(0, 1), number(0, above=True)
 class OffPolicyOptions:
     """The keywords of every off-policy class."""
 
+    auto_scale: bool | None = _setting(optional(flag), False, NETWORKS)
+
     replay_buffer_class: Any = _setting(fixed_once=BUFFER)
     replay_buffer_kwargs: dict[str, Any] = _setting(keywords, fixed_once=BUFFER)
     optimize_memory_usage: bool = _setting(flag, False, BUFFER)

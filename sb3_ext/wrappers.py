@@ -10,6 +10,7 @@ from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext._checks import checked, integer
+from sb3_ext._spaces import DISCRETE_SPACES, actions_for
 
 __all__ = ["DelayedStart", "FinalActionMask", "StartWhen"]
 
@@ -58,8 +59,12 @@ class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
             return self.policy.predict(observation, deterministic=True)[0]
         if self.policy is not None:
             return self.policy(observation)
-        if isinstance(self.action_space, gym.spaces.Discrete) and self.env.has_wrapper_attr("action_masks"):
-            return self.action_space.sample(np.asarray(self.env.get_wrapper_attr("action_masks")(), np.int8))
+        if isinstance(self.action_space, DISCRETE_SPACES) and self.env.has_wrapper_attr("action_masks"):
+            masks = np.asarray(self.env.get_wrapper_attr("action_masks")(), np.int8)
+            if isinstance(self.action_space, gym.spaces.Discrete):
+                return self.action_space.sample(masks)
+            actions: Any = actions_for(self.action_space)
+            return actions.to_env(actions.random(self.action_space.np_random, 1, masks.reshape(1, -1)))[0]
         return self.action_space.sample()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -11,6 +11,7 @@ from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow
 DISCRETE = [DQN, C51, QRDQN, IQN, Rainbow]
 CONTINUOUS = [NAF, DDPG]
 FAMILIES = [DQN, C51, QRDQN, NAF, DDPG]
+BRANCHES = spaces.MultiDiscrete([3, 2, 4], start=[-1, 5, 0])
 
 
 def box(size=1, low=-1.0, high=1.0):
@@ -71,13 +72,14 @@ class Counter(gym.Env):
 class Noise(gym.Env):
     """Random observations of any space, with terminations, time limits, and masks for discrete actions."""
 
-    def __init__(self, observation_space=None, action_space=None):
-        self.observation_space = observation_space or box(3)
+    def __init__(self, observation_space=None, action_space=None, strict=False):
+        self.observation_space, self.strict = observation_space or box(3), strict
         self.action_space = action_space or spaces.Discrete(3)
 
     def _observe(self):
         self.observation_space.seed(int(self.np_random.integers(2**31)))
-        self.mask = np.arange(3) != self.np_random.integers(4)
+        sizes = getattr(self.action_space, "nvec", [3])
+        self.mask = np.concatenate([np.arange(size) != self.np_random.integers(size + 1) for size in sizes])
         return self.observation_space.sample()
 
     def action_masks(self):
@@ -90,6 +92,7 @@ class Noise(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action)
+        assert not self.strict or self.mask[action - BRANCHES.start + [0, 3, 5]].all()
         self.steps += 1
         reward = float(np.mean(action)) + self.np_random.normal()
         return self._observe(), reward, self.np_random.random() < 0.08, self.steps == 9, {}
@@ -106,7 +109,7 @@ def small(algorithm, env=None, policy="MlpPolicy", **options):
     if issubclass(algorithm, QRDQN | IQN):
         settings["n_quantiles"] = 5
     if issubclass(algorithm, C51):
-        settings.update(n_atoms=11, v_min=-100, v_max=100)
+        settings.update(n_atoms=11, **({} if options.get("auto_scale") else {"v_min": -100, "v_max": 100}))
     env = Noise(action_space=action_space_for(algorithm)) if env is None else env
     model = algorithm(policy, env, **{**settings, **options})
     model.set_logger(Logger(None, []))

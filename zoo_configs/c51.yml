@@ -75,26 +75,25 @@ LunarLander-v3:
   layer_norm: true
   policy_kwargs: "dict(net_arch=[128, 128])"
 
-# Untuned. Set the support to the range of your discounted returns.
+# Untuned: the settings of `C51.auto`.
 default:
   n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_1e-3
-  buffer_size: 100000
+  auto_scale: true
   learning_starts: 1000
-  batch_size: 64
-  train_freq: 2
+  batch_size: 128
   n_steps: 3
-  target_update_interval: 250
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[64, 64])"
+  learning_rate: linear(start=2e-3, end=2e-5)
+  buffer_size: 100000
+  train_freq: 4
+  target_update_interval: 100
+  exploration_initial_eps: 1.0
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
-  v_min: -100
-  v_max: 100
-  n_atoms: 101
   double_q: true
   dueling: avg
-  layer_norm: true
-  policy_kwargs: "dict(net_arch=[128, 128])"
 
 # Untuned: after Bellemare et al. (2017).
 atari:

@@ -17,24 +17,26 @@ CartPole-v1:
   dueling: avg
   layer_norm: true
 
-# Untuned.
+# Untuned: the settings of `IQN.auto`.
 default:
   n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: lin_3e-3
-  buffer_size: 100000
+  auto_scale: true
   learning_starts: 1000
-  batch_size: 64
-  train_freq: 4
+  batch_size: 128
   n_steps: 3
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[64, 64])"
+  learning_rate: linear(start=2e-3, end=2e-5)
+  buffer_size: 100000
+  train_freq: 4
   target_update_interval: 100
+  exploration_initial_eps: 1.0
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
-  n_quantiles: 8
-  kappa: 20
   double_q: true
   dueling: avg
-  layer_norm: true
+  n_quantiles: 8
 
 # Untuned: after Dabney et al. (2018).
 atari:

@@ -61,15 +61,17 @@ Reacher-v5:
   action_noise_std: linear(start=0.3, end=0.05)
   policy_kwargs: "dict(net_arch=[128, 128])"
 
-# Untuned.
+# Untuned: the settings of `NAF.auto`.
 default:
   n_timesteps: 100000
   policy: MlpPolicy
-  learning_rate: linear(start=1e-3, end=1e-4)
+  auto_scale: true
   learning_starts: 1000
   batch_size: 128
-  train_freq: 2
   n_steps: 3
-  tau: 0.01
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[64, 64])"
+  learning_rate: linear(start=1e-3, end=1e-4)
+  train_freq: 1
+  tau: 0.02
   action_noise_std: linear(start=0.3, end=0.05)
-  policy_kwargs: "dict(net_arch=[128, 128])"

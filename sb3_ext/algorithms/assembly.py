@@ -4,11 +4,11 @@ import warnings
 from functools import cached_property
 from typing import Any, ClassVar
 
-from gymnasium import spaces
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
 from stable_baselines3.common.utils import get_parameters_by_name
+from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext._checks import keywords
@@ -20,16 +20,19 @@ from sb3_ext.algorithms.spaces import UnsupportedSpaceError
 from sb3_ext.exploration.explorer import Explorer
 from sb3_ext.learners.base import Learner, TorchLearner, Trained
 from sb3_ext.policies.base import Policy
+from sb3_ext.policies.scale import V_MAX, V_MIN, Scale
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.saving import buffer_files
 from sb3_ext.saving.archive import Source
 from sb3_ext.saving.demonstrations import add_demonstrations
-from sb3_ext.settings import BUFFER, OffPolicyOptions, declared_in
+from sb3_ext.settings import BUFFER, OffPolicyOptions, cleaned, declared_in
 from sb3_ext.training.backend import Backend
 from sb3_ext.training.behaviour import Behaviour
 from sb3_ext.training.imitation import Imitation
 from sb3_ext.training.parts import Parts
+from sb3_ext.training.scaling import Scaling
+from sb3_ext.training.units import UnitsWatch
 from sb3_ext.training.update_log import UpdateLog
 
 _SB3_ARGUMENTS = {
@@ -37,13 +40,14 @@ _SB3_ARGUMENTS = {
     *("gradient_steps", "action_noise", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
     *("n_steps", "policy_kwargs", "stats_window_size", "tensorboard_log", "verbose", "device", "seed"),
 }
+_SCALED_SUPPORT = "`auto_scale=True` chooses the support itself: leave out `v_min` and `v_max`"
 
 
 class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     """An algorithm says what it is made of in the class attributes below."""
 
     _option_groups: ClassVar[tuple[type, ...]] = (OffPolicyOptions,)
-    _action_space_class: ClassVar[type[spaces.Space]]
+    _action_space_classes: ClassVar[tuple[type, ...]]
     _advice_for_other_spaces: ClassVar[str]
     _learner_classes: ClassVar[tuple[type[TorchLearner], type[Learner]]]  # On torch, and fused.
     # The policy's trained networks, the acting one first, each with SB3's name for its batch-norm statistics.
@@ -52,6 +56,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     _stock_policies: ClassVar[dict[type, str]] = {}
 
     policy: Any
+    auto_scale: bool | None
     layer_norm: bool | None
     # What the classes without these settings read as.
     exploration_rate, noisy, use_masking, max_grad_norm = 0.0, False, False, None
@@ -63,12 +68,18 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         try:
             super().__init__(policy, env, **stock, sde_support=False, support_multi_env=True)
         finally:  # Ahead of SB3's own complaints about a space that is wrong anyway.
-            if hasattr(self, "action_space") and not isinstance(self.action_space, self._action_space_class):
+            if hasattr(self, "action_space") and not isinstance(self.action_space, self._action_space_classes):
+                kinds = " or ".join(kind.__name__ for kind in self._action_space_classes)
                 raise UnsupportedSpaceError(
-                    f"{type(self).__name__} needs a {self._action_space_class.__name__} action space, not "
-                    f"{self.action_space}. {self._advice_for_other_spaces}"
+                    f"{type(self).__name__} needs a {kinds} action space, not {self.action_space}. "
+                    f"{self._advice_for_other_spaces}"
                 ) from None
         vars(self).update(options)
+        # By identity, since a support that is given may equal the default one.
+        if options.get("v_min", V_MIN) is not V_MIN or options.get("v_max", V_MAX) is not V_MAX:
+            if cleaned("auto_scale", self.auto_scale):
+                raise ValueError(_SCALED_SUPPORT)
+            self.auto_scale = False
         self._parts.backend.device_was_chosen = stock["device"] != "auto"
         if _init_setup_model:
             self._set_up_new_model()
@@ -77,8 +88,10 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     def _make_parts(self) -> Parts:
         parts = Parts()
         parts.backend = Backend(parts.settings, *self._learner_classes)
-        parts.behaviour = Behaviour(parts.settings, parts.generators, parts.backend)
+        parts.scaling, parts.units_watch = Scaling(parts.settings), UnitsWatch()
+        parts.behaviour = Behaviour(parts.settings, parts.generators, parts.backend, parts.scaling)
         parts.imitation, parts.update_log = Imitation(parts.settings), UpdateLog()
+        parts.update_log.watchers.append(parts.scaling.make_room)
         return parts
 
     def _setup_model(self) -> None:
@@ -110,9 +123,19 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             self.policy_class = self.policy_aliases[name]
         if self.layer_norm is None:
             self.layer_norm = self.param_noise and issubclass(self.policy_class, Policy)
+        if self.auto_scale is None:
+            self.auto_scale = self._vec_normalize_env is None
+
+    def _check_scaling(self, env: Any) -> None:
+        settings = self._parts.settings
+        if settings.auto_scale and unwrap_vec_normalize(env) is not None:
+            raise ValueError("`auto_scale=True` does the work of VecNormalize: pass the environment without it")
+        if settings.auto_scale and (settings.v_min, settings.v_max) not in ((None, None), (V_MIN, V_MAX)):
+            raise ValueError(_SCALED_SUPPORT)
 
     def _check_settings(self) -> None:
         settings, buffer = self._parts.settings, vars(self).get("replay_buffer")
+        self._check_scaling(self.env)
         if buffer is None:
             building.check_class(settings.replay_buffer_class or ReplayBuffer, settings, type(self).__name__)
         else:
@@ -161,7 +184,9 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     def _build_policy(self) -> None:
         options, arguments = self._policy_options(), keywords(self.policy_kwargs)
-        for name in arguments.keys() & options.keys():
+        if self.auto_scale:
+            options["auto_scale"] = self._parts.scaling.scale = Scale(self.observation_space)
+        for name in arguments.keys() & {*options, "auto_scale"}:
             raise ValueError(f"Pass `{name}` to {type(self).__name__} itself, not in `policy_kwargs`")
         if issubclass(self.policy_class, Policy):
             arguments.update(options)
@@ -230,6 +255,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         return buffer
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        self._check_scaling(env)
         super().set_env(env, force_reset)
         if isinstance(buffer := vars(self).get("replay_buffer"), HerReplayBuffer):
             buffer.env = self.env  # It computes rewards there.

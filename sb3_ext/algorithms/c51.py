@@ -7,6 +7,7 @@ from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies.discrete import QNetwork
 from sb3_ext.policies.heads import CategoricalHead, Head
+from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.settings import cleaned
 from sb3_ext.training.parts import Parts
 from sb3_ext.training.update_log import ClippingWatch
@@ -19,7 +20,8 @@ class C51(DiscreteAlgorithm):
     ``args`` and ``options`` are those of :class:`DiscreteAlgorithm` and :class:`OffPolicy`.
 
     :param n_atoms: How many returns the support has.
-    :param v_min: The lowest of them. The support must cover the discounted returns that matter.
+    :param v_min: The lowest of them. The support must cover the discounted returns that matter; ``auto_scale``
+        sees to that by itself.
     :param v_max: The highest of them.
     :param cvar_alpha: Choose actions by the mean of this worst share of the returns; 1 is the plain mean.
     """
@@ -31,8 +33,8 @@ class C51(DiscreteAlgorithm):
         self,
         *args: Any,
         n_atoms: int = 51,
-        v_min: float = -10.0,
-        v_max: float = 10.0,
+        v_min: float = V_MIN,
+        v_max: float = V_MAX,
         cvar_alpha: float = 1.0,
         **options: Any,
     ):

@@ -15,10 +15,8 @@ _DEFAULT_DISTANCE = 0.2
 
 
 class ContinuousAlgorithm(OffPolicy):
-    _action_space_class = spaces.Box
-    _advice_for_other_spaces = (
-        "Use DQN, C51, QRDQN, IQN or Rainbow for a Discrete, and A2C for MultiDiscrete or MultiBinary."
-    )
+    _action_space_classes = (spaces.Box,)
+    _advice_for_other_spaces = "Use DQN, C51, QRDQN, IQN or Rainbow for discrete actions."
 
     action_space: spaces.Box
 
@@ -56,5 +54,5 @@ class ContinuousAlgorithm(OffPolicy):
             raise ValueError(f"`actions` has shape {actions.shape} where {shape if is_batch else shape[1:]} is needed")
         with th.no_grad():
             scaled = to_tensors(BoxActions(self.action_space).scale(actions), self.policy.device)
-            values = learner.q_values(tensors, scaled).cpu().numpy()
+            values = self._parts.scaling.in_env_units(learner.q_values(tensors, scaled).cpu().numpy())
         return values if is_batch else values.reshape(())

@@ -2,6 +2,7 @@
 
 import warnings
 from abc import abstractmethod
+from statistics import fmean
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
 from stable_baselines3.dqn import policies as stock
 
-from sb3_ext._spaces import Observations
+from sb3_ext._spaces import DISCRETE_SPACES, Observations
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.inspection import setting_names
 from sb3_ext.algorithms.off_policy import OffPolicy
@@ -20,8 +21,8 @@ from sb3_ext.fused.discrete import FusedDiscrete
 from sb3_ext.learners.base import Learner
 from sb3_ext.learners.discrete import DiscreteLearner
 from sb3_ext.policies import discrete as policies
-from sb3_ext.policies.base import HasOptions
-from sb3_ext.policies.heads import Head, QuantileHead, ScalarHead
+from sb3_ext.policies.base import HasOptions, Policy
+from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.layers import noise_on
 from sb3_ext.schedules import ScheduleLike, _value_at, linear
 from sb3_ext.settings import DiscreteOptions, OffPolicyOptions
@@ -53,8 +54,8 @@ class DiscreteAlgorithm(OffPolicy):
     }
     _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
     _option_groups = (OffPolicyOptions, DiscreteOptions)
-    _action_space_class = spaces.Discrete
-    _advice_for_other_spaces = "Use NAF or DDPG for a Box, and A2C for MultiDiscrete or MultiBinary."
+    _action_space_classes = DISCRETE_SPACES
+    _advice_for_other_spaces = "Use NAF or DDPG for a Box."
     _learner_classes = (DiscreteLearner, FusedDiscrete)
     _network_names: ClassVar[dict[str, str]] = {"q_net": "batch_norm_stats"}
 
@@ -126,6 +127,20 @@ class DiscreteAlgorithm(OffPolicy):
             raise ValueError(f"`munchausen` does not work with {type(self).__name__}: use DQN, QRDQN or IQN")
         if settings.q_filter:
             raise ValueError("`q_filter` is for DDPG. Discrete actions are cloned with `expert_margin`.")
+        if not isinstance(self.action_space, spaces.Discrete):
+            self._check_branches()
+
+    def _check_branches(self) -> None:
+        """A branch's own greedy choice is the joint one only where a value is a mean over branches."""
+        settings, heads = self._parts.settings, (ScalarHead, CategoricalHead, QuantileHead, ImplicitQuantileHead)
+        for what, is_used in {
+            "`munchausen`": settings.munchausen,
+            "`cvar_alpha`": settings.cvar_alpha not in (None, 1),
+            "A head of your own": type(self._parts.backend.head) not in heads,
+            "A policy class derived from SB3's": not issubclass(self.policy_class, Policy),
+        }.items():
+            if is_used:
+                raise ValueError(f"{what} needs a Discrete action space, not {self.action_space}")
 
     def _apply_setting(self, name: str) -> None:
         super()._apply_setting(name)
@@ -142,7 +157,8 @@ class DiscreteAlgorithm(OffPolicy):
         progress = self._current_progress_remaining
         if self.param_noise_distance is not None:
             return _value_at(self.param_noise_distance, progress)
-        return epsilon_distance(self.exploration_schedule(progress), int(self.action_space.n))  # type: ignore[attr-defined]
+        sizes = self._parts.behaviour.actions.sizes  # type: ignore[union-attr]
+        return fmean(epsilon_distance(self.exploration_schedule(progress), size) for size in sizes)
 
     def _on_step(self) -> None:
         """Update the target network when it is due, and epsilon."""
@@ -177,8 +193,8 @@ class DiscreteAlgorithm(OffPolicy):
         :param deterministic: Leave out epsilon and the noisy layers' noise.
         :param action_masks: True for each allowed action: one row, or one for each observation.
         """
-        policy, head, space, masks = self._plain_policy(), self._parts.backend.head, self._parts.behaviour.actions, None
-        network = self._networks()[0].online
+        policy, head, network, masks = self._plain_policy(), self._parts.backend.head, self._networks()[0].online, None
+        space: Any = self._parts.behaviour.actions
         if action_masks is None and (head.acts_as_sb3 or getattr(network, "head", None) is head):
             actions, state = policy.predict(observation, state, episode_start, deterministic)
             actions = np.asarray(actions + missing_start(policy, space))
@@ -187,21 +203,24 @@ class DiscreteAlgorithm(OffPolicy):
             with th.no_grad(), noise_on(network, None if deterministic else np.random):
                 scores = learner.forward(tensors).cpu().numpy()
             if action_masks is not None:
-                masks = masking.as_masks(action_masks, scores.shape, "`action_masks`")
-            actions = space.choose(scores, masks).reshape(-1 if is_batch else ())
+                masks = masking.as_masks(action_masks, len(scores), space, "`action_masks`")
+            actions = space.choose(scores, masks).reshape((-1, *space.shape) if is_batch else space.shape)
         if not deterministic and np.any(explores := np.random.random(actions.shape) < self.exploration_rate):
-            random_actions = space.random(np.random.default_rng(np.random.randint(2**31)), actions.size, masks)
-            actions = np.where(explores, random_actions.reshape(actions.shape), actions)
-        return actions, state
+            rng, n = np.random.default_rng(np.random.randint(2**31)), actions.size // len(space.sizes)
+            actions = np.where(explores, space.random(rng, n, masks).reshape(actions.shape), actions)
+        return space.to_env(actions), state
 
     def q_values(self, observation: Observations) -> np.ndarray:
         """The expected return of each action: ``(B, actions)``, or ``(actions,)`` for a single observation.
+
+        For ``MultiDiscrete`` and ``MultiBinary``, the entries' choices lie side by side, and an action's value is the
+        mean of those that it makes.
 
         :param observation: One observation or a batch, as for ``predict``.
         """
         learner, tensors, is_batch = self._inspect(observation)
         with th.no_grad():
-            values = learner.q_values(tensors).cpu().numpy()
+            values = self._parts.scaling.in_env_units(learner.q_values(tensors).cpu().numpy())
         return values if is_batch else values[0]
 
     def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
@@ -213,4 +232,4 @@ class DiscreteAlgorithm(OffPolicy):
         with th.no_grad():
             pair = learner.head.distribution(learner.head.outputs(learner.networks[0].online, tensors))
         values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
-        return values, probabilities
+        return self._parts.scaling.in_env_units(values), probabilities

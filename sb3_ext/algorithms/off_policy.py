@@ -5,14 +5,17 @@ from abc import abstractmethod
 from typing import Any, TypeVar
 
 import numpy as np
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
-from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._spaces import Observations, take
+from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
+from sb3_ext.algorithms.inspection import built_in_class, option_names
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.learners.base import Clock, Learner
 from sb3_ext.replay import any_buffer, building
@@ -49,6 +52,8 @@ class OffPolicy(OffPolicyAssembly):
     :param verbose: 0 prints nothing, and 1 prints the logs.
     :param seed: Seeds the weights, the exploration, the sampling and the environment.
     :param device: A torch device; ``"auto"`` takes a GPU if there is one.
+    :param auto_scale: Standardise observations and scale returns inside the model, so that their units do not matter.
+        ``None`` turns it on unless there is a ``VecNormalize`` or a given support, with which ``True`` is refused.
     :param prioritized: Replay transitions in proportion to their last error.
     :param priority_alpha: How much priorities count; 0 is uniform.
     :param priority_beta: The importance weights' exponent at the start; it rises to 1. A schedule is used as it is.
@@ -77,6 +82,20 @@ class OffPolicy(OffPolicyAssembly):
     :param backend: ``"auto"`` uses the fused CPU path where it computes the same as ``"torch"``.
         ``"fused"`` insists on it.
     """
+
+    @classmethod
+    def auto(cls: type[SelfOffPolicy], env: GymEnv | str, **overrides: Any) -> SelfOffPolicy:
+        """A model with settings that work untuned on a small task, in whatever units it has.
+
+        ``auto_scale`` is on, the policy suits the observations, and action masks are used if there are any.
+
+        :param env: The environment, or its id.
+        :param overrides: Any of the constructor's arguments. ``policy_kwargs`` add to those chosen here.
+        """
+        made = maybe_make_env(env, overrides.get("verbose", 0))
+        if not hasattr(made, "observation_space"):
+            raise ValueError(f"`env` must be an environment or the id of one, not {env!r:.200}")
+        return cls(env=made, **presets.settings_for(built_in_class(cls).__name__, option_names(cls), made, overrides))
 
     def learn(
         self: SelfOffPolicy,
@@ -187,6 +206,7 @@ class OffPolicy(OffPolicyAssembly):
             self._vec_normalize_env, new_obs, reward, dones, infos
         )
         replay_buffer.add(self._raw_observations(), ends, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
+        self._parts.scaling.add_step(self._last_obs, reward, dones, infos)
         self._last_obs, self._last_original_obs = new_obs, raw
 
     def _after_step(self, dones: np.ndarray, action_noise: ActionNoise | None, log_interval: int | None) -> None:
@@ -212,12 +232,16 @@ class OffPolicy(OffPolicyAssembly):
         parts, progress, logger = self._parts, self._current_progress_remaining, self.logger
         if parts.driver.user_code_may_run:
             self._follow_settings()
+            parts.scaling.catch_up(self.replay_buffer)
         settings, imitation, rng, learner = parts.settings, parts.imitation, parts.generators.own, self._learner()
         sampler = Sampler(self.replay_buffer, self._vec_normalize_env, settings, progress, parts.generators.sb3)
+        if not settings.auto_scale and self._vec_normalize_env is None:
+            parts.units_watch(self.replay_buffer, settings.gamma)
         self._update_learning_rates(learner)
         learner.begin_updates()
         for _ in range(gradient_steps):
             batch = sampler.sample(batch_size, only_demonstrations=imitation.is_pretraining)
+            parts.scaling.rescale(batch)
             if imitation.expert is not None or sampler.demonstrations is not None:
                 imitation.mark(batch, progress, rng)
             clock = Clock(self._n_updates, self.num_timesteps, imitation.is_pretraining)
@@ -227,7 +251,7 @@ class OffPolicy(OffPolicyAssembly):
                 sampler.update_priorities(batch, priorities)
             self._n_updates += 1
             self._after_update(learner)
-            parts.update_log.unread.append(logged)
+            parts.update_log.unread.append(parts.scaling.logs_in_env_units(logged))
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if sampler.beta is not None:
             logger.record("train/priority_beta", sampler.beta)
@@ -311,6 +335,7 @@ class OffPolicy(OffPolicyAssembly):
         parts, demonstrations = self._parts, getattr(self.replay_buffer, "demonstrations", None)
         parts.backend.refresh(self._plain_policy(), self._networks())
         parts.behaviour.start_run()
+        parts.scaling.catch_up(self.replay_buffer)
         parts.imitation.start_run(demonstrations is not None, self.num_timesteps, self._current_progress_remaining)
         if demonstrations is not None and parts.imitation.pretrained_steps < self.pretrain_steps:
             self._pretrain(demonstrations)

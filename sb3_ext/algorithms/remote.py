@@ -139,8 +139,8 @@ class TransitionActor(Actor):
 
     @staticmethod
     def weights_of(model: Any) -> list[th.Tensor]:
-        network = model._networks()[0].online
-        return [*network.parameters(), *network.buffers()]
+        network, scale = model._networks()[0].online, model._parts.scaling.scale
+        return [*network.parameters(), *network.buffers(), *(() if scale is None else scale.buffers())]
 
     def work(self) -> Chunk:
         model = self.model
@@ -189,6 +189,7 @@ def learn_from_transitions(model: Any, open_pool: OpenPool, log_interval: int | 
 
     def store(step: Locals) -> None:
         model.replay_buffer.add(*map(step.get, ("obs", "new_obs", "buffer_actions", "rewards", "dones", "infos")))
+        model._parts.scaling.add_step(*map(step.get, ("obs", "rewards", "dones", "infos", "worker")))
         model._update_info_buffer(step["infos"], step["dones"])
         model._after_step(step["dones"], None, log_interval)
 

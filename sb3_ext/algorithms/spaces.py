@@ -43,5 +43,5 @@ def check_for_built_in_networks(observation_space: Any, action_space: Any, count
                 f"The keys of the observation space name torch modules, which {keys} cannot: rename them, to text "
                 "that has no dot and is no attribute of a module."
             )
-    if is_odd(action_space):
-        raise UnsupportedSpaceError(f"The action space {action_space} must have entries, along one axis if discrete")
+    if is_odd(action_space) or (isinstance(action_space, spaces.MultiBinary) and not isinstance(action_space.n, int)):
+        raise UnsupportedSpaceError(f"The action space {action_space} must have entries, in one flat row if discrete")

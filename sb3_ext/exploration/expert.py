@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from sb3_ext._spaces import Observations, actions_for, count, map_observations, take
 from sb3_ext.exploration.masking import check_allowed
-from sb3_ext.replay.buffer import as_network_actions
 
 
 class Expert:
@@ -61,11 +60,11 @@ class Expert:
     def __call__(self, observations: Observations, masks: np.ndarray | None = None) -> np.ndarray:
         actions = self.actions.from_env(self.ask(observations, masks), count(observations), self.name)
         if masks is not None:
-            check_allowed(actions - self.actions.start, masks, self.name)  # type: ignore[union-attr]
+            check_allowed(self.actions.for_networks(actions), masks, self.name)
         return actions
 
     def fill(self, actions: np.ndarray, rows: np.ndarray, observations: Observations, masks: np.ndarray | None) -> None:
         """Write its choices into the marked ``rows`` of a batch's ``actions``."""
         if rows.any():
             answer = self(take(observations, rows), None if masks is None else masks[rows])
-            actions[rows] = as_network_actions(answer, self.actions.space)
+            actions[rows] = self.actions.for_networks(answer)

@@ -15,7 +15,7 @@ from sb3_ext._spaces import Observations
 class Step:
     """What an :class:`Explorer` is asked to act on.
 
-    Actions are ``(n_envs,)`` and numbered as the environment numbers them, or ``(n_envs, D)`` in [-1, 1].
+    Discrete actions are as the environment takes them, one for each. Continuous ones are ``(n_envs, D)`` in [-1, 1].
 
     :param observations: One for each environment, as the policy sees them.
     :param action_masks: ``(n_envs, actions)``, true where allowed; ``None`` without ``use_masking``.
@@ -83,13 +83,13 @@ class Explorer:
 
 
 class EpsilonGreedy(Explorer):
-    """A random action with probability ``step.epsilon``, with a coin for each environment."""
+    """A random action with probability ``step.epsilon``, with a coin for each environment and branch."""
 
     def act(self, step: Step) -> np.ndarray:
-        explores = step._behaviour.generators.sb3.random(step.n_envs) < step.epsilon
+        explores = step._behaviour.generators.sb3.random((step.n_envs, *step._behaviour.actions.shape)) < step.epsilon
         n_exploring = np.count_nonzero(explores)
         if not n_exploring:
             return step.greedy_actions()
-        if n_exploring == step.n_envs:
+        if n_exploring == explores.size:
             return step.random_actions()
         return np.where(explores, step.random_actions(), step.greedy_actions())

@@ -11,19 +11,26 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_ext.wrappers import FinalActionMask
 
 
-def as_masks(values: Any, shape: tuple[int, ...], source: str) -> np.ndarray:
-    """``(B, actions)`` booleans with something allowed in each row; a single row serves every observation."""
-    masks = np.asarray(values).astype(bool)
+def as_masks(values: Any, n: int, actions: Any, source: str) -> np.ndarray:
+    """``(n, columns)`` booleans that allow something in each row and branch; a single row serves every observation."""
+    masks, shape = np.asarray(values).astype(bool), (n, actions.n)
     if masks.shape[-1:] != shape[1:] or masks.size not in (shape[1], shape[0] * shape[1]):
         raise ValueError(f"{source} has shape {masks.shape} where {shape} is needed")
     masks = np.broadcast_to(masks.reshape(-1, shape[1]), shape)
-    if not (possible := masks.any(axis=1)).all():
-        raise ValueError(f"{source} allows no action at all in environment {possible.argmin()}: every entry is false")
+    if not (possible := _possible(masks, actions)).all():
+        env, entry = np.argwhere(~possible)[0]
+        where = f"for entry {entry} of the action " * bool(actions.shape)
+        raise ValueError(f"{source} allows no action at all {where}in environment {env}: every entry is false")
     return masks
 
 
-def check_allowed(indices: np.ndarray, masks: np.ndarray, source: str) -> None:
-    allowed = masks[np.arange(len(indices)), indices]
+def _possible(masks: np.ndarray, actions: Any) -> np.ndarray:
+    """``(n, branches)``."""
+    return np.logical_or.reduceat(masks, actions.first if actions.shape else [0], axis=1)
+
+
+def check_allowed(columns: np.ndarray, masks: np.ndarray, source: str) -> None:
+    allowed = np.take_along_axis(masks, columns.reshape(len(masks), -1), axis=1).all(axis=1)
     if not allowed.all():
         raise ValueError(f"{source} chose an action that the mask {masks[allowed.argmin()]} forbids")
 
@@ -36,9 +43,9 @@ def check_offered(env: VecEnv) -> None:
         )
 
 
-def read(env: VecEnv, step: int) -> np.ndarray:
-    shape = (env.num_envs, int(env.action_space.n))  # type: ignore[attr-defined]
-    return as_masks(env.env_method("action_masks"), shape, f"The mask from `action_masks()` at step {step}")
+def read(env: VecEnv, actions: Any, step: int) -> np.ndarray:
+    source = f"The mask from `action_masks()` at step {step}"
+    return as_masks(env.env_method("action_masks"), env.num_envs, actions, source)
 
 
 def keep_final_masks(env: VecEnv) -> None:
@@ -53,7 +60,9 @@ def keep_final_masks(env: VecEnv) -> None:
             inner.envs[index] = FinalActionMask(single)  # type: ignore[attr-defined]
 
 
-def of_transitions(before: np.ndarray, after: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
+def of_transitions(
+    before: np.ndarray, after: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]], actions: Any
+) -> np.ndarray:
     """``(n_envs, 2, actions)``. Where an episode ended, ``after`` belongs to the next one and is not used."""
     pairs = np.stack((before, after), axis=1)
     for index in dones.nonzero()[0]:
@@ -67,7 +76,7 @@ def of_transitions(before: np.ndarray, after: np.ndarray, dones: np.ndarray, inf
                 "learnt from. Wrap each environment in `sb3_ext.wrappers.FinalActionMask`.",
                 stacklevel=2,
             )
-        elif not pairs[index, 1].any():
+        elif not _possible(pairs[index, 1:], actions).all():
             raise ValueError(
                 f"The mask from `action_masks()` allows no action at the time limit of environment {index}"
             )

@@ -1,6 +1,7 @@
 """Adaptive noise in parameter space (Plappert et al. 2018)."""
 
 import math
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -89,8 +90,16 @@ class ParameterNoise(Explorer):
         with np.errstate(all="ignore"):
             perturbed = step._behaviour.outputs(observations, self._perturbation(seed, std))
             if self.settings.param_noise_metric is not None:
-                return float(self.settings.param_noise_metric(raw_observations, clean, perturbed))
-            return (softmax_distance if self.discrete else action_distance)(clean, perturbed)
+                pair = (
+                    map(step._behaviour.scaling.in_env_units, (clean, perturbed))
+                    if self.discrete
+                    else (clean, perturbed)
+                )
+                return float(self.settings.param_noise_metric(raw_observations, *pair))
+            if not self.discrete:
+                return action_distance(clean, perturbed)
+            ends = np.cumsum(step._behaviour.actions.sizes)[:-1]
+            return fmean(map(softmax_distance, np.split(clean, ends, axis=1), np.split(perturbed, ends, axis=1)))
 
     def _adapt(self, step: Step) -> None:
         probe = step._noise_probe()

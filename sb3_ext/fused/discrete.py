@@ -7,7 +7,7 @@ import torch as th
 
 from sb3_ext import losses
 from sb3_ext._jit import kernel
-from sb3_ext._spaces import Random, best_actions
+from sb3_ext._spaces import Random
 from sb3_ext.fused.heads import FUSED_HEADS
 from sb3_ext.fused.learner import FusedLearner
 from sb3_ext.learners.base import Clock, Update
@@ -19,46 +19,51 @@ _DUELING = {None: _PLAIN, "avg": _AVG, "max": _MAX, "naive": _NAIVE}
 
 
 @kernel
-def _per_action(raw: np.ndarray, n_actions: int, dueling: int) -> np.ndarray:
-    """The last layer's ``(B, K * columns)`` -> ``(B, A, K)``, with the dueling streams joined."""
+def _per_action(raw: np.ndarray, bounds: np.ndarray, dueling: int) -> np.ndarray:
+    """The last layer's ``(B, K * columns)`` -> ``(B, A, K)``, with the dueling streams joined in each branch."""
+    n_actions = bounds[-1]
     columns = n_actions + (dueling != _PLAIN)
     outputs = np.empty((len(raw), n_actions, raw.shape[1] // columns), f32)
     shift = np.zeros(outputs.shape[2], f32)
-    for b in range(len(raw)):
-        row = raw[b].reshape(-1, columns)
-        for k in range(len(row) if dueling != _PLAIN else 0):
-            total, largest = f32(0), row[k, 0]
-            for a in range(n_actions):
-                total += row[k, a]
-                largest = max(largest, row[k, a])
-            baseline = total / f32(n_actions) if dueling == _AVG else largest if dueling == _MAX else f32(0)
-            shift[k] = row[k, n_actions] - baseline
-        for a in range(n_actions):
-            for k in range(len(row)):
-                outputs[b, a, k] = row[k, a] + shift[k]
+    for branch in range(len(bounds) - 1):
+        first, size = np.uint32(bounds[branch]), bounds[branch + 1] - bounds[branch]
+        for b in range(len(raw)):
+            row = raw[b].reshape(-1, columns)
+            for k in range(len(row) if dueling != _PLAIN else 0):
+                total, largest = f32(0), row[k, first]
+                for a in range(size):
+                    total += row[k, first + a]
+                    largest = max(largest, row[k, first + a])
+                baseline = total / f32(size) if dueling == _AVG else largest if dueling == _MAX else f32(0)
+                shift[k] = row[k, n_actions] - baseline
+            for a in range(size):
+                for k in range(len(row)):
+                    outputs[b, first + a, k] = row[k, first + a] + shift[k]
     return outputs
 
 
 @kernel
-def _back_per_action(grads: np.ndarray, raw: np.ndarray, dueling: int, d_raw: np.ndarray) -> None:
+def _back_per_action(grads: np.ndarray, raw: np.ndarray, bounds: np.ndarray, dueling: int, d_raw: np.ndarray) -> None:
     n_actions = grads.shape[1]
     columns = n_actions + (dueling != _PLAIN)
-    for b in range(len(raw)):
-        row, d_row = raw[b].reshape(-1, columns), d_raw[b].reshape(-1, columns)
-        for a in range(n_actions):
-            for k in range(len(row)):
-                d_row[k, a] = grads[b, a, k]
-        for k in range(len(row) if dueling != _PLAIN else 0):
-            total, best = f32(0), 0
-            for a in range(n_actions):
-                total += d_row[k, a]
-                best = a if row[k, a] > row[k, best] else best
-            d_row[k, n_actions] = total
-            if dueling == _MAX:
-                d_row[k, best] -= total
-            elif dueling == _AVG:
-                for a in range(n_actions):
-                    d_row[k, a] -= total / f32(n_actions)
+    for branch in range(len(bounds) - 1):
+        first, size = np.uint32(bounds[branch]), bounds[branch + 1] - bounds[branch]
+        for b in range(len(raw)):
+            row, d_row = raw[b].reshape(-1, columns), d_raw[b].reshape(-1, columns)
+            for a in range(size):
+                for k in range(len(row)):
+                    d_row[k, first + a] = grads[b, first + a, k]
+            for k in range(len(row) if dueling != _PLAIN else 0):
+                total, best = f32(0), 0
+                for a in range(size):
+                    total += d_row[k, first + a]
+                    best = a if row[k, first + a] > row[k, first + best] else best
+                d_row[k, n_actions] = d_row[k, n_actions] + total if branch else total
+                if dueling == _MAX:
+                    d_row[k, first + best] -= total
+                elif dueling == _AVG:
+                    for a in range(size):
+                        d_row[k, first + a] -= total / f32(size)
 
 
 @kernel
@@ -87,7 +92,8 @@ class FusedDiscrete(FusedLearner):
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
         network = self.online.network
-        self.n_actions, self.dueling = int(network.action_space.n), _DUELING[network.dueling]
+        self.actions, self.dueling = network.actions, _DUELING[network.dueling]
+        self.n_actions, self.bounds = self.actions.n, np.cumsum([0, *self.actions.sizes])
 
     def use_head(self, head: Any) -> None:
         self.head = FUSED_HEADS[type(head)](head)
@@ -95,10 +101,22 @@ class FusedDiscrete(FusedLearner):
     def _arranged(self, raw: np.ndarray) -> np.ndarray:
         if raw.shape[1] == self.n_actions:  # Plain DQN. The view holds until the network's next pass.
             return raw.reshape(-1, self.n_actions, 1)
-        return _per_action(raw, self.n_actions, self.dueling)
+        return _per_action(raw, self.bounds, self.dueling)
 
     def _read(self, outputs: np.ndarray) -> np.ndarray:
         return self.head.scores(self._arranged(outputs))
+
+    def _select(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        if actions.ndim == 1:
+            return _select(outputs, actions)
+        return self.head.joint(outputs[np.arange(len(outputs))[:, None], actions])
+
+    def _back_select(self, gradient: np.ndarray, outputs: np.ndarray, batch: Batch) -> np.ndarray:
+        if batch.actions.ndim == 1:
+            return _back_select(gradient, batch.actions, batch.weights, self.n_actions)
+        grads, taken = np.zeros(outputs.shape, f32), (np.arange(len(outputs))[:, None], batch.actions)
+        grads[taken] = self.head.back_joint(gradient * (batch.weights / f32(len(outputs)))[:, None], outputs[taken])
+        return grads
 
     def update(self, batch: Batch, clock: Clock, rng: Random) -> Update:
         settings, head, online = self.settings, self.head, self.online
@@ -108,12 +126,12 @@ class FusedDiscrete(FusedLearner):
         next_outputs = self._bootstrap(batch, features)
         run = online.run(features)
         outputs = self._arranged(run.outputs)
-        taken = _select(outputs, batch.actions)
+        taken = self._select(outputs, batch.actions)
         gradient, priorities, logged = head.learn(taken, next_outputs, batch, settings.prioritized)
-        grads = _back_select(gradient, batch.actions, batch.weights, self.n_actions)
+        grads = self._back_select(gradient, outputs, batch)
         if batch.expert_actions is not None:
             logged["cloning_loss"] = self._add_margin(outputs, batch, grads)
-        _back_per_action(grads, run.outputs, self.dueling, run.d_outputs)
+        _back_per_action(grads, run.outputs, self.bounds, self.dueling, run.d_outputs)
         run.backward()
         online.step(settings.max_grad_norm)
         return priorities, logged
@@ -131,26 +149,26 @@ class FusedDiscrete(FusedLearner):
             batch.rewards = batch.rewards + _in_torch(losses.munchausen_bonus, current, batch.actions, batch.masks)
             chosen = _in_torch(losses.soft_value, outputs, scores, batch.next_masks)
         else:
-            chosen = _select(outputs, best_actions(scores, batch.next_masks))
+            chosen = self._select(outputs, self.actions.best(scores, batch.next_masks))
         if batch.follows_expert is not None:
-            chosen = np.where(batch.follows_expert[:, None], _select(outputs, batch.next_expert_actions), chosen)
+            chosen = np.where(batch.follows_expert[:, None], self._select(outputs, batch.next_expert_actions), chosen)
         return chosen
 
     def _add_margin(self, outputs: np.ndarray, batch: Batch, grads: np.ndarray) -> float:
         """Add the large-margin loss's gradient to ``grads``, and return that loss."""
-        rows, expert_actions = np.arange(len(outputs)), batch.expert_actions
+        rows, expert_actions = np.arange(len(outputs))[:, None], batch.expert_actions.reshape(len(outputs), -1)
         q_values = self.head.q_values(outputs)
         rivals = q_values + f32(self.settings.expert_margin)
         if batch.masks is not None:
             rivals[~batch.masks] = -np.inf
         rivals[rows, expert_actions] = q_values[rows, expert_actions]
-        best = rivals.argmax(axis=1)
-        scale = batch.weights * batch.cloning_weights / f32(len(rows))
+        best = self.actions.best(rivals, None).reshape(expert_actions.shape)
+        scale = (batch.weights * batch.cloning_weights / f32(best.size))[:, None]
         d_q = np.zeros(q_values.shape, f32)
         d_q[rows, best] = scale
         d_q[rows, expert_actions] -= scale
         grads += d_q[:, :, None] * self.head.q_gradient(outputs)
-        return float(scale @ (rivals[rows, best] - q_values[rows, expert_actions]))
+        return float((scale * (rivals[rows, best] - q_values[rows, expert_actions])).sum())
 
 
 def _in_torch(function: Any, *arrays: np.ndarray | None) -> np.ndarray:

@@ -33,6 +33,12 @@ class Scalar:
         """How each action's Q-value moves with its outputs."""
         return self.mix
 
+    def joint(self, branches: np.ndarray) -> np.ndarray:
+        return branches.mean(axis=1)
+
+    def back_joint(self, gradient: np.ndarray, branches: np.ndarray) -> np.ndarray:
+        return gradient[:, None] / np.float32(branches.shape[1])
+
     def learn(self, outputs: np.ndarray, next_outputs: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
         values, targets = outputs.ravel(), batch.rewards + batch.discounts * next_outputs.ravel()
         loss, gradient = loss_kernels.td_loss(values, targets, float(self.head.huber_delta or 0))
@@ -64,6 +70,14 @@ class Categorical(Scalar):
     def q_gradient(self, outputs: np.ndarray) -> np.ndarray:
         probabilities = loss_kernels.softmax(outputs)
         return probabilities * (self.mix - (probabilities @ self.mix)[..., None])
+
+    def joint(self, branches: np.ndarray) -> np.ndarray:
+        return np.log(loss_kernels.softmax(branches).sum(axis=1))
+
+    def back_joint(self, gradient: np.ndarray, branches: np.ndarray) -> np.ndarray:
+        probabilities = loss_kernels.softmax(branches)
+        shares = probabilities * (gradient / probabilities.sum(axis=1))[:, None]
+        return shares - probabilities * shares.sum(axis=2, keepdims=True)
 
     def learn(self, outputs: np.ndarray, next_outputs: np.ndarray, batch: Batch, prioritized: bool) -> Learned:
         probabilities, next_mass = loss_kernels.softmax(outputs), loss_kernels.softmax(next_outputs)

@@ -64,6 +64,7 @@ class FusedNetwork:
         self.mlps = [layers_of(mlp) for mlp in mlps_of(network)]
         space = network.observation_space
         self._only_flattens = isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
+        self._scale = network.options.get("auto_scale")
         self._passes: dict[tuple[int, bool, int], Pass] = {}
 
         self._shifted = aligned_zeros(len(self.flat.values))
@@ -76,7 +77,8 @@ class FusedNetwork:
 
     def features(self, observations: Observations) -> np.ndarray:
         if self._only_flattens:
-            return observations.reshape(len(observations), -1)  # type: ignore[union-attr]
+            rows = observations.reshape(len(observations), -1)  # type: ignore[union-attr]
+            return rows if self._scale is None else self._scale.standardise(rows)
         tensors = map_observations(lambda array: th.from_numpy(np.ascontiguousarray(array)), observations)
         return self.network.extract_features(tensors, self.network.features_extractor).numpy()
 

@@ -14,10 +14,11 @@ from sb3_ext.fused.network import mlps_of
 from sb3_ext.learners.base import Trained
 from sb3_ext.policies import continuous, discrete
 from sb3_ext.policies.layers import NoisyLinear
+from sb3_ext.policies.scale import Scale
 
 _KNOWN_MODULES = {
     *(nn.Sequential, nn.Linear, NoisyLinear, nn.LayerNorm, nn.ReLU, nn.Tanh),
-    *(nn.Flatten, nn.ModuleDict, FlattenExtractor, CombinedExtractor),
+    *(nn.Flatten, nn.ModuleDict, FlattenExtractor, CombinedExtractor, Scale),
     *(discrete.DQNPolicy, discrete.DQNCnnPolicy, discrete.DQNMultiInputPolicy, discrete.QNetwork),
     *(discrete.QRDQNPolicy, discrete.QRDQNCnnPolicy, discrete.QRDQNMultiInputPolicy, discrete.QuantileNetwork),
     *(continuous.DDPGPolicy, continuous.DDPGCnnPolicy, continuous.DDPGMultiInputPolicy),

@@ -13,6 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 from sb3_ext._spaces import map_observations
 from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, normalize_features
 from sb3_ext.policies.layers import modules_in
+from sb3_ext.policies.scale import Scale
 
 # Known to take any memory layout; a user's extractor may call `view` on a convolution's output.
 _CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)
@@ -37,6 +38,10 @@ class HasOptions(BaseModel):
 class Network(HasOptions):
     """A network that reads observations."""
 
+    def __init__(self, *args: Any, auto_scale: Scale | None = None, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        self.options = {"auto_scale": auto_scale}  # Not a submodule, since it is the policy's.
+
     @cached_property
     def _is_image(self) -> bool:
         return self.normalize_images and is_image_space(self.observation_space)
@@ -53,6 +58,8 @@ class Network(HasOptions):
         if self._is_image and type(features_extractor) in _CHANNELS_LAST and obs.dtype == th.uint8:
             # The layout that CPU convolutions work in, so that no layer has to convert its input or output.
             return features_extractor(obs.contiguous(memory_format=th.channels_last).float().div_(255.0))
+        if (scale := self.options.get("auto_scale")) is not None:
+            obs = scale(obs)
         if self._starts is not None:
             obs = map_observations(lambda part, start: part - th.as_tensor(start).to(part.device), obs, self._starts)
         return super().extract_features(obs, features_extractor)
@@ -68,10 +75,12 @@ class Policy(HasOptions):
     option_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, *args: Any, **kwargs: Any):
-        self.options = {name: kwargs.pop(name) for name in self.option_names if name in kwargs}
+        self.options = {name: kwargs.pop(name) for name in (*self.option_names, "auto_scale") if name in kwargs}
         if len(args) <= _FEATURES_EXTRACTOR_POSITION:
             kwargs.setdefault("features_extractor_class", self.default_extractor)
         super().__init__(*args, **kwargs)
+        if "auto_scale" in self.options:
+            self.auto_scale = self.options["auto_scale"]
 
     def _network_arguments(self, arguments: dict[str, Any], extractor: Any = None) -> dict[str, Any]:
         arguments = self._update_features_extractor(arguments, extractor)

@@ -18,7 +18,7 @@ from sb3_ext.policies.layers import RecoveringTanh, with_layer_norm
 class Actor(Network, stock_td3.Actor):
     def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any):
         super().__init__(*args, **kwargs)
-        self.options = {"layer_norm": layer_norm}
+        self.options["layer_norm"] = layer_norm
         if layer_norm:
             self.mu = with_layer_norm(self.mu)
 
@@ -26,7 +26,7 @@ class Actor(Network, stock_td3.Actor):
 class Critic(Network, ContinuousCritic):
     def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any):
         super().__init__(*args, **kwargs)
-        self.options = {"layer_norm": layer_norm}
+        self.options["layer_norm"] = layer_norm
         if layer_norm:
             self.q_networks = [with_layer_norm(network.children()) for network in self.q_networks]
             for index, network in enumerate(self.q_networks):
@@ -67,6 +67,7 @@ class QuadraticNetwork(Network, BasePolicy):
         normalize_images: bool = True,
         covariance: str = "full",
         layer_norm: bool = False,
+        **options: Any,
     ):
         super().__init__(
             observation_space,
@@ -74,8 +75,9 @@ class QuadraticNetwork(Network, BasePolicy):
             features_extractor=features_extractor,
             normalize_images=normalize_images,
             squash_output=True,
+            **options,
         )
-        self.options = {
+        self.options |= {
             "features_extractor": features_extractor,
             "features_dim": features_dim,
             "net_arch": net_arch,

@@ -1,15 +1,19 @@
 """Policies for discrete actions. With no option set, their weights are laid out as SB3's and sb3-contrib's."""
 
+import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from sb3_contrib.qrdqn import policies as stock_qrdqn
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN, create_mlp
 from stable_baselines3.dqn import policies as stock_dqn
 from torch import nn
 
 from sb3_ext import losses
+from sb3_ext._spaces import BranchedActions, DiscreteActions, actions_for, branch_sizes
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.layers import make_noisy, noise_on, with_layer_norm
@@ -18,8 +22,17 @@ _OPTIONS = ("head", "dueling", "noisy", "layer_norm")
 _COSINE_TERMS = 64
 
 
+def best_columns(scores: th.Tensor, actions: DiscreteActions, masks: th.Tensor | None = None) -> th.Tensor:
+    """As ``actions.best``, on tensors."""
+    scores = scores if masks is None else scores.masked_fill(~masks, -math.inf)
+    if not isinstance(actions, BranchedActions):
+        return scores.argmax(dim=1)
+    table = th.as_tensor(actions.table, device=scores.device)
+    return scores[:, table].argmax(dim=2) + table[:, 0]
+
+
 class ActionValueNetwork(Network):
-    """``K`` outputs for each action. With ``dueling``, the last layer has ``K`` more for the state's value."""
+    """``K`` outputs for each action, of each branch. With ``dueling``, ``K`` more are the state's value."""
 
     action_space: Any
     activation_fn: type[nn.Module]
@@ -29,6 +42,8 @@ class ActionValueNetwork(Network):
 
     def __init__(
         self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
         *args: Any,
         head: Head | None = None,
         dueling: str | None = None,
@@ -36,10 +51,12 @@ class ActionValueNetwork(Network):
         layer_norm: bool = False,
         **kwargs: Any,
     ):
-        super().__init__(*args, **kwargs)
+        sizes = branch_sizes(action_space)
+        super().__init__(observation_space, spaces.Discrete(sum(sizes)), *args, **kwargs)
+        self.action_space = action_space
         self.dueling, self.noisy, self.layer_norm = dueling, noisy, layer_norm
-        self.options = dict(zip(_OPTIONS, (head or self._default_head(), dueling, noisy, layer_norm), strict=True))
-        self.n_columns = int(self.action_space.n) + (dueling is not None)
+        self.options |= dict(zip(_OPTIONS, (head or self._default_head(), dueling, noisy, layer_norm), strict=True))
+        self.n_columns = sum(sizes) + (dueling is not None)
         self._adapt_layers()
         if noisy:
             make_noisy(self, getattr(self.features_extractor, "_given_by_user", ()))
@@ -48,6 +65,10 @@ class ActionValueNetwork(Network):
     def head(self) -> Any:
         """Not a submodule, since it is the target network's too."""
         return self.options["head"]
+
+    @cached_property
+    def actions(self) -> Any:
+        return actions_for(self.action_space)
 
     def _default_head(self) -> Head:
         raise NotImplementedError
@@ -66,11 +87,14 @@ class ActionValueNetwork(Network):
         outputs = outputs.view(outputs.shape[0], -1, self.n_columns)
         if self.dueling is None:
             return outputs
-        return losses.dueling(outputs[:, :, -1], outputs[:, :, :-1].transpose(1, 2), self.dueling).transpose(1, 2)
+        value, advantages = outputs[:, :, -1], outputs[:, :, :-1].transpose(1, 2)
+        joined = [losses.dueling(value, part, self.dueling) for part in advantages.split(self.actions.sizes, dim=1)]
+        return (th.cat(joined, dim=1) if self.actions.shape else joined[0]).transpose(1, 2)
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         with noise_on(self, np.random if self.noisy and not deterministic else None):
-            return self.head.network_scores(self, observation).argmax(dim=1) + int(self.action_space.start)
+            best = best_columns(self.head.network_scores(self, observation), self.actions)
+        return best + th.as_tensor(self.actions.start, device=best.device)
 
 
 class QNetwork(ActionValueNetwork, stock_dqn.QNetwork):

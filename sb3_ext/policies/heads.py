@@ -72,6 +72,10 @@ class Head(nn.Module, ABC):
     def learn(self, outputs: th.Tensor, next_outputs: th.Tensor, rewards: th.Tensor, discounts: th.Tensor) -> Learned:
         """Compare the taken action's outputs ``(B, K)`` with the target made from the next action's ``(B, K)``."""
 
+    def _joint(self, outputs: th.Tensor) -> th.Tensor:
+        """The outputs of an action with ``N`` branches (Seyde et al. 2023). ``(B, N, K) -> (B, K)``."""
+        return outputs.mean(dim=1)
+
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """Returns and their probabilities, each ``(B, A, K)``."""
         raise TypeError("This model learns only the mean return. C51, QRDQN, IQN and Rainbow learn its distribution.")
@@ -114,6 +118,9 @@ class CategoricalHead(Head):
 
     def q_values(self, outputs: th.Tensor) -> th.Tensor:
         return outputs.softmax(dim=-1) @ self.atoms.to(outputs)
+
+    def _joint(self, outputs: th.Tensor) -> th.Tensor:
+        return outputs.log_softmax(dim=2).logsumexp(dim=1)  # The value is linear in the probabilities, not the logits.
 
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return self.atoms.to(outputs).expand_as(outputs), outputs.softmax(dim=-1)

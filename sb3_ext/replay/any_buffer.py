@@ -8,9 +8,9 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext._spaces import Observations, Random, arrays_of, map_observations
+from sb3_ext._spaces import Observations, Random, actions_for, arrays_of, map_observations
 from sb3_ext.replay.batch import Batch
-from sb3_ext.replay.buffer import ReplayBuffer, as_network_actions
+from sb3_ext.replay.buffer import ReplayBuffer
 
 # SB3's buffers that ours can stand in for.
 PLAIN_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
@@ -42,7 +42,7 @@ def batch_from_samples(
     discounts = getattr(samples, "discounts", None)
     discounts = (1 - flat(samples.dones)) * (np.float32(gamma) if discounts is None else flat(discounts))
     weights = flat(samples.weights) if hasattr(samples, "weights") else np.ones_like(rewards)
-    actions = as_network_actions(numpy(samples.actions), buffer.action_space)
+    actions = actions_for(buffer.action_space).for_networks(numpy(samples.actions))
     batch = Batch(raw, actions, rewards, next_raw, discounts, weights, getattr(samples, "indices", None), raw, next_raw)
     if needs_raw and env is not None:
         batch.observations, batch.next_observations = env.normalize_obs(raw), env.normalize_obs(next_raw)

@@ -13,7 +13,8 @@ from sb3_ext._spaces import map_observations
 class Batch:
     """``B`` transitions, as NumPy arrays or, after :meth:`to_torch`, as tensors.
 
-    Actions are ``(B,)`` indices counted from 0, or ``(B, D)`` in [-1, 1]. Other per-sample values are ``(B,)``.
+    Actions are a network's columns, ``(B,)`` or with branches ``(B, N)``; or ``(B, D)`` in [-1, 1].
+    Other per-sample values are ``(B,)``.
     """
 
     observations: Any

@@ -1,6 +1,7 @@
 """The replay buffer."""
 
 import warnings
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext._checks import checked, integer
 from sb3_ext._jit import kernel
 from sb3_ext._memory import available_bytes
-from sb3_ext._spaces import Observations, Random, arrays_of, map_observations
+from sb3_ext._spaces import Actions, Observations, Random, actions_for, arrays_of, branch_sizes, map_observations
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.observations import FrameStore, PlainStore, check_array, store_for
 from sb3_ext.replay.priorities import Priorities
@@ -126,10 +127,15 @@ class ReplayBuffer(NStepReplayBuffer):
         )
         self.actions = np.zeros((*size, self.action_dim), self._maybe_cast_dtype(self.action_space.dtype))
         self.rewards, self.dones, self.timeouts = (np.zeros(size, np.float32) for _ in range(3))
-        self._masks = np.zeros((*size, 2, self.action_space.n), bool) if self.use_masking else None
+        self._masks = np.zeros((*size, 2, sum(branch_sizes(self.action_space))), bool) if self.use_masking else None
         self._priorities = None
         if self.prioritized:
             self._priorities = Priorities(rows * self.n_envs, self.priority_alpha, self.priority_eps)
+
+    @cached_property
+    def _action_units(self) -> Actions:
+        with np.errstate(invalid="ignore"):  # A buffer of its own takes a Box without bounds.
+            return actions_for(self.action_space)
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
@@ -268,7 +274,7 @@ class ReplayBuffer(NStepReplayBuffer):
     def _gather(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None) -> Batch:
         last_slots, lengths, returns, discounts = self._follow(slots)
         raw, next_raw = self._observations_at(slots), self._observations_at(last_slots, is_next=True)
-        actions = as_network_actions(self.actions.reshape(-1, self.action_dim).take(slots, axis=0), self.action_space)
+        actions = self._action_units.for_networks(self.actions.reshape(-1, self.action_dim).take(slots, axis=0))
         batch = Batch(raw, actions, returns, next_raw, discounts, weights, slots, raw, next_raw)
         if env is not None:
             batch.observations, batch.next_observations = env.normalize_obs(raw), env.normalize_obs(next_raw)
@@ -348,10 +354,3 @@ class ReplayBuffer(NStepReplayBuffer):
         """A one-environment buffer that samples as this one does."""
         options = {name: getattr(self, name) for name in OPTIONS}
         return ReplayBuffer(size, self.observation_space, self.action_space, self.device, **options)
-
-
-def as_network_actions(stored: np.ndarray, space: spaces.Space) -> np.ndarray:
-    """``(B, action_dim)`` actions as SB3 stores them -> as :class:`Batch` holds them."""
-    if isinstance(space, spaces.Discrete):
-        return stored.ravel().astype(np.int64, copy=False) - int(space.start)
-    return stored.astype(np.float32, copy=False)

@@ -62,7 +62,8 @@ def _filled(columns: dict[str, Any], like: ReplayBuffer) -> ReplayBuffer:
         _checked_observations(columns[name], like.observation_space, size, name)
         for name in ("observations", "next_observations")
     )
-    actions = actions_for(like.action_space).from_env(columns["actions"], size, "`demonstrations`")
+    units: Any = actions_for(like.action_space)
+    actions = units.from_env(columns["actions"], size, "`demonstrations`")
     rewards, terminated, truncated = column("rewards"), column(ending) != 0, column("truncations") != 0
     if ending == "dones":  # SB3's convention: `dones` includes the time limits.
         terminated &= ~truncated
@@ -70,8 +71,8 @@ def _filled(columns: dict[str, Any], like: ReplayBuffer) -> ReplayBuffer:
     for starts, ends in zip(arrays_of(observations), arrays_of(next_observations), strict=True):
         truncated[:-1] |= (starts[1:] != ends[:-1]).any(axis=tuple(range(1, starts.ndim)))
     truncated[-1] = True
-    masks = np.stack([column(name, (like.action_space.n,)) for name in _MASKS], axis=1) if like.use_masking else None
-    if masks is not None and not masks[np.arange(size), 0, actions - like.action_space.start].all():
+    masks = np.stack([column(name, (units.n,)) for name in _MASKS], axis=1) if like.use_masking else None
+    if masks is not None and not masks[np.arange(size), 0, units.for_networks(actions).T].all():
         raise ValueError("`demonstrations` holds an action that its `action_masks` forbid")
 
     buffer = like._empty_demonstrations(size)

@@ -17,6 +17,7 @@ from sb3_ext.schedules import Schedule, _value_at
 from sb3_ext.settings import Settings
 from sb3_ext.training.backend import Backend
 from sb3_ext.training.generators import Generators
+from sb3_ext.training.scaling import Scaling
 from sb3_ext.training.state import Stateful
 
 
@@ -35,8 +36,8 @@ class Behaviour(Stateful):
     state_names = ("had_noise_metric",)
     actions: DiscreteActions | BoxActions
 
-    def __init__(self, settings: Settings, generators: Generators, backend: Backend):
-        self.settings, self.generators, self.backend = settings, generators, backend
+    def __init__(self, settings: Settings, generators: Generators, backend: Backend, scaling: Scaling):
+        self.settings, self.generators, self.backend, self.scaling = settings, generators, backend, scaling
         self.default_noise_std: Schedule | None = None  # Action noise for when no other exploration is set.
         self.explorer: Any = None
         self.had_noise_metric = False  # So that a resumed run can tell what it lacks.
@@ -67,7 +68,7 @@ class Behaviour(Stateful):
         if isinstance(self.actions, DiscreteActions):
             actions = self.actions.from_env(actions, step.n_envs, source)
             if step.action_masks is not None:
-                masking.check_allowed(actions - self.actions.start, step.action_masks, source)
+                masking.check_allowed(self.actions.for_networks(actions), step.action_masks, source)
             return actions
         actions, shape = np.asarray(actions, np.float32), (step.n_envs, self.actions.low.size)
         if actions.shape != shape or not np.isfinite(actions).all():
@@ -112,7 +113,7 @@ class Behaviour(Stateful):
     def q_values(self, observations: Observations) -> np.ndarray:
         learner = self.backend.torch
         learner.evaluation_mode()
-        return learner.q_values(learner.policy.obs_to_tensor(observations)[0]).cpu().numpy()
+        return self.scaling.in_env_units(learner.q_values(learner.policy.obs_to_tensor(observations)[0]).cpu().numpy())
 
     def get_state(self) -> dict[str, Any]:
         return {

@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, is_vecenv_wrapped
 
-from sb3_ext._spaces import Observations, all_finite, count, map_observations, take
+from sb3_ext._spaces import Observations, actions_for, all_finite, count, map_observations, take
 from sb3_ext.exploration import masking
 from sb3_ext.saving import normalization
 from sb3_ext.settings import Settings
@@ -54,6 +54,7 @@ class Collector:
         self.env: VecEnv | None = None
         self.masks: np.ndarray | None = None
         self._transition_masks: Any = None
+        self._actions: Any = None
         self._raw: _Raw | None = None
         self._evaluation_envs: list[VecEnv] = []
         self._watched: list[tuple[Any, str]] = []
@@ -70,7 +71,8 @@ class Collector:
         if self.settings.use_masking:
             masking.check_offered(env)
             masking.keep_final_masks(env)
-        self.masks = masking.read(env, num_timesteps) if self.settings.use_masking else None
+            self._actions = actions_for(env.action_space)
+        self.masks = masking.read(env, self._actions, num_timesteps) if self.settings.use_masking else None
         layers = _layers(env)
         cores = {id(layer.unwrapped) for layer in layers}
         rivals = [other for other in self._evaluation_envs if any(id(layer) in cores for layer in _layers(other))]
@@ -122,8 +124,8 @@ class Collector:
                 if not (all_finite(raw.observations) and all_finite(raw.rewards)) or np.count_nonzero(dones):
                     check_finite(num_timesteps, *raw[:3])
             if self.masks is not None:
-                before, self.masks = self.masks, masking.read(env, num_timesteps)
-                self._transition_masks = masking.of_transitions(before, self.masks, dones, infos)
+                before, self.masks = self.masks, masking.read(env, self._actions, num_timesteps)
+                self._transition_masks = masking.of_transitions(before, self.masks, dones, infos, self._actions)
         except BaseException:
             normalization.roll_back(statistics)
             raise

@@ -10,7 +10,9 @@ from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.imitation import Imitation
 from sb3_ext.training.open_rollout import OpenRollout
+from sb3_ext.training.scaling import Scaling
 from sb3_ext.training.state import Stateful
+from sb3_ext.training.units import UnitsWatch
 from sb3_ext.training.update_log import ClippingWatch, UpdateLog
 
 
@@ -20,6 +22,8 @@ class Parts:
     backend: Backend
     behaviour: Behaviour
     imitation: Imitation
+    scaling: Scaling
+    units_watch: UnitsWatch
     update_log: UpdateLog
     clipping: ClippingWatch
     open_rollout: OpenRollout

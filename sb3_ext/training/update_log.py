@@ -59,7 +59,7 @@ class ClippingWatch(Stateful):
         self.settings, self.average, self.has_warned = settings, 0.0, False
 
     def __call__(self, means: dict[str, float], n_updates: int) -> None:
-        if self.has_warned or (clipped := means.get("clipped_mass")) is None:
+        if self.has_warned or self.settings.auto_scale or (clipped := means.get("clipped_mass")) is None:
             return
         self.average += min(n_updates / _CLIPPING_WINDOW, 1.0) * (clipped - self.average)
         if self.average > _TOO_MUCH_CLIPPED:  # The average lags far behind, so it only says when to speak.
@@ -67,6 +67,6 @@ class ClippingWatch(Stateful):
             warnings.warn(
                 f"The support [{self.settings.v_min:g}, {self.settings.v_max:g}] is too narrow: {clipped:.0%} of the "
                 "latest targets' mass is clipped to its ends. Widen `v_min` and `v_max` to the range of the discounted "
-                "return.",
+                "return, or leave the support to `auto_scale=True`.",
                 stacklevel=2,
             )

@@ -65,6 +65,8 @@ class Manager(OpenManager):
             entry = {"policy": "MlpPolicy", **self._resumed.entry}  # The checkpoint has the real one.
         else:
             entry = settings.entry_for(self.config, self.env_name.gym_id, self.is_atari(self.env_name.gym_id))
+            if settings.is_shipped(self.config, self.algo):
+                entry = settings.yielding_to(self._given, entry, ALGOS[self.algo], self.continue_training)
         entry.update(self._given)
         if self.trial_id is not None:
             entry.update(search.Baseline(entry, self._given).changes(self._trial_options()))

@@ -1,5 +1,6 @@
 """From a config file to checked hyperparameters."""
 
+import filecmp
 import importlib
 import inspect
 import os
@@ -13,8 +14,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext._checks import checked, flag, integer, keywords, nearest, number
+from sb3_ext.algorithms.c51 import C51
 from sb3_ext.algorithms.inspection import check_names
-from sb3_ext.settings import DECLARED, MAX_ENVS, cleaned
+from sb3_ext.settings import DECLARED, MAX_ENVS, NETWORKS, cleaned
 from sb3_ext.zoo import yaml_files
 from sb3_ext.zoo.names import nearest_attribute, resolve
 
@@ -29,6 +31,8 @@ _EVALUATED = (
     *("action_noise", "monitor_kwargs"),
 )
 _DOTTED = ("expert", "explorer", "param_noise_metric", "make_env")
+_IN_THE_NETWORKS = {name for name, setting in DECLARED.items() if setting.fixed_once == NETWORKS}
+_SUPPORT = {"v_min": -100, "v_max": 100}  # Where a command turns off an entry's `auto_scale`.
 _ACTION_NOISES = ("normal", "ornstein-uhlenbeck")
 _NOISES = (*_ACTION_NOISES, "adaptive-param", *(f"adaptive-param-{name}" for name in _ACTION_NOISES))
 
@@ -60,6 +64,21 @@ def entry_for(config: str, env_id: str, is_atari: bool) -> dict[str, Any]:
         raise ValueError(f"The entry `{name}` in {config} must hold indented `name: value` lines")
     print(f"Using the entry `{name}` of {config}")
     return keywords(yaml_files.unquoted(entries[name]) if is_yaml else entries[name])
+
+
+def is_shipped(config: str, algo: str) -> bool:
+    return os.path.isfile(config) and filecmp.cmp(config, shipped(algo), shallow=False)
+
+
+def yielding_to(given: dict[str, Any], entry: dict[str, Any], algorithm: Any, loads_model: bool) -> dict[str, Any]:
+    """One of this package's entries, without what cannot go with the command's own settings or its model."""
+    if loads_model:
+        return {name: value for name, value in entry.items() if name not in _IN_THE_NETWORKS}
+    normalizes = given.get("normalize") not in (None, "None") and _normalization(given["normalize"])
+    scales_by_hand = normalizes or "VecNormalize" in str(given.get("vec_env_wrapper")) or given.keys() & _SUPPORT.keys()
+    if entry.get("auto_scale") and (scales_by_hand or cleaned("auto_scale", given.get("auto_scale")) is False):
+        return {**entry, "auto_scale": False, **(_SUPPORT if issubclass(algorithm, C51) else {})}
+    return entry
 
 
 def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:

@@ -48,7 +48,7 @@ VALUES = {
     **dict.fromkeys(["n_atoms", "n_quantiles", "pretrain_steps", "sde_sample_freq", "n_workers"], 3),
     **dict.fromkeys(["buffer_size", "learning_starts", "actor_learning_starts"], 20),
     **dict.fromkeys(["prioritized", "param_noise", "double_q", "noisy", "munchausen", "use_masking", "q_filter"], True),
-    **dict.fromkeys(["layer_norm", "optimize_memory_usage", "normalize_advantage", "use_sde"], True),
+    **dict.fromkeys(["auto_scale", "layer_norm", "optimize_memory_usage", "normalize_advantage", "use_sde"], True),
     **{name: {"x": 1} for name in ("replay_buffer_kwargs", "rollout_buffer_kwargs", "policy_kwargs", "ray_options")},
     "action_noise": NormalActionNoise(np.zeros(2), np.ones(2)),
     "backend": "torch",

@@ -19,7 +19,7 @@ SHARED = {
     "n_steps": [1, 3],
     "teacher": [None, "expert", "demonstrations"],
     "n_envs": [1, 2],
-    "normalized": [False, True],
+    "scaling": [None, "VecNormalize", "auto_scale"],
 }
 DISCRETE_AXES = {
     "algorithm": [DQN, C51, QRDQN, IQN, Rainbow],
@@ -72,7 +72,7 @@ def continuous_expert(observations):
     return observations[:, :2]
 
 
-def build(algorithm, exploration, teacher, n_envs, normalized, target=None, **options):
+def build(algorithm, exploration, teacher, n_envs, scaling, target=None, **options):
     """The model, and what has to be passed again at load."""
 
     def make():
@@ -92,7 +92,8 @@ def build(algorithm, exploration, teacher, n_envs, normalized, target=None, **op
         options |= {"demonstrations": record(rule, make(), 2, seed=0), "pretrain_steps": 3}
     again = {"expert": rule} if teacher == "expert" else {}
     env = make_vec_env(make, n_envs)
-    env = VecNormalize(env) if normalized else env
+    env = VecNormalize(env) if scaling == "VecNormalize" else env
+    options["auto_scale"] = scaling == "auto_scale"
     return small(algorithm, env, buffer_size=40, train_freq=3, learning_rate="lin_0.01", **options, **again), again
 
 

@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 import sb3_ext
 from sb3_ext import A3C, C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, distributed
 from tests.distributed.envs import AtStep, Tagged, assert_returns_stay_in_their_episodes
+from tests.envs import Counter
 
 SMALL = {"buffer_size": 5000, "batch_size": 8, "seed": 0}
 
@@ -34,6 +35,17 @@ def actions_by_worker(model, make_env, steps, n_workers):
     note = AtStep(lambda callback: taken[callback.locals["worker"]].append(callback.locals["actions"].item()))
     distributed.learn(model, make_env, steps, n_workers, callback=note)
     return np.array([taken[worker] for worker in range(n_workers)])
+
+
+def test_the_learner_keeps_the_statistics_of_auto_scale_and_the_actors_act_on_them(in_process):
+    def make_env():
+        return Counter(length=4)
+
+    model = DQN("MlpPolicy", make_env(), auto_scale=True, gamma=0.5, **SMALL)
+    scale = distributed.learn(model, make_env, 72, 2, chunk_size=3).policy.auto_scale
+    # A worker's sum runs on over its own chunks alone.
+    assert scale.largest_return() == 1.875 and scale.moments[0, :3].tolist() == pytest.approx([72, 1.5, 1.25])
+    assert all(worker.model.policy.auto_scale.moments[0, 0] > 60 for worker in in_process)
 
 
 @pytest.mark.parametrize("cls", [DQN, C51, QRDQN, IQN, Rainbow, NAF, DDPG])

@@ -10,17 +10,23 @@ from hypothesis import strategies as st
 from sb3_ext import C51, DDPG, DQN, NAF, QRDQN
 from sb3_ext.fused import live_units, matmul
 from tests.algorithms.test_combinations import continuous_expert, expert
-from tests.envs import CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
+from tests.envs import BRANCHES, CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
 
 OBSERVATIONS = [
     spaces.Discrete(5),
+    spaces.Box(0, 9, (2, 2), np.int32),
     spaces.Box(0, 255, (1, 3, 3), np.uint8),
     spaces.Dict(a=box(2), b=spaces.Discrete(2)),
 ]
 
 
+def branched_expert(observations, action_masks=None):
+    scores = np.tile(observations, 3) + (0 if action_masks is None else 9 * action_masks)
+    return np.stack([part.argmax(axis=1) for part in np.split(scores, [3, 5], axis=1)], axis=1) + BRANCHES.start
+
+
 @st.composite
-def options_for(draw, algorithm):
+def options_for(draw, algorithm, branches=False):
     def pick(*values):
         return draw(st.sampled_from(values))
 
@@ -30,7 +36,7 @@ def options_for(draw, algorithm):
         # With Adam's usual epsilon, rounding in a gradient that is truly 0 becomes a step of full size.
         "optimizer_kwargs": {"eps": 1e-3, "weight_decay": pick(0, 0.1), "betas": pick((0.9, 0.999), (0.5, 0.9))},
     }
-    options = {name: draw(st.booleans()) for name in ("prioritized", "layer_norm", "param_noise")}
+    options = {name: draw(st.booleans()) for name in ("prioritized", "layer_norm", "param_noise", "auto_scale")}
     options |= {
         "policy_kwargs": keywords,
         "n_steps": pick(1, 3),
@@ -39,7 +45,7 @@ def options_for(draw, algorithm):
     }
     options |= {"target_update_interval": pick(1, 3), "batch_size": pick(1, 8, 33)}
     if draw(st.booleans()):
-        rule = continuous_expert if algorithm in CONTINUOUS else expert
+        rule = continuous_expert if algorithm in CONTINUOUS else branched_expert if branches else expert
         options |= {"expert": rule, "expert_prob": 0.4, "bc_weight": pick(0, 0.7)}
     if algorithm in (DQN, NAF, DDPG):
         options["huber_delta"] = pick(None, 0.3)
@@ -51,20 +57,20 @@ def options_for(draw, algorithm):
         keywords["n_critics"] = pick(1, 2)
         options |= {"q_filter": "expert" in options and pick(False, True), "critic_learning_rate": pick(None, 3e-3)}
     else:
-        target = pick(None, "double_q", *(() if algorithm is C51 else ("munchausen",)))
+        target = pick(None, "double_q", *(() if algorithm is C51 or branches else ("munchausen",)))
         options |= {"dueling": pick(None, "avg", "max", "naive"), "use_masking": pick(False, True)}
         options |= {"noisy": not options["param_noise"] and pick(False, True), **({target: True} if target else {})}
         if algorithm is not DQN:
-            options["cvar_alpha"] = pick(1.0, 0.4)
-            options |= {"kappa": pick(0, 0.5, 1)} if algorithm is QRDQN else {"v_min": -3, "v_max": 4}
+            options["cvar_alpha"] = 1.0 if branches else pick(1.0, 0.4)
+            support = {} if options["auto_scale"] else {"v_min": -3, "v_max": 4}
+            options |= {"kappa": pick(0, 0.5, 1)} if algorithm is QRDQN else support
     return options
 
 
-def assert_backends_agree(algorithm, space=None, policy="MlpPolicy", **options):
+def assert_backends_agree(algorithm, space=None, policy="MlpPolicy", actions=None, **options):
+    actions = actions or action_space_for(algorithm)
     reference, fused = (
-        small(
-            algorithm, Noise(space, action_space_for(algorithm)), policy, learning_rate=1e-3, backend=backend, **options
-        )
+        small(algorithm, Noise(space, actions), policy, learning_rate=1e-3, backend=backend, **options)
         for backend in ("torch", "fused")
     )
     initial = weights(fused)
@@ -86,6 +92,12 @@ def test_losses_priorities_and_weights(algorithm, data):
     assert_backends_agree(algorithm, **data.draw(options_for(algorithm)))
 
 
+@pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN])
+@given(st.data())
+def test_branches(algorithm, data):
+    assert_backends_agree(algorithm, actions=BRANCHES, **data.draw(options_for(algorithm, branches=True)))
+
+
 @pytest.mark.parametrize("floor", [0.1, 0.95])
 def test_naf_below_its_first_slope_floor(floor, monkeypatch):
     monkeypatch.setattr("sb3_ext.learners.continuous._RECOVERY_UPDATES", 1e-9)
@@ -95,8 +107,10 @@ def test_naf_below_its_first_slope_floor(floor, monkeypatch):
 
 @pytest.mark.parametrize("algorithm", [DQN, DDPG])
 @pytest.mark.parametrize("space", OBSERVATIONS)
-def test_observations_that_need_preprocessing(algorithm, space):
-    assert_backends_agree(algorithm, space, "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy")
+@pytest.mark.parametrize("auto_scale", [False, True])
+def test_observations_that_need_preprocessing(algorithm, space, auto_scale):
+    policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
+    assert_backends_agree(algorithm, space, policy, auto_scale=auto_scale)
 
 
 @pytest.mark.parametrize("onednn, threads", [(False, 1), (False, 2), (True, 1)])

@@ -6,6 +6,8 @@ import pytest
 import torch as th
 
 import sb3_ext
+from sb3_ext.algorithms.inspection import setting_names
+from sb3_ext.zoo import _IDS
 
 
 def test_quoted_values_and_class_names_in_a_yaml_mapping(train):
@@ -77,3 +79,26 @@ def test_a_wrapper_that_the_run_cannot_name_is_reported_at_once(cli, tmp_path):
         cli("train --algo c51 -conf own.py")
     for line in ("enjoy --algo c51 --no-render -n 1", "export logs/c51/CartPole-v1_1 -o out"):
         assert "cannot be read" in cli(line, fails=True)
+
+
+@pytest.mark.parametrize("algo", [algo for algo, name in _IDS.items() if hasattr(getattr(sb3_ext, name), "auto")])
+def test_a_default_entry_is_auto(cli, algo):
+    env = "Thermostat-v0" if algo in ("naf", "ext_ddpg") else "Stock-v0"
+    cli(f"train --algo {algo} --env {env} --gym-packages benchmarks.tasks -n 4 --eval-freq -1 --seed 0 --verbose 0")
+    model = sb3_ext.load(f"logs/{algo}/{env}_1/{env}.zip")
+    auto = type(model).auto(env, seed=0)
+    for name in setting_names(type(model)):
+        assert vars(model).get(name) == vars(auto).get(name), name
+
+
+@pytest.mark.parametrize(
+    "given, support", [("v_min:0", (0, 100)), ("normalize:true", (-100, 100)), ("auto_scale:False", (-100, 100))]
+)
+def test_scaling_by_hand_turns_a_default_entrys_off_and_a_loaded_model_keeps_its_own(cli, given, support):
+    command = "train --algo c51 --env Stock-v0 --gym-packages benchmarks.tasks -n 4 --eval-freq -1"
+    cli(f"{command} --hyperparams n_atoms:7 {given}")
+    cli(f"{command} -i logs/c51/Stock-v0_1/Stock-v0.zip" + " --hyperparams normalize:true" * ("normalize" in given))
+    for run in (1, 2):
+        model = sb3_ext.C51.load(f"logs/c51/Stock-v0_{run}/Stock-v0.zip")
+        assert (model.auto_scale, model.n_atoms, (model.v_min, model.v_max)) == (False, 7, support)
+    assert "`auto_scale=True`" in cli(f"{command} --hyperparams auto_scale:true v_min:0", fails=True)

@@ -1,0 +1,77 @@
+"""`auto`, through the zoo's `default` entries, beside SB3's defaults: on tasks in odd units, and in their own.
+
+    python -m benchmarks.untuned              # everything that results/untuned.jsonl still lacks
+    python -m benchmarks.untuned Stock naf    # names that contain one of these
+    python -m benchmarks.untuned --jobs 0     # only the table
+
+It needs the `zoo` extra and `gymnasium[box2d]`.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import runs, tasks
+from sb3_ext.compare import tables, zoo_cases
+from sb3_ext.compare.study import Case, Study
+
+SEEDS = range(601, 606)
+EPISODES = 20
+DISCRETE, CONTINUOUS = ["ext_dqn", "c51", "ext_qrdqn", "rainbow", "dqn"], ["naf", "ext_ddpg", "ddpg"]
+# The steps, the score to reach if there is no rule, and the ids. The last is SB3's.
+TASKS = {
+    "OddCartPole-v1": (50_000, 475, DISCRETE),
+    "OddAcrobot-v1": (100_000, -90, DISCRETE),
+    "OddLunarLander-v3": (200_000, 200, DISCRETE),
+    "Stock-v0": (50_000, None, DISCRETE),
+    "Queue-v0": (50_000, None, DISCRETE),
+    "OddPendulum-v1": (20_000, -200, CONTINUOUS),
+    "Thermostat-v0": (15_000, None, CONTINUOUS),
+    "Battery-v0": (15_000, None, CONTINUOUS),
+}
+SB3_DEFAULTS = str(Path(__file__).with_name("sb3_defaults.yml"))
+
+
+def case(env: str, algo: str, variant: str, config: str | None = None, **changes) -> Case:
+    changes["n_timesteps"] = TASKS[env][0]
+    return zoo_cases.from_config(env, algo, variant, SEEDS, changes, EPISODES, config, [tasks.__name__])
+
+
+def study() -> Study:
+    cases = []
+    for env, (*_, (*ours, stock)) in TASKS.items():
+        cases += [case(env, algo, "auto") for algo in ours]
+        cases += [
+            case(env, stock, "SB3", SB3_DEFAULTS),
+            case(env, stock, "SB3, normalised", SB3_DEFAULTS, normalize=True),
+        ]
+    return runs.study("untuned", cases)
+
+
+def cell(study: Study, case: Case) -> str:
+    """The median and the worst seed. Odd rewards are given in the task's usual units."""
+    scores = np.array(study.scores(case)) / tasks.REWARD_FACTORS.get(case.env.removeprefix("Odd"), 1)
+    if not len(scores):
+        return ""
+    seeds = f", {len(scores)} seeds" * (len(scores) < len(SEEDS))
+    return f"{number(np.median(scores))} ({number(scores.min())}{seeds})"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else tables.number(value)
+
+
+def table(study: Study, ids: list[str]) -> str:
+    names = [f"`{algo}`" for algo in ids[:-1]] + [f"SB3's `{ids[-1]}`", "with `VecNormalize`"]
+    lines = [["Task", "Steps", "Target or rule", *names], ["---", *["---:"] * (len(names) + 2)]]
+    for env, (steps, target, algos) in TASKS.items():
+        if algos == ids:
+            bar = tasks.rule_score(env, EPISODES, zoo_cases.EVALUATION_SEED) if target is None else target
+            cells = [cell(study, case) for case in study.cases if case.env == env]
+            lines.append([env.removeprefix("Odd").partition("-")[0], f"{steps // 1000}k", number(bar), *cells])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+if __name__ == "__main__":
+    finished = runs.train_missing(study(), __doc__)
+    print(table(finished, DISCRETE), table(finished, CONTINUOUS), sep="\n\n")

@@ -1,0 +1,127 @@
+"""``auto_scale`` in training: it feeds the policy's statistics, and converts rewards, values and logs."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from sb3_ext._jit import kernel
+from sb3_ext._spaces import Observations, take
+from sb3_ext.policies.scale import Scale, add_rewards
+from sb3_ext.replay.any_buffer import oldest_first, samples_as_ours
+from sb3_ext.replay.batch import Batch
+from sb3_ext.settings import Settings
+from sb3_ext.training.state import Stateful
+
+_ROWS_AT_ONCE = 4096
+# The range is about twenty of C51's atoms either side of its centre.
+_SQUEEZED = 20
+_FEWEST_REWARDS = 20
+# An update widens the range by this much of the share of its targets that was clipped, beyond the usual one.
+_WIDENING, _USUALLY_CLIPPED = 0.01, 0.05
+
+
+@kernel
+def _has_outlier(rewards: np.ndarray, ends: np.ndarray, gamma: float, sizes: np.ndarray) -> bool:
+    """Whether the largest reward so far dwarfs the returns of all others. ``sizes`` carries what that needs."""
+    largest, others, nonzero, steps, discounting = sizes
+    for step in range(len(rewards)):
+        for env in range(rewards.shape[1]):
+            size = abs(np.float64(rewards[step, env]))
+            largest, others, nonzero = max(largest, size), others + min(largest, size), nonzero + (size > 0)
+            steps, discounting = steps + 1, discounting + (1.0 if ends[step, env] else 1 - gamma)
+    sizes[0], sizes[1], sizes[2], sizes[3], sizes[4] = largest, others, nonzero, steps, discounting
+    horizon = steps / max(discounting, 1.0)
+    return nonzero >= _FEWEST_REWARDS and largest > _SQUEEZED * horizon * others / (nonzero - 1)
+
+
+class Scaling(Stateful):
+    """Without a ``scale``, it leaves everything as it is."""
+
+    state_names = ("sums", "sizes", "n_demonstrations", "has_warned")
+
+    def __init__(self, settings: Settings):
+        self.settings = settings
+        self.scale: Scale | None = None
+        self.sums, self.sizes = np.zeros((0, 2)), np.zeros(5)
+        self.n_demonstrations, self.has_warned = 0, False
+
+    def get_state(self) -> dict[str, Any]:
+        return {} if self.scale is None else super().get_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        # Kernels trust these shapes.
+        self.sums, self.sizes = np.array(self.sums, float).reshape(-1, 2), np.array(self.sizes, float).reshape(5)
+
+    def add_step(self, observations: Observations, rewards: Any, dones: Any, infos: Any, first_env: int = 0) -> None:
+        if self.scale is None:
+            return
+        if (missing := first_env + len(dones) - len(self.sums)) > 0:
+            self.sums = np.pad(self.sums, ((0, missing), (0, 0)))
+        ends = np.asarray(dones, bool)
+        if np.count_nonzero(ends):
+            ends = ends & [not info.get("TimeLimit.truncated") for info in infos]
+        self.scale.add_observations(observations)
+        self._add_rewards(self.scale, np.asarray(rewards, np.float32)[None], ends[None], self.sums[first_env:])
+
+    def catch_up(self, buffer: Any) -> None:
+        """Count what came by another way than collection: demonstrations, or a buffer that a new model was given."""
+        if self.scale is None:
+            return
+        if not samples_as_ours(buffer):
+            self.scale.expect_any_reward()
+        if not self.sizes[3] and buffer.size():
+            self._add_buffer(self.scale, buffer)
+        demonstrations = getattr(buffer, "demonstrations", None)
+        if demonstrations is not None and demonstrations.size() != self.n_demonstrations:
+            self.n_demonstrations = demonstrations.size()
+            self._add_buffer(self.scale, demonstrations)
+
+    def _add_buffer(self, scale: Scale, buffer: Any) -> None:
+        rows, observations = oldest_first(buffer)[0], buffer.observations
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            for env in range(buffer.n_envs):
+                some = rows[start : start + _ROWS_AT_ONCE], env
+                measured = {key: take(observations if key is None else observations[key], some) for key in scale.spans}
+                scale.add_observations(measured.get(None, measured))
+        ends = buffer.dones[rows] > buffer.timeouts[rows]
+        self._add_rewards(scale, buffer.rewards[rows], ends, np.zeros((buffer.n_envs, 2)))
+
+    def _add_rewards(self, scale: Scale, rewards: np.ndarray, ends: np.ndarray, sums: np.ndarray) -> None:
+        add_rewards(rewards, ends, self.settings.gamma, sums, scale.returns.numpy())
+        if _has_outlier(rewards, ends, self.settings.gamma, self.sizes) and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(
+                f"A reward of size {self.sizes[0]:.3g} is huge beside the others, which average "
+                f"{self.sizes[1] / (self.sizes[2] - 1):.3g}. `auto_scale` makes room for it, so the model can hardly "
+                "tell the other returns apart. Unless that reward is what matters, clip it with a wrapper.",
+                stacklevel=2,
+            )
+
+    def make_room(self, means: dict[str, float], n_updates: int) -> None:
+        """A categorical head's values outgrow the returns seen when its policy is far better than the behaviour."""
+        if self.scale is not None and (excess := means.get("clipped_mass", 0.0) - _USUALLY_CLIPPED) > 0:
+            self.scale.widen(_WIDENING * excess * min(n_updates, 100))
+
+    def rescale(self, batch: Batch) -> None:
+        """Taking ``(1 - discount) * centre`` from each reward takes exactly ``centre`` from each value."""
+        if self.scale is not None:
+            centre, unit = self.scale.centre_and_unit()
+            batch.rewards = ((batch.rewards - (1 - batch.discounts.astype(float)) * centre) / unit).astype(np.float32)
+
+    def in_env_units(self, values: Any) -> Any:
+        if self.scale is None:
+            return values
+        centre, unit = self.scale.centre_and_unit()
+        return centre + unit * values
+
+    def logs_in_env_units(self, logged: dict[str, Any]) -> dict[str, Any]:
+        """The losses stay as the optimiser sees them."""
+        if self.scale is not None:
+            centre, unit = self.scale.centre_and_unit()
+            logged.update(mean_q=centre + unit * logged["mean_q"], td_error=unit * logged["td_error"])
+            if "actor_loss" in logged:
+                logged["actor_loss"] = unit * logged["actor_loss"] - centre
+            logged["value_unit"] = unit
+        return logged

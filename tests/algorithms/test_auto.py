@@ -1,0 +1,77 @@
+"""`Class.auto`, and the zoo's `default` entries."""
+
+import numpy as np
+import pytest
+import stable_baselines3 as sb3
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.noise import NormalActionNoise
+
+from benchmarks import tasks
+from sb3_ext import DDPG, DQN, NAF, QRDQN, Rainbow, evaluate
+from tests.envs import CONTINUOUS, DISCRETE, Counter, Noise, action_space_for, box, weights
+
+SOON = {"learning_starts": 20, "batch_size": 4, "buffer_size": 100}
+
+
+def image(side):
+    return spaces.Box(0, 255, (side, side, 3), np.uint8)
+
+
+@pytest.mark.parametrize("algorithm", [*DISCRETE, *CONTINUOUS])
+@pytest.mark.parametrize(
+    "space, extractor",
+    [
+        (box(3), "FlattenExtractor"),
+        (spaces.Discrete(4), "FlattenExtractor"),
+        (image(8), "FlattenExtractor"),
+        (image(36), "NatureCNN"),
+        (spaces.Dict(a=box(2), b=image(36)), "CombinedExtractor"),
+    ],
+)
+def test_the_policy_follows_from_the_observations(algorithm, space, extractor):
+    model = algorithm.auto(Noise(space, action_space_for(algorithm)), **SOON)
+    before = weights(model)
+    assert (weights(model.learn(24)) != before).any() and model.auto_scale is True
+    assert model.policy.features_extractor_class.__name__ == extractor
+
+
+def test_masks_are_used_where_there_are_some():
+    assert DQN.auto(Noise()).use_masking and DQN.auto(make_vec_env(Noise)).use_masking
+    assert not DQN.auto("CartPole-v1").use_masking and not DQN.auto(Noise(), use_masking=False).use_masking
+
+
+@pytest.mark.parametrize("n_envs", [2, 8])
+def test_more_environments_keep_the_updates_for_each_step(n_envs):
+    one, many = (DQN.auto(make_vec_env(Counter, n), **SOON).learn(160)._n_updates for n in (1, n_envs))
+    assert abs(many - one) <= 2
+
+
+@pytest.mark.parametrize(
+    "algorithm, env, overrides",
+    [
+        (DQN, Noise(), {"munchausen": True}),
+        (Rainbow, Noise(), {"param_noise": True}),
+        (QRDQN, Noise(), {"policy_kwargs": {"n_quantiles": 3}}),
+        (NAF, Counter(box()), {"action_noise": NormalActionNoise(np.zeros(1), np.ones(1))}),
+        (Rainbow, BitFlippingEnv(3), {"replay_buffer_class": sb3.HerReplayBuffer}),
+    ],
+)
+def test_an_override_displaces_what_it_would_clash_with(algorithm, env, overrides):
+    model = algorithm.auto(env, **SOON, **overrides).learn(30)
+    assert model._n_updates and model.policy.net_arch == algorithm.auto(env).policy.net_arch
+
+
+def test_mistakes_are_named():
+    with pytest.raises(TypeError, match="`gama`"):
+        DQN.auto("CartPole-v1", gama=0.9)
+    with pytest.raises(ValueError, match="`env` must be"):
+        DQN.auto(None)
+    with pytest.raises(ValueError, match="needs a Box"):
+        DDPG.auto("CartPole-v1")
+
+
+def test_it_beats_the_rule_on_a_task_in_its_own_units():
+    model = DQN.auto("Stock-v0", seed=0).learn(10_000)
+    assert evaluate(model, "Stock-v0", 10, seed=0).mean() > tasks.rule_score("Stock-v0", 10, seed=0)
