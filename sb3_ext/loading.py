@@ -10,7 +10,7 @@ from sb3_ext.saving.model_files import ModelFile
 
 
 def load(source: Source, env: GymEnv | str | None = None, *, allow_pickle: bool = False, **overrides: Any) -> Any:
-    """Open a model saved by this package, or by SB3's DQN, DDPG and A2C or sb3-contrib's QR-DQN. It runs no pickle.
+    """Open a model saved by this package, or by SB3's DQN, DDPG, TD3, A2C or sb3-contrib's QR-DQN. It runs no pickle.
 
     :param source: A path, a binary file object, or ``hf://owner/repo``.
     :param env: The environment. SB3's files need it for their spaces. A bare one is wrapped with the model's

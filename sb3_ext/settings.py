@@ -110,7 +110,7 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     exploration_fraction: float = _setting(number(0))
     exploration_initial_eps: float = _setting(_SHARE)
     exploration_final_eps: float = _setting(_SHARE)
-    n_atoms: int = _setting(integer(2, MAX_ATOMS), fixed_once=NETWORKS)
+    n_atoms: Any = _setting(optional(integer(2, MAX_ATOMS)), fixed_once=NETWORKS)
     v_min: float = _setting(number(), fixed_once=NETWORKS)
     v_max: float = _setting(number(), fixed_once=NETWORKS)
     n_quantiles: Any = _setting(optional(integer(1, MAX_ATOMS)), fixed_once=NETWORKS)
@@ -122,6 +122,12 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     covariance: str = _setting(choice("full", "diag"), fixed_once=NETWORKS)
     critic_learning_rate: Schedule | None = _setting(optional(schedule(0)))
     actor_learning_starts: int = _setting(integer(0))
+    saturation_penalty: float = _setting(number(0))
+    # With the values that make TD3's update DDPG's.
+    policy_delay: int = _setting(integer(1), 1)
+    target_policy_noise: float = _setting(number(0), 0.0)
+    target_noise_clip: float = _setting(number(0, finite=False), 0.0)
+    twin_target: str = _setting(choice("lower", "mean", "auto"), "lower")
 
     gae_lambda: float = _setting(_SHARE)
     ent_coef: float = _setting(number())

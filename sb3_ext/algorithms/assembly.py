@@ -14,12 +14,13 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_ext._checks import keywords
 from sb3_ext._spaces import Observations, actions_for
 from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.algorithms.inspection import check_names
+from sb3_ext.algorithms.inspection import check_names, setting_names
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.algorithms.spaces import UnsupportedSpaceError
 from sb3_ext.exploration.explorer import Explorer
 from sb3_ext.learners.base import Learner, TorchLearner, Trained
-from sb3_ext.policies.base import Policy
+from sb3_ext.policies.base import HasOptions, Policy
+from sb3_ext.policies.heads import Head
 from sb3_ext.policies.scale import V_MAX, V_MIN, Scale
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -40,6 +41,7 @@ _SB3_ARGUMENTS = {
     *("gradient_steps", "action_noise", "replay_buffer_class", "replay_buffer_kwargs", "optimize_memory_usage"),
     *("n_steps", "policy_kwargs", "stats_window_size", "tensorboard_log", "verbose", "device", "seed"),
 }
+_HEAD_SETTINGS = {"huber_delta", "kappa", "cvar_alpha"}
 _SCALED_SUPPORT = "`auto_scale=True` chooses the support itself: leave out `v_min` and `v_max`"
 
 
@@ -125,6 +127,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             self.layer_norm = self.param_noise and issubclass(self.policy_class, Policy)
         if self.auto_scale is None:
             self.auto_scale = self._vec_normalize_env is None
+        self._parts.backend.use_head(self._new_head())
 
     def _check_scaling(self, env: Any) -> None:
         settings = self._parts.settings
@@ -167,6 +170,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             self.action_noise = self._noise_for_envs()
         elif name == "backend":
             parts.backend.learner = None
+        if name in _HEAD_SETTINGS or name == "backend":
+            self._replace_head()
 
     def _noise_for_envs(self) -> ActionNoise | None:
         noise = self.action_noise
@@ -177,6 +182,26 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         return noise if noise is None or self.n_envs == 1 else VectorizedActionNoise(noise, self.n_envs)
 
     # ---- Networks
+
+    def _head(self) -> Head | None:
+        """What the outputs of the value network mean."""
+        return None
+
+    def _new_head(self) -> Head | None:
+        head, settings = self._head(), self._parts.settings
+        if head is None:
+            return None
+        for name in _HEAD_SETTINGS.intersection(setting_names(type(self))):
+            setattr(head, name, getattr(settings, name))
+        head.uses_kernels = settings.backend != "torch"
+        return head.to(settings.device)
+
+    def _replace_head(self) -> None:
+        backend, head = self._parts.backend, self._new_head()
+        for module in self.policy.modules():
+            if isinstance(module, HasOptions) and module.options.get("head", ...) is backend.head:
+                module.options["head"] = head
+        backend.use_head(head)
 
     def _policy_options(self) -> dict[str, Any]:
         """The options that shape the networks. Any that is on needs one of our policies."""

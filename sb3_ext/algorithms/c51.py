@@ -42,8 +42,8 @@ class C51(DiscreteAlgorithm):
 
     def make_head(self) -> Head:
         settings = self._parts.settings
-        if settings.v_min >= settings.v_max:
-            raise ValueError(f"`v_min` must be below `v_max`, not {settings.v_min:g} and {settings.v_max:g}")
+        if settings.n_atoms is None:
+            raise ValueError("`n_atoms` must be a whole number, not None")
         return CategoricalHead(settings.n_atoms, settings.v_min, settings.v_max)
 
     def _make_parts(self) -> Parts:

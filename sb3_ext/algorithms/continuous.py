@@ -1,4 +1,4 @@
-"""What NAF and DDPG share: the target's timing, and Q-values in the environment's units."""
+"""What the classes for a ``Box`` share: the target's timing, and Q-values in the environment's units."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from sb3_ext._spaces import BoxActions, Observations, count, to_tensors
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.learners.base import Learner
+from sb3_ext.learners.base import Learner, TorchLearner
 from sb3_ext.schedules import _value_at
 
 _DEFAULT_DISTANCE = 0.2
@@ -39,7 +39,7 @@ class ContinuousAlgorithm(OffPolicy):
         return _DEFAULT_DISTANCE if distance is None else _value_at(distance, self._current_progress_remaining)
 
     def _after_update(self, learner: Learner) -> None:
-        if self._n_updates % self.target_update_interval == 0:
+        if self._n_updates % (self.target_update_interval * self._parts.settings.policy_delay) == 0:
             learner.update_targets()
 
     def q_values(self, observation: Observations, actions: np.ndarray) -> np.ndarray:
@@ -48,11 +48,15 @@ class ContinuousAlgorithm(OffPolicy):
         :param observation: One observation or a batch, as for ``predict``.
         :param actions: One for each observation, in the environment's units.
         """
+        learner, inputs, is_batch = self._inspect_actions(observation, actions)
+        with th.no_grad():
+            values = self._parts.scaling.in_env_units(learner.q_values(*inputs).cpu().numpy())
+        return values if is_batch else values.reshape(())
+
+    def _inspect_actions(self, observation: Observations, actions: Any) -> tuple[TorchLearner, tuple[Any, Any], bool]:
         learner, tensors, is_batch = self._inspect(observation)
         actions, shape = np.asarray(actions), (count(tensors), *self.action_space.shape)
         if actions.size != np.prod(shape):
             raise ValueError(f"`actions` has shape {actions.shape} where {shape if is_batch else shape[1:]} is needed")
-        with th.no_grad():
-            scaled = to_tensors(BoxActions(self.action_space).scale(actions), self.policy.device)
-            values = self._parts.scaling.in_env_units(learner.q_values(tensors, scaled).cpu().numpy())
-        return values if is_batch else values.reshape(())
+        scaled = to_tensors(BoxActions(self.action_space).scale(actions), self.policy.device)
+        return learner, (tensors, scaled), is_batch

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
@@ -9,6 +10,8 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.td3 import policies as stock
 
+from sb3_ext._checks import keywords
+from sb3_ext._spaces import Observations
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.inspection import register
@@ -16,7 +19,11 @@ from sb3_ext.fused.continuous import FusedDDPG
 from sb3_ext.learners.base import Learner, Trained
 from sb3_ext.learners.continuous import DDPGLearner
 from sb3_ext.policies import continuous as policies
+from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
+from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.schedules import ScheduleLike, _value_at
+from sb3_ext.training.parts import Parts
+from sb3_ext.training.update_log import ClippingWatch
 
 
 @register
@@ -31,6 +38,12 @@ class DDPG(ContinuousAlgorithm):
     :param target_update_interval: Gradient steps between two updates of the target networks.
     :param action_noise_std: Gaussian action noise in [-1, 1] units (schedule).
     :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.
+    :param n_atoms: Makes the critic categorical, as C51's network is, with this many returns in its support.
+    :param v_min: The lowest of them. ``auto_scale`` chooses the support by itself.
+    :param v_max: The highest of them.
+    :param cvar_alpha: The actor climbs the mean of this worst share of the returns; 1 is the plain mean.
+    :param saturation_penalty: The actor pays this times the mean square of its outputs before the tanh. It keeps
+        them from sticking at the bounds of the actions, where their gradient vanishes.
     """
 
     policy_aliases: ClassVar[dict[str, Any]] = {
@@ -41,6 +54,7 @@ class DDPG(ContinuousAlgorithm):
     _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
     _learner_classes = (DDPGLearner, FusedDDPG)
     _network_names: ClassVar[dict[str, str]] = {name: f"{name}_batch_norm_stats" for name in ("actor", "critic")}
+    _default_policy_kwargs: ClassVar[dict[str, Any]] = {"n_critics": 1}
 
     actor: policies.Actor
     actor_target: policies.Actor
@@ -76,13 +90,41 @@ class DDPG(ContinuousAlgorithm):
         target_update_interval: int = 1,
         action_noise_std: ScheduleLike | None = None,
         huber_delta: float | None = None,
+        n_atoms: int | None = None,
+        v_min: float = V_MIN,
+        v_max: float = V_MAX,
+        cvar_alpha: float = 1.0,
+        saturation_penalty: float = 0.0,
         **options: Any,
     ):
         super().__init__(**arguments(locals()))
 
+    def _make_parts(self) -> Parts:
+        parts = super()._make_parts()
+        parts.clipping = ClippingWatch(parts.settings)
+        parts.update_log.watchers.append(parts.clipping)
+        return parts
+
     def _complete_settings(self) -> None:
         super()._complete_settings()
-        self.policy_kwargs.setdefault("n_critics", 1)
+        self.policy_kwargs.update(keywords(self._default_policy_kwargs) | self.policy_kwargs)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        settings = self._parts.settings
+        if settings.n_atoms is None and (settings.v_min, settings.v_max, settings.cvar_alpha) != (V_MIN, V_MAX, 1):
+            raise ValueError("`v_min`, `v_max` and `cvar_alpha` are for a categorical critic: give `n_atoms`")
+        if settings.n_atoms is not None and settings.huber_delta is not None:
+            raise ValueError("`huber_delta` is for a critic without `n_atoms`")
+        if settings.saturation_penalty and not issubclass(self.policy_class, policies.DDPGPolicy):
+            raise ValueError("`saturation_penalty` needs a policy derived from `policy_aliases['MlpPolicy']`")
+
+    def _head(self) -> Head:
+        settings = self._parts.settings
+        return CategoricalHead(settings.n_atoms, settings.v_min, settings.v_max) if settings.n_atoms else ScalarHead()
+
+    def _policy_options(self) -> dict[str, Any]:
+        return {**super()._policy_options(), "n_atoms": self.n_atoms}
 
     def _networks(self) -> list[Trained]:
         policy = self.policy
@@ -101,3 +143,15 @@ class DDPG(ContinuousAlgorithm):
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor.optimizer", "critic.optimizer"], []
+
+    def return_distribution(self, observation: Observations, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first critic's returns and their probabilities: each ``(B, K)``, or ``(K,)`` for a single observation.
+
+        :param observation: One observation or a batch, as for ``predict``.
+        :param actions: One for each observation, in the environment's units.
+        """
+        learner, inputs, is_batch = self._inspect_actions(observation, actions)
+        with th.no_grad():
+            pair = learner.head.distribution(self.policy.critic.q1_forward(*inputs))
+        values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
+        return self._parts.scaling.in_env_units(values), probabilities

@@ -13,7 +13,6 @@ from stable_baselines3.dqn import policies as stock
 
 from sb3_ext._spaces import DISCRETE_SPACES, Observations
 from sb3_ext.algorithms.base import arguments
-from sb3_ext.algorithms.inspection import setting_names
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.param_noise import epsilon_distance
@@ -21,14 +20,13 @@ from sb3_ext.fused.discrete import FusedDiscrete
 from sb3_ext.learners.base import Learner
 from sb3_ext.learners.discrete import DiscreteLearner
 from sb3_ext.policies import discrete as policies
-from sb3_ext.policies.base import HasOptions, Policy
+from sb3_ext.policies.base import Policy
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.layers import noise_on
 from sb3_ext.schedules import ScheduleLike, _value_at, linear
 from sb3_ext.settings import DiscreteOptions, OffPolicyOptions
 from sb3_ext.training.behaviour import missing_start
 
-_HEAD_SETTINGS = {"huber_delta", "kappa", "cvar_alpha"}
 _EPSILON_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 
 
@@ -55,7 +53,7 @@ class DiscreteAlgorithm(OffPolicy):
     _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
     _option_groups = (OffPolicyOptions, DiscreteOptions)
     _action_space_classes = DISCRETE_SPACES
-    _advice_for_other_spaces = "Use NAF or DDPG for a Box."
+    _advice_for_other_spaces = "Use D4PG, TD3, NAF or DDPG for a Box."
     _learner_classes = (DiscreteLearner, FusedDiscrete)
     _network_names: ClassVar[dict[str, str]] = {"q_net": "batch_norm_stats"}
 
@@ -100,23 +98,8 @@ class DiscreteAlgorithm(OffPolicy):
                 stacklevel=2,
             )
 
-    def _complete_settings(self) -> None:
-        super()._complete_settings()
-        self._parts.backend.use_head(self._new_head())
-
-    def _new_head(self) -> Head:
-        head, settings = self.make_head(), self._parts.settings
-        for name in _HEAD_SETTINGS.intersection(setting_names(type(self))):
-            setattr(head, name, getattr(settings, name))
-        head.uses_kernels = settings.backend != "torch"
-        return head.to(settings.device)
-
-    def _replace_head(self) -> None:
-        backend, head = self._parts.backend, self._new_head()
-        for module in self.policy.modules():
-            if isinstance(module, HasOptions) and module.options.get("head") is backend.head:
-                module.options["head"] = head
-        backend.use_head(head)
+    def _head(self) -> Head:
+        return self.make_head()
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -126,7 +109,7 @@ class DiscreteAlgorithm(OffPolicy):
         if settings.munchausen and not isinstance(self._parts.backend.head, ScalarHead | QuantileHead):
             raise ValueError(f"`munchausen` does not work with {type(self).__name__}: use DQN, QRDQN or IQN")
         if settings.q_filter:
-            raise ValueError("`q_filter` is for DDPG. Discrete actions are cloned with `expert_margin`.")
+            raise ValueError("`q_filter` is for DDPG, TD3 and D4PG. Discrete actions are cloned with `expert_margin`.")
         if not isinstance(self.action_space, spaces.Discrete):
             self._check_branches()
 
@@ -144,9 +127,7 @@ class DiscreteAlgorithm(OffPolicy):
 
     def _apply_setting(self, name: str) -> None:
         super()._apply_setting(name)
-        if name in _HEAD_SETTINGS or name == "backend":
-            self._replace_head()
-        elif name in _EPSILON_SETTINGS:
+        if name in _EPSILON_SETTINGS:
             self.exploration_schedule = linear(*(getattr(self, setting) for setting in _EPSILON_SETTINGS))
 
     def _policy_options(self) -> dict[str, Any]:

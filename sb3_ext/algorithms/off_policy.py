@@ -73,7 +73,7 @@ class OffPolicy(OffPolicyAssembly):
     :param expert_target_prob: The probability that a target follows the expert's next action (schedule).
         By default ``expert_prob``.
     :param bc_weight: The weight of the cloning loss (schedule). By default 1, down to 0 at half time.
-    :param q_filter: Clone only where the critic rates the expert's action higher. DDPG only.
+    :param q_filter: Clone only where the critic rates the expert's action higher. For DDPG, TD3 and D4PG.
     :param expert_margin: By how much the expert's action should lead the others, for discrete actions.
     :param demonstrations: Recorded transitions: a dict of arrays, an ``.npz`` file, an SB3 replay buffer, or a
         local Minari dataset.

@@ -43,6 +43,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "IQN": {**_DISCRETE, "n_quantiles": 8},
     "NAF": _CONTINUOUS,
     "DDPG": _CONTINUOUS,
+    "TD3": _CONTINUOUS,
+    "D4PG": _CONTINUOUS,
 }
 # What an override switches off, since the two would be refused together.
 _DISPLACES: dict[str, dict[str, Any]] = {
@@ -57,7 +59,8 @@ _SMALLEST_FOR_A_CNN = 36  # SB3's fails on less.
 
 def settings_for(algorithm: str, options: set[str], env: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     """The constructor's keywords, apart from ``env``. ``options`` are the names that it takes."""
-    settings = {**keywords(PRESETS[algorithm]), "auto_scale": None, "policy": _policy_for(env.observation_space)}
+    settings = keywords(PRESETS[algorithm])
+    settings.update(auto_scale=None, policy=_policy_for(env.observation_space))
     parts = env.observation_space.values() if settings["policy"] == "MultiInputPolicy" else ()
     if settings["policy"] != "CnnPolicy" and not any(map(is_image_space, parts)):
         settings["device"] = "cpu"  # Where the fused backend is.

@@ -121,7 +121,8 @@ def _saved_expert(source: Source, observation_space: gym.Space, action_space: gy
 
 
 def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
-    if file.algorithm != built_in_class(cls).__name__:
+    is_td3_too = file.is_stock and file.algorithm == "DDPG" and built_in_class(cls).__name__ == "TD3"  # As in SB3.
+    if file.algorithm != built_in_class(cls).__name__ and not is_td3_too:
         raise FileError(
             f"{file.name} was saved by {file.algorithm}, not by {cls.__name__}. "
             "Load it with that class, or with `sb3_ext.load`, which finds the class."

@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from sb3_ext._jit import kernel
 from sb3_ext._spaces import Random
+from sb3_ext.fused.heads import FUSED_HEADS
 from sb3_ext.fused.learner import FusedLearner, summary
+from sb3_ext.fused.mlp import LINEAR, TANH, Pass
 from sb3_ext.kernels import loss_kernels
 from sb3_ext.learners.base import Clock, Update
-from sb3_ext.learners.continuous import least_slope, trains_actor
+from sb3_ext.learners.continuous import least_slope, takes_lower, target_noise, trains_actor
 from sb3_ext.replay.batch import Batch
 
 
@@ -17,6 +20,16 @@ def _cloning(actions: np.ndarray, batch: Batch, scale: np.ndarray) -> tuple[floa
     errors = actions - batch.expert_actions
     scaled = errors * (scale / errors.shape[1])[:, None]
     return float((scaled * errors).sum()), 2 * scaled
+
+
+@kernel
+def _back_through_tanh(grads: np.ndarray, actions: np.ndarray, raw: np.ndarray, penalty: float) -> None:
+    """Also adds the gradient of ``penalty * mean(raw ** 2)``."""
+    pull = np.float32(2 * penalty / raw.size)
+    for b in range(len(grads)):
+        for j in range(grads.shape[1]):
+            grads[b, j] *= np.float32(1) - actions[b, j] * actions[b, j]
+            grads[b, j] += pull * raw[b, j]
 
 
 class FusedNAF(FusedLearner):
@@ -66,46 +79,66 @@ class FusedDDPG(FusedLearner):
         super().__init__(*arguments)
         self.critic, self.critic_target = self.pairs[1]
         self.critics = range(len(self.critic.mlps))
+        last = self.online.mlps[0][-1]  # Its tanh is applied here, since the penalty is on what goes into that.
+        self.squashes = last.activation == TANH
+        if self.squashes:
+            last.activation = LINEAR
+
+    def use_head(self, head: Any) -> None:
+        self.head = FUSED_HEADS[type(head)](head)
 
     def _read(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs
+        return np.tanh(outputs) if self.squashes else outputs
 
     def update(self, batch: Batch, clock: Clock, rng: Random) -> Update:
-        features, next_features = map(self.online.features, (batch.observations, batch.next_observations))
-        next_actions = self.target.run(next_features).outputs
-        if batch.follows_expert is not None:
-            next_actions = np.where(batch.follows_expert[:, None], batch.next_expert_actions, next_actions)
-        next_values = [self.critic_target.run(next_features, next_actions, i).outputs.ravel() for i in self.critics]
-        targets = batch.rewards + batch.discounts * np.minimum.reduce(next_values)
-
-        scale, total_loss = batch.weights / len(targets), np.zeros_like(targets)
+        features, next_outputs = self.online.features(batch.observations), self._bootstrap(batch)
+        scale, loss = batch.weights / len(features), 0.0
         for index in reversed(self.critics):  # The first critic's values are the ones to report.
             run = self.critic.run(features, batch.actions, index)
-            values = run.outputs.ravel()
-            loss, gradient = loss_kernels.td_loss(values, targets, float(self.settings.huber_delta or 0))
-            total_loss += loss
-            np.multiply(gradient, scale, run.d_outputs.ravel())
+            gradient, priorities, logged = self.head.learn(run.outputs, next_outputs, batch, self.settings.prioritized)
+            loss += logged["loss"]
+            np.multiply(gradient, scale[:, None], run.d_outputs)
             run.backward()
         self.critic.step(None)
-        priorities, logged = np.abs(targets - values), summary(total_loss, batch, values, targets)
-        logged["critic_loss"] = logged["loss"]
+        logged["loss"] = logged["critic_loss"] = loss
         if trains_actor(clock, self.settings):
             self._update_actor(batch, features, scale, logged)
         return priorities, logged
 
+    def _bootstrap(self, batch: Batch) -> np.ndarray:
+        features = self.online.features(batch.next_observations)
+        actions = self.target.run(features).outputs
+        if self.settings.target_policy_noise:
+            actions = (actions + target_noise(actions.shape, self.settings).numpy()).clip(-1, 1)
+        if batch.follows_expert is not None:
+            actions = np.where(batch.follows_expert[:, None], batch.next_expert_actions, actions)
+        each = [self.critic_target.run(features, actions, index).outputs for index in self.critics]
+        if len(each) == 1:
+            return each[0]
+        outputs = np.stack(each, axis=1)
+        if not takes_lower(batch.discounts, self.settings):
+            return self.head.joint(outputs)
+        return outputs[np.arange(len(outputs)), self.head.q_values(outputs).argmin(axis=1)]
+
+    def _scores(self, features: np.ndarray, actions: np.ndarray) -> tuple[Pass, np.ndarray]:
+        run = self.critic.run(features, actions)
+        return run, self.head.scores(run.outputs[:, None]).ravel()
+
     def _update_actor(self, batch: Batch, features: np.ndarray, scale: np.ndarray, logged: dict[str, float]) -> None:
         filters = batch.expert_actions is not None and self.settings.q_filter
-        expert_values = self.critic.run(features, batch.expert_actions).outputs.ravel().copy() if filters else None
+        expert_scores = self._scores(features, batch.expert_actions)[1].copy() if filters else None
         self.online.perturb(None)
         actor = self.online.run(features)
-        critic = self.critic.run(features, actor.outputs)
-        values = critic.outputs.ravel()
-        logged["actor_loss"] = -float(scale @ values)
-        critic.d_outputs[:, 0] = -scale
+        actions = self._read(actor.outputs)
+        critic, scores = self._scores(features, actions)
+        logged["actor_loss"] = -float(scale @ scores)
+        np.multiply(self.head.score_gradient(critic.outputs), -scale[:, None], critic.d_outputs)
         actor.d_outputs[...] = critic.backward_to_inputs()[:, features.shape[1] :]
         if batch.expert_actions is not None:
-            weights = scale * batch.cloning_weights * (True if expert_values is None else expert_values > values)
-            logged["cloning_loss"], d_cloning = _cloning(actor.outputs, batch, weights)
+            weights = scale * batch.cloning_weights * (True if expert_scores is None else expert_scores > scores)
+            logged["cloning_loss"], d_cloning = _cloning(actions, batch, weights)
             actor.d_outputs += d_cloning
+        if self.squashes:
+            _back_through_tanh(actor.d_outputs, actions, actor.outputs, self.settings.saturation_penalty)
         actor.backward()
         self.online.step(None)

@@ -33,6 +33,10 @@ class Scalar:
         """How each action's Q-value moves with its outputs."""
         return self.mix
 
+    def score_gradient(self, outputs: np.ndarray) -> np.ndarray:
+        """As :meth:`q_gradient`, for a critic's ``(B, K)``, whose head is scalar or categorical."""
+        return self.mix
+
     def joint(self, branches: np.ndarray) -> np.ndarray:
         return branches.mean(axis=1)
 
@@ -70,6 +74,15 @@ class Categorical(Scalar):
     def q_gradient(self, outputs: np.ndarray) -> np.ndarray:
         probabilities = loss_kernels.softmax(outputs)
         return probabilities * (self.mix - (probabilities @ self.mix)[..., None])
+
+    def score_gradient(self, outputs: np.ndarray) -> np.ndarray:
+        if (alpha := self.head.cvar_alpha) == 1:
+            return self.q_gradient(outputs)
+        probabilities = loss_kernels.softmax(outputs)
+        # More mass on an atom inside the worst share pushes as much out at the share's upper edge.
+        edge = self.mix[(probabilities.cumsum(axis=1)[:, :-1] < alpha).sum(axis=1)]
+        slopes = np.minimum(self.mix - edge[:, None], 0) / np.float32(alpha)
+        return probabilities * (slopes - (probabilities * slopes).sum(axis=1, keepdims=True))
 
     def joint(self, branches: np.ndarray) -> np.ndarray:
         return np.log(loss_kernels.softmax(branches).sum(axis=1))

@@ -13,8 +13,8 @@ from sb3_ext.fused.live_units import LiveProducts
 from sb3_ext.fused.matmul import LARGE, aligned_zeros, backward_products, product
 
 f32 = np.float32
-_LINEAR, _RELU, _TANH = range(3)
-_ACTIVATIONS = {nn.ReLU: _RELU, nn.Tanh: _TANH}
+LINEAR, RELU, TANH = range(3)
+_ACTIVATIONS = {nn.ReLU: RELU, nn.Tanh: TANH}
 
 
 @kernel
@@ -52,10 +52,10 @@ def _back_through_activation(grads: np.ndarray, outputs: np.ndarray, activation:
     d_bias[:] = 0
     for b in range(len(grads)):
         row, out = grads[b], outputs[b]
-        if activation == _RELU:
+        if activation == RELU:
             for j in range(len(row)):
                 row[j] = row[j] if out[j] > 0 else f32(0)
-        elif activation == _TANH:
+        elif activation == TANH:
             for j in range(len(row)):
                 row[j] *= f32(1) - out[j] * out[j]
         for j in range(len(row)):
@@ -92,14 +92,14 @@ def _back_through_norm(
 class Layer:
     linear: nn.Linear
     norm: nn.LayerNorm | None = None
-    activation: int = _LINEAR
+    activation: int = LINEAR
 
 
 def layers_of(mlp: nn.Sequential) -> list[Layer]:
     """Group the modules into layers. A ``ValueError`` names one that does not fit."""
     layers: list[Layer] = []
     for module in mlp:
-        is_open = bool(layers) and layers[-1].activation == _LINEAR
+        is_open = bool(layers) and layers[-1].activation == LINEAR
         if isinstance(module, nn.Linear) and module.bias is not None:
             layers.append(Layer(module))
         elif is_open and isinstance(module, nn.LayerNorm) and module.bias is not None and layers[-1].norm is None:
@@ -135,8 +135,8 @@ class Pass:
                 kept = aligned_zeros(*outputs.shape), aligned_zeros(batch_size)
                 gain = weight(norm.weight)
                 self._forward.append(partial(_normalise, outputs, weight(linear.bias), gain, norm.eps, *kept))
-            self._forward.append(partial(_add_bias, outputs, weight(last_bias), activation == _RELU))
-            if activation == _TANH:
+            self._forward.append(partial(_add_bias, outputs, weight(last_bias), activation == RELU))
+            if activation == TANH:
                 self._forward.append(partial(np.tanh, outputs, outputs))
 
             for calls, into in ((self._to_weights, grad), (self._to_inputs, discarded)):
@@ -151,7 +151,7 @@ class Pass:
                 products: list[Callable[[], object]] = []
                 if layer is layers[0] and d_weight is not None:
                     products.append(product(d_outputs.T, inputs, d_weight))
-                elif activation == _RELU and norm is None and batch_size * linear.weight.numel() > LARGE:
+                elif activation == RELU and norm is None and batch_size * linear.weight.numel() > LARGE:
                     products.append(LiveProducts(d_outputs, weight(linear.weight), inputs, d_inputs, d_weight))
                 else:
                     products += backward_products(d_outputs, weight(linear.weight), inputs, d_inputs, d_weight)

@@ -37,7 +37,7 @@ class Learner(ABC):
     """Runs and trains a policy's networks. The torch and the fused learner of an algorithm compute the same.
 
     :param networks: The one that acts comes first.
-    :param head: What the outputs mean, for discrete actions.
+    :param head: What the value network's outputs mean. NAF has none.
     """
 
     def __init__(self, policy: Any, networks: list[Trained], head: Any, settings: Settings):

@@ -1,4 +1,4 @@
-"""The updates of NAF and of DDPG."""
+"""The updates of NAF, and of DDPG, TD3 and D4PG."""
 
 from typing import Any
 
@@ -22,7 +22,19 @@ def least_slope(clock: Clock) -> float:
 
 
 def trains_actor(clock: Clock, settings: Settings) -> bool:
-    return clock.pretraining or clock.num_timesteps >= settings.actor_learning_starts
+    has_started = clock.pretraining or clock.num_timesteps >= settings.actor_learning_starts
+    return has_started and (clock.n_updates + 1) % settings.policy_delay == 0
+
+
+def target_noise(shape: Any, settings: Settings) -> th.Tensor:
+    """From torch's generator, so that a seed gives SB3's run."""
+    limit = settings.target_noise_clip
+    return th.empty(shape).normal_(0, settings.target_policy_noise).clamp_(-limit, limit)
+
+
+def takes_lower(discounts: Any, settings: Settings) -> bool:
+    """Caution pays where a mistake ends the episode. Elsewhere it only keeps the policy from trying."""
+    return settings.twin_target == "lower" or (settings.twin_target == "auto" and not discounts.all())
 
 
 def _cloning_loss(actions: th.Tensor, batch: Batch, chosen: th.Tensor | float = 1.0) -> th.Tensor:
@@ -61,34 +73,55 @@ class DDPGLearner(TorchLearner):
         return self.networks[0].online(observations)
 
     def q_values(self, observations: Any, actions: Any = None) -> th.Tensor:
-        return self.networks[1].online.q1_forward(observations, actions).squeeze(1)
+        return self.head.q_values(self.networks[1].online.q1_forward(observations, actions))
 
     def step(self, batch: Batch, clock: Clock, rng: Random) -> Update:
-        (actor, critic), huber_delta = self.networks, self.settings.huber_delta
+        critic, head = self.networks[1], self.head
         with th.no_grad():
-            next_actions = actor.target(batch.next_observations).clamp(-1, 1)
-            if batch.follows_expert is not None:
-                next_actions = th.where(batch.follows_expert[:, None], batch.next_expert_actions, next_actions)
-            next_values = th.cat(critic.target(batch.next_observations, next_actions), dim=1).amin(dim=1)
-            targets = batch.rewards + batch.discounts * next_values
-        values = [value.squeeze(1) for value in critic.online(batch.observations, batch.actions)]
-        loss = (batch.weights * sum(losses.td_loss(value, targets, huber_delta) for value in values)).mean()
+            next_outputs = self._bootstrap(batch)
+        outputs = critic.online(batch.observations, batch.actions)
+        learned = [head.learn(each, next_outputs, batch.rewards, batch.discounts) for each in outputs]
+        loss = (batch.weights * sum(each.loss for each in learned)).mean()
         self.descend(critic.optimizer, loss)
-        logged = {**summary(loss, values[0], targets), "critic_loss": loss.detach()}
+        logged = summary(loss, head.q_values(outputs[0]), batch.rewards + batch.discounts * head.q_values(next_outputs))
+        logged.update({name: values.mean() for name, values in (learned[0].logged or {}).items()})
+        logged["critic_loss"] = logged["loss"]
         if trains_actor(clock, self.settings):
             logged.update(self._step_actor(batch))
-        return (targets - values[0].detach()).abs(), logged
+        return learned[0].priorities, logged
+
+    def _bootstrap(self, batch: Batch) -> th.Tensor:
+        """The target critics' outputs for the next action, ``(B, K)``."""
+        actor, critic = self.networks
+        actions = actor.target(batch.next_observations)
+        if self.settings.target_policy_noise:
+            actions = actions + target_noise(actions.shape, self.settings).to(actions)
+        actions = actions.clamp(-1, 1)
+        if batch.follows_expert is not None:
+            actions = th.where(batch.follows_expert[:, None], batch.next_expert_actions, actions)
+        outputs = th.stack(critic.target(batch.next_observations, actions), dim=1)
+        if not takes_lower(batch.discounts, self.settings):
+            return self.head._joint(outputs)
+        return outputs.take_along_dim(self.head.q_values(outputs).argmin(dim=1)[:, None, None], dim=1).squeeze(1)
+
+    def _scores(self, observations: Any, actions: th.Tensor) -> th.Tensor:
+        """What the actor climbs, ``(B,)``: the first critic's score, as in SB3."""
+        outputs = self.networks[1].online.q1_forward(observations, actions)
+        return self.head.scores(outputs[:, None]).squeeze(1)
 
     def _step_actor(self, batch: Batch) -> dict[str, th.Tensor]:
-        actor, critic = self.networks
-        actions = actor.online(batch.observations)
-        values = self.q_values(batch.observations, actions)
-        loss = -(batch.weights * values).mean()
+        (actor, critic), penalty = self.networks, self.settings.saturation_penalty
+        raw = actor.online.before_tanh(batch.observations) if penalty else None
+        actions = actor.online(batch.observations) if raw is None else raw.tanh()
+        scores = self._scores(batch.observations, actions)
+        loss = -(batch.weights * scores).mean()
         logged = {"actor_loss": loss.detach()}
+        if raw is not None:
+            loss = loss + penalty * raw.square().mean()
         if batch.expert_actions is not None:
             with th.no_grad():
                 filters = self.settings.q_filter
-                better = self.q_values(batch.observations, batch.expert_actions) > values if filters else 1.0
+                better = self._scores(batch.observations, batch.expert_actions) > scores if filters else 1.0
             cloning = _cloning_loss(actions, batch, better)
             loss, logged["cloning_loss"] = loss + cloning, cloning.detach()
         # A module that the two share is stepped once: by the critic, if its loss reaches it.

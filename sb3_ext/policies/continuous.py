@@ -16,27 +16,36 @@ from sb3_ext.policies.layers import RecoveringTanh, with_layer_norm
 
 
 class Actor(Network, stock_td3.Actor):
-    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any):
+    """A policy hands each network all its options, so this takes the critic's ``n_atoms`` too."""
+
+    def __init__(self, *args: Any, layer_norm: bool = False, n_atoms: int | None = None, **kwargs: Any):
         super().__init__(*args, **kwargs)
-        self.options["layer_norm"] = layer_norm
+        self.options.update(layer_norm=layer_norm, n_atoms=n_atoms)
         if layer_norm:
             self.mu = with_layer_norm(self.mu)
 
+    def before_tanh(self, obs: Any) -> th.Tensor:
+        return self.mu[:-1](self.extract_features(obs, self.features_extractor))
+
 
 class Critic(Network, ContinuousCritic):
-    def __init__(self, *args: Any, layer_norm: bool = False, **kwargs: Any):
+    """With ``n_atoms``, each of its networks gives that many logits in place of a value."""
+
+    def __init__(self, *args: Any, layer_norm: bool = False, n_atoms: int | None = None, **kwargs: Any):
         super().__init__(*args, **kwargs)
-        self.options["layer_norm"] = layer_norm
-        if layer_norm:
-            self.q_networks = [with_layer_norm(network.children()) for network in self.q_networks]
-            for index, network in enumerate(self.q_networks):
-                self.add_module(f"qf{index}", network)
+        self.options.update(layer_norm=layer_norm, n_atoms=n_atoms)
+        for index, network in enumerate(self.q_networks):
+            last: Any
+            *hidden, last = network.children()
+            layers = [*hidden, nn.Linear(last.in_features, n_atoms) if n_atoms else last]
+            self.q_networks[index] = with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
+            self.add_module(f"qf{index}", self.q_networks[index])
 
 
 class DDPGPolicy(Policy, stock_td3.TD3Policy):
-    """SB3's actor and critic, with optional layer normalisation."""
+    """SB3's actor and critic, with optional layer normalisation and a categorical critic."""
 
-    option_names = ("layer_norm",)
+    option_names = ("layer_norm", "n_atoms")
 
     def make_actor(self, features_extractor: Any = None) -> Actor:
         return Actor(**self._network_arguments(self.actor_kwargs, features_extractor)).to(self.device)

@@ -1,4 +1,4 @@
-"""Heads: what a discrete network's ``K`` outputs per action mean, and how they learn."""
+"""Heads: what a value network's ``K`` outputs for an action mean, and how they learn."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -73,12 +73,15 @@ class Head(nn.Module, ABC):
         """Compare the taken action's outputs ``(B, K)`` with the target made from the next action's ``(B, K)``."""
 
     def _joint(self, outputs: th.Tensor) -> th.Tensor:
-        """The outputs of an action with ``N`` branches (Seyde et al. 2023). ``(B, N, K) -> (B, K)``."""
+        """The mean of ``N`` critics, or of an action's branches (Seyde et al. 2023). ``(B, N, K) -> (B, K)``."""
         return outputs.mean(dim=1)
 
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """Returns and their probabilities, each ``(B, A, K)``."""
-        raise TypeError("This model learns only the mean return. C51, QRDQN, IQN and Rainbow learn its distribution.")
+        raise TypeError(
+            "This model learns only the mean return. C51, QRDQN, IQN, Rainbow and D4PG learn its distribution, and so "
+            "do DDPG and TD3 with `n_atoms`."
+        )
 
     def scores(self, outputs: th.Tensor) -> th.Tensor:
         """What actions are chosen by. ``(B, A, K) -> (B, A)``."""
@@ -112,6 +115,8 @@ class CategoricalHead(Head):
     atoms: th.Tensor
 
     def __init__(self, n_atoms: int, v_min: float, v_max: float):
+        if v_min >= v_max:
+            raise ValueError(f"`v_min` must be below `v_max`, not {v_min:g} and {v_max:g}")
         super().__init__(n_atoms)
         self.v_min, self.v_max = v_min, v_max
         self.register_buffer("atoms", th.linspace(v_min, v_max, n_atoms), persistent=False)

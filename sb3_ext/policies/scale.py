@@ -103,7 +103,7 @@ class Scale(nn.Module):
         size = 0
         for key, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
             if _is_measurement(part):
-                self.spans[key] = slice(size, size := size + math.prod(part.shape))
+                self.spans[key] = slice(size, size := size + spaces.flatdim(part))
         self.register_buffer("moments", th.zeros(size, 4, dtype=th.float64))
         self.register_buffer("returns", th.zeros(7, dtype=th.float64))
         self.moments[:, _INVERSE] = self.returns[_UNIT] = 1

@@ -23,6 +23,7 @@ _POLICY_MODULES = {
     "DQN": "stable_baselines3.dqn.policies",
     "QRDQN": "sb3_contrib.qrdqn.policies",
     "DDPG": "stable_baselines3.td3.policies",
+    "TD3": "stable_baselines3.td3.policies",
     "A2C": "stable_baselines3.common.policies",
 }
 # A decaying schedule ends near 0, or below it.
@@ -296,7 +297,8 @@ class Importer:
             for name in [name for name in weights if name.startswith("features_extractor.")]:
                 for alias in ("pi_", "vf_"):  # Added in SB3 1.7.
                     weights.setdefault(alias + name, weights[name])
-        elif algorithm == "DDPG":
+        elif algorithm in ("DDPG", "TD3"):
+            keywords["n_critics"] = len({name.split(".")[1] for name in weights if name.startswith("critic.qf")})
             widths = {"pi": _widths(weights, "actor.mu")[:-1], "qf": _widths(weights, "critic.qf0")[:-1]}
         else:
             widths = _widths(weights, "(q_net.q_net|quantile_net.quantile_net)")[:-1]
@@ -306,7 +308,7 @@ class Importer:
             keywords["net_arch"] = widths
 
     def _last_learning_rate(self) -> Any:
-        name = "actor.optimizer" if self.file.algorithm == "DDPG" else "policy.optimizer"
+        name = "actor.optimizer" if self.file.algorithm in ("DDPG", "TD3") else "policy.optimizer"
         try:
             last = float(self.file.state_dict(name)["param_groups"][0]["lr"])
         except FileError:

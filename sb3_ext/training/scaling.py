@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sb3_ext._jit import kernel
-from sb3_ext._spaces import Observations, take
+from sb3_ext._spaces import Observations
 from sb3_ext.policies.scale import Scale, add_rewards
 from sb3_ext.replay.any_buffer import oldest_first, samples_as_ours
 from sb3_ext.replay.batch import Batch
@@ -83,7 +83,7 @@ class Scaling(Stateful):
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             for env in range(buffer.n_envs):
                 some = rows[start : start + _ROWS_AT_ONCE], env
-                measured = {key: take(observations if key is None else observations[key], some) for key in scale.spans}
+                measured: Any = {key: (observations if key is None else observations[key])[some] for key in scale.spans}
                 scale.add_observations(measured.get(None, measured))
         ends = buffer.dones[rows] > buffer.timeouts[rows]
         self._add_rewards(scale, buffer.rewards[rows], ends, np.zeros((buffer.n_envs, 2)))

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext._spaces import take
 from sb3_ext.policies.scale import Scale, add_rewards
 
 # Gymnasium's own tasks lie between these, by their largest observation and their largest discounted return.
@@ -36,7 +35,7 @@ def _far_from_unit_scale(buffer: Any, gamma: float) -> str | None:
     size, scale = buffer.size(), Scale(buffer.observation_space)
     some = np.arange(0, size, max(size // _ROWS, 1)), 0
     for key in scale.spans:
-        values = take(buffer.observations if key is None else buffer.observations[key], some)
+        values = (buffer.observations if key is None else buffer.observations[key])[some]
         largest = abs(values.reshape(len(values), -1).astype(float)).max(axis=0)
         # Beside an entry of a usual size, a tiny one is more often rounding than a measurement.
         if largest.max() > _OBSERVATIONS[1] or 0 < largest.max() < _OBSERVATIONS[0]:

@@ -17,6 +17,8 @@ _IDS = {
     "rainbow": "Rainbow",
     "naf": "NAF",
     "ext_ddpg": "DDPG",
+    "ext_td3": "TD3",
+    "d4pg": "D4PG",
     "ext_a2c": "A2C",
     "a3c": "A3C",
 }

@@ -41,6 +41,8 @@ _CONTINUOUS = {
     "noise": ["action", "param"],
     "noise_scale": (0.02, 0.6),
 }
+_DDPG = {**_CONTINUOUS, "critic_learning_rate": (1e-4, 5e-3)}
+_TD3 = {**_DDPG, "policy_delay": [1, 2, 4], "target_policy_noise": (0.02, 0.4), "twin_target": ["lower", "mean"]}
 _ATOMS = {"n_atoms": [21, 51, 101]}
 _ACTOR_CRITIC = {
     **_COMMON,
@@ -60,7 +62,9 @@ _SPACES = {
     "rainbow": {name: _DISCRETE[name] for name in (*_OFF_POLICY, "target_update_interval") if name != "prioritized"}
     | _ATOMS,
     "naf": {**_CONTINUOUS, "covariance": ["full", "diag"]},
-    "ext_ddpg": {**_CONTINUOUS, "critic_learning_rate": (1e-4, 5e-3)},
+    "ext_ddpg": _DDPG,
+    "ext_td3": _TD3,
+    "d4pg": {name: values for name, values in _TD3.items() if name != "huber_delta"} | _ATOMS,
     "ext_a2c": _ACTOR_CRITIC,
     "a3c": _ACTOR_CRITIC,
 }
@@ -69,6 +73,7 @@ _SPACES = {
 _EXPLORATION = ("noisy", "param_noise", "explorer", "noise_type", "action_noise", "action_noise_std")
 _YIELDS_TO = {
     "updates_per_step": ("train_freq", "gradient_steps"),
+    "huber_delta": ("n_atoms",),
     "target": ("double_q", "munchausen"),
     **dict.fromkeys(["exploration", "noise", "noise_scale"], _EXPLORATION),
     **dict.fromkeys(["n_steps", "prioritized", "priority_alpha"], ("replay_buffer_class", "optimize_memory_usage")),

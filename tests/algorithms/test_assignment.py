@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 
-from sb3_ext import A2C, A3C, C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
+from sb3_ext import A2C, A3C, C51, D4PG, DQN, IQN, NAF, QRDQN, Rainbow, load
 from sb3_ext.algorithms.inspection import option_names, setting_names
 from sb3_ext.experts import record
 from sb3_ext.exploration import Explorer
@@ -50,6 +50,7 @@ VALUES = {
     **dict.fromkeys(["prioritized", "param_noise", "double_q", "noisy", "munchausen", "use_masking", "q_filter"], True),
     **dict.fromkeys(["auto_scale", "layer_norm", "optimize_memory_usage", "normalize_advantage", "use_sde"], True),
     **{name: {"x": 1} for name in ("replay_buffer_kwargs", "rollout_buffer_kwargs", "policy_kwargs", "ray_options")},
+    **dict.fromkeys(["saturation_penalty", "target_policy_noise", "target_noise_clip"], 0.05),
     "action_noise": NormalActionNoise(np.zeros(2), np.ones(2)),
     "backend": "torch",
     "covariance": "diag",
@@ -62,10 +63,12 @@ VALUES = {
     "make_env": Noise,
     "param_noise_factor": 30.0,
     "param_noise_metric": lambda *_: 1e9,
+    "policy_delay": 3,
     "replay_buffer_class": buffers.ReplayBuffer,
     "rollout_buffer_class": buffers.DictRolloutBuffer,
     "stats_window_size": 1,
     "tensorboard_log": "board",
+    "twin_target": "mean",
     "use_rms_prop": False,
     "v_max": 7,
     "v_min": -7,
@@ -74,15 +77,18 @@ VALUES = {
 CONTEXT = {
     "priority_": lambda _: {"prioritized": True},
     "param_noise_": lambda algorithm: {"param_noise": True, "learning_starts": 0},
-    **dict.fromkeys(["expert_", "bc_weight", "q_filter"], lambda algorithm: {"expert": rule_for(algorithm)}),
+    **dict.fromkeys(["expert_", "bc_weight"], lambda algorithm: {"expert": rule_for(algorithm)}),
+    "q_filter": lambda algorithm: {"expert": rule_for(algorithm), "bc_weight": 1},
     **dict.fromkeys(["demo_ratio", "pretrain_steps"], lambda algorithm: {"demonstrations": recorded_for(algorithm)}),
+    "cvar_alpha": lambda algorithm: {"n_atoms": 11} if algorithm in CONTINUOUS else {},
+    "huber_delta": lambda algorithm: {"n_atoms": None} if algorithm is D4PG else {},
     "exploration_eps_jitter": lambda _: {"exploration_eps": 0.5},
     "exploration_initial_eps": lambda _: {"learning_starts": 0},
     "sde_sample_freq": lambda _: {"use_sde": True},
 }
 # These change no weight, and are tested one by one below.
 WITHOUT_WEIGHT = {"backend", "stats_window_size", "tensorboard_log", "verbose"}
-INERT = {(NAF, "expert_margin"), (DDPG, "expert_margin")}
+INERT = {(algorithm, "expert_margin") for algorithm in CONTINUOUS}
 
 
 def test_every_argument_is_declared_and_tried_here():
@@ -98,6 +104,8 @@ def build(algorithm, backend, **options):
     plain["policy_kwargs"] = {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-4}}  # QRDQN's follows the batch size.
     if algorithm in DISCRETE:
         plain |= {"exploration_fraction": 0.5, "exploration_initial_eps": 1, "noisy": False}
+    if algorithm is D4PG:
+        plain |= {"auto_scale": False}
     if algorithm is Rainbow:
         plain |= {"double_q": False, "prioritized": False}
     return small(algorithm, make_env(algorithm), **{**plain, **options})

@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
+from sb3_ext import C51, DQN, IQN, QRDQN, Rainbow, load
 from sb3_ext.experts import record
 from tests.envs import CONTINUOUS, Noise, action_space_for, small, stop_at, weights
 
@@ -30,7 +30,7 @@ DISCRETE_AXES = {
     "cvar_alpha": [1.0, 0.5],
     **SHARED,
 }
-CONTINUOUS_AXES = {"algorithm": [NAF, DDPG], "exploration": ["ou", "action_noise_std", "param_noise"], **SHARED}
+CONTINUOUS_AXES = {"algorithm": CONTINUOUS, "exploration": ["ou", "action_noise_std", "param_noise"], **SHARED}
 
 
 def is_legal(case):

@@ -1,4 +1,4 @@
-"""DQN, QRDQN and DDPG against the classes that they stand in for."""
+"""DQN, QRDQN, DDPG and TD3 against the classes that they stand in for."""
 
 import inspect
 import subprocess
@@ -17,13 +17,14 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_ext import C51, DDPG, DQN, NAF, QRDQN
+from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, TD3
 from sb3_ext.policies import A3CCNN, GridCNN, ImpalaCNN
 from sb3_ext.replay import ReplayBuffer
 from tests.envs import CONTINUOUS, DISCRETE, FAMILIES, Counter, Each, Noise, action_space_for, logged, small, weights
 from tests.sampling import sample
 
 TWINS = [(DQN, sb3.DQN, "CartPole-v1"), (QRDQN, sb3_contrib.QRDQN, "CartPole-v1"), (DDPG, sb3.DDPG, "Pendulum-v1")]
+TWINS += [(TD3, sb3.TD3, "Pendulum-v1")]
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
 
 
@@ -41,7 +42,7 @@ def test_same_arguments_order_and_defaults(ours, theirs, _):
 def test_same_attributes_and_initial_weights(ours, theirs, env):
     own, stock = (cls("MlpPolicy", env, seed=3) for cls in (ours, theirs))
     td3_only = {"policy_delay", "target_noise_clip", "target_policy_noise"}
-    assert {name for name in vars(stock) if not hasattr(own, name)} <= td3_only
+    assert {name for name in vars(stock) if not hasattr(own, name)} <= (td3_only if ours is DDPG else set())
     assert own.policy_kwargs == stock.policy_kwargs
     np.testing.assert_array_equal(weights(own), weights(stock))
 
@@ -58,10 +59,11 @@ def test_updates_equal_theirs(ours, theirs, env, n_steps, backend):
     before, batch = weights(own), stock.replay_buffer.sample(32)
     for model in (own, stock):
         model.replay_buffer.sample = lambda *_, **__: batch
+        th.manual_seed(0)
         model.train(gradient_steps=3, batch_size=32)
     assert abs(weights(own) - before).max() > 1e-3
     np.testing.assert_allclose(weights(own), weights(stock), atol=1e-6)
-    for name in ("train/critic_loss", "train/actor_loss") if ours is DDPG else ("train/loss",):
+    for name in ("train/critic_loss", "train/actor_loss") if ours in CONTINUOUS else ("train/loss",):
         assert logged(own, name) == pytest.approx(logged(stock, name), rel=1e-5)
 
 
@@ -76,7 +78,7 @@ def test_a_seed_gives_sb3s_whole_run(ours, theirs, env, learning_starts, backend
         "batch_size": 16,
         "buffer_size": 90,
     }
-    settings |= {} if ours is DDPG else {"target_update_interval": 30, "exploration_fraction": 0.8}
+    settings |= {} if ours in CONTINUOUS else {"target_update_interval": 30, "exploration_fraction": 0.8}
     own = ours("MlpPolicy", env, policy_kwargs={"net_arch": [8]}, backend=backend, **settings).learn(150)
     stock = theirs("MlpPolicy", env, policy_kwargs={"net_arch": [8]}, **settings).learn(150)
     np.testing.assert_allclose(own.replay_buffer.actions, stock.replay_buffer.actions, atol=1e-4)

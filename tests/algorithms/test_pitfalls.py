@@ -124,7 +124,11 @@ def test_a_misspelt_or_foreign_option_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     "algorithm, space, advice",
-    [(C51, box(), "NAF or DDPG"), (DQN, spaces.MultiDiscrete([2, 2]), "A2C"), (NAF, spaces.Discrete(2), "Use DQN")],
+    [
+        (C51, box(), "NAF or DDPG"),
+        (DDPG, spaces.MultiDiscrete([2, 2]), "Use DQN"),
+        (NAF, spaces.Discrete(2), "Use DQN"),
+    ],
 )
 def test_a_wrong_action_space_names_what_to_use(algorithm, space, advice):
     with pytest.raises(ValueError, match=advice):

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sb3_ext import C51, DDPG, DQN, NAF, QRDQN
+from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, TD3
 from sb3_ext.fused import live_units, matmul
 from tests.algorithms.test_combinations import continuous_expert, expert
 from tests.envs import BRANCHES, CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
@@ -49,12 +49,15 @@ def options_for(draw, algorithm, branches=False):
         options |= {"expert": rule, "expert_prob": 0.4, "bc_weight": pick(0, 0.7)}
     if algorithm in (DQN, NAF, DDPG):
         options["huber_delta"] = pick(None, 0.3)
-    if algorithm is not DDPG:
+    if not issubclass(algorithm, DDPG):
         options["max_grad_norm"] = pick(None, 0.05)
     if algorithm is NAF:
         options["covariance"] = pick("full", "diag")
-    elif algorithm is DDPG:
-        keywords["n_critics"] = pick(1, 2)
+    elif issubclass(algorithm, DDPG):
+        keywords["n_critics"], options["saturation_penalty"] = pick(1, 2, 3), pick(0, 0.5)
+        if algorithm is TD3:
+            options |= {"twin_target": pick("lower", "mean", "auto"), "policy_delay": pick(1, 3)}
+            options |= pick({}, {"n_atoms": 7}, {"n_atoms": 7, "cvar_alpha": 0.4})
         options |= {"q_filter": "expert" in options and pick(False, True), "critic_learning_rate": pick(None, 3e-3)}
     else:
         target = pick(None, "double_q", *(() if algorithm is C51 or branches else ("munchausen",)))
@@ -69,13 +72,12 @@ def options_for(draw, algorithm, branches=False):
 
 def assert_backends_agree(algorithm, space=None, policy="MlpPolicy", actions=None, **options):
     actions = actions or action_space_for(algorithm)
-    reference, fused = (
-        small(algorithm, Noise(space, actions), policy, learning_rate=1e-3, backend=backend, **options)
-        for backend in ("torch", "fused")
-    )
-    initial = weights(fused)
-    for model in (reference, fused):
-        model.learn(18, log_interval=None)
+    models = []
+    for backend in ("torch", "fused"):  # One after the other, since TD3 draws from torch's generator.
+        model = small(algorithm, Noise(space, actions), policy, learning_rate=1e-3, backend=backend, **options)
+        initial = weights(model)
+        models.append(model.learn(18, log_interval=None))
+    reference, fused = models
     assert abs(weights(fused) - initial).max() > 1e-4
     np.testing.assert_allclose(weights(fused), weights(reference), atol=1e-5)
     np.testing.assert_allclose(fused.replay_buffer.actions, reference.replay_buffer.actions, atol=1e-4)
@@ -85,7 +87,7 @@ def assert_backends_agree(algorithm, space=None, policy="MlpPolicy", actions=Non
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("algorithm", FAMILIES)
+@pytest.mark.parametrize("algorithm", [*FAMILIES, TD3])
 @settings(max_examples=40)
 @given(st.data())
 def test_losses_priorities_and_weights(algorithm, data):

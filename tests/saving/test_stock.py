@@ -16,7 +16,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_ext import DDPG, DQN, QRDQN, evaluate, load
+from sb3_ext import DDPG, DQN, QRDQN, TD3, evaluate, load
 from tests.algorithms.test_drop_in import IMAGE, Normalised
 from tests.envs import Noise, box, weights
 
@@ -49,7 +49,12 @@ def as_published(path):
 
 @pytest.mark.parametrize(
     "stock, algorithm, env",
-    [(sb3.DQN, DQN, "CartPole-v1"), (sb3_contrib.QRDQN, QRDQN, "CartPole-v1"), (sb3.DDPG, DDPG, "Pendulum-v1")],
+    [
+        (sb3.DQN, DQN, "CartPole-v1"),
+        (sb3_contrib.QRDQN, QRDQN, "CartPole-v1"),
+        (sb3.DDPG, DDPG, "Pendulum-v1"),
+        (sb3.TD3, TD3, "Pendulum-v1"),
+    ],
 )
 def test_agents_like_the_published_ones_play_as_saved_and_train_on(stock, algorithm, env, tmp_path, no_pickle):
     options = {"buffer_size": 99, "learning_starts": 10, "policy_kwargs": {"net_arch": [8]}, "device": "cpu"}
@@ -61,7 +66,9 @@ def test_agents_like_the_published_ones_play_as_saved_and_train_on(stock, algori
     assert type(model) is algorithm
     assert evaluate(model, env, 2, seed=0) == pytest.approx(evaluate(trained, env, 2, seed=0), rel=1e-4)
     before = weights(model)
-    assert (weights(model.learn(3)) != before).any() and adam_steps(model) == adam_steps(trained) + 3
+    assert (weights(model.learn(3)) != before).any() and adam_steps(model) == adam_steps(trained) + (
+        1 if stock is sb3.TD3 else 3
+    )
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published agents are not beside the checkout")
@@ -113,6 +120,12 @@ CASES = {
             "policy_kwargs": {"net_arch": {"pi": [5], "qf": [6, 7]}},
             "action_noise": OrnsteinUhlenbeckActionNoise(np.zeros(2), np.full(2, 0.5)),
         },
+    ),
+    "td3": (
+        sb3.TD3,
+        "MlpPolicy",
+        lambda: Noise(action_space=box(2)),
+        {"policy_delay": 3, "target_noise_clip": 0.1, "policy_kwargs": {"net_arch": [5], "n_critics": 3}},
     ),
     "her": (
         sb3.DQN,
@@ -187,7 +200,7 @@ def test_the_environment_must_fit(env, message, tmp_path):
         load(tmp_path / "stock", env)
 
 
-@pytest.mark.parametrize("algorithm", [sb3.TD3, sb3.SAC, sb3.PPO])
+@pytest.mark.parametrize("algorithm", [sb3.SAC, sb3.PPO])
 def test_other_algorithms_are_named(algorithm, tmp_path):
     algorithm("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [2]}).save(tmp_path / "stock")
     with pytest.raises(ValueError, match=f"was saved by {algorithm.__name__}"):
@@ -230,3 +243,11 @@ def test_the_action_noise_of_several_environments(tmp_path):
     env = sb3.common.env_util.make_vec_env("Pendulum-v1", 2)
     sb3.DDPG("MlpPolicy", env, action_noise=noise, policy_kwargs={"net_arch": [2]}).learn(4).save(tmp_path / "stock")
     assert repr(load(tmp_path / "stock", "Pendulum-v1").action_noise) == repr(noise)
+
+
+def test_td3_opens_a_file_that_looks_like_ddpgs(tmp_path, no_pickle):
+    options = {"policy_delay": 1, "target_noise_clip": 0, "policy_kwargs": {"net_arch": [4]}}
+    stock = sb3.TD3("MlpPolicy", "Pendulum-v1", **options)
+    stock.save(tmp_path / "td3")
+    for model in (TD3.load(tmp_path / "td3", "Pendulum-v1"), load(tmp_path / "td3", "Pendulum-v1")):
+        np.testing.assert_array_equal(weights(model), weights(stock))

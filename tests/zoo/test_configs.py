@@ -83,7 +83,7 @@ def test_a_wrapper_that_the_run_cannot_name_is_reported_at_once(cli, tmp_path):
 
 @pytest.mark.parametrize("algo", [algo for algo, name in _IDS.items() if hasattr(getattr(sb3_ext, name), "auto")])
 def test_a_default_entry_is_auto(cli, algo):
-    env = "Thermostat-v0" if algo in ("naf", "ext_ddpg") else "Stock-v0"
+    env = "Thermostat-v0" if algo in ("naf", "ext_ddpg", "ext_td3", "d4pg") else "Stock-v0"
     cli(f"train --algo {algo} --env {env} --gym-packages benchmarks.tasks -n 4 --eval-freq -1 --seed 0 --verbose 0")
     model = sb3_ext.load(f"logs/{algo}/{env}_1/{env}.zip")
     auto = type(model).auto(env, seed=0)

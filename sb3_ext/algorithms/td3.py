@@ -1,0 +1,105 @@
+"""Twin delayed DDPG, and D4PG on top of it."""
+
+from typing import Any, ClassVar
+
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.type_aliases import GymEnv
+
+from sb3_ext.algorithms.base import arguments
+from sb3_ext.algorithms.ddpg import DDPG
+from sb3_ext.algorithms.inspection import register
+from sb3_ext.schedules import ScheduleLike, linear
+from sb3_ext.training.parts import Parts
+
+
+@register
+class TD3(DDPG):
+    """TD3 (Fujimoto et al. 2018), with the arguments and defaults of SB3's.
+
+    ``options`` are those of :class:`DDPG` and :class:`OffPolicy`. ``target_update_interval`` counts actor updates.
+
+    :param policy_delay: Updates of the critics for each one of the actor and the target networks.
+    :param target_policy_noise: Gaussian noise on the target's next action, in [-1, 1] units.
+    :param target_noise_clip: The largest size of that noise.
+    :param twin_target: Bootstrap from the ``"lower"`` of the critics, or from their ``"mean"``. ``"auto"`` takes the
+        lower for a batch that holds a termination, and the mean otherwise.
+    """
+
+    _default_policy_kwargs: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self,
+        policy: Any,
+        env: GymEnv | str,
+        learning_rate: ScheduleLike = 1e-3,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 256,
+        tau: float = 0.005,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 1,
+        policy_delay: int = 2,
+        target_policy_noise: float = 0.2,
+        target_noise_clip: float = 0.5,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        twin_target: str = "lower",
+        **options: Any,
+    ):
+        super().__init__(**arguments(locals()))
+
+
+@register
+class D4PG(TD3):
+    """D4PG (Barth-Maron et al. 2018): :class:`TD3` with a categorical critic, and defaults that work untuned.
+
+    The actor has two layers of 128 units and the critics two of 192. With no other exploration set, Gaussian action
+    noise falls from 0.25 to 0.1. The arguments are those of :class:`TD3`, :class:`DDPG` and :class:`OffPolicy`.
+    """
+
+    _default_policy_kwargs: ClassVar[dict[str, Any]] = {"net_arch": {"pi": [128, 128], "qf": [192, 192]}}
+
+    def __init__(
+        self,
+        policy: Any,
+        env: GymEnv | str,
+        learning_rate: ScheduleLike = "linear(start=1e-3, end=1e-4)",
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 1000,
+        batch_size: int = 128,
+        tau: float = 0.02,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int = 1,
+        action_noise: ActionNoise | None = None,
+        *,
+        n_steps: int = 3,
+        n_atoms: int | None = 51,
+        target_policy_noise: float = 0.15,
+        target_noise_clip: float = 0.3,
+        twin_target: str = "auto",
+        saturation_penalty: float = 0.003,
+        layer_norm: bool | None = True,
+        auto_scale: bool | None = None,
+        **options: Any,
+    ):
+        super().__init__(**arguments(locals()))
+
+    def _make_parts(self) -> Parts:
+        parts = super()._make_parts()
+        parts.behaviour.default_noise_std = linear(0.25, 0.1)
+        return parts

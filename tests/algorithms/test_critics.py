@@ -1,0 +1,102 @@
+"""Twin and categorical critics, on problems with known answers."""
+
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_ext import C51, D4PG, DDPG, TD3
+from tests.algorithms.test_closed_form import STATE, solve
+from tests.envs import Bandit, Loop, box, logged, small
+
+SUPPORT = {"n_atoms": 21, "v_min": -2, "v_max": 3}
+BACKENDS = pytest.mark.parametrize("backend", ["torch", "fused"])
+
+
+def gamble():
+    """The action is the stake. It wins twice the stake, or loses it, on the toss of a coin."""
+    return Bandit(box(1, 0, 1), lambda action, rng: action[0] * rng.choice([-1, 2]))
+
+
+@pytest.mark.parametrize("algorithm, options", [(DDPG, SUPPORT), (TD3, SUPPORT), (D4PG, {})])
+def test_the_distribution_of_a_gamble_that_the_actor_takes(algorithm, options):
+    model = solve(algorithm, gamble(), 2000, **options)
+    assert model.predict(STATE)[0] > 0.9
+    values, probabilities = model.return_distribution(STATE, [1.0])
+    assert probabilities[abs(values + 1) < 0.3].sum() == pytest.approx(0.5, abs=0.07)
+    assert probabilities[abs(values - 2) < 0.3].sum() == pytest.approx(0.5, abs=0.07)
+    assert model.q_values(STATE, [1.0]) == pytest.approx(values @ probabilities, abs=1e-4)
+    batch = model.return_distribution(np.ones((3, 1)), np.ones((3, 1)))
+    np.testing.assert_allclose(batch, np.stack([[values, probabilities]] * 3, axis=1), atol=1e-5)
+
+
+@pytest.mark.parametrize("alpha, stake", [(0.25, 0), (0.95, 1)])
+def test_a_risk_averse_actor_declines_it(alpha, stake):
+    # The worst share alpha has the mean (2 * (alpha - 0.5) - 0.5) / alpha for each unit staked: 0 at 0.75.
+    assert solve(D4PG, gamble(), 2000, cvar_alpha=alpha).predict(STATE)[0] == pytest.approx(stake, abs=0.1)
+
+
+def test_a_categorical_critic_bootstraps():
+    model = solve(
+        D4PG, Loop(box(1, 0, 4), lambda action, _: 100 - 25 * (action[0] - 3) ** 2), 2500, target_policy_noise=0
+    )
+    assert model.predict(STATE)[0] == pytest.approx(3, abs=0.25)
+    np.testing.assert_allclose(model.q_values(np.ones((3, 1)), [[2.0], [3.0], [4.0]]), [175, 200, 175], atol=6)
+
+
+@BACKENDS
+@pytest.mark.parametrize("n_atoms", [None, 3])
+@pytest.mark.parametrize(
+    "twin_target, terminates, value",
+    [("lower", False, -10), ("mean", True, 0), ("auto", False, 0), ("auto", True, -10)],
+)
+def test_which_critic_the_target_follows(twin_target, terminates, value, n_atoms, backend):
+    options = {"n_atoms": n_atoms, "twin_target": twin_target, "gamma": 0.5, "backend": backend}
+    model = small(TD3, Loop(box(), lambda *_: 0), **options).learn(4)
+    outputs = {-10: [99, 0, 0], 0: [0, 99, 0], 10: [0, 0, 99]}
+    for network, constant in zip([model.critic.qf0, *model.critic_target.q_networks], (0, 10, -10), strict=True):
+        network[-1].weight.data.zero_()
+        network[-1].bias.data[:] = th.tensor(outputs[constant] if n_atoms else constant)
+    batch = model.replay_buffer.sample(4)
+    batch.dones[0] = terminates
+    model.replay_buffer.sample = lambda *_, **__: batch._replace(discounts=None)
+    model.train(1, 4)
+    assert logged(model, "train/td_error") == pytest.approx(0.5 * abs(value) * (4 - terminates) / 4, abs=1e-4)
+
+
+@BACKENDS
+def test_the_penalty_brings_back_an_actor_that_is_stuck_at_a_bound(backend):
+    def action(penalty):
+        options = {"saturation_penalty": penalty, "learning_rate": 0.05, "backend": backend}
+        model = small(DDPG, Bandit(box(), lambda action, _: -abs(action[0])), **options)
+        model.actor.mu[-2].bias.data.fill_(30)
+        return model.learn(80).predict(STATE)[0].item()
+
+    assert action(0) == 1 and action(1) < 0.9
+
+
+def test_a_narrow_support_warns():
+    with pytest.warns(UserWarning, match="support .* too narrow"):
+        small(TD3, Bandit(box(), lambda *_: 50), n_atoms=5).learn(60)
+
+
+@pytest.mark.parametrize(
+    "algorithm, options, message",
+    [
+        (DDPG, {"v_min": 0}, "give `n_atoms`"),
+        (TD3, {"cvar_alpha": 0.5}, "give `n_atoms`"),
+        (TD3, {"n_atoms": 5, "v_min": 3, "v_max": 3}, "`v_min` must be below"),
+        (TD3, {"policy_delay": 0}, "`policy_delay`"),
+        (D4PG, {"huber_delta": 1}, "`huber_delta`"),
+        (D4PG, {"auto_scale": True, "v_max": 5}, "chooses the support"),
+        (C51, {"n_atoms": None}, "`n_atoms`"),
+    ],
+)
+def test_what_is_refused(algorithm, options, message):
+    with pytest.raises(ValueError, match=message):
+        small(algorithm, **options)
+
+
+def test_d4pg_scales_unless_it_is_given_a_support_and_a_plain_critic_has_no_distribution():
+    assert small(D4PG).auto_scale and not small(D4PG, v_min=-5).auto_scale
+    with pytest.raises(TypeError, match="`n_atoms`"):
+        small(TD3).return_distribution(np.zeros(3), np.zeros(2))
