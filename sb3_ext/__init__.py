@@ -1,6 +1,6 @@
 """Value-based methods, parameter noise and imitation for Stable-Baselines3."""
 
-from sb3_ext import distributed
+from sb3_ext import distributed, offline
 from sb3_ext._version import __version__
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.c51 import C51, Rainbow
@@ -14,4 +14,4 @@ from sb3_ext.evaluation import evaluate
 from sb3_ext.loading import load
 
 __all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "QRDQN", "TD3", "Rainbow"]
-__all__ += ["__version__", "distributed", "evaluate", "load"]
+__all__ += ["__version__", "distributed", "evaluate", "load", "offline"]

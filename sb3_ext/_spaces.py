@@ -86,14 +86,14 @@ class DiscreteActions:
         # The draws that `Discrete.sample` would make. NumPy is quicker without a size.
         return (np.array([rng.integers(self.n)]) if n == 1 else rng.integers(self.n, size=n)) + self.start
 
-    def from_env(self, actions: Any, n: int, source: str) -> np.ndarray:
-        """Check ``n`` actions that ``source`` gave, and return them as stored."""
+    def from_env(self, actions: Any, n: int, source: str, rows: Any = None) -> np.ndarray:
+        """Check ``n`` actions that ``source`` gave, and return them as stored. ``rows`` are their names in logs."""
         shapes = [(n, *self.shape), *([(n, 1), (n,)] if len(self.sizes) == 1 else [])]
         array = _numbers(actions, shapes, source).reshape(shapes[0])
         choices = array - self.start - self.first
         wrong = ((array != np.round(array)) | (choices < 0) | (choices >= self.sizes)).reshape(n, -1).any(axis=1)
         if wrong.any():
-            raise ValueError(f"{source} gave the action {array[wrong][0]}, which is outside {self.space}")
+            raise _outside(self.space, array, int(wrong.argmax()), source, rows)
         return array.astype(np.int64)
 
 
@@ -146,14 +146,14 @@ class BoxActions:
     def random(self, rng: np.random.Generator, n: int, masks: Any = None) -> np.ndarray:
         return (2 * rng.random((n, self.low.size)) - 1).astype(np.float32)
 
-    def from_env(self, actions: Any, n: int, source: str) -> np.ndarray:
-        """Check ``n`` actions that ``source`` gave, and return them as stored."""
+    def from_env(self, actions: Any, n: int, source: str, rows: Any = None) -> np.ndarray:
+        """Check ``n`` actions that ``source`` gave, and return them as stored. ``rows`` are their names in logs."""
         shapes = [(n, *self.space.shape), (n, self.low.size), *([(n,)] if self.low.size == 1 else [])]
         array = _numbers(actions, shapes, source).reshape(n, -1)
         rounding = 1e-5 * np.maximum(np.abs(self.low), np.abs(self.high))
         wrong = ((array < self.low - rounding) | (array > self.high + rounding)).any(axis=1)
         if wrong.any():
-            raise ValueError(f"{source} gave the action {array[wrong][0]}, which is outside {self.space}")
+            raise _outside(self.space, array, int(wrong.argmax()), source, rows)
         return self.scale(array).clip(-1, 1)
 
 
@@ -180,3 +180,8 @@ def _numbers(actions: Any, shapes: list[tuple[int, ...]], source: str) -> np.nda
     if not all_finite(array):
         raise ValueError(f"{source} gave a NaN or infinite action")
     return array
+
+
+def _outside(space: spaces.Space, actions: np.ndarray, index: int, source: str, rows: Any) -> ValueError:
+    where = "" if rows is None else f", in row {rows[index]}"
+    return ValueError(f"{source} gave the action {actions[index]}, which is outside {space}{where}")

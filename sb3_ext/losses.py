@@ -131,6 +131,14 @@ def margin_loss(
     return rivals.max(dim=1).values - q_values.gather(1, expert_actions[:, None]).squeeze(1)
 
 
+def conservative_loss(q_values: th.Tensor, actions: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
+    """The allowed actions' soft maximum less the logged one's value (Kumar et al. 2020). ``(B, A), (B,) -> (B,)``."""
+    _check_shapes(q_values=(q_values, "BA"), actions=(actions, "B"))
+    return F.cross_entropy(
+        q_values if masks is None else q_values.masked_fill(~masks, -math.inf), actions, reduction="none"
+    )
+
+
 def cloning_loss(actions: th.Tensor, expert_actions: th.Tensor) -> th.Tensor:
     """Squared error to the expert's action, averaged over its entries. ``(B, D), (B, D) -> (B,)``."""
     _check_shapes(actions=(actions, "BD"), expert_actions=(expert_actions, "BD"))

@@ -67,6 +67,7 @@ class OffPolicyOptions:
     demonstrations: Any = _setting(saved=False)
     demo_ratio: float = _setting(_SHARE, 0.25)
     pretrain_steps: int = _setting(integer(0), 0)
+    conservatism: float = _setting(number(0), 1.0)
 
     backend: str = _setting(choice("auto", "torch", "fused"), "auto")
     stats_window_size: int | None = _setting(optional(integer(0)), 100, saved=False)  # SB3 keeps it as `_...`.

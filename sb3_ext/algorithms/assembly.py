@@ -4,15 +4,18 @@ import warnings
 from functools import cached_property
 from typing import Any, ClassVar
 
+from gymnasium import Space
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
 from stable_baselines3.common.utils import get_parameters_by_name
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext._checks import keywords
 from sb3_ext._spaces import Observations, actions_for
+from sb3_ext.algorithms import offline
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.inspection import check_names, setting_names
 from sb3_ext.algorithms.rebuild import make_expert
@@ -30,6 +33,7 @@ from sb3_ext.saving.demonstrations import add_demonstrations
 from sb3_ext.settings import BUFFER, OffPolicyOptions, cleaned, declared_in
 from sb3_ext.training.backend import Backend
 from sb3_ext.training.behaviour import Behaviour
+from sb3_ext.training.conservatism import Conservatism
 from sb3_ext.training.imitation import Imitation
 from sb3_ext.training.parts import Parts
 from sb3_ext.training.scaling import Scaling
@@ -63,8 +67,24 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     # What the classes without these settings read as.
     exploration_rate, noisy, use_masking, max_grad_norm = 0.0, False, False, None
 
-    def __init__(self, policy: Any, env: GymEnv | str, _init_setup_model: bool = True, **options: Any):
+    def __init__(
+        self,
+        policy: Any,
+        env: GymEnv | str | None,
+        _init_setup_model: bool = True,
+        *,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        **options: Any,
+    ):
         check_names(type(self), options)
+        if has_no_env := env is None and _init_setup_model:
+            # An attribute that the model has until it meets an environment.
+            env, self._is_space_inferred = offline.absent_env(
+                options.get("demonstrations"), observation_space, action_space
+            )
+        elif observation_space is not None or action_space is not None:
+            raise ValueError("`observation_space` and `action_space` are for `env=None`: an environment has its own")
         options = {name: setting.default for name, setting in declared_in(*self._option_groups).items()} | options
         stock = {name: options.pop(name) for name in _SB3_ARGUMENTS & options.keys()}
         try:
@@ -85,6 +105,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         self._parts.backend.device_was_chosen = stock["device"] != "auto"
         if _init_setup_model:
             self._set_up_new_model()
+            if has_no_env:
+                self.env = None
             self.replay_buffer  # noqa: B018  A new model builds it now, so that its errors come at once.
 
     def _make_parts(self) -> Parts:
@@ -92,7 +114,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         parts.backend = Backend(parts.settings, *self._learner_classes)
         parts.scaling, parts.units_watch = Scaling(parts.settings), UnitsWatch()
         parts.behaviour = Behaviour(parts.settings, parts.generators, parts.backend, parts.scaling)
-        parts.imitation, parts.update_log = Imitation(parts.settings), UpdateLog()
+        parts.conservatism = Conservatism(parts.settings)
+        parts.imitation, parts.update_log = Imitation(parts.settings, parts.conservatism), UpdateLog()
         parts.update_log.watchers.append(parts.scaling.make_room)
         return parts
 
@@ -279,8 +302,13 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         add_demonstrations(buffer, self._parts.settings.demonstrations)
         return buffer
 
+    def get_env(self) -> VecEnv | None:
+        return self._parts.stand_in if self.env is None else self.env
+
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._check_scaling(env)
+        if "_is_space_inferred" in vars(self):
+            env = offline.meet(self, self._wrap_env(maybe_make_env(env, self.verbose), self.verbose))
         super().set_env(env, force_reset)
         if isinstance(buffer := vars(self).get("replay_buffer"), HerReplayBuffer):
             buffer.env = self.env  # It computes rewards there.

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -18,7 +18,7 @@ from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import checked, integer
-from sb3_ext.algorithms import rebuild, spaces
+from sb3_ext.algorithms import onnx_export, rebuild, spaces
 from sb3_ext.algorithms.inspection import built_in_class, has_built_in_networks, setting_names
 from sb3_ext.policies.base import Policy
 from sb3_ext.saving import model_files, normalization, state_keys
@@ -164,12 +164,13 @@ class Algorithm(BaseAlgorithm):
         tb_log_name: str,
         reset_num_timesteps: bool,
         progress_bar: bool,
+        set_up: Callable[..., tuple[int, BaseCallback]] | None = None,
     ) -> Iterator[tuple[BaseCallback, Iterator[int]]]:
         """Goes around every way of training. Gives the callback, and the rounds that are to be played."""
         driver = self._parts.driver
         has_user_code = callback is not None or type(self) is not built_in_class(type(self))
         with driver.running(has_user_code), normalization.training(self.env):
-            total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback = (set_up or self._setup_learn)(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             variables = dict(locals())
@@ -308,6 +309,17 @@ class Algorithm(BaseAlgorithm):
         model_files.write(
             path, header, {name: attributes[name] for name in attributes if name not in left_out}, tensors
         )
+
+    def export_onnx(self, path: Source) -> None:
+        """Write the deterministic ``predict`` as an ONNX file, which runs without torch. It needs the extra ``onnx``.
+
+        The inputs are a batch of raw observations, as ``observation`` or under each key of a Dict, and with
+        ``use_masking`` a batch of ``action_masks``. The outputs are ``action``, in the environment's units, and for
+        DQN, C51, QRDQN, IQN and Rainbow ``q_values``.
+
+        :param path: A path (``.onnx`` is added if it has no suffix) or a binary file object.
+        """
+        onnx_export.export(self, path)
 
     @_warns_on_an_instance
     @classmethod

@@ -64,7 +64,7 @@ class DDPG(ContinuousAlgorithm):
     def __init__(
         self,
         policy: Any,
-        env: GymEnv | str,
+        env: GymEnv | str | None,
         learning_rate: ScheduleLike = 1e-3,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,

@@ -62,7 +62,7 @@ class DiscreteAlgorithm(OffPolicy):
     def __init__(
         self,
         policy: Any,
-        env: GymEnv | str,
+        env: GymEnv | str | None,
         learning_rate: ScheduleLike = "linear(start=5e-3, end=1e-4)",
         buffer_size: int = 100_000,
         learning_starts: int = 1000,
@@ -89,7 +89,7 @@ class DiscreteAlgorithm(OffPolicy):
     def _setup_model(self) -> None:
         super()._setup_model()
         self._apply_setting("exploration_fraction")
-        if self.use_masking and self.env is not None:
+        if self.use_masking and self.env is not None and "_is_space_inferred" not in vars(self):
             masking.check_offered(self.env)
         if self.n_envs > self.target_update_interval:
             warnings.warn(
@@ -150,12 +150,13 @@ class DiscreteAlgorithm(OffPolicy):
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def _after_update(self, learner: Learner) -> None:
-        """Pretraining takes no steps, so there the interval counts the updates that as many steps would bring."""
+        """Learning from logs takes no steps, so the interval counts the updates that as many steps would bring."""
         imitation, (frequency, unit) = self._parts.imitation, self._parts.settings.train_freq
-        if imitation.is_pretraining:
+        if imitation.is_pretraining or self._parts.conservatism.is_offline:
+            count = imitation.pretrained_steps + 1 if imitation.is_pretraining else self._n_updates
             is_level = self.gradient_steps < 0 or unit == TrainFrequencyUnit.EPISODE
             updates_per_step = 1.0 if is_level else self.gradient_steps / (frequency * self.n_envs)
-            if (imitation.pretrained_steps + 1) % max(round(self.target_update_interval * updates_per_step), 1) == 0:
+            if count % max(round(self.target_update_interval * updates_per_step), 1) == 0:
                 learner.update_targets()
 
     def predict(

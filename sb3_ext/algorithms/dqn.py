@@ -29,7 +29,7 @@ class DQN(DiscreteAlgorithm):
     def __init__(
         self,
         policy: Any,
-        env: GymEnv | str,
+        env: GymEnv | str | None,
         learning_rate: ScheduleLike = 1e-4,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,

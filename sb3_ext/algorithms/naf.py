@@ -1,6 +1,6 @@
 """Q-learning for continuous actions, with an advantage that is quadratic in the action."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.preprocessing import get_action_dim
@@ -45,7 +45,7 @@ class NAF(ContinuousAlgorithm):
     def __init__(
         self,
         policy: Any,
-        env: GymEnv | str,
+        env: GymEnv | str | None,
         learning_rate: ScheduleLike = "linear(start=2e-3, end=2e-4)",
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,
@@ -77,6 +77,9 @@ class NAF(ContinuousAlgorithm):
             raise ValueError("`q_filter` needs DDPG: NAF never rates another action above its own")
         if self._parts.settings.covariance == "full" and get_action_dim(self.action_space) > _MAX_FULL_ACTIONS:
             raise ValueError(f"`covariance='full'` takes {_MAX_FULL_ACTIONS} action entries at most: use 'diag'")
+
+    def learn_offline(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("NAF has no actor to hold to the logged actions, so it cannot learn from logs alone: use TD3")
 
     def _policy_options(self) -> dict[str, Any]:
         return {**super()._policy_options(), "covariance": self.covariance}

@@ -12,8 +12,8 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._spaces import Observations, take
-from sb3_ext.algorithms import presets
+from sb3_ext._spaces import Observations
+from sb3_ext.algorithms import offline, presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
 from sb3_ext.algorithms.inspection import built_in_class, option_names
 from sb3_ext.exploration.explorer import Step
@@ -26,14 +26,13 @@ from sb3_ext.training.driver import Locals
 from sb3_ext.training.update_log import check_converging
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicy")
-_STATISTICS_SAMPLE = 10_000
 
 
 class OffPolicy(OffPolicyAssembly):
     """The base of every off-policy algorithm here. The arguments up to ``device`` are SB3's.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
-    :param env: The environment, or its id.
+    :param env: The environment, or its id. ``None`` needs ``demonstrations`` and ``action_space``.
     :param learning_rate: The optimiser's step size (schedule).
     :param buffer_size: How many transitions the replay buffer keeps.
     :param learning_starts: Random steps before the first update.
@@ -79,23 +78,29 @@ class OffPolicy(OffPolicyAssembly):
         local Minari dataset.
     :param demo_ratio: The share of each batch that comes from the demonstrations.
     :param pretrain_steps: Updates on the demonstrations alone, before the first step in the environment.
+    :param conservatism: How closely :meth:`learn_offline` keeps to the logged actions; 0 lets it go where it likes.
+    :param action_space: With ``env=None``, the actions that are possible. A Minari dataset or a buffer has its own.
+    :param observation_space: With ``env=None``. By default a ``Box`` in the shape of the demonstrations' observations,
+        which gives way to the space of any environment of that shape.
     :param backend: ``"auto"`` uses the fused CPU path where it computes the same as ``"torch"``.
         ``"fused"`` insists on it.
     """
 
     @classmethod
-    def auto(cls: type[SelfOffPolicy], env: GymEnv | str, **overrides: Any) -> SelfOffPolicy:
+    def auto(cls: type[SelfOffPolicy], env: GymEnv | str | None, **overrides: Any) -> SelfOffPolicy:
         """A model with settings that work untuned on a small task, in whatever units it has.
 
         ``auto_scale`` is on, the policy suits the observations, and action masks are used if there are any.
 
-        :param env: The environment, or its id.
+        :param env: The environment, or its id. ``None`` needs ``demonstrations`` and ``action_space``.
         :param overrides: Any of the constructor's arguments. ``policy_kwargs`` add to those chosen here.
         """
-        made = maybe_make_env(env, overrides.get("verbose", 0))
-        if not hasattr(made, "observation_space"):
+        made = seen = None if env is None else maybe_make_env(env, overrides.get("verbose", 0))
+        if made is None:
+            seen = offline.absent_env(*map(overrides.get, ("demonstrations", "observation_space", "action_space")))[0]
+        if not hasattr(seen, "observation_space"):
             raise ValueError(f"`env` must be an environment or the id of one, not {env!r:.200}")
-        return cls(env=made, **presets.settings_for(built_in_class(cls).__name__, option_names(cls), made, overrides))
+        return cls(env=made, **presets.settings_for(built_in_class(cls).__name__, option_names(cls), seen, overrides))
 
     def learn(
         self: SelfOffPolicy,
@@ -135,6 +140,31 @@ class OffPolicy(OffPolicyAssembly):
             self._parts.update_log.record(self.logger, self.num_timesteps)
         return self
 
+    def learn_offline(
+        self: SelfOffPolicy,
+        n_updates: int,
+        callback: MaybeCallback = None,
+        *,
+        log_interval: int | None = 1000,
+        tb_log_name: str = "offline",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfOffPolicy:
+        """Learn from the ``demonstrations`` alone, held to their actions by ``conservatism``.
+
+        An update counts as a step, for schedules and callbacks. A later ``learn`` starts from the policy: it has no
+        random warm-up, and an ``exploration_initial_eps`` of 1 becomes 0.1.
+
+        :param n_updates: How many gradient steps to take.
+        :param callback: Called after every update.
+        :param log_interval: Updates between two logs.
+        :param tb_log_name: The run's name in TensorBoard.
+        :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included.
+        :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
+        """
+        offline.learn(self, n_updates, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        return self
+
     def collect_rollouts(
         self,
         env: VecEnv,
@@ -172,7 +202,7 @@ class OffPolicy(OffPolicyAssembly):
         situation = self._last_obs, masks, n_envs, self.num_timesteps, self._current_progress_remaining
         private = behaviour, self.logger, self._noise_target, self._noise_probe
         step = Step(*situation, self.exploration_rate, parts.generators.own, *private)
-        if self.num_timesteps < learning_starts and not parts.imitation.pretrained_steps:
+        if self.num_timesteps < learning_starts and not parts.has_policy_from_logs():
             actions = step.random_actions()
         elif parts.driver.user_code_may_run and is_users(type(self).predict) and behaviour.has_default_explorer():
             keywords: Any = {} if masks is None else {"action_masks": masks}  # SB3 collects through `predict`.
@@ -235,16 +265,19 @@ class OffPolicy(OffPolicyAssembly):
             parts.scaling.catch_up(self.replay_buffer)
         settings, imitation, rng, learner = parts.settings, parts.imitation, parts.generators.own, self._learner()
         sampler = Sampler(self.replay_buffer, self._vec_normalize_env, settings, progress, parts.generators.sb3)
+        is_offline = parts.conservatism.is_offline
+        is_from_logs = is_offline or imitation.is_pretraining
         if not settings.auto_scale and self._vec_normalize_env is None:
-            parts.units_watch(self.replay_buffer, settings.gamma)
+            parts.units_watch(sampler.demonstrations if is_offline else self.replay_buffer, settings.gamma)
         self._update_learning_rates(learner)
         learner.begin_updates()
         for _ in range(gradient_steps):
-            batch = sampler.sample(batch_size, only_demonstrations=imitation.is_pretraining)
+            batch = sampler.sample(batch_size, only_demonstrations=is_from_logs)
             parts.scaling.rescale(batch)
-            if imitation.expert is not None or sampler.demonstrations is not None:
+            parts.conservatism.mark(batch, self._n_updates)
+            if not is_offline and (imitation.expert is not None or sampler.demonstrations is not None):
                 imitation.mark(batch, progress, rng)
-            clock = Clock(self._n_updates, self.num_timesteps, imitation.is_pretraining)
+            clock = Clock(self._n_updates, self.num_timesteps, is_from_logs)
             priorities, logged = learner.update(batch, clock, rng)
             if settings.prioritized:
                 check_converging(float(priorities.sum()), self.num_timesteps)
@@ -303,7 +336,9 @@ class OffPolicy(OffPolicyAssembly):
             self._cut_episodes()
         if reset_num_timesteps:
             driver.refill_until = 0
-        elif self.num_timesteps and self.learning_starts and not buffer.size():
+        elif (
+            self.num_timesteps and self.learning_starts and not (buffer.size() or self._parts.conservatism.has_learned)
+        ):
             driver.refill_until = self.num_timesteps + self.learning_starts
             warnings.warn(
                 f"Continuing with an empty replay buffer: updates wait for a new warm-up of {self.learning_starts} "
@@ -341,12 +376,8 @@ class OffPolicy(OffPolicyAssembly):
             self._pretrain(demonstrations)
 
     def _pretrain(self, demonstrations: Any) -> None:
-        imitation, normalizer, size = self._parts.imitation, self._vec_normalize_env, demonstrations.size()
-        if normalizer is not None and normalizer.training and not imitation.pretrained_steps:
-            # Otherwise the statistics would know one observation, and jump as soon as acting begins.
-            some = take(demonstrations.observations, (np.arange(0, size, max(size // _STATISTICS_SAMPLE, 1)), 0))
-            normalization.absorb(normalizer, some, demonstrations.rewards, demonstrations.dones)
-            self._last_obs = normalizer.normalize_obs(self._raw_observations())
+        imitation = self._parts.imitation
+        offline.fit_normalizer(self, demonstrations)
         imitation.is_pretraining = True
         try:
             while imitation.pretrained_steps < self.pretrain_steps:

@@ -7,6 +7,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import keywords
+from sb3_ext.algorithms.offline import Absent
+from sb3_ext.saving import demonstrations
 
 _SHARED = {
     "auto_scale": True,
@@ -30,9 +32,11 @@ _DISCRETE = {
 }
 _CONTINUOUS = {
     **_SHARED,
-    "learning_rate": "linear(start=1e-3, end=1e-4)",
+    "learning_rate": "linear(start=3e-3, end=1e-5)",
+    "gamma": 0.98,
+    "n_steps": 1,
     "train_freq": 1,
-    "tau": 0.02,
+    "tau": 0.05,
     "action_noise_std": "linear(start=0.3, end=0.05)",
 }
 PRESETS: dict[str, dict[str, Any]] = {
@@ -42,12 +46,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     "QRDQN": {**_DISCRETE, "n_quantiles": 10},
     "IQN": {**_DISCRETE, "n_quantiles": 8},
     "NAF": _CONTINUOUS,
-    "DDPG": _CONTINUOUS,
-    "TD3": _CONTINUOUS,
+    # The huge errors of a random start would otherwise drown the small ones that matter near the optimum.
+    "DDPG": {**_CONTINUOUS, "huber_delta": 0.1},
+    "TD3": {**_CONTINUOUS, "huber_delta": 0.1},
     "D4PG": _CONTINUOUS,
 }
 # What an override switches off, since the two would be refused together.
 _DISPLACES: dict[str, dict[str, Any]] = {
+    "n_atoms": {"huber_delta": None},
     "munchausen": {"double_q": False},
     "param_noise": {"noisy": False, "action_noise_std": None},
     "action_noise": {"action_noise_std": None},
@@ -65,7 +71,7 @@ def settings_for(algorithm: str, options: set[str], env: Any, overrides: dict[st
     if settings["policy"] != "CnnPolicy" and not any(map(is_image_space, parts)):
         settings["device"] = "cpu"  # Where the fused backend is.
     if "use_masking" in options:
-        settings["use_masking"] = (env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr)("action_masks")
+        settings["use_masking"] = _has_masks(env, overrides)
     if not overrides.keys() & {"train_freq", "gradient_steps"}:  # As many updates for each transition as with one.
         n_envs, every = getattr(env, "num_envs", 1), settings["train_freq"]
         settings.update(train_freq=max(round(every / n_envs), 1), gradient_steps=max(round(n_envs / every), 1))
@@ -76,6 +82,12 @@ def settings_for(algorithm: str, options: set[str], env: Any, overrides: dict[st
     if "n_quantiles" in given:
         settings.pop("n_quantiles", None)
     return {**settings, **overrides, "policy_kwargs": settings["policy_kwargs"] | given}
+
+
+def _has_masks(env: Any, overrides: dict[str, Any]) -> bool:
+    if isinstance(env, Absent):
+        return demonstrations.has_masks(overrides["demonstrations"])
+    return (env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr)("action_masks")
 
 
 def _policy_for(space: Any) -> str:

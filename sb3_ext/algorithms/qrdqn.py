@@ -71,7 +71,7 @@ class QRDQN(_QuantileAlgorithm):
     def __init__(
         self,
         policy: Any,
-        env: GymEnv | str,
+        env: GymEnv | str | None,
         learning_rate: ScheduleLike = 5e-5,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from sb3_ext._checks import keywords, nearest
 from sb3_ext._spaces import map_observations
+from sb3_ext.algorithms import offline
 from sb3_ext.algorithms.inspection import (
     ALGORITHMS,
     built_in_class,
@@ -253,6 +254,8 @@ def _attach(model: Any, env: Any, force_reset: bool) -> None:
     same_count = env.num_envs == model.n_envs
     if model._normalization is not None:
         env = normalization.attach(env, model._normalization, force_reset or not same_count)
+    if "_is_space_inferred" in vars(model):
+        env = offline.meet(model, env)
     check_for_correct_spaces(env, model.observation_space, model.action_space)
     model.env, model.n_envs, model._normalization = env, env.num_envs, None
     model._vec_normalize_env = unwrap_vec_normalize(env)

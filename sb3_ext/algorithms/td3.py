@@ -32,7 +32,7 @@ class TD3(DDPG):
     def __init__(
         self,
         policy: Any,
-        env: GymEnv | str,
+        env: GymEnv | str | None,
         learning_rate: ScheduleLike = 1e-3,
         buffer_size: int = 1_000_000,
         learning_starts: int = 100,
@@ -76,7 +76,7 @@ class D4PG(TD3):
     def __init__(
         self,
         policy: Any,
-        env: GymEnv | str,
+        env: GymEnv | str | None,
         learning_rate: ScheduleLike = "linear(start=1e-3, end=1e-4)",
         buffer_size: int = 1_000_000,
         learning_starts: int = 1000,

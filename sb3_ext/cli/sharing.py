@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tempfile
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from sb3_ext.algorithms.inspection import ALGORITHMS
 from sb3_ext.cli import card, parsing
 from sb3_ext.cli.info import Summary, as_data, summarize
 from sb3_ext.evaluation import MAX_EPISODE_STEPS
-from sb3_ext.saving import hub
+from sb3_ext.saving import hub, normalization
 from sb3_ext.saving.model_files import ModelFile
 
 _STATISTICS, _RESULTS = "vec_normalize.json", "results.json"
@@ -27,6 +28,8 @@ def run(verb: str, arguments: list[str]) -> None:
     checked("--episodes", args.episodes, integer(1))
     checked("--seed", args.seed, integer(0, 2**32 - 1))
     repo = None if args.repo is None else hub.repo_id(args.repo)
+    if verb == "export" and args.onnx:
+        return _export_onnx(args)
     if verb == "push":
         hub.client()  # A missing extra shows before the evaluation.
     elif args.output.exists() and any(args.output.iterdir()) and not _is_export(args.output):
@@ -43,6 +46,22 @@ def run(verb: str, arguments: list[str]) -> None:
             print(f"Exported to {args.output}")
 
 
+def _export_onnx(args: argparse.Namespace) -> None:
+    source, recipe, normalized = _model_and_recipe(args, needs_env=False)
+    summary = _checked_summary(source, normalized, args.allow_pickle)
+    with ModelFile(source) as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", normalization.RAW_OBSERVATIONS_WARNING)  # The ONNX file applies them.
+        if not file.is_stock:
+            model = rebuild.any_model_from(file, None, args.allow_pickle, {"device": "cpu"})
+        elif recipe.env_id is None:
+            raise parsing.UsageError("--env is needed for a file of SB3's, which holds its spaces only as pickles")
+        else:
+            parsing.env_spec(recipe.env_id, recipe.packages)
+            model = _execute(recipe.loading_code(source, args.allow_pickle, summary.normalization))["model"]
+    model.export_onnx(path := args.output if args.output.suffix == ".onnx" else args.output / "model.onnx")
+    print(f"Exported to {path}")
+
+
 def _is_export(folder: Path) -> bool:
     return (folder / hub.MODEL).is_file() and (folder / _RESULTS).is_file()
 
@@ -56,6 +75,8 @@ def _parser(verb: str) -> argparse.ArgumentParser:
         parser.add_argument("--private", action="store_true", help="create the repository as a private one")
     else:
         parser.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
+        only = "write only an ONNX file, which needs no environment: -o FILE.onnx, or model.onnx in a folder"
+        parser.add_argument("--onnx", action="store_true", help=only)
         parser.add_argument("--repo", help="the owner/repo for the card to load from (default: the folder)")
     parsing.add_env_options(parser, required=False)
     parser.add_argument("--episodes", type=int, default=10, help="how many episodes to score (default: 10)")
@@ -71,17 +92,7 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
     spec = parsing.env_spec(recipe.env_id, recipe.packages)
     if spec.max_episode_steps is None:
         recipe.env_kwargs.setdefault("max_episode_steps", MAX_EPISODE_STEPS)
-    summary = _summary(source)
-    if summary.needs_pickle and summary.algorithm in ALGORITHMS and not args.allow_pickle:
-        raise ValueError(
-            f"{source} needs pickle for {', '.join(summary.needs_pickle)}, which can run any code. "
-            "Pass --allow-pickle if you trust it; the card will then warn its readers."
-        )
-    if normalized and not summary.normalization:
-        raise ValueError(
-            f"{source} was trained under VecNormalize, but does not hold the statistics. "
-            "Load it with sb3_ext.load in an env that has them, save it, and export that file."
-        )
+    summary = _checked_summary(source, normalized, args.allow_pickle)
     # Saving it again turns an SB3 file into ours, and drops the author's paths.
     model = _execute(recipe.loading_code(source, args.allow_pickle, summary.normalization))["model"]
     model.tensorboard_log, model.verbose = None, 0
@@ -111,7 +122,22 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
     (folder / "README.md").write_text(text, encoding="utf-8")
 
 
-def _model_and_recipe(args: argparse.Namespace) -> tuple[str, card.Recipe, bool]:
+def _checked_summary(source: str, normalized: bool, allow_pickle: bool) -> Summary:
+    summary = _summary(source)
+    if summary.needs_pickle and summary.algorithm in ALGORITHMS and not allow_pickle:
+        raise ValueError(
+            f"{source} needs pickle for {', '.join(summary.needs_pickle)}, which can run any code. "
+            "Pass --allow-pickle if you trust it; a model card will then warn its readers."
+        )
+    if normalized and not summary.normalization:
+        raise ValueError(
+            f"{source} was trained under VecNormalize, but does not hold the statistics. "
+            "Load it with sb3_ext.load in an env that has them, save it, and export that file."
+        )
+    return summary
+
+
+def _model_and_recipe(args: argparse.Namespace, needs_env: bool = True) -> tuple[str, card.Recipe, bool]:
     """The model's path, its environment, and whether a zoo run says that it was normalised."""
     source = str(rebuild.local(args.model))
     folder = Path(source) if Path(source).is_dir() else Path(source).parent
@@ -120,7 +146,7 @@ def _model_and_recipe(args: argparse.Namespace) -> tuple[str, card.Recipe, bool]
         folder.absolute().name.startswith(f"{path.parent.name}_") for path in folder.glob("*/args.yml")
     )
     if not (in_run or Path(source).is_dir()):
-        if args.env is None:
+        if args.env is None and needs_env:
             raise parsing.UsageError("--env is needed to score the model")
         return source, card.Recipe(args.env, dict(args.env_kwargs), args.gym_packages), False
 
@@ -134,9 +160,10 @@ def _model_and_recipe(args: argparse.Namespace) -> tuple[str, card.Recipe, bool]
         list(dict.fromkeys([*run.arguments["gym_packages"], *args.gym_packages])),
         **{name: run.entry.get(name) for name in ("env_wrapper", "vec_env_wrapper", "frame_stack")},
     )
-    spec = parsing.env_spec(recipe.env_id, [*recipe.packages, "rl_zoo3.import_envs"])
-    if not recipe.packages and not str(spec.entry_point).startswith("gymnasium."):
-        recipe.packages.append("rl_zoo3.import_envs")  # Such as Atari, which the zoo registers.
+    if needs_env:
+        spec = parsing.env_spec(recipe.env_id, [*recipe.packages, "rl_zoo3.import_envs"])
+        if not recipe.packages and not str(spec.entry_point).startswith("gymnasium."):
+            recipe.packages.append("rl_zoo3.import_envs")  # Such as Atari, which the zoo registers.
     return str(run.final_model) if Path(source).is_dir() else source, recipe, bool(run.entry.get("normalize"))
 
 

@@ -94,9 +94,10 @@ def _train(
         stack.callback(model.env.close)
         if only_build:
             return {}
-        curve = Curve(manager.n_timesteps)
+        curve = Curve(manager.n_timesteps + getattr(manager, "offline_updates", 0))
         # Not `manager.learn`, after which an interrupted run looks like a finished one.
-        model.learn(manager.n_timesteps, callback=[*manager.callbacks, curve])
+        learn = partial(manager.run_phases, model) if algo in zoo._IDS else model.learn
+        learn(manager.n_timesteps, callback=[*manager.callbacks, curve])
         manager.eval_env_kwargs = manager.env_kwargs  # The zoo would leave out those of a config.
         scored = stack.enter_context(closing(manager.create_envs(1, eval_env=True)))
         score = float(evaluate(model, scored, episodes, seed=EVALUATION_SEED).mean())

@@ -11,13 +11,13 @@ from sb3_ext.fused.learner import FusedLearner, summary
 from sb3_ext.fused.mlp import LINEAR, TANH, Pass
 from sb3_ext.kernels import loss_kernels
 from sb3_ext.learners.base import Clock, Update
-from sb3_ext.learners.continuous import least_slope, takes_lower, target_noise, trains_actor
+from sb3_ext.learners.continuous import conservative_weight, least_slope, takes_lower, target_noise, trains_actor
 from sb3_ext.replay.batch import Batch
 
 
-def _cloning(actions: np.ndarray, batch: Batch, scale: np.ndarray) -> tuple[float, np.ndarray]:
+def _cloning(actions: np.ndarray, wanted: np.ndarray, scale: np.ndarray) -> tuple[float, np.ndarray]:
     """The cloning loss, summed with ``scale`` per sample, and its gradient for ``actions``."""
-    errors = actions - batch.expert_actions
+    errors = actions - wanted
     scaled = errors * (scale / errors.shape[1])[:, None]
     return float((scaled * errors).sum()), 2 * scaled
 
@@ -64,7 +64,7 @@ class FusedNAF(FusedLearner):
         d_values = (gradient * scale)[:, None]
         d_mu = -d_values * d_offsets
         if batch.expert_actions is not None:
-            logged["cloning_loss"], d_cloning = _cloning(mu, batch, scale * batch.cloning_weights)
+            logged["cloning_loss"], d_cloning = _cloning(mu, batch.expert_actions, scale * batch.cloning_weights)
             d_mu += d_cloning
         # As `RecoveringTanh`.
         d_mu *= np.maximum(1 - mu * mu, least_slope(clock) * (d_mu * mu > 0), dtype=np.float32)
@@ -136,8 +136,11 @@ class FusedDDPG(FusedLearner):
         actor.d_outputs[...] = critic.backward_to_inputs()[:, features.shape[1] :]
         if batch.expert_actions is not None:
             weights = scale * batch.cloning_weights * (True if expert_scores is None else expert_scores > scores)
-            logged["cloning_loss"], d_cloning = _cloning(actions, batch, weights)
+            logged["cloning_loss"], d_cloning = _cloning(actions, batch.expert_actions, weights)
             actor.d_outputs += d_cloning
+        if batch.conservatism:
+            logged["conservative_loss"], d_distance = _cloning(actions, batch.actions, scale)
+            actor.d_outputs += conservative_weight(scores, batch) * d_distance
         if self.squashes:
             _back_through_tanh(actor.d_outputs, actions, actor.outputs, self.settings.saturation_penalty)
         actor.backward()

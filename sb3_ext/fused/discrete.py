@@ -11,6 +11,7 @@ from sb3_ext._spaces import Random
 from sb3_ext.fused.heads import FUSED_HEADS
 from sb3_ext.fused.learner import FusedLearner
 from sb3_ext.learners.base import Clock, Update
+from sb3_ext.learners.discrete import conservative_push
 from sb3_ext.replay.batch import Batch
 
 f32 = np.float32
@@ -88,6 +89,27 @@ def _back_select(gradient: np.ndarray, actions: np.ndarray, weights: np.ndarray,
     return grads
 
 
+@kernel
+def _conservative(
+    values: np.ndarray, actions: np.ndarray, weights: np.ndarray, bounds: np.ndarray
+) -> tuple[float, np.ndarray]:
+    """The weighted mean of :func:`sb3_ext.losses.conservative_loss` over samples and branches, and its gradient."""
+    loss, gradient = 0.0, np.empty(values.shape, f32)
+    for b in range(len(values)):
+        share = weights[b] / actions.size
+        for branch in range(len(bounds) - 1):
+            columns, largest, total = range(bounds[branch], bounds[branch + 1]), f32(-np.inf), 0.0
+            for a in columns:
+                largest = max(largest, values[b, a])
+            for a in columns:
+                gradient[b, a] = np.exp(values[b, a] - largest)
+                total += gradient[b, a]
+            for a in columns:
+                gradient[b, a] = share * (gradient[b, a] / total - (a == actions[b, branch]))
+            loss += share * (np.log(total) + largest - values[b, actions[b, branch]])
+    return loss, gradient
+
+
 class FusedDiscrete(FusedLearner):
     def __init__(self, *arguments: Any):
         super().__init__(*arguments)
@@ -131,6 +153,8 @@ class FusedDiscrete(FusedLearner):
         grads = self._back_select(gradient, outputs, batch)
         if batch.expert_actions is not None:
             logged["cloning_loss"] = self._add_margin(outputs, batch, grads)
+        if batch.conservatism:
+            logged["conservative_loss"] = self._add_conservative(outputs, batch, grads)
         _back_per_action(grads, run.outputs, self.bounds, self.dueling, run.d_outputs)
         run.backward()
         online.step(settings.max_grad_norm)
@@ -169,6 +193,15 @@ class FusedDiscrete(FusedLearner):
         d_q[rows, expert_actions] -= scale
         grads += d_q[:, :, None] * self.head.q_gradient(outputs)
         return float((scale * (rivals[rows, best] - q_values[rows, expert_actions])).sum())
+
+    def _add_conservative(self, outputs: np.ndarray, batch: Batch, grads: np.ndarray) -> float:
+        """As :meth:`_add_margin`."""
+        scaled, actions = self.head.q_values(outputs) / f32(batch.value_unit), batch.actions.reshape(len(outputs), -1)
+        if batch.masks is not None:
+            scaled[~batch.masks] = -np.inf
+        loss, d_q = _conservative(scaled, actions, batch.weights, self.bounds)
+        grads += (f32(conservative_push(self.head.head, batch)) * d_q)[:, :, None] * self.head.q_gradient(outputs)
+        return loss
 
 
 def _in_torch(function: Any, *arrays: np.ndarray | None) -> np.ndarray:

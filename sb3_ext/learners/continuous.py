@@ -14,6 +14,7 @@ from sb3_ext.settings import Settings
 # The floor on the slope of the tanh in NAF's mu falls from 1 to its last value over about this many updates.
 _RECOVERY_UPDATES = 20_000
 _LAST_LEAST_SLOPE = 0.1
+_ALPHA = 2.5
 
 
 def least_slope(clock: Clock) -> float:
@@ -35,6 +36,11 @@ def target_noise(shape: Any, settings: Settings) -> th.Tensor:
 def takes_lower(discounts: Any, settings: Settings) -> bool:
     """Caution pays where a mistake ends the episode. Elsewhere it only keeps the policy from trying."""
     return settings.twin_target == "lower" or (settings.twin_target == "auto" and not discounts.all())
+
+
+def conservative_weight(scores: Any, batch: Batch) -> Any:
+    """TD3+BC (Fujimoto and Gu 2021): the weight of the distance to the logged actions has the values' own size."""
+    return batch.conservatism * abs(scores).mean() / _ALPHA
 
 
 def _cloning_loss(actions: th.Tensor, batch: Batch, chosen: th.Tensor | float = 1.0) -> th.Tensor:
@@ -124,6 +130,10 @@ class DDPGLearner(TorchLearner):
                 better = self._scores(batch.observations, batch.expert_actions) > scores if filters else 1.0
             cloning = _cloning_loss(actions, batch, better)
             loss, logged["cloning_loss"] = loss + cloning, cloning.detach()
+        if batch.conservatism:
+            distance = (batch.weights * losses.cloning_loss(actions, batch.actions)).mean()
+            loss = loss + conservative_weight(scores.detach(), batch) * distance
+            logged["conservative_loss"] = distance.detach()
         # A module that the two share is stepped once: by the critic, if its loss reaches it.
         self.descend(actor.optimizer, loss, spared={p for p in parameters_of(critic.optimizer) if p.grad is not None})
         return logged

@@ -13,6 +13,14 @@ from sb3_ext.policies.heads import Head
 from sb3_ext.policies.layers import noise_on
 from sb3_ext.replay.batch import Batch
 
+# The error in a value, in the units of `auto_scale`, whose pull the conservative loss matches.
+_CONSERVATIVE_ERROR = 0.01
+
+
+def conservative_push(head: Head, batch: Batch) -> float:
+    """The largest slope of the conservative loss. It follows the head's own, so it does the same for any."""
+    return batch.conservatism * head._slope(_CONSERVATIVE_ERROR * batch.value_unit, batch.value_unit)
+
 
 class DiscreteLearner(TorchLearner):
     head: Head
@@ -42,8 +50,18 @@ class DiscreteLearner(TorchLearner):
             logged = summary(loss, head.q_values(taken), rewards + batch.discounts * head.q_values(next_outputs))
             logged.update({name: values.mean() for name, values in (learned.logged or {}).items()})
         if batch.expert_actions is not None:
-            cloning = (batch.weights * batch.cloning_weights * self._margins(head.q_values(outputs), batch)).mean()
+            margins = self._over_branches(self._margin, head.q_values(outputs), batch.expert_actions, batch.masks)
+            cloning = (batch.weights * batch.cloning_weights * margins).mean()
             loss, logged["cloning_loss"] = loss + cloning, cloning.detach()
+        if batch.conservatism:
+            scaled = head.q_values(outputs) / batch.value_unit
+            gap = (
+                batch.weights * self._over_branches(losses.conservative_loss, scaled, batch.actions, batch.masks)
+            ).mean()
+            loss, logged["conservative_loss"] = (
+                loss + conservative_push(head, batch) * batch.value_unit * gap,
+                gap.detach(),
+            )
         self.descend(optimizer, loss)
         return learned.priorities, logged
 
@@ -72,11 +90,15 @@ class DiscreteLearner(TorchLearner):
         chosen = outputs.gather(1, actions.reshape(len(actions), -1, 1).expand(-1, -1, outputs.shape[2]))
         return chosen.squeeze(1) if actions.ndim == 1 else self.head._joint(chosen)
 
-    def _margins(self, q_values: th.Tensor, batch: Batch) -> th.Tensor:
-        """The mean over branches."""
-        total, first, margin = q_values.new_zeros(()), 0, self.settings.expert_margin
-        for size, expert in zip(self.actions.sizes, batch.expert_actions.reshape(len(q_values), -1).T, strict=True):
+    def _margin(self, q_values: th.Tensor, actions: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
+        return losses.margin_loss(q_values, actions, self.settings.expert_margin, masks)
+
+    def _over_branches(self, loss: Any, q_values: th.Tensor, actions: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
+        """The mean of ``loss(q_values, actions, masks)``."""
+        total, first = q_values.new_zeros(()), 0
+        for size, chosen in zip(self.actions.sizes, actions.reshape(len(q_values), -1).T, strict=True):
             columns = slice(first, first := first + size)
-            masks = None if batch.masks is None else batch.masks[:, columns]
-            total = total + losses.margin_loss(q_values[:, columns], expert - columns.start, margin, masks)
+            total = total + loss(
+                q_values[:, columns], chosen - columns.start, None if masks is None else masks[:, columns]
+            )
         return total / len(self.actions.sizes)

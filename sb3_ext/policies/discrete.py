@@ -107,7 +107,8 @@ class QNetwork(ActionValueNetwork, stock_dqn.QNetwork):
         self.q_net = self._adapted(self.q_net)
 
     def forward(self, obs: Any) -> th.Tensor:
-        return self._per_action(super().forward(obs)).squeeze(1)
+        outputs = self._per_action(super().forward(obs))
+        return outputs.squeeze(1) if self.head.n_outputs == 1 else outputs  # ONNX squeezes only what has size 1.
 
 
 class QuantileNetwork(ActionValueNetwork, stock_qrdqn.QuantileNetwork):

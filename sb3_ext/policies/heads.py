@@ -10,6 +10,8 @@ from sb3_ext import losses
 from sb3_ext._spaces import Random
 from sb3_ext.kernels import autograd
 
+_SPREAD = 0.5  # The usual width of a return's distribution, in the units of `auto_scale`.
+
 
 class Learned(NamedTuple):
     """What a head makes of a batch.
@@ -76,6 +78,10 @@ class Head(nn.Module, ABC):
         """The mean of ``N`` critics, or of an action's branches (Seyde et al. 2023). ``(B, N, K) -> (B, K)``."""
         return outputs.mean(dim=1)
 
+    def _slope(self, error: float, unit: float) -> float:
+        """How hard its loss pulls at a value that is off by ``error``, where returns spread over several ``unit``."""
+        return 2 * error
+
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """Returns and their probabilities, each ``(B, A, K)``."""
         raise TypeError(
@@ -104,6 +110,9 @@ class ScalarHead(Head):
     def q_values(self, outputs: th.Tensor) -> th.Tensor:
         return outputs.squeeze(-1)
 
+    def _slope(self, error: float, unit: float) -> float:
+        return 2 * error if self.huber_delta is None else error * min(self.huber_delta / (_SPREAD * unit), 1)
+
     def learn(self, outputs: th.Tensor, next_outputs: th.Tensor, rewards: th.Tensor, discounts: th.Tensor) -> Learned:
         values, targets = outputs.squeeze(1), rewards + discounts * next_outputs.squeeze(1)
         return Learned(losses.td_loss(values, targets, self.huber_delta), (targets - values.detach()).abs())
@@ -127,6 +136,9 @@ class CategoricalHead(Head):
     def _joint(self, outputs: th.Tensor) -> th.Tensor:
         return outputs.log_softmax(dim=2).logsumexp(dim=1)  # The value is linear in the probabilities, not the logits.
 
+    def _slope(self, error: float, unit: float) -> float:
+        return error / (_SPREAD * unit) ** 2
+
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return self.atoms.to(outputs).expand_as(outputs), outputs.softmax(dim=-1)
 
@@ -148,6 +160,9 @@ class QuantileHead(Head):
 
     def q_values(self, outputs: th.Tensor) -> th.Tensor:
         return outputs.mean(dim=-1)
+
+    def _slope(self, error: float, unit: float) -> float:
+        return self.n_outputs / 2 * error / max(self.kappa, _SPREAD * unit)
 
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return outputs, th.full_like(outputs, 1 / self.n_outputs)

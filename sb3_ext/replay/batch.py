@@ -32,6 +32,8 @@ class Batch:
     cloning_weights: Any = None  # 0 where the expert's action is unknown
     next_expert_actions: Any = None
     follows_expert: Any = None  # where the target's next action is the expert's
+    conservatism: Any = None  # one number: how hard to hold the policy to `actions`
+    value_unit: Any = None  # one number: what `auto_scale` would make 1
 
     def to_torch(self, device: th.device) -> "Batch":
         def convert(array: np.ndarray) -> th.Tensor:
@@ -48,7 +50,7 @@ class Batch:
 
 
 _FIELDS = [field.name for field in fields(Batch)]
-_NUMPY = {"indices", "raw_observations", "raw_next_observations"}
+_NUMPY = {"indices", "raw_observations", "raw_next_observations", "conservatism", "value_unit"}
 
 
 def _concatenate(*arrays: np.ndarray) -> np.ndarray:

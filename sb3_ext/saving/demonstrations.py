@@ -1,9 +1,10 @@
 """Reading recorded transitions, in every accepted form, into a buffer of their own."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -14,7 +15,7 @@ from sb3_ext import _memory
 from sb3_ext._checks import nearest
 from sb3_ext._spaces import actions_for, all_finite, arrays_of, map_observations, take
 from sb3_ext.replay.any_buffer import oldest_first
-from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.replay.buffer import COLUMNS, ReplayBuffer
 from sb3_ext.saving.archive import Archive
 
 _REQUIRED = ("observations", "actions", "rewards", "next_observations")
@@ -29,6 +30,25 @@ _SYNONYMS = {
 }
 
 
+class TableTransitions(dict):
+    """``rows`` has the label of each transition's row in its table, for errors."""
+
+    rows: Any = None
+
+
+class Transitions(NamedTuple):
+    """A row for each. Actions are as a buffer stores them."""
+
+    observations: Any
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_observations: Any
+    terminated: np.ndarray
+    truncated: np.ndarray
+    masks: np.ndarray | None  # Before and after the step.
+    n_breaks: Any  # How often the next row does not carry on, though no episode ended.
+
+
 def add_demonstrations(buffer: ReplayBuffer, source: Any) -> None:
     """A buffer that has the same ones keeps its own, with their priorities."""
     if source is not None:
@@ -39,58 +59,116 @@ def add_demonstrations(buffer: ReplayBuffer, source: Any) -> None:
 
 def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
     """Check ``source`` against the spaces of ``like``, and store it in a buffer that samples the same way."""
-    columns = {_SYNONYMS.get(name, name): values for name, values in _read(source).items()}
+    logs = checked_transitions(source, like.observation_space, like.action_space, like.use_masking)
+    buffer = like._empty_demonstrations(size := len(logs.rewards))
+    columns = logs.actions, logs.rewards, logs.terminated | logs.truncated, logs.truncated & ~logs.terminated
+    state: dict[str, Any] = {"pos": 0, **({} if logs.masks is None else {"masks": logs.masks[:, None]})}
+    for name, values in zip(COLUMNS, columns, strict=True):
+        state[name] = values.astype(getattr(buffer, name).dtype).reshape(getattr(buffer, name).shape)
+    state["observations"] = map_observations(
+        lambda shape, *pair: dict(
+            zip(("current", "following"), (a.reshape(size, 1, *shape) for a in pair), strict=True)
+        ),
+        buffer.obs_shape,
+        logs.observations,
+        logs.next_observations,
+    )
+    buffer.set_state(state)
+    return buffer
+
+
+def checked_transitions(source: Any, observation_space: Any, action_space: Any, use_masking: bool) -> Transitions:
+    columns = _columns(source)
+    with _naming(source):
+        return _checked(
+            columns, observation_space, actions_for(action_space), use_masking, getattr(source, "rows", None)
+        )
+
+
+def spaces_of(source: Any, observation_space: Any, action_space: Any) -> tuple[Any, Any, bool]:
+    """The spaces given, or else those that ``source`` brings, and whether that of observations had to be inferred."""
+    columns = _columns(source)
+    action_space = columns.get("action_space") if action_space is None else action_space
+    observation_space = columns.get("observation_space") if observation_space is None else observation_space
+    if action_space is None:
+        raise ValueError("With `env=None`, pass `action_space=`: logs do not show which actions are possible")
+    if observation_space is not None:
+        return observation_space, action_space, False
+    with _naming(source):
+        _require(columns, ["observations"])
+        inferred = map_observations(_inferred_space, columns["observations"])
+    return spaces.Dict(inferred) if isinstance(inferred, dict) else inferred, action_space, True
+
+
+def has_masks(source: Any) -> bool:
+    return _MASKS[0] in _columns(source)
+
+
+def _inferred_space(values: Any) -> spaces.Box:
+    array = _checked_array(values, None, "observations")
+    if array.ndim < 2:
+        raise ValueError("`demonstrations` has one number for each observation: pass `observation_space=`")
+    is_image = array.ndim == 4 and array.dtype == np.uint8
+    return spaces.Box(0, 255, array.shape[1:], np.uint8) if is_image else spaces.Box(-np.inf, np.inf, array.shape[1:])
+
+
+def _columns(source: Any) -> dict[str, Any]:
+    return {_SYNONYMS.get(name, name): values for name, values in _read(source).items()}
+
+
+@contextmanager
+def _naming(source: Any) -> Iterator[None]:
     try:
-        return _filled(columns, like)
+        yield
     except ValueError as error:
         raise ValueError(f"{source}: {error}" if isinstance(source, str | os.PathLike) else error) from None
 
 
-def _filled(columns: dict[str, Any], like: ReplayBuffer) -> ReplayBuffer:
-    ending = "dones" if "dones" in columns and "terminations" not in columns else "terminations"
-    for name in (*_REQUIRED, ending, *(_MASKS if like.use_masking else ())):
+def _require(columns: dict[str, Any], names: Iterable[str]) -> None:
+    for name in names:
         if name not in columns:
-            raise ValueError(f"`demonstrations` has no `{name}`, only {sorted(columns)}.{nearest(name, columns)}")
+            held = sorted(each for each in columns if not each.endswith("_space"))
+            raise ValueError(f"`demonstrations` has no `{name}`, only {held}.{nearest(name, held)}")
+
+
+def _checked(columns: dict[str, Any], observation_space: Any, units: Any, use_masking: bool, rows: Any) -> Transitions:
+    ending = "dones" if "dones" in columns and "terminations" not in columns else "terminations"
+    _require(columns, (*_REQUIRED, ending, *(_MASKS if use_masking else ())))
     size = np.size(columns["rewards"])
     if not size:
         raise ValueError("`demonstrations` holds no transitions")
+    rows = rows if rows is not None and len(rows) == size else range(size)
 
     def column(name: str, shape: tuple[int, ...] = ()) -> np.ndarray:
         return _checked_array(columns.get(name, np.zeros(size)), (size, *shape), name)
 
     observations, next_observations = (
-        _checked_observations(columns[name], like.observation_space, size, name)
+        _checked_observations(columns[name], observation_space, size, name)
         for name in ("observations", "next_observations")
     )
-    units: Any = actions_for(like.action_space)
-    actions = units.from_env(columns["actions"], size, "`demonstrations`")
+    actions = units.from_env(columns["actions"], size, "`demonstrations`", rows)
     rewards, terminated, truncated = column("rewards"), column(ending) != 0, column("truncations") != 0
     if ending == "dones":  # SB3's convention: `dones` includes the time limits.
         terminated &= ~truncated
+    n_marked = np.count_nonzero((terminated | truncated)[:-1])
     # A return must also stop where the next row does not carry on from this one.
     for starts, ends in zip(arrays_of(observations), arrays_of(next_observations), strict=True):
         truncated[:-1] |= (starts[1:] != ends[:-1]).any(axis=tuple(range(1, starts.ndim)))
-    truncated[-1] = True
-    masks = np.stack([column(name, (units.n,)) for name in _MASKS], axis=1) if like.use_masking else None
-    if masks is not None and not masks[np.arange(size), 0, units.for_networks(actions).T].all():
-        raise ValueError("`demonstrations` holds an action that its `action_masks` forbid")
-
-    buffer = like._empty_demonstrations(size)
-    for row in range(size):
-        info = {"TimeLimit.truncated": truncated[row] and not terminated[row]}
-        if masks is not None:
-            info["transition_masks"] = masks[row]
-        done = terminated[row] | truncated[row]
-        current, following = take(observations, [row]), take(next_observations, [row])
-        buffer.add(current, following, actions[row], rewards[row], done, [info])
-    return buffer
+    truncated[-1], n_breaks = True, np.count_nonzero((terminated | truncated)[:-1]) - n_marked
+    masks = np.stack([column(name, (units.n,)) for name in _MASKS], axis=1) != 0 if use_masking else None
+    if masks is not None:
+        allowed = masks[np.arange(size)[:, None], 0, units.for_networks(actions).reshape(size, -1)].all(axis=1)
+        for row in np.flatnonzero(~allowed)[:1]:
+            raise ValueError(f"`demonstrations` holds an action that its `action_masks` forbid, in row {rows[row]}")
+    return Transitions(observations, actions, rewards, next_observations, terminated, truncated, masks, n_breaks)
 
 
-def _checked_array(values: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
+def _checked_array(values: Any, shape: tuple[int, ...] | None, name: str) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError:
         raise ValueError(f"`demonstrations`: the rows of `{name}` differ in shape") from None
+    shape = array.shape if shape is None else shape
     if array.shape not in (shape, (*shape, 1)):
         raise ValueError(f"`demonstrations`: `{name}` has shape {array.shape} where {shape} is needed")
     if array.dtype.kind not in "biuf" or not all_finite(array):
@@ -185,7 +263,7 @@ def _from_buffer(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
     columns["actions"] = actions_for(buffer.action_space).to_env(by_environment(buffer.actions))
     if isinstance(buffer, ReplayBuffer) and buffer._masks is not None:
         columns.update(zip(_MASKS, by_environment(buffer._masks).swapaxes(0, 1), strict=True))
-    return columns
+    return {**columns, "observation_space": buffer.observation_space, "action_space": buffer.action_space}
 
 
 def _open_minari(path: Path, dataset_id: str) -> Any:
@@ -226,7 +304,8 @@ def _from_minari(dataset: Any) -> dict[str, Any]:
     ]
     if not episodes:
         raise ValueError("`demonstrations` holds no transitions")
-    return {
+    columns = {
         name: map_observations(lambda *parts: np.concatenate(parts), *(episode[name] for episode in episodes))
         for name in episodes[0]
     }
+    return {**columns, "observation_space": observed, "action_space": dataset.action_space}

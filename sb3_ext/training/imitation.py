@@ -11,6 +11,7 @@ from sb3_ext.exploration.explorer import Step
 from sb3_ext.replay.batch import Batch
 from sb3_ext.schedules import _value_at, linear
 from sb3_ext.settings import Settings
+from sb3_ext.training.conservatism import Conservatism
 from sb3_ext.training.state import Stateful
 
 # The expert hands over during the first half of training, and the second half is the agent's own.
@@ -28,8 +29,8 @@ _NEEDS = {
 class Imitation(Stateful):
     state_names = ("had_expert", "had_demonstrations", "pretrained_steps", "expert_choices", "all_choices")
 
-    def __init__(self, settings: Settings):
-        self.settings = settings
+    def __init__(self, settings: Settings, conservatism: Conservatism):
+        self.settings, self.conservatism = settings, conservatism
         self.expert: Expert | None = None
         self.had_expert = self.had_demonstrations = False  # So that a resumed run can tell what it lacks.
         self.pretrained_steps, self.is_pretraining = 0, False
@@ -53,7 +54,9 @@ class Imitation(Stateful):
         settings = self.settings
         acting = _value_at(_ACTING if settings.expert_prob is None else settings.expert_prob, progress)
         targets = acting if settings.expert_target_prob is None else _value_at(settings.expert_target_prob, progress)
-        return acting, targets, _value_at(_CLONING if settings.bc_weight is None else settings.bc_weight, progress)
+        # Logs that were learned from are no model to copy: the policy may be far better than they are.
+        cloning = 0.0 if self.conservatism.has_learned and self.expert is None else _CLONING
+        return acting, targets, _value_at(cloning if settings.bc_weight is None else settings.bc_weight, progress)
 
     def start_run(self, has_demonstrations: bool, num_timesteps: int, progress: float) -> None:
         """Say what a run that goes on has lost, or has gained in vain."""

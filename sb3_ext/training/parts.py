@@ -6,6 +6,7 @@ from sb3_ext.settings import Settings
 from sb3_ext.training.backend import Backend
 from sb3_ext.training.behaviour import Behaviour
 from sb3_ext.training.collector import Collector
+from sb3_ext.training.conservatism import Conservatism
 from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.imitation import Imitation
@@ -22,17 +23,22 @@ class Parts:
     backend: Backend
     behaviour: Behaviour
     imitation: Imitation
+    conservatism: Conservatism
     scaling: Scaling
     units_watch: UnitsWatch
     update_log: UpdateLog
     clipping: ClippingWatch
     open_rollout: OpenRollout
     env_spec: Any = None  # How the environment was made, if from an id.
+    stand_in: Any = None  # What callbacks get for the environment, while a model learns without one.
 
     def __init__(self) -> None:
         self.settings, self.generators, self.driver = Settings(), Generators(), Driver()
         self.collector = Collector(self.settings)
         self.is_set_up = False
+
+    def has_policy_from_logs(self) -> bool:
+        return bool(self.imitation.pretrained_steps) or self.conservatism.has_learned
 
     def get_state(self) -> dict[str, dict[str, Any]]:
         return {name: part.get_state() for name, part in vars(self).items() if isinstance(part, Stateful)}

@@ -116,6 +116,9 @@ class Manager(OpenManager):
 
     def preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         policy = hyperparams.pop("policy")  # The zoo cannot take a class.
+        self.offline_updates = hyperparams.pop("offline_updates", 0)
+        if self.offline_updates and self.optimize_hyperparameters:
+            raise ValueError("--optimize cannot go with `offline_updates`. Try settings with `sb3-ext compare --vary`.")
         options, wrapper, callbacks, vec_wrapper = super().preprocess_hyperparams(hyperparams)
         options["policy"] = resolve("policy", policy) if isinstance(policy, str) and "." in policy else policy
         if self.algo == "a3c" and options.get("make_env") is None:
@@ -209,7 +212,10 @@ class Manager(OpenManager):
         if (buffer := runs.buffer_path(self.save_path, self._resumed_step)).is_file():
             model.load_replay_buffer(buffer)
         total = self.args.n_timesteps if self.args.n_timesteps > 0 else model._total_timesteps
-        self.n_timesteps = max(total - model.num_timesteps, 0)
+        if total == self.offline_updates:  # It stopped before its first step in the environment.
+            total += self._entry["n_timesteps"]
+        self.offline_updates = max(min(self.offline_updates, total) - model.num_timesteps, 0)
+        self.n_timesteps = max(total - model.num_timesteps - self.offline_updates, 0)
         print(f"Resuming at step {model.num_timesteps} of {total}")
         return model
 
@@ -219,10 +225,18 @@ class Manager(OpenManager):
 
     # ---- Training
 
+    def run_phases(self, model: Any, steps: int, **keywords: Any) -> None:
+        """Updates from logs, and then steps. They are counted together, so that checkpoints and evaluations line up."""
+        resets, goal = not self.continue_training, model.num_timesteps + self.offline_updates
+        if self.offline_updates:
+            model.learn_offline(self.offline_updates, keywords.get("callback"), reset_num_timesteps=resets)
+        if not self.offline_updates or (steps and model.num_timesteps == goal):  # Unless a callback stopped the run.
+            model.learn(steps, reset_num_timesteps=resets and not self.offline_updates, **keywords)
+
     def learn(self, model: Any) -> None:
         def learn(steps: int, **keywords: Any) -> None:
             try:
-                model.learn(steps, reset_num_timesteps=not self.continue_training, **keywords)
+                self.run_phases(model, steps, **keywords)
             except KeyboardInterrupt:
                 runs.save_checkpoint(model, self.save_path)
                 print(f"Interrupted. To go on: sb3-ext train --resume {shlex.quote(self.save_path)}")

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext._checks import checked, flag, integer, keywords, nearest, number
 from sb3_ext.algorithms.c51 import C51
 from sb3_ext.algorithms.inspection import check_names
+from sb3_ext.algorithms.naf import NAF
 from sb3_ext.settings import DECLARED, MAX_ENVS, NETWORKS, cleaned
 from sb3_ext.zoo import yaml_files
 from sb3_ext.zoo.names import nearest_attribute, resolve
@@ -23,7 +24,7 @@ from sb3_ext.zoo.names import nearest_attribute, resolve
 # What the zoo takes out before it calls the constructor.
 ZOO_KEYS = (
     *("n_timesteps", "n_envs", "normalize", "frame_stack", "env_wrapper", "vec_env_wrapper", "env_kwargs"),
-    *("monitor_kwargs", "callback", "noise_type", "noise_std"),
+    *("monitor_kwargs", "callback", "noise_type", "noise_std", "offline_updates"),
 )
 _FLAGS = {"seed": "--seed", "device": "--device", "verbose": "--verbose", "tensorboard_log": "-tb", "env": "--env"}
 _EVALUATED = (
@@ -91,8 +92,13 @@ def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
     for name in ("policy", "n_timesteps"):
         if entry.get(name) is None:
             raise ValueError(f"The config lacks `{name}`")
-    for name in entry.keys() & {"n_timesteps", "n_envs", "frame_stack"}:
-        entry[name] = checked(name, entry[name], integer(1, MAX_ENVS) if name == "n_envs" else integer(1))
+    counts = {"offline_updates": integer(0), "n_envs": integer(1, MAX_ENVS), "frame_stack": integer(1)}
+    entry.update({name: checked(name, entry[name], counts[name]) for name in entry.keys() & counts})
+    entry["n_timesteps"] = checked(
+        "n_timesteps", entry["n_timesteps"], integer(0 if entry.get("offline_updates") else 1)
+    )
+    if entry.get("offline_updates") and (entry.get("demonstrations") is None or algorithm is NAF):
+        raise ValueError("`offline_updates` needs `demonstrations`, and an off-policy id other than `naf`")
     if "gamma" in entry:  # The zoo also hands it to VecNormalize.
         entry["gamma"] = cleaned("gamma", entry["gamma"])
     if "normalize" in entry:

@@ -53,6 +53,7 @@ VALUES = {
     **dict.fromkeys(["saturation_penalty", "target_policy_noise", "target_noise_clip"], 0.05),
     "action_noise": NormalActionNoise(np.zeros(2), np.ones(2)),
     "backend": "torch",
+    "conservatism": 5,
     "covariance": "diag",
     "demonstrations": recorded_for,
     "device": "meta",
@@ -86,14 +87,15 @@ CONTEXT = {
     "exploration_initial_eps": lambda _: {"learning_starts": 0},
     "sde_sample_freq": lambda _: {"use_sde": True},
 }
-# These change no weight, and are tested one by one below.
-WITHOUT_WEIGHT = {"backend", "stats_window_size", "tensorboard_log", "verbose"}
+# These change no weight in `learn`, and are tested one by one: below, or with `learn_offline`.
+WITHOUT_WEIGHT = {"backend", "stats_window_size", "tensorboard_log", "verbose", "conservatism"}
 INERT = {(algorithm, "expert_margin") for algorithm in CONTINUOUS}
 
 
 def test_every_argument_is_declared_and_tried_here():
     classes = (*DISCRETE, *CONTINUOUS, A2C, A3C)
     arguments = set().union(*map(option_names, classes)) - {"policy", "env", "_init_setup_model"}
+    arguments -= {"observation_space", "action_space"}  # They stand in for `env`.
     assert arguments == DECLARED.keys() == VALUES.keys()
 
 

@@ -1,0 +1,101 @@
+"""`export_onnx`: onnxruntime's answers are those of `predict`."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch as th
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+import sb3_ext
+from sb3_ext import A2C, D4PG, DQN, IQN, NAF, QRDQN, Rainbow, load
+from sb3_ext.cli import main
+from tests.envs import BRANCHES, Noise, box, small
+
+WIDE, IMAGE = box(3, 200, 900), spaces.Box(0, 255, (36, 40, 3), np.uint8)
+MIXED = spaces.Dict(level=WIDE, mode=spaces.Discrete(4, start=-1), dials=spaces.MultiDiscrete([2, 3]))
+SCALED = {"auto_scale": True}
+# The class, the spaces, the policy, options, and whether there is a VecNormalize.
+CASES = {
+    "branches": (Rainbow, MIXED, BRANCHES, "MultiInputPolicy", {**SCALED, "use_masking": True}, False),
+    "risk": (QRDQN, WIDE, spaces.Discrete(3, start=5), "MlpPolicy", {"cvar_alpha": 0.3, "dueling": "max"}, True),
+    "implicit": (IQN, spaces.Discrete(9), spaces.Discrete(3), "MlpPolicy", {"cvar_alpha": 0.5}, False),
+    "images": (DQN, IMAGE, spaces.Discrete(3), "CnnPolicy", SCALED, False),
+    "naf": (NAF, MIXED, spaces.Box(-3, 80, (2, 2)), "MultiInputPolicy", {}, True),
+    "d4pg": (D4PG, WIDE, box(2, 0, 100), "MlpPolicy", {}, False),
+    "a2c": (A2C, box(3), BRANCHES, "MlpPolicy", {}, False),
+    "a2c, clipped": (A2C, WIDE, box(2, -0.1, 0.3), "MlpPolicy", {}, True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*VecNormalize")
+@pytest.mark.parametrize("name", CASES)
+def test_the_file_answers_as_predict(name):
+    algorithm, space, actions, policy, options, normalizes = CASES[name]
+    env = make_vec_env(lambda: Noise(space, actions))
+    env = VecNormalize(env, norm_obs_keys=["level"] if space is MIXED else None, clip_obs=1.5) if normalizes else env
+    model = A2C(policy, env, seed=0) if algorithm is A2C else small(algorithm, env, policy, **options)
+    model.learn(15)
+    for parameter in model.policy.parameters():  # So that the actions vary.
+        parameter.data += th.randn_like(parameter) * (0.02 if space is IMAGE else 0.7) * (parameter.ndim > 1)
+    model.save(saved := io.BytesIO())
+    load(saved).export_onnx(file := io.BytesIO())
+    onnx.checker.check_model(file.getvalue(), full_check=True)
+    assert str(Path(sb3_ext.__file__).parent).encode() not in file.getvalue()
+    session, seen = onnxruntime.InferenceSession(file.getvalue()), set()
+
+    @settings(max_examples=12)
+    @given(st.integers(0, 2**31), st.integers(1, 9))
+    def check(seed, size):
+        space.seed(seed)
+        samples, masks = [space.sample() for _ in range(size)], {}
+        raw = {key: np.stack([each[key] for each in samples]) for key in space} if space is MIXED else np.stack(samples)
+        if options.get("use_masking"):
+            masks["action_masks"] = (np.random.default_rng(seed).random((size, 9)) < 0.5) | np.isin(range(9), [0, 3, 5])
+        observations = env.normalize_obs(raw) if normalizes else raw
+        expected = model.predict(observations, deterministic=True, **masks)[0]
+        seen.update(row.tobytes() for row in expected)
+        for layout in [raw, raw.transpose(0, 3, 1, 2).copy()] if space is IMAGE else [raw]:
+            inputs = {**(raw if space is MIXED else {"observation": layout}), **masks}
+            (action,) = session.run(["action"], inputs)
+            assert action.shape == expected.shape
+            np.testing.assert_allclose(action, expected, atol=2e-3)
+            if algorithm not in (A2C, NAF, D4PG):
+                np.testing.assert_allclose(
+                    session.run(["q_values"], inputs)[0], model.q_values(observations), atol=1e-3
+                )
+
+    check()
+    assert len(seen) > 1 or space is IMAGE
+
+
+def test_the_command_needs_no_environment_and_the_file_no_torch(tmp_path):
+    model = small(DQN).learn(12)
+    model.save(tmp_path / "model")
+    assert not main(["export", str(tmp_path / "model.zip"), "--onnx", "-o", str(tmp_path / "policy.onnx")])
+    program = """import sys, onnxruntime
+print(onnxruntime.InferenceSession("policy.onnx").run(["q_values"], {"observation": [[1, 0, 1]]})[0][0, 2])
+assert "torch" not in sys.modules"""
+    printed = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, check=True).stdout
+    assert float(printed) == pytest.approx(model.q_values(np.array([1, 0, 1]))[2], abs=1e-5)
+
+
+def test_what_the_file_cannot_hold_is_refused(tmp_path):
+    class Contrary(DQN):
+        def predict(self, *arguments, **options):
+            return (super().predict(*arguments, **options)[0] + 1) % 3, None
+
+    with pytest.raises(ValueError, match="outside its networks"):
+        small(Contrary).export_onnx(tmp_path / "model")
+    with pytest.raises(ValueError, match="'action'"):
+        small(DQN, Noise(spaces.Dict(action=box())), "MultiInputPolicy").export_onnx(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
