@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import sb3_ext
-from sb3_ext import A2C, A3C, distributed, experts, exploration, plots, policies, replay, schedules, wrappers
+from sb3_ext import A2C, A3C, distributed, experts, exploration, offline, plots, policies, replay, schedules, wrappers
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.off_policy import OffPolicy
 
@@ -35,6 +35,7 @@ def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
             )
 
         monkeypatch.setattr(cls, "learn", learn)
+    monkeypatch.setattr(OffPolicy, "learn_offline", lambda self, _, learn=OffPolicy.learn_offline: learn(self, 40))
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -49,7 +50,7 @@ def test_an_example_runs_and_reports(path, capsys):
 
 
 @pytest.mark.parametrize(
-    "module", [sb3_ext, distributed, experts, exploration, plots, policies, replay, schedules, wrappers]
+    "module", [sb3_ext, distributed, experts, exploration, offline, plots, policies, replay, schedules, wrappers]
 )
 def test_every_public_argument_is_described(module):
     for public in (getattr(module, name) for name in module.__all__):

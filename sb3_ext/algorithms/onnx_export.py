@@ -1,6 +1,9 @@
 """A model's deterministic ``predict`` as one torch module, and that as an ONNX file."""
 
+import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from importlib.util import find_spec
 from typing import Any
@@ -89,8 +92,7 @@ def export(model: Any, path: Source) -> None:
     _check_against_predict(model, module, probes if isinstance(space, spaces.Dict) else probes["observation"])
     if getattr(model, "use_masking", False):
         probes["action_masks"] = np.ones((_PROBES, module.actions.n), bool)  # type: ignore[union-attr]
-    with warnings.catch_warnings(), th.no_grad():
-        warnings.simplefilter("ignore")  # The exporter speaks of its own insides.
+    with _quietly(), th.no_grad():
         program: Any = th.onnx.export(
             module.eval(),
             tuple(map(th.from_numpy, probes.values())),
@@ -103,12 +105,26 @@ def export(model: Any, path: Source) -> None:
         )
     file_model = program.model_proto
     for node in file_model.graph.node:
-        node.ClearField("metadata_props")  # Stack traces, with this machine's paths.
+        node.ClearField("metadata_props")  # Stack traces, with the author's paths.
     for name, part in parts.items():
         if is_image_space(part) and part.shape[0] != part.shape[2]:
             _take_channels_last_too(file_model.graph, name, *part.shape)
     with atomic_writer(path, ".onnx") as file:
         file.write(file_model.SerializeToString())
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter speaks of its own insides, and of packages that no model here needs."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 @th.no_grad()
