@@ -22,7 +22,7 @@ from sb3_ext.cli import main
 from tests.envs import BRANCHES, Noise, box, small
 
 WIDE, IMAGE = box(3, 200, 900), spaces.Box(0, 255, (36, 40, 3), np.uint8)
-MIXED = spaces.Dict(level=WIDE, mode=spaces.Discrete(4, start=-1), dials=spaces.MultiDiscrete([2, 3]))
+MIXED = spaces.Dict(linear=WIDE, mode=spaces.Discrete(4, start=-1), dials=spaces.MultiDiscrete([2, 3]))
 SCALED = {"auto_scale": True}
 # The class, the spaces, the policy, options, and whether there is a VecNormalize.
 CASES = {
@@ -42,7 +42,7 @@ CASES = {
 def test_the_file_answers_as_predict(name):
     algorithm, space, actions, policy, options, normalizes = CASES[name]
     env = make_vec_env(lambda: Noise(space, actions))
-    env = VecNormalize(env, norm_obs_keys=["level"] if space is MIXED else None, clip_obs=1.5) if normalizes else env
+    env = VecNormalize(env, norm_obs_keys=["linear"] if space is MIXED else None, clip_obs=1.5) if normalizes else env
     model = A2C(policy, env, seed=0) if algorithm is A2C else small(algorithm, env, policy, **options)
     model.learn(15)
     for parameter in model.policy.parameters():  # So that the actions vary.
@@ -91,10 +91,10 @@ assert "torch" not in sys.modules"""
 
 def test_what_the_file_cannot_hold_is_refused(tmp_path):
     class Contrary(DQN):
-        def predict(self, *arguments, **options):
-            return (super().predict(*arguments, **options)[0] + 1) % 3, None
+        def predict(self, observation, **options):
+            return (0, None) if observation[0] > 75 else super().predict(observation, **options)
 
-    with pytest.raises(ValueError, match="outside its networks"):
+    with pytest.raises(ValueError, match="predict` is code of your own"):
         small(Contrary).export_onnx(tmp_path / "model")
     with pytest.raises(ValueError, match="'action'"):
         small(DQN, Noise(spaces.Dict(action=box())), "MultiInputPolicy").export_onnx(tmp_path / "model")

@@ -15,14 +15,14 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from sb3_ext._spaces import BoxActions, actions_for, map_observations
-from sb3_ext.algorithms.inspection import normalizer_of
+from sb3_ext._spaces import BoxActions, actions_for
 from sb3_ext.policies.discrete import best_columns
 from sb3_ext.saving import normalization
 from sb3_ext.saving.archive import Source, atomic_writer
+from sb3_ext.training.behaviour import is_users
 
 _OPSET = 18
-_PROBES = 16
+_CHOOSING = ("predict", "_predict", "get_distribution", "_get_action_dist_from_latent")
 
 
 class _Predict(nn.Module):
@@ -87,28 +87,34 @@ def export(model: Any, path: Source) -> None:
     outputs = ["action", "q_values"][: 1 + (module.head is not None)]
     for name in parts.keys() & {*outputs, *["action_masks"] * getattr(model, "use_masking", False)}:
         raise ValueError(f"The observation's key {name!r} is the name of another value in the ONNX file: rename it")
-    space.seed(0)
-    probes = {name: np.stack([part.sample() for _ in range(_PROBES)]) for name, part in parts.items()}
-    _check_against_predict(model, module, probes if isinstance(space, spaces.Dict) else probes["observation"])
+    _refuse_own_choosing(model)
+    probes = {name: np.stack([part.sample(), part.sample()]) for name, part in parts.items()}
     if getattr(model, "use_masking", False):
-        probes["action_masks"] = np.ones((_PROBES, module.actions.n), bool)  # type: ignore[union-attr]
+        probes["action_masks"] = np.ones((2, module.actions.n), bool)  # type: ignore[union-attr]
     with _quietly(), th.no_grad():
         program: Any = th.onnx.export(
             module.eval(),
             tuple(map(th.from_numpy, probes.values())),
-            input_names=list(probes),
+            input_names=[f"input {index}" for index in range(len(probes))],
             output_names=outputs,
             dynamic_shapes=(({0: th.export.Dim("batch")},) * len(probes),),
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,
         )
-    file_model = program.model_proto
+    import onnx
+
+    # A key of the user's may be the name of a value inside, such as `linear`.
+    file_model = onnx.compose.add_prefix(program.model_proto, "inside/", rename_outputs=False)
+    for given, name in zip(file_model.graph.input, probes, strict=True):
+        _rename(file_model.graph, given.name, name)
+        given.name = name
     for node in file_model.graph.node:
         node.ClearField("metadata_props")  # Stack traces, with the author's paths.
     for name, part in parts.items():
         if is_image_space(part) and part.shape[0] != part.shape[2]:
             _take_channels_last_too(file_model.graph, name, *part.shape)
+    onnx.checker.check_model(file_model, full_check=True)
     with atomic_writer(path, ".onnx") as file:
         file.write(file_model.SerializeToString())
 
@@ -127,17 +133,21 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-@th.no_grad()
-def _check_against_predict(model: Any, module: _Predict, raw: Any) -> None:
-    """A subclass or a policy of the user's may choose its actions in a way that the module does not follow."""
-    seen = raw if (normalize := normalizer_of(model)) is None else normalize(raw)
-    tensors = map_observations(th.from_numpy, raw)
-    actions = module(*(tensors.values() if isinstance(raw, dict) else [tensors]))[0].numpy()
-    width = np.nan_to_num(2 * getattr(module.actions, "half_range", np.zeros(1)), posinf=1).max()
-    if np.mean(np.abs(actions - model.predict(seen, deterministic=True)[0]) > 1e-3 * width) > 0.1:  # Not just a tie.
-        raise ValueError(
-            f"This {type(model).__name__} chooses actions by code outside its networks, which ONNX cannot hold"
-        )
+def _refuse_own_choosing(model: Any) -> None:
+    """Such code may hold a safety rule for rare states, which no trial would show the file to lack."""
+    holders = [(model, ["predict"]), *((module, _CHOOSING) for module in model.policy.modules())]
+    for holder, names in holders:
+        for name in names:
+            if hasattr(holder, name) and is_users(getattr(holder, name)):
+                raise ValueError(
+                    f"`{type(holder).__name__}.{name}` is code of your own, which an ONNX file would lack. Export the "
+                    "model without it, and apply your rule to the file's actions."
+                )
+
+
+def _rename(graph: Any, old: str, new: str) -> None:
+    for node in graph.node:
+        node.input[:] = [new if value == old else value for value in node.input]
 
 
 def _take_channels_last_too(graph: Any, name: str, channels: int, height: int, width: int) -> None:
@@ -160,8 +170,7 @@ def _take_channels_last_too(graph: Any, name: str, channels: int, height: int, w
     for node in nodes:
         for values in (node.input, node.output):
             values[:] = [name if value == "given" else f"{name}/{value}" for value in values]
-    for node in graph.node:
-        node.input[:] = [f"{name}/image" if value == name else value for value in node.input]
+    _rename(graph, name, f"{name}/image")
     for node in reversed(nodes):
         graph.node.insert(0, node)
     (given,) = (value for value in graph.input if value.name == name)

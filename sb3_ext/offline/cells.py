@@ -12,9 +12,11 @@ import numpy as np
 import pandas as pd
 
 from sb3_ext._checks import nearest
+from sb3_ext.offline import times
 
 _SEPARATORS = ",;\t|"
 _LINES_TO_HEADER, _LONGEST_LINE = 50, 100_000
+_SAMPLE, _THOUSANDS_POINT = 10_000, r"[-+]?(?:\d{1,3}|[1-9]\d{0,2}\.\d{3})"
 _WORDS = dict.fromkeys(["true", "yes", "y", "t"], "1") | dict.fromkeys(["false", "no", "n", "f"], "0")
 _DECIMAL_COMMA, _THOUSANDS = r"\s*[-+]?\d*,\d+(?:[eE][-+]?\d+)?\s*", r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"
 
@@ -70,26 +72,34 @@ class Cells:
     def _read_text(self, path: Path, names: Sequence[Hashable], labels: Hashable | None) -> pd.DataFrame:
         line, separator, header = _header(path, names)
         self.positions = {name: _position(name, header) for name in names}
-        options = {"sep": separator, "skiprows": line + 1, "names": range(len(header)), "index_col": False}
+        options = {"sep": separator, "names": range(len(header)), "index_col": False}
         options.update(skip_blank_lines=False, skipinitialspace=True, keep_default_na=False, na_values=[""])
         options.update(low_memory=False, dtype=None if labels is None else {self.positions[labels]: str})
 
-        def parse(decimal: str) -> pd.DataFrame:
-            with warnings.catch_warnings():
+        def parse(**more: Any) -> pd.DataFrame:
+            with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
+                for _ in range(line + 1):  # pandas would skip records, which a title's line breaks do not end.
+                    file.readline(_LONGEST_LINE)
                 warnings.simplefilter("error", pd.errors.ParserWarning)
                 try:
-                    return pd.read_csv(path, decimal=decimal, **options).rename(lambda row: row + line + 2)
+                    return pd.read_csv(file, **{**options, **more}).rename(lambda row: row + line + 2)
                 except pd.errors.ParserWarning:
                     raise ValueError("its rows have more cells than its header") from None
 
-        frame = parse(".")
-        for position in {self.positions[name] for name in names if name != labels}:
+        frame, numeric = parse(), [name for name in names if name != labels]
+        for position in map(self.positions.get, numeric):
             if not self.has_decimal_commas and not pd.api.types.is_numeric_dtype(frame[position]):
                 text = pd.Series(frame[position].dropna().unique()).astype(str)
                 # Without semicolons, 1,234 alone could be a thousand.
                 is_unclear = text.str.fullmatch(_THOUSANDS) & (separator != ";")
                 self.has_decimal_commas = bool((text.str.fullmatch(_DECIMAL_COMMA) & ~is_unclear).any())
-        return parse(",") if self.has_decimal_commas else frame
+        if separator == ";" and not self.has_decimal_commas:  # Where semicolons are usual, 1.234 is a thousand.
+            self.frame = parse(dtype=str, nrows=_SAMPLE)
+            for name in numeric:
+                cells = self.column(name).fillna("0").str.strip()
+                if cells.str.fullmatch(_THOUSANDS_POINT).all():
+                    self.refuse(name, cells.str.contains(".", regex=False), "a number that cannot be read two ways")
+        return parse(decimal=",") if self.has_decimal_commas else frame
 
     def column(self, name: Hashable) -> pd.Series:
         return self.frame.iloc[:, self.positions[name]]
@@ -100,14 +110,16 @@ class Cells:
             holds = "is blank or NaN" if pd.isna(value) else f"holds {str(value)!r:.100}"
             raise ValueError(f"row {self.frame.index[index]}, column `{name}` {holds} where {needed} is needed")
 
-    def numbers(self, name: Hashable, is_used: Any = True) -> np.ndarray:
-        """Yes and no are 1 and 0. A cell that is not used is NaN unless it holds a number."""
+    def numbers(self, name: Hashable, is_used: Any = True, is_flag: bool = False) -> np.ndarray:
+        """A cell that is not used is NaN unless it holds a number. Yes and no are 1 and 0 where there is no other."""
         column = self.column(name)
         if pd.api.types.is_numeric_dtype(column):
             values = column.to_numpy(float, na_value=np.nan)
         else:
             codes, distinct = pd.factorize(column, use_na_sentinel=False)
-            text = pd.Series(np.asarray(distinct, object)).astype(str).str.strip().str.lower().replace(_WORDS)
+            text = pd.Series(np.asarray(distinct, object)).astype(str).str.strip().str.lower()
+            if is_flag or text[pd.notna(distinct)].isin([*_WORDS, "0", "1"]).all():
+                text = text.replace(_WORDS)
             text = text.str.translate(str.maketrans(",.", ".,")) if self.has_decimal_commas else text
             values = pd.to_numeric(text, errors="coerce").to_numpy(float, na_value=np.nan)[codes]
         point = "comma, as in other cells," if self.has_decimal_commas else "point"
@@ -115,7 +127,7 @@ class Cells:
         return values
 
     def flags(self, name: Hashable, is_used: Any = True) -> np.ndarray:
-        values = self.numbers(name, is_used=False)
+        values = self.numbers(name, is_used=False, is_flag=True)
         self.refuse(name, is_used & (values != 0) & (values != 1), "true or false, yes or no, or 1 or 0")
         return values == 1
 
@@ -137,19 +149,9 @@ class Cells:
         ):
             readings = [pd.Series(self.numbers(name))]
         else:
-            readings = _times(column.astype(str).str.strip())
-        self.refuse(name, min((times.isna() for times in readings), key=np.count_nonzero), "a number or a time")
-        first, *others = (pd.factorize(times, sort=True)[0] for times in readings if times.notna().all())
+            readings = times.readings(column.astype(str).str.strip())
+        self.refuse(name, min((each.isna() for each in readings), key=np.count_nonzero), "a number or a time")
+        first, *others = (pd.factorize(each, sort=True)[0] for each in readings if each.notna().all())
         for other in others:
             self.refuse(name, first != other, "a date that cannot be read two ways, such as 2024-12-31,")
         return first
-
-
-def _times(text: pd.Series) -> list[pd.Series]:
-    """One reading if the year comes first, and otherwise one with the day first and one with the month."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pandas speaks of the reading that fails.
-        options: list[Any] = [{"format": "ISO8601"}]
-        if not text[:1].str.match(r"\d{4}\D").all():
-            options = [{"dayfirst": True}, {"dayfirst": False}]
-        return [pd.to_datetime(text, errors="coerce", utc=True, **each) for each in options]

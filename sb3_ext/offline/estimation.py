@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 
 from sb3_ext._spaces import BoxActions, actions_for, take, to_tensors
 from sb3_ext.algorithms.inspection import normalizer_of
@@ -17,8 +18,8 @@ _FEATURES, _RIDGE = 511, 1e-5
 # Each sweep looks one step further. After six horizons, a quarter of a percent of a value is missing.
 _HORIZONS, _LONGEST_HORIZON, _SWEEPS_PER_SEARCH = 6, 1000, 5
 _MOST_ROWS, _MOST_STARTS, _ROWS_AT_ONCE = 30_000, 4096, 4096
-# An action is unsupported if it has more leverage than this share of the logged ones, and than one sample in twenty.
-_USUAL, _LEAST_LEVERAGE = 0.99, 0.05
+# An action is unsupported where the logs take it with less than this chance, or this many deviations from theirs.
+_LEAST_CHANCE, _DEVIATIONS, _LEAST_SPREAD, _IMITATION_RIDGE = 0.005, 2.5, 0.02, 1e-3
 _TOO_MANY_UNSUPPORTED, _TOO_MANY_BREAKS = 0.1, 0.1
 
 
@@ -48,33 +49,29 @@ def estimate_return(model: Any, demonstrations: Any) -> Estimate:
     goes_on, rng = ~(logs.terminated | logs.truncated), np.random.default_rng(0)
     # Both estimates leave out the steps whose next action was not logged.
     rows = np.flatnonzero(goes_on | logs.terminated)
-    if logs.n_breaks > _TOO_MANY_BREAKS * len(goes_on) or not len(rows):
+    if not len(rows):
+        raise ValueError("`demonstrations` has no step that terminates or whose next action is known")
+    if logs.n_breaks > _TOO_MANY_BREAKS * len(goes_on):
         raise ValueError(
             "The rows of `demonstrations` are not in episode order: too few start where the one before ended. "
             "Sort them, and mark the ends of episodes in `terminations` or `truncations`."
         )
     starts = np.flatnonzero(np.append(True, ~goes_on[:-1]))
     rows, starts = (rng.permutation(each)[:most] for each, most in ((rows, _MOST_ROWS), (starts, _MOST_STARTS)))
-    following, pairs = rows + goes_on[rows], _Pairs(model, logs)
-    features = _random_features(pairs.logged(rows[:_ROWS_AT_ONCE]), rng)
+    current, following, first = (_read(model, logs, some) for some in (rows, rows + goes_on[rows], starts))
+    features = _random_features(rng, current.states, current.logged)
+    critic = _Critic(features(current.states, current.logged), logs.rewards[rows], model.gamma * goes_on[rows])
+    estimated = critic.mean_value(features(first.states, first.chosen), features(following.states, following.chosen))
+    logged = critic.mean_value(features(first.states, first.logged), features(following.states, following.logged))
 
-    current, chosen, logged = (
-        th.cat([features(pair(some[first : first + _ROWS_AT_ONCE])) for first in range(0, len(some), _ROWS_AT_ONCE)])
-        for pair, some in ((pairs.logged, rows), (pairs.chosen, following), (pairs.logged, following))
-    )
-    critic = _Critic(current, logs.rewards[rows], model.gamma * goes_on[rows])
-    estimated = critic.mean_value(features(pairs.chosen(starts)), chosen)
-    logged_return = critic.mean_value(features(pairs.logged(starts)), logged)
-
-    own, usual = (critic.leverage(each[:_ROWS_AT_ONCE]) for each in (chosen, logged))
-    unsupported = float((own > max(float(usual.quantile(_USUAL)), _LEAST_LEVERAGE)).double().mean())
+    unsupported = _unsupported_share(current, isinstance(model.action_space, spaces.Box), rng)
     if unsupported > _TOO_MANY_UNSUPPORTED:
         warnings.warn(
             f"In {unsupported:.0%} of the logged states, the policy leaves the logged actions so far that its "
             "estimated return is a guess. Train with more `conservatism`, or log a wider range of actions.",
             stacklevel=2,
         )
-    return Estimate(estimated, logged_return, unsupported)
+    return Estimate(estimated, logged, unsupported)
 
 
 def _product(left: th.Tensor, right: th.Tensor) -> th.Tensor:
@@ -83,13 +80,16 @@ def _product(left: th.Tensor, right: th.Tensor) -> th.Tensor:
     return th.stack([first.double().T @ second.double() for first, second in parts]).sum(dim=0)
 
 
+def _ridge_inverse(features: th.Tensor, ridge: float) -> th.Tensor:
+    return th.linalg.inv(_product(features, features) + ridge * len(features) * th.eye(features.shape[1]))
+
+
 class _Critic:
     """Regression from the features of the logged pairs, ``(B, F)``."""
 
     def __init__(self, features: th.Tensor, rewards: np.ndarray, discounts: np.ndarray):
         rewards, self.features = rewards.astype(float), features
-        gram = _product(features, features)
-        self.inverse = th.linalg.inv(gram + _RIDGE * len(rewards) * th.eye(len(gram)))
+        self.inverse = _ridge_inverse(features, _RIDGE)
         # Values count from that of an average state, so that the ridge pulls towards it, and not towards 0.
         horizon = min(1 / max(1 - discounts.max(), 1e-9), _LONGEST_HORIZON)
         self.centre = float(rewards.mean() / max(1 - discounts.mean(), 1 / horizon))
@@ -115,46 +115,60 @@ class _Critic:
     def _cut_off(self, values: th.Tensor) -> th.Tensor:
         return values - values.clamp(self.low, self.high)
 
-    def leverage(self, pairs: th.Tensor) -> th.Tensor:
-        """About one over the number of logged pairs like each."""
-        return ((pairs.double() @ self.inverse) * pairs).sum(dim=1)
+
+class _Rows(NamedTuple):
+    """States as the model's feature extractor sees them, and two actions for each: in [-1, 1], or one-hot."""
+
+    states: th.Tensor
+    logged: th.Tensor
+    chosen: th.Tensor
 
 
-class _Pairs:
-    """Logged states, as the model's feature extractor sees them, each beside an action."""
+@th.no_grad()
+def _read(model: Any, logs: Transitions, rows: np.ndarray) -> _Rows:
+    actions, normalize, parts = actions_for(model.action_space), normalizer_of(model), []
+    network = next(each for each in model.policy.modules() if getattr(each, "features_extractor", None))
 
-    def __init__(self, model: Any, logs: Transitions):
-        self.model, self.logs, self.actions = model, logs, actions_for(model.action_space)
-        self.normalized = normalizer_of(model) or (lambda observations: observations)
-        self.network = next(each for each in model.policy.modules() if getattr(each, "features_extractor", None))
+    def encoded(stored: np.ndarray) -> th.Tensor:
+        values = th.from_numpy(actions.for_networks(stored)).reshape(len(stored), -1)
+        return values if isinstance(actions, BoxActions) else th.zeros(len(stored), actions.n).scatter_(1, values, 1.0)
 
-    def logged(self, rows: np.ndarray) -> th.Tensor:
-        return self._joined(self.normalized(take(self.logs.observations, rows)), self.logs.actions[rows])
-
-    def chosen(self, rows: np.ndarray) -> th.Tensor:
-        observations, masks = self.normalized(take(self.logs.observations, rows)), self.logs.masks
-        options = {} if masks is None else {"action_masks": masks[rows, 0]}
-        actions = self.model.predict(observations, deterministic=True, **options)[0]
-        return self._joined(observations, self.actions.from_env(actions, len(rows), "`predict`"))
-
-    @th.no_grad()
-    def _joined(self, observations: Any, stored: np.ndarray) -> th.Tensor:
-        self.model.policy.set_training_mode(False)
-        tensors = to_tensors(observations, self.model.device)
-        states = self.network.extract_features(tensors, self.network.features_extractor).cpu().double()
-        actions = th.from_numpy(self.actions.for_networks(stored)).reshape(len(states), -1)
-        if not isinstance(self.actions, BoxActions):
-            actions = th.zeros(len(states), self.actions.n).scatter_(1, actions, 1.0)
-        return th.cat([states, actions.double()], dim=1)
+    for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
+        observations = take(logs.observations, some) if normalize is None else normalize(take(logs.observations, some))
+        masks = {} if logs.masks is None else {"action_masks": logs.masks[some, 0]}
+        chosen = actions.from_env(model.predict(observations, deterministic=True, **masks)[0], len(some), "`predict`")
+        states = network.extract_features(to_tensors(observations, model.device), network.features_extractor)
+        parts.append((states.cpu(), encoded(logs.actions[some]), encoded(chosen)))
+    return _Rows(*map(th.cat, zip(*parts, strict=True)))
 
 
-def _random_features(sample: th.Tensor, rng: np.random.Generator) -> Callable[[th.Tensor], th.Tensor]:
-    """A constant and a layer of rectifiers, each with its kink at one of the sample's points."""
+def _random_features(rng: np.random.Generator, *blocks: th.Tensor) -> Callable[..., th.Tensor]:
+    """A constant and a layer of rectifiers, each with its kink near a point of the sample. Each block counts alike."""
+    sample = th.cat(blocks, dim=1).double()
     mean, std = sample.mean(dim=0), sample.std(dim=0, correction=0)
-    # An entry that is nearly constant in the logs, as an action may be, still has to show where the policy differs.
-    std = th.where((sample.abs() <= 1).all(dim=0) & (sample == sample.round()).all(dim=0), 1.0, std)
+    std = th.where(((sample == 0) | (sample == 1)).all(dim=0), 1.0, std)  # A rare choice is no further from the others.
     std = th.where(std > 1e-7 * mean.abs(), std, mean.abs().clamp(min=1))
-    weights = th.from_numpy(rng.normal(size=(len(mean), _FEATURES))) / std[:, None] / len(mean) ** 0.5
+    widths = th.cat([th.full(block.shape[1:], len(blocks) * block.shape[1]) for block in blocks])
+    weights = th.from_numpy(rng.normal(size=(len(mean), _FEATURES))) / (std * widths.sqrt())[:, None]
     kinks = sample[rng.integers(len(sample), size=_FEATURES)] - mean
     biases = th.from_numpy(rng.normal(0, 0.1, _FEATURES)) - (kinks * weights.T).sum(dim=1)
-    return lambda pairs: th.cat([((pairs - mean) @ weights + biases).relu(), th.ones(len(pairs), 1)], dim=1).float()
+
+    def features(*given: th.Tensor) -> th.Tensor:
+        hidden = th.addmm(biases.float(), (th.cat(given, dim=1) - mean).float(), weights.float()).relu_()
+        return th.cat([hidden, th.ones(len(hidden), 1)], dim=1)
+
+    return features
+
+
+def _unsupported_share(rows: _Rows, is_continuous: bool, rng: np.random.Generator) -> float:
+    """Half of the rows show which actions the logs take where, and the other half are judged by that."""
+    features, half = _random_features(rng, rows.states)(rows.states), max(len(rows.states) // 2, 1)
+    shown = features[:half]
+    weights = _ridge_inverse(shown, _IMITATION_RIDGE) @ _product(shown, rows.logged[:half])
+    expected, logged, chosen = features[-half:] @ weights.float(), rows.logged[-half:], rows.chosen[-half:]
+    if is_continuous:
+        spread = (logged - expected).square().mean(dim=0).sqrt().clamp(min=_LEAST_SPREAD)
+        return float((((chosen - expected) / spread).square().mean(dim=1) > _DEVIATIONS**2).float().mean())
+    # A regression is too rough for a small chance. So it only sorts the choices, and each tenth's matches are counted.
+    matches = logged[chosen == 1][expected[chosen == 1].argsort()]
+    return sum(len(part) for part in matches.tensor_split(10) if part.mean() < _LEAST_CHANCE) / len(matches)

@@ -211,6 +211,8 @@ def _read(source: Any) -> dict[str, Any]:
             f"an SB3 replay buffer or a Minari dataset, not {type(source).__name__}"
         )
     path = Path(source).expanduser()
+    if path.suffix.lower() in (".csv", ".tsv", ".parquet"):
+        raise ValueError(f"`demonstrations`: read the table {path} with `sb3_ext.offline.read_table` first")
     if not path.exists() and Path(f"{path}.npz").is_file():
         path = Path(f"{path}.npz")
     if path.is_file():

@@ -21,7 +21,7 @@ KEYS = {
     "_warned_of_clipping": ("clipping", "has_warned"),
     "_open_rollout": ("open_rollout", "steps"),
     **{f"_conservatism/{key}": ("conservatism", key) for key in ("last_update", "unit")},
-    **{f"_scaling/{key}": ("scaling", key) for key in ("sums", "sizes", "n_demonstrations", "has_warned")},
+    **{f"_scaling/{key}": ("scaling", key) for key in ("sums", "sizes", "demonstrations_seen", "has_warned")},
 }
 _PLACES = {source: path for path, source in KEYS.items()}
 

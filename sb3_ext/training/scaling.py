@@ -1,6 +1,7 @@
 """``auto_scale`` in training: it feeds the policy's statistics, and converts rewards, values and logs."""
 
 import warnings
+import zlib
 from typing import Any
 
 import numpy as np
@@ -35,16 +36,21 @@ def _has_outlier(rewards: np.ndarray, ends: np.ndarray, gamma: float, sizes: np.
     return nonzero >= _FEWEST_REWARDS and largest > _SQUEEZED * horizon * others / (nonzero - 1)
 
 
+def _fingerprint(buffer: Any) -> int:
+    """Of a few rows, since it may be asked for at every update."""
+    return zlib.crc32(buffer.rewards[:: buffer.size() // 64 + 1].tobytes(), buffer.size())
+
+
 class Scaling(Stateful):
     """Without a ``scale``, it leaves everything as it is."""
 
-    state_names = ("sums", "sizes", "n_demonstrations", "has_warned")
+    state_names = ("sums", "sizes", "demonstrations_seen", "has_warned")
 
     def __init__(self, settings: Settings):
         self.settings = settings
         self.scale: Scale | None = None
         self.sums, self.sizes = np.zeros((0, 2)), np.zeros(5)
-        self.n_demonstrations, self.has_warned = 0, False
+        self.demonstrations_seen, self.has_warned = 0, False
 
     def get_state(self) -> dict[str, Any]:
         return {} if self.scale is None else super().get_state()
@@ -74,8 +80,8 @@ class Scaling(Stateful):
         if not self.sizes[3] and buffer.size():
             self._add_buffer(self.scale, buffer)
         demonstrations = getattr(buffer, "demonstrations", None)
-        if demonstrations is not None and demonstrations.size() != self.n_demonstrations:
-            self.n_demonstrations = demonstrations.size()
+        if demonstrations is not None and (mark := _fingerprint(demonstrations)) != self.demonstrations_seen:
+            self.demonstrations_seen = mark
             self._add_buffer(self.scale, demonstrations)
 
     def _add_buffer(self, scale: Scale, buffer: Any) -> None:

@@ -70,7 +70,7 @@ class Manager(OpenManager):
         entry.update(self._given)
         if self.trial_id is not None:
             entry.update(search.Baseline(entry, self._given).changes(self._trial_options()))
-        if self.n_timesteps > 0:
+        if self.n_timesteps > 0 or (entry.get("offline_updates") and getattr(self.args, "n_timesteps", None) == 0):
             entry["n_timesteps"] = self.n_timesteps
         if self.env_kwargs:
             entry["env_kwargs"] = self.env_kwargs

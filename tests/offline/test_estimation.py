@@ -72,6 +72,19 @@ def test_continuous_actions_inside_and_outside_the_logs():
         estimate_return(model, logs)
 
 
+@pytest.mark.parametrize("space", [spaces.Discrete(2), box()])
+def test_a_policy_that_mirrors_the_logs_gets_a_warning_among_many_entries(space):
+    observations = np.random.default_rng(0).normal(size=(3000, 17)).astype(np.float32)
+    logs = {**one_step_logs(observations[:, 0] > 0, np.zeros(3000)), "observations": observations}
+    logs["next_observations"] = observations
+    model = (TD3 if space.shape else DQN)("MlpPolicy", None, action_space=space, demonstrations=logs, gamma=0.5)
+    model.predict = lambda observations, deterministic: (observations[:, 0] > 0, None)
+    assert estimate_return(model, logs).unsupported < 0.02
+    model.predict = lambda observations, deterministic: (observations[:, 0] < 0, None)
+    with pytest.warns(UserWarning, match="is a guess"):
+        assert estimate_return(model, logs).unsupported > 0.6
+
+
 def test_what_is_refused():
     logs = chain_logs(0.4)
     order = np.random.default_rng(0).permutation(len(logs["rewards"]))

@@ -126,6 +126,12 @@ def test_a_stopped_run_resumes_bit_for_bit(algorithm, options):
     assert resumed.num_timesteps == 40 and (weights(resumed) == weights(whole)).all()
 
 
+def test_corrected_logs_of_the_same_length_are_measured_anew():
+    model = without_env(DQN, one_step_logs([0, 1], [0, 1])).learn_offline(1)
+    model.demonstrations = one_step_logs([0, 1], [0, 150])
+    assert model.learn_offline(1).logger.name_to_value["train/value_unit"] == pytest.approx(10)
+
+
 def test_imitation_settings_play_no_part():
     plain, other = (without_env(DQN, **o).learn_offline(20) for o in ({}, {"bc_weight": 9, "demo_ratio": 0}))
     assert (weights(plain) == weights(other)).all()
@@ -199,6 +205,7 @@ def test_under_vec_normalize_the_statistics_are_fitted_first():
         (lambda: without_env(NAF).learn_offline(1), "TD3"),
         (lambda: small(DQN).learn_offline(1), "needs `demonstrations`"),
         (lambda: without_env(DQN).learn_offline(-1), "n_updates"),
+        (lambda: small(DQN, demonstrations="plant.csv"), "read_table"),
         (lambda: without_env(DQN).learn(1), "set_env"),
         (lambda: without_env(DQN, conservatism=-1), "conservatism"),
         (lambda: without_env(DQN).set_env(Noise(box(4))), "Observation spaces do not match"),

@@ -14,7 +14,7 @@ def logs(cli):
 
 @pytest.mark.parametrize("steps, updates", [(0, 30), (60, 80)])
 def test_updates_come_before_steps_and_are_counted_with_them(train, steps, updates):
-    run = train("ext_dqn", f"--eval-freq 30 --eval-episodes 1 --hyperparams n_timesteps:{steps}", ENTRY)
+    run = train("ext_dqn", f"--eval-freq 30 --eval-episodes 1 -n {steps}", ENTRY)
     model = load(run / "CartPole-v1.zip")
     assert (model.num_timesteps, model._n_updates) == (30 + steps, updates)
     assert np.load(run / "evaluations.npz")["timesteps"].tolist() == list(range(30, 31 + steps, 30))
