@@ -33,7 +33,7 @@ RETUNED = {
     ("Acrobot-v1", "ext_qrdqn"): range(201, 211),
     ("MountainCarContinuous-v0", "ext_ddpg"): range(201, 211),
     ("CartPole-v1", "ext_dqn"): range(501, 521),
-    ("LunarLander-v3", "rainbow"): range(501, 511),
+    ("LunarLander-v3", "rainbow"): range(511, 521),
 }
 
 

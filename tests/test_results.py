@@ -8,7 +8,8 @@ import yaml
 
 pytest.importorskip("rl_zoo3")
 
-from benchmarks import exploration, imitation, learning, runs
+from benchmarks import ablation, exploration, imitation, learning, offline, runs, untuned
+from sb3_ext.compare import tables
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
@@ -18,6 +19,18 @@ def test_the_docs_give_the_figures_of_every_seed_at_the_shipped_settings():
     study = learning.study()
     assert [f"{case}, seed {seed}" for case, seed in study.missing()] == []
     assert learning.table(study) in PAGE
+
+
+def test_the_docs_give_the_untuned_figures_of_every_seed_at_the_settings_of_auto():
+    study = untuned.study()
+    assert [f"{case}, seed {seed}" for case, seed in study.missing() if case.variant == "auto"] == []
+    assert untuned.table(study, untuned.DISCRETE) in PAGE and untuned.table(study, untuned.CONTINUOUS) in PAGE
+
+
+def test_the_docs_give_the_ablation_and_the_figures_from_logs():
+    assert ablation.study().missing() == [] and tables.summary(ablation.study()).split("\n\n")[1] in PAGE
+    assert [str(case) for case, _ in offline.study().missing() if case.algo != "d3rlpy"] == []
+    assert all(table in PAGE for table in offline.tables(offline.study()))
 
 
 @pytest.mark.parametrize("name, benchmark", [("exploration", exploration), ("imitation", imitation)])

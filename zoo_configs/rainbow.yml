@@ -49,24 +49,22 @@ MountainCar-v0:
 LunarLander-v3:
   n_timesteps: 100000
   policy: MlpPolicy
-  normalize: "dict(norm_obs=True, norm_reward=False)"
-  learning_rate: lin_1.5e-3
-  buffer_size: 50000
+  auto_scale: true
   learning_starts: 1000
   batch_size: 128
+  n_steps: 3
+  layer_norm: true
+  policy_kwargs: "dict(net_arch=[64, 64])"
+  learning_rate: linear(start=2e-3, end=2e-5)
+  buffer_size: 100000
   train_freq: 4
-  gamma: 0.995
-  n_steps: 5
-  target_update_interval: 250
+  target_update_interval: 100
   exploration_initial_eps: 1.0
   exploration_fraction: 0.2
   exploration_final_eps: 0.02
-  v_min: -200
-  v_max: 250
-  n_atoms: 51
-  priority_alpha: 0.3
-  layer_norm: true
-  policy_kwargs: "dict(net_arch=[128, 128])"
+  double_q: true
+  dueling: avg
+  prioritized: false  # With priorities, some seeds learn so slowly that they have not landed when the steps run out.
 
 # Untuned: the settings of `Rainbow.auto`.
 default:

@@ -116,10 +116,8 @@ def learn(model: Any, n_updates: int, callback: MaybeCallback, log_interval: int
     if model.env is None:
         parts.stand_in = DummyVecEnv([partial(Absent, model.observation_space, model.action_space)])
     try:
-        with model._run(n_updates, callback, log_interval, *options, partial(_set_up, model, logs)) as (
-            callback,
-            rounds,
-        ):
+        run = model._run(n_updates, callback, log_interval, *options, partial(_set_up, model, logs))
+        with run as (callback, rounds):
             for _ in rounds:
                 goes_on = parts.driver.rollout(callback, _ONE_STEP, 1, update, log).continue_training
                 parts.driver.drop_rollout()
@@ -143,6 +141,7 @@ def _set_up(
     parts = model._parts
     model._follow_settings()
     parts.driver.drop_rollout()
+    model._last_obs = None  # Nothing watches the environment meanwhile, so the next `learn` starts new episodes.
     if resets:
         model.num_timesteps = parts.driver.refill_until = 0
     if resets or model.ep_info_buffer is None:

@@ -10,7 +10,7 @@ from sb3_ext.settings import Settings
 from sb3_ext.training.state import Stateful
 
 # Let go at once, the values of actions that were never tried would lead the policy before any had been corrected.
-_FADING_UPDATES = 5000
+_HALF_LIFE, _LEAST_SHARE = 2000, 1e-3  # In updates. A straight line would let go within its last few.
 
 
 class Conservatism(Stateful):
@@ -41,5 +41,8 @@ class Conservatism(Stateful):
     def mark(self, batch: Batch, n_updates: int) -> None:
         if self.is_offline:
             self.last_update = n_updates
-        if self.last_update is not None and (share := 1 - (n_updates - self.last_update) / _FADING_UPDATES) > 0:
+        if (
+            self.last_update is not None
+            and (share := 0.5 ** ((n_updates - self.last_update) / _HALF_LIFE)) > _LEAST_SHARE
+        ):
             batch.conservatism, batch.value_unit = share * self.settings.conservatism, self.unit

@@ -2,6 +2,7 @@
 
 import io
 import signal
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -130,6 +131,14 @@ def test_corrected_logs_of_the_same_length_are_measured_anew():
     model = without_env(DQN, one_step_logs([0, 1], [0, 1])).learn_offline(1)
     model.demonstrations = one_step_logs([0, 1], [0, 150])
     assert model.learn_offline(1).logger.name_to_value["train/value_unit"] == pytest.approx(10)
+
+
+def test_the_hold_fades_by_halves_once_steps_are_taken():
+    part, held = without_env(DQN, conservatism=8).learn_offline(1)._parts.conservatism, []
+    for n_updates in (2000, 6000, 20_000):
+        part.mark(batch := SimpleNamespace(conservatism=None), n_updates)
+        held.append(batch.conservatism)
+    assert held == [4, 1, None]
 
 
 def test_imitation_settings_play_no_part():
