@@ -28,12 +28,12 @@ IDS = {
     "InvertedPendulum-v5": CONTINUOUS,
     "Reacher-v5": CONTINUOUS,
 }
-# A poor score on SEEDS sent these back to tuning, so they run on seeds that had no say in that.
+# SEEDS had a say in the settings of these, so they run on others as well, or only on others.
 RETUNED = {
     ("Acrobot-v1", "ext_qrdqn"): range(201, 211),
     ("MountainCarContinuous-v0", "ext_ddpg"): range(201, 211),
     ("CartPole-v1", "ext_dqn"): range(501, 521),
-    ("LunarLander-v3", "rainbow"): range(511, 521),
+    ("LunarLander-v3", "rainbow"): range(521, 527),
 }
 
 

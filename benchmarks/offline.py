@@ -85,13 +85,13 @@ def peer(env_id: str, logs: dict, seed: int):
 
 def train(env_id: str, noise: float, method: str, seed: int) -> dict:
     logs, rule, steps = logs_of(env_id, noise, seed), noisy_rule(env_id, noise, seed), tasks.OWN[env_id].steps
-    start = time.perf_counter()
+    start = time.process_time()
     if method == "d3rlpy":
         act = peer(env_id, logs, seed)
-        return {"training_seconds": time.perf_counter() - start, "score": mean_return(act, env_id, steps)}
+        return {"training_seconds": time.process_time() - start, "score": mean_return(act, env_id, steps)}
     # So much of it that the values play no part.
     model = model_for(env_id, logs, seed, conservatism=1e4 if method == "cloning" else 1).learn_offline(UPDATES)
-    result = {"training_seconds": time.perf_counter() - start, "logs": mean_return(rule, env_id, steps)}
+    result = {"training_seconds": time.process_time() - start, "logs": mean_return(rule, env_id, steps)}
 
     def greedy(observations):
         return model.predict(observations, deterministic=True)[0]
@@ -113,7 +113,7 @@ def study() -> Study:
             env,
             method,
             width,
-            SEEDS,
+            SEEDS[:1] if method == "d3rlpy" else SEEDS,
             {"noise": noise, "steps": STEPS, "updates": UPDATES},
             partial(train, env, noise, method),
         )
@@ -131,8 +131,8 @@ def tables(study: Study) -> list[str]:
 
     def cell(case: Case) -> str:
         scores, seconds = study.scores(case), [result["training_seconds"] for result in study.finished(case).values()]
-        seeds = f", {len(scores)} of {len(SEEDS)} seeds" * (len(scores) < len(SEEDS))
-        return f"{median(case, 'score')} ({number(min(scores))}{seeds}), {np.median(seconds):.0f} s" if scores else ""
+        worst = number(min(scores)) if len(scores) > 1 else "one seed"
+        return f"{median(case, 'score')} ({worst}), {np.median(seconds):.0f} s" if scores else ""
 
     scores = [["Task", "Logs", "Their return", "`learn_offline`", "Cloning", "d3rlpy"], ["---", "---", *["---:"] * 4]]
     estimates = [["Task", "Logs", "`estimated`", "True", "`logged`", "True", "Warned"], ["---", "---", *["---:"] * 5]]

@@ -54,7 +54,7 @@ def cell(study: Study, case: Case) -> str:
     if not len(scores):
         return ""
     seeds = f", {len(scores)} seeds" * (len(scores) < len(SEEDS))
-    return f"{number(np.median(scores))} ({number(scores.min())}{seeds})"
+    return f"{number(np.median(scores))} ({'one seed' if len(scores) == 1 else number(scores.min()) + seeds})"
 
 
 def number(value: float) -> str:

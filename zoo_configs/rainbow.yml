@@ -47,7 +47,7 @@ MountainCar-v0:
   v_max: 0
 
 LunarLander-v3:
-  n_timesteps: 100000
+  n_timesteps: 200000  # A seed can take most of 100,000 steps to learn to land.
   policy: MlpPolicy
   auto_scale: true
   learning_starts: 1000
@@ -64,7 +64,6 @@ LunarLander-v3:
   exploration_final_eps: 0.02
   double_q: true
   dueling: avg
-  prioritized: false  # With priorities, some seeds learn so slowly that they have not landed when the steps run out.
 
 # Untuned: the settings of `Rainbow.auto`.
 default:
