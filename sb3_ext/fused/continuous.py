@@ -3,15 +3,17 @@
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_ext._jit import kernel
 from sb3_ext._spaces import Random
 from sb3_ext.fused.heads import FUSED_HEADS
 from sb3_ext.fused.learner import FusedLearner, summary
-from sb3_ext.fused.mlp import LINEAR, TANH, Pass
+from sb3_ext.fused.mlp import Pass
+from sb3_ext.fused.program import LINEAR, TANH
 from sb3_ext.kernels import loss_kernels
 from sb3_ext.learners.base import Clock, Update
-from sb3_ext.learners.continuous import conservative_weight, least_slope, takes_lower, target_noise, trains_actor
+from sb3_ext.learners.continuous import conservative_weight, least_slope, takes_lower, trains_actor
 from sb3_ext.replay.batch import Batch
 
 
@@ -30,6 +32,20 @@ def _back_through_tanh(grads: np.ndarray, actions: np.ndarray, raw: np.ndarray, 
         for j in range(grads.shape[1]):
             grads[b, j] *= np.float32(1) - actions[b, j] * actions[b, j]
             grads[b, j] += pull * raw[b, j]
+
+
+@kernel
+def _smooth(actions: np.ndarray, noise: np.ndarray, limit: float) -> None:
+    for b in range(len(actions)):
+        for j in range(actions.shape[1]):
+            actions[b, j] = min(max(actions[b, j] + min(max(noise[b, j], -limit), limit), -1), 1)
+
+
+@kernel
+def _keep_lower(outputs: np.ndarray, values: np.ndarray, other_outputs: np.ndarray, other_values: np.ndarray) -> None:
+    for b in range(len(outputs)):
+        for k in range(outputs.shape[1] if other_values[b] < values[b] else 0):
+            outputs[b, k] = other_outputs[b, k]
 
 
 class FusedNAF(FusedLearner):
@@ -79,6 +95,7 @@ class FusedDDPG(FusedLearner):
         super().__init__(*arguments)
         self.critic, self.critic_target = self.pairs[1]
         self.critics = range(len(self.critic.mlps))
+        self._noise: tuple[Any, np.ndarray] = None, np.empty(0)  # A tensor, and the same as an array.
         last = self.online.mlps[0][-1]  # Its tanh is applied here, since the penalty is on what goes into that.
         self.squashes = last.activation == TANH
         if self.squashes:
@@ -91,34 +108,35 @@ class FusedDDPG(FusedLearner):
         return np.tanh(outputs) if self.squashes else outputs
 
     def update(self, batch: Batch, clock: Clock, rng: Random) -> Update:
-        features, next_outputs = self.online.features(batch.observations), self._bootstrap(batch)
-        scale, loss = batch.weights / len(features), 0.0
+        features, targets = self.online.features(batch.observations), self.head.targets(self._bootstrap(batch), batch)
+        loss = 0.0
         for index in reversed(self.critics):  # The first critic's values are the ones to report.
             run = self.critic.run(features, batch.actions, index)
-            gradient, priorities, logged = self.head.learn(run.outputs, next_outputs, batch, self.settings.prioritized)
+            priorities, logged = self.head.learn(run.outputs, targets, batch, run.d_outputs, self.settings.prioritized)
             loss += logged["loss"]
-            np.multiply(gradient, scale[:, None], run.d_outputs)
             run.backward()
         self.critic.step(None)
         logged["loss"] = logged["critic_loss"] = loss
         if trains_actor(clock, self.settings):
-            self._update_actor(batch, features, scale, logged)
+            self._update_actor(batch, features, batch.weights / len(features), logged)
         return priorities, logged
 
     def _bootstrap(self, batch: Batch) -> np.ndarray:
-        features = self.online.features(batch.next_observations)
+        features, settings = self.online.features(batch.next_observations), self.settings
         actions = self.target.run(features).outputs
-        if self.settings.target_policy_noise:
-            actions = (actions + target_noise(actions.shape, self.settings).numpy()).clip(-1, 1)
+        if settings.target_policy_noise:
+            if self._noise[1].shape != actions.shape:
+                self._noise = (tensor := th.empty(actions.shape, dtype=th.float32)), tensor.numpy()
+            self._noise[0].normal_(0, settings.target_policy_noise)  # As `target_noise` draws it.
+            _smooth(actions, self._noise[1], float(settings.target_noise_clip))
         if batch.follows_expert is not None:
             actions = np.where(batch.follows_expert[:, None], batch.next_expert_actions, actions)
         each = [self.critic_target.run(features, actions, index).outputs for index in self.critics]
-        if len(each) == 1:
-            return each[0]
-        outputs = np.stack(each, axis=1)
-        if not takes_lower(batch.discounts, self.settings):
-            return self.head.joint(outputs)
-        return outputs[np.arange(len(outputs)), self.head.q_values(outputs).argmin(axis=1)]
+        if len(each) > 1 and not takes_lower(batch.discounts, settings):
+            return self.head.joint(np.stack(each, axis=1))
+        for other in each[1:]:
+            _keep_lower(each[0], self.head.q_values(each[0]), other, self.head.q_values(other))
+        return each[0]
 
     def _scores(self, features: np.ndarray, actions: np.ndarray) -> tuple[Pass, np.ndarray]:
         run = self.critic.run(features, actions)
@@ -133,7 +151,8 @@ class FusedDDPG(FusedLearner):
         critic, scores = self._scores(features, actions)
         logged["actor_loss"] = -float(scale @ scores)
         np.multiply(self.head.score_gradient(critic.outputs), -scale[:, None], critic.d_outputs)
-        actor.d_outputs[...] = critic.backward_to_inputs()[:, features.shape[1] :]
+        critic.backward_to_inputs()
+        actor.d_outputs[...] = critic.d_inputs[:, features.shape[1] :]
         if batch.expert_actions is not None:
             weights = scale * batch.cloning_weights * (True if expert_scores is None else expert_scores > scores)
             logged["cloning_loss"], d_cloning = _cloning(actions, batch.expert_actions, weights)

@@ -8,6 +8,7 @@ import torch as th
 from sb3_ext import losses
 from sb3_ext._jit import kernel
 from sb3_ext._spaces import Random
+from sb3_ext.fused.chosen import ChosenOutputs
 from sb3_ext.fused.heads import FUSED_HEADS
 from sb3_ext.fused.learner import FusedLearner
 from sb3_ext.learners.base import Clock, Update
@@ -24,47 +25,54 @@ def _per_action(raw: np.ndarray, bounds: np.ndarray, dueling: int) -> np.ndarray
     """The last layer's ``(B, K * columns)`` -> ``(B, A, K)``, with the dueling streams joined in each branch."""
     n_actions = bounds[-1]
     columns = n_actions + (dueling != _PLAIN)
-    outputs = np.empty((len(raw), n_actions, raw.shape[1] // columns), f32)
-    shift = np.zeros(outputs.shape[2], f32)
-    for branch in range(len(bounds) - 1):
-        first, size = np.uint32(bounds[branch]), bounds[branch + 1] - bounds[branch]
-        for b in range(len(raw)):
-            row = raw[b].reshape(-1, columns)
-            for k in range(len(row) if dueling != _PLAIN else 0):
-                total, largest = f32(0), row[k, first]
-                for a in range(size):
-                    total += row[k, first + a]
-                    largest = max(largest, row[k, first + a])
-                baseline = total / f32(size) if dueling == _AVG else largest if dueling == _MAX else f32(0)
-                shift[k] = row[k, n_actions] - baseline
-            for a in range(size):
-                for k in range(len(row)):
-                    outputs[b, first + a, k] = row[k, first + a] + shift[k]
+    size = raw.shape[1] // columns
+    outputs, shift = np.empty((len(raw), n_actions, size), f32), np.empty(size, f32)
+    for b in range(len(raw)):
+        row = raw[b]
+        for a in range(n_actions):
+            out = outputs[b, a]
+            for k in range(size):
+                out[k] = row[np.uintp(k * columns + a)]
+        for branch in range(len(bounds) - 1 if dueling != _PLAIN else 0):
+            own = outputs[b, bounds[branch] : bounds[branch + 1]]
+            share = f32((dueling == _AVG) / len(own))
+            shift[:] = -np.inf if dueling == _MAX else 0
+            for out in own:
+                for k in range(size):
+                    shift[k] = max(shift[k], out[k]) if dueling == _MAX else shift[k] + share * out[k]
+            for k in range(size):
+                shift[k] = row[np.uintp(k * columns + n_actions)] - shift[k]
+            for out in own:
+                for k in range(size):
+                    out[k] += shift[k]
     return outputs
 
 
 @kernel
 def _back_per_action(grads: np.ndarray, raw: np.ndarray, bounds: np.ndarray, dueling: int, d_raw: np.ndarray) -> None:
-    n_actions = grads.shape[1]
+    _, n_actions, size = grads.shape
     columns = n_actions + (dueling != _PLAIN)
-    for branch in range(len(bounds) - 1):
-        first, size = np.uint32(bounds[branch]), bounds[branch + 1] - bounds[branch]
-        for b in range(len(raw)):
-            row, d_row = raw[b].reshape(-1, columns), d_raw[b].reshape(-1, columns)
-            for a in range(size):
-                for k in range(len(row)):
-                    d_row[k, first + a] = grads[b, first + a, k]
-            for k in range(len(row) if dueling != _PLAIN else 0):
-                total, best = f32(0), 0
-                for a in range(size):
-                    total += d_row[k, first + a]
-                    best = a if row[k, first + a] > row[k, first + best] else best
-                d_row[k, n_actions] = d_row[k, n_actions] + total if branch else total
-                if dueling == _MAX:
-                    d_row[k, first + best] -= total
-                elif dueling == _AVG:
-                    for a in range(size):
-                        d_row[k, first + a] -= total / f32(size)
+    total, d_value = np.empty(size, f32), np.empty(size, f32)
+    for b in range(len(raw)):
+        row, d_row, d_value[:] = raw[b], d_raw[b], 0
+        for branch in range(len(bounds) - 1):
+            first, end, total[:] = bounds[branch], bounds[branch + 1], 0
+            for own in grads[b, first:end]:
+                for k in range(size):
+                    total[k] += own[k]
+                    d_value[k] += own[k]
+            share = f32((dueling == _AVG) / (end - first))
+            for a in range(first, end):
+                own = grads[b, a]
+                for k in range(size):
+                    d_row[np.uintp(k * columns + a)] = own[k] - share * total[k]
+            for k in range(size if dueling == _MAX else 0):
+                best = k * columns + first
+                for at in range(best, k * columns + end):
+                    best = at if row[at] > row[best] else best
+                d_row[best] -= total[k]
+        for k in range(size if dueling != _PLAIN else 0):
+            d_row[np.uintp(k * columns + n_actions)] = d_value[k]
 
 
 @kernel
@@ -79,13 +87,11 @@ def _select(outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _back_select(gradient: np.ndarray, actions: np.ndarray, weights: np.ndarray, n_actions: int) -> np.ndarray:
-    """The gradient of ``mean(weights * loss)`` for all actions' outputs."""
+def _back_select(gradient: np.ndarray, actions: np.ndarray, n_actions: int) -> np.ndarray:
     grads = np.zeros((len(gradient), n_actions, gradient.shape[1]), f32)
     for b in range(len(gradient)):
-        scale = weights[b] / f32(len(gradient))
         for k in range(gradient.shape[1]):
-            grads[b, actions[b], k] = scale * gradient[b, k]
+            grads[b, actions[b], k] = gradient[b, k]
     return grads
 
 
@@ -116,6 +122,8 @@ class FusedDiscrete(FusedLearner):
         network = self.online.network
         self.actions, self.dueling = network.actions, _DUELING[network.dueling]
         self.n_actions, self.bounds = self.actions.n, np.cumsum([0, *self.actions.sizes])
+        is_plain = self.dueling == _PLAIN and not self.actions.shape
+        self.chosen = ChosenOutputs(self.online, self.n_actions) if is_plain else None
 
     def use_head(self, head: Any) -> None:
         self.head = FUSED_HEADS[type(head)](head)
@@ -135,21 +143,34 @@ class FusedDiscrete(FusedLearner):
 
     def _back_select(self, gradient: np.ndarray, outputs: np.ndarray, batch: Batch) -> np.ndarray:
         if batch.actions.ndim == 1:
-            return _back_select(gradient, batch.actions, batch.weights, self.n_actions)
+            return _back_select(gradient, batch.actions, self.n_actions)
         grads, taken = np.zeros(outputs.shape, f32), (np.arange(len(outputs))[:, None], batch.actions)
-        grads[taken] = self.head.back_joint(gradient * (batch.weights / f32(len(outputs)))[:, None], outputs[taken])
+        grads[taken] = self.head.back_joint(gradient, outputs[taken])
         return grads
 
     def update(self, batch: Batch, clock: Clock, rng: Random) -> Update:
-        settings, head, online = self.settings, self.head, self.online
+        settings, online = self.settings, self.online
         online.perturb(None, rng)
         self.target.perturb(None, rng)
         features = online.features(batch.observations)
-        next_outputs = self._bootstrap(batch, features)
-        run = online.run(features)
+        targets = self.head.targets(self._bootstrap(batch, features), batch)
+        if self.chosen is not None and batch.expert_actions is None and not batch.conservatism:
+            run = self.chosen.hidden(features)
+            taken = self.chosen.forward(run, batch.actions)
+            gradient = np.empty_like(taken)
+            learned = self.head.learn(taken, targets, batch, gradient, settings.prioritized)
+            self.chosen.backward(run, batch.actions, gradient)
+        else:
+            learned = self._learn_through_all_actions(features, targets, batch)
+        online.step(settings.max_grad_norm)
+        return learned
+
+    def _learn_through_all_actions(self, features: np.ndarray, targets: Any, batch: Batch) -> Update:
+        run = self.online.run(features)
         outputs = self._arranged(run.outputs)
         taken = self._select(outputs, batch.actions)
-        gradient, priorities, logged = head.learn(taken, next_outputs, batch, settings.prioritized)
+        gradient = np.empty_like(taken)
+        priorities, logged = self.head.learn(taken, targets, batch, gradient, self.settings.prioritized)
         grads = self._back_select(gradient, outputs, batch)
         if batch.expert_actions is not None:
             logged["cloning_loss"] = self._add_margin(outputs, batch, grads)
@@ -157,7 +178,6 @@ class FusedDiscrete(FusedLearner):
             logged["conservative_loss"] = self._add_conservative(outputs, batch, grads)
         _back_per_action(grads, run.outputs, self.bounds, self.dueling, run.d_outputs)
         run.backward()
-        online.step(settings.max_grad_norm)
         return priorities, logged
 
     def _bootstrap(self, batch: Batch, features: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from sb3_ext._jit import kernel
 from sb3_ext.fused.matmul import aligned_zeros, backward_products
+from sb3_ext.fused.program import program
 
 # Widths are rounded up to this, so that few shapes need a prepared product.
 _STEP = 16
@@ -75,24 +76,22 @@ class LiveProducts:
         )
         self._few_grads = aligned_zeros(d_outputs.size)
         self._few_weights, self._few_rows = aligned_zeros(*weight.shape), aligned_zeros(*weight.shape)
-        self._all = backward_products(d_outputs, weight, inputs, d_inputs, d_weight)
-        self._by_width: dict[int, list[Callable[[], object]]] = {}
+        self._all = program(backward_products(d_outputs, weight, inputs, d_inputs, d_weight))
+        self._by_width: dict[int, Callable[[], object]] = {}
 
     def __call__(self) -> None:
         live = _live(self.d_outputs)
         width = (len(live) // _STEP + 1) * _STEP
         if width > _WORTHWHILE * len(self.weight):
-            for call in self._all:
-                call()
+            self._all()
             return
         few_grads = self._few_grads[: len(self.d_outputs) * width].reshape(-1, width)
         if width not in self._by_width:
             few_rows = None if self.d_weight is None else self._few_rows[:width]
-            self._by_width[width] = backward_products(
-                few_grads, self._few_weights[:width], self.inputs, self.d_inputs, few_rows
+            self._by_width[width] = program(
+                backward_products(few_grads, self._few_weights[:width], self.inputs, self.d_inputs, few_rows)
             )
         _pack(live, self.d_outputs, self.weight, few_grads, self._few_weights)
-        for call in self._by_width[width]:
-            call()
+        self._by_width[width]()
         if self.d_weight is not None:
             _unpack(live, self._few_rows, self.d_weight)

@@ -50,6 +50,17 @@ def _sigma_gradients(grads: np.ndarray, noise: np.ndarray, layout: np.ndarray) -
         at += n_in + n_out
 
 
+@kernel
+def _side_by_side(features: np.ndarray, actions: np.ndarray, inputs: np.ndarray) -> None:
+    if len(actions) != len(inputs) or features.shape[1] + actions.shape[1] != inputs.shape[1]:
+        raise ValueError("A batch's observations and actions do not have the shapes that the critic takes")
+    for b in range(len(inputs)):
+        for j in range(features.shape[1]):
+            inputs[b, j] = features[b, j]
+        for j in range(actions.shape[1]):
+            inputs[b, features.shape[1] + j] = actions[b, j]
+
+
 def mlps_of(network: nn.Module) -> list[nn.Sequential]:
     return [child for child in network.children() if isinstance(child, nn.Sequential)]
 
@@ -65,49 +76,53 @@ class FusedNetwork:
         space = network.observation_space
         self._only_flattens = isinstance(space, spaces.Box | spaces.MultiBinary) and not is_image_space(space)
         self._scale = network.options.get("auto_scale")
-        self._passes: dict[tuple[int, bool, int], Pass] = {}
+        self._passes: dict[tuple, Pass] = {}
 
-        self._shifted = aligned_zeros(len(self.flat.values))
+        self.shifted = aligned_zeros(len(self.flat.values))
         noisy = [module for module in network.modules() if isinstance(module, NoisyLinear)]
         rows = [(self.flat.start(layer.weight), layer.in_features, layer.out_features) for layer in noisy]
         self._noise_layout = np.array(rows, np.int64).reshape(-1, 3)
         self._noise = np.zeros(self._noise_layout[:, 1:].sum(), np.float32)
         self._all_noisy = 4 * len(noisy) == len(self.flat.parameters)
-        self._is_shifted = False
+        self.is_shifted = False
 
     def features(self, observations: Observations) -> np.ndarray:
         if self._only_flattens:
-            rows = observations.reshape(len(observations), -1)  # type: ignore[union-attr]
+            rows: Any = observations
+            rows = np.asarray(rows if rows.ndim == 2 else rows.reshape(len(rows), -1), np.float32)
             return rows if self._scale is None else self._scale.standardise(rows)
         tensors = map_observations(lambda array: th.from_numpy(np.ascontiguousarray(array)), observations)
         return self.network.extract_features(tensors, self.network.features_extractor).numpy()
 
     def perturb(self, perturbation: np.ndarray | None, rng: Random | None = None) -> None:
         """Until the next call, add ``perturbation`` to the weights, or with ``rng`` the noisy layers' noise."""
-        self._is_shifted = True
+        self.is_shifted = True
         if perturbation is not None:
-            np.add(self.flat.values, perturbation, self._shifted)
+            np.add(self.flat.values, perturbation, self.shifted)
         elif rng is not None and len(self._noise):
             if not self._all_noisy:
-                self._shifted[:] = self.flat.values
+                self.shifted[:] = self.flat.values
             self._noise = draw_noise(len(self._noise), rng)
-            _add_noise(self.flat.values, self._noise, self._noise_layout, self._shifted)
+            _add_noise(self.flat.values, self._noise, self._noise_layout, self.shifted)
         else:
-            self._is_shifted = False
+            self.is_shifted = False
 
-    def run(self, features: np.ndarray, actions: np.ndarray | None = None, mlp: int = 0) -> Pass:
-        """A forward pass, whose arrays hold until the next one of the same size."""
-        key = len(features), self._is_shifted, mlp
+    def run(
+        self, features: np.ndarray, actions: np.ndarray | None = None, mlp: int = 0, end: int | None = None
+    ) -> Pass:
+        """A forward pass up to the layer ``end``, whose arrays hold until the next one of the same size."""
+        key = len(features), self.is_shifted, mlp, end
         run = self._passes.get(key)
         if run is None:
             if len(self._passes) >= _MAX_PASSES * len(self.mlps):
                 self._passes.clear()
-            weights = self._shifted if self._is_shifted else self.flat.values
-            run = self._passes[key] = Pass(self.mlps[mlp], self.flat, weights, len(features))
+            weights = self.shifted if self.is_shifted else self.flat.values
+            shape = len(features), self.mlps[mlp][0].linear.in_features
+            run = self._passes[key] = Pass(self.mlps[mlp][:end], self.flat, weights, shape)
         if actions is None:
             run.inputs[...] = features
         else:
-            np.concatenate((features, actions), axis=1, out=run.inputs)
+            _side_by_side(features, actions, run.inputs)
         run.forward()
         return run
 

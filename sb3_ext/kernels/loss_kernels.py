@@ -10,6 +10,7 @@ from sb3_ext.losses import CLIP_TOLERANCE, MAX_LOG_SCALE, MAX_SCALE
 f32 = np.float32
 # Smaller probabilities would become denormal in the backward pass, which is many times slower.
 _SMALLEST_LOG_PROBABILITY = f32(-30)
+_LOG2_E = math.log2(math.e)
 
 
 @kernel
@@ -70,35 +71,39 @@ def quantile_loss(
 
 
 @kernel
-def _below_largest(logits: np.ndarray) -> np.ndarray:
-    shifted = np.empty(logits.shape, f32)
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """Without ``max`` and ``exp`` of floats, whose loops Numba does not vectorise."""
+    result, bits = np.empty(logits.shape, f32), logits.view(np.int32)
     for b in range(len(logits)):
-        row, out = logits[b], shifted[b]
-        largest = row[0]
-        for value in row:
-            largest = value if value > largest else largest
+        row, out, keys, largest = logits[b], result[b], bits[b], np.int32(-(2**31))
+        for k in range(len(row)):  # With a negative float's other bits flipped, integers order as floats do.
+            largest = max(largest, np.int32(keys[k] ^ ((keys[k] >> 31) & 0x7FFFFFFF)))
+        top = np.int32(largest ^ ((largest >> 31) & 0x7FFFFFFF)).view(f32)
         for k in range(len(row)):
-            difference = row[k] - largest
-            out[k] = _SMALLEST_LOG_PROBABILITY if difference < _SMALLEST_LOG_PROBABILITY else difference
-    return shifted
-
-
-@kernel
-def _normalise(rows: np.ndarray) -> None:
-    for b in range(len(rows)):
-        row, total = rows[b], f32(0)
+            out[k] = row[k] - top
+    values = result.reshape(-1)
+    for i in range(len(values)):
+        power = f32(_LOG2_E) * (_SMALLEST_LOG_PROBABILITY if values[i] < _SMALLEST_LOG_PROBABILITY else values[i])
+        whole = np.int32(power - f32(0.5))
+        x = (power - f32(whole)) * f32(1 / _LOG2_E)  # Under 0.35, where Taylor's series is exact to float32.
+        series = f32(1 / 24) + x * (f32(1 / 120) + x * (f32(1 / 720) + x * f32(1 / 5040)))
+        series = f32(1) + x * (f32(1) + x * (f32(1 / 2) + x * (f32(1 / 6) + x * series)))
+        values[i] = series * np.int32((whole + 127) << 23).view(f32)
+    for b in range(len(result)):
+        row, total = result[b], f32(0)
         for k in range(len(row)):
             total += row[k]
         scale = f32(1) / total
         for k in range(len(row)):
             row[k] *= scale
+    return result
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    """Over the last axis. NumPy's exponential is vectorised, and Numba's is not."""
-    rows = _below_largest(logits.reshape(-1, logits.shape[-1]))
-    _normalise(np.exp(rows, rows))
-    return rows.reshape(logits.shape)
+    """Over the last axis."""
+    return (
+        _softmax(logits) if logits.ndim == 2 else _softmax(logits.reshape(-1, logits.shape[-1])).reshape(logits.shape)
+    )
 
 
 @kernel
@@ -124,12 +129,15 @@ def categorical_projection(
 @kernel
 def cross_entropy(logits: np.ndarray, probabilities: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """``probabilities`` is the softmax of ``logits``."""
-    loss, gradient = np.empty(len(logits), f32), np.empty(logits.shape, f32)
+    loss, gradient, bits = np.empty(len(logits), f32), np.empty(logits.shape, f32), probabilities.view(np.int32)
     for b in range(len(logits)):
-        top = 0
+        likeliest, normaliser, total = np.int32(0), f32(0), f32(0)
         for k in range(logits.shape[1]):
-            top = k if logits[b, k] > logits[b, top] else top
-        normaliser, total = logits[b, top] - f32(math.log(probabilities[b, top])), f32(0)
+            likeliest = max(likeliest, bits[b, k])
+        for k in range(logits.shape[1]):
+            if bits[b, k] == likeliest:
+                normaliser = logits[b, k] - f32(math.log(probabilities[b, k]))
+                break
         for k in range(logits.shape[1]):
             total += targets[b, k] * (normaliser - logits[b, k])
             gradient[b, k] = probabilities[b, k] - targets[b, k]
