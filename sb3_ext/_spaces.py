@@ -1,5 +1,6 @@
 """Observations that may be dicts, and the units of actions."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -11,6 +12,8 @@ from gymnasium import spaces
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
 # A model's own generator, or the ``numpy.random`` module where SB3 would use that.
 Random: TypeAlias = Any
+# For so few numbers, Python is quicker than a call to NumPy.
+_FEW = 16
 
 
 def map_observations(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -39,6 +42,8 @@ def count(observations: Observations) -> int:
 def all_finite(values: Observations) -> bool:
     if isinstance(values, dict):
         return all(map(all_finite, values.values()))
+    if values.dtype.kind == "f" and values.size <= _FEW:
+        return all(map(math.isfinite, values.ravel().tolist()))
     return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
 
 
@@ -67,14 +72,16 @@ class DiscreteActions:
         return stored
 
     def for_networks(self, stored: np.ndarray) -> np.ndarray:
-        return stored.reshape(-1, *self.shape).astype(np.int64, copy=False) - self.start
+        columns = stored.reshape(-1, *self.shape).astype(np.int64, copy=False)
+        return columns - self.start if self.shape or self.start else columns
 
     def best(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """The column of the best allowed action in each row."""
         return (scores if masks is None else np.where(masks, scores, -np.inf)).argmax(axis=1)
 
     def choose(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        return self.best(scores, masks) + self.start
+        columns = self.best(scores, masks)
+        return columns + self.start if self.shape or self.start else columns
 
     def random(self, rng: np.random.Generator, n: int, masks: np.ndarray | None = None) -> np.ndarray:
         if masks is not None:

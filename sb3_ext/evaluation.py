@@ -9,12 +9,12 @@ import gymnasium as gym
 import numpy as np
 from sb3_contrib import MaskablePPO
 from stable_baselines3.common import vec_env
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import checked, integer
+from sb3_ext._vec_envs import as_vec_env
 from sb3_ext.algorithms.inspection import normalizer_of
 from sb3_ext.exploration import masking
 
@@ -29,7 +29,8 @@ def evaluate(model: Any, env: gym.Env | VecEnv | str, n_episodes: int = 10, *, s
     An environment with no ``TimeLimit`` is cut after 100,000 steps.
 
     :param model: A model of this package or of SB3. Its masks and ``VecNormalize`` statistics are applied.
-    :param env: An environment, its id, or a ``VecEnv``, with or without ``VecNormalize``. No statistics change.
+    :param env: An environment, its id, a Gymnasium ``VectorEnv``, or a ``VecEnv`` with or without ``VecNormalize``.
+        No statistics change.
     :param n_episodes: How many episodes to play, shared evenly among the environments.
     :param seed: Seeds the first reset.
     """
@@ -48,10 +49,11 @@ class Player:
     """Stands in for a model in any loop that steps ``venv`` and calls ``predict``, such as ``evaluate_policy``."""
 
     def __init__(self, model: Any, env: gym.Env | VecEnv):
-        venv: Any = BaseAlgorithm._wrap_env(env)
+        venv: Any = as_vec_env(env)
         trained_on = get_obs_shape(model.observation_space)
         # Images that VecNormalize turned into floats were never transposed.
-        if get_obs_shape(env.observation_space) == trained_on != get_obs_shape(venv.observation_space):
+        given = getattr(env, "single_observation_space", env.observation_space)
+        if get_obs_shape(given) == trained_on != get_obs_shape(venv.observation_space):
             venv = venv.venv
         self.model, self.venv = model, venv
         self._normalize = None if vec_env.unwrap_vec_normalize(venv) else normalizer_of(model)

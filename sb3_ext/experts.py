@@ -6,11 +6,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._checks import checked, integer
 from sb3_ext._spaces import DISCRETE_SPACES, Observations, count, map_observations, take
+from sb3_ext._vec_envs import as_vec_env
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
@@ -56,7 +56,7 @@ def record(
         with gym.make(env) as made:
             return record(expert, made, n_episodes, path, seed=seed, max_episode_steps=max_episode_steps)
     # As a model would see it, so that one expert serves for recording and for training.
-    venv = BaseAlgorithm._wrap_env(env, monitor_wrapper=False)  # type: ignore[arg-type]
+    venv = as_vec_env(env, monitor_wrapper=False)
     if venv.num_envs != 1 or unwrap_vec_normalize(venv) is not None:
         raise ValueError("`env` must be a single environment, without VecNormalize: demonstrations are raw")
     teacher = make_expert(expert, venv.observation_space, venv.action_space)

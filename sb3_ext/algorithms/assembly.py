@@ -21,6 +21,7 @@ from sb3_ext.algorithms.inspection import check_names, setting_names
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.algorithms.spaces import UnsupportedSpaceError
 from sb3_ext.exploration.explorer import Explorer
+from sb3_ext.fused.prediction import Shortcut
 from sb3_ext.learners.base import Learner, TorchLearner, Trained
 from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
@@ -274,6 +275,9 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if self._parts.driver.user_code_may_run or backend.learner is None:
             backend.refresh(self._plain_policy(), self._networks())
         return backend.learner
+
+    def _shortcut(self) -> Shortcut:
+        return self._parts.backend.shortcut(self._plain_policy(), next(iter(self._network_names)))
 
     @property
     def active_backend(self) -> str:

@@ -18,6 +18,7 @@ from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import checked, integer
+from sb3_ext._vec_envs import as_vec_env
 from sb3_ext.algorithms import onnx_export, rebuild, spaces
 from sb3_ext.algorithms.inspection import built_in_class, has_built_in_networks, setting_names
 from sb3_ext.policies.base import Policy
@@ -141,8 +142,8 @@ class Algorithm(BaseAlgorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        spaces.check_storable(getattr(env, "observation_space", None))
-        return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        spaces.check_storable(getattr(env, "single_observation_space", getattr(env, "observation_space", None)))
+        return as_vec_env(env, verbose, monitor_wrapper)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3, also from a callback. A model loaded without an environment gives this one its statistics."""
@@ -206,8 +207,19 @@ class Algorithm(BaseAlgorithm):
         with nullcontext() if carries_on else self._resetting():
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         parts.generators.start_run(carries_on, is_seeded=parts.settings.seed is not None)
-        parts.collector.join(self.env, self.num_timesteps, result[1])  # type: ignore[arg-type]
+        self._join(self.env, result[1])
         return result
+
+    def _join(self, env: Any, callback: BaseCallback | None = None) -> None:
+        if getattr(env.unwrapped, "has_gaps", False) and (reason := self._why_no_gaps()):
+            raise ValueError(
+                f"{reason} cannot leave out the step after an episode's end, which is no transition in this vector "
+                "environment. Make it with `autoreset_mode=AutoresetMode.SAME_STEP`, or use SB3's `make_vec_env`."
+            )
+        self._parts.collector.join(env, self.num_timesteps, callback)
+
+    def _why_no_gaps(self) -> str | None:
+        return type(self).__name__
 
     @contextmanager
     def _resetting(self) -> Iterator[None]:
@@ -242,7 +254,7 @@ class Algorithm(BaseAlgorithm):
             with self._resetting():
                 self._last_obs = env.reset()
         if env is not parts.collector.env:
-            parts.collector.join(env, self.num_timesteps)
+            self._join(env)
         return env
 
     def _step_env(self, env: VecEnv, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
@@ -252,6 +264,9 @@ class Algorithm(BaseAlgorithm):
         except BaseException:
             self._last_obs = None  # Nobody knows where they stand, so the next `learn` resets them.
             raise
+        if (gaps := parts.collector.gaps) is not None:
+            parts.driver.gaps += (n_gaps := int(np.count_nonzero(gaps)))
+            num_timesteps -= n_gaps
         self.num_timesteps = num_timesteps
         if parts.driver.user_code_may_run:
             parts.collector.note_position(num_timesteps)

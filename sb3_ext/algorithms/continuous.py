@@ -42,6 +42,26 @@ class ContinuousAlgorithm(OffPolicy):
         if self._n_updates % (self.target_update_interval * self._parts.settings.policy_delay) == 0:
             learner.update_targets()
 
+    def predict(
+        self,
+        observation: Observations,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """The action for one observation or a batch, in the environment's units and without noise.
+
+        :param observation: As the policy sees it, so normalised if it trained under ``VecNormalize``.
+        :param state: Returned as it is; for SB3's interface.
+        :param episode_start: Unused; for SB3's interface.
+        :param deterministic: Unused; for SB3's interface.
+        """
+        shortcut = self._shortcut()
+        if (quick := shortcut.outputs(observation)) is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        actions, shape = shortcut.network.actions_from(quick[0]).numpy(), self.action_space.shape
+        return shortcut.policy.unscale_action(actions.reshape((-1, *shape) if quick[1] else shape)), state
+
     def q_values(self, observation: Observations, actions: np.ndarray) -> np.ndarray:
         """The expected return: ``(B,)``, or a scalar array for a single observation.
 

@@ -175,19 +175,24 @@ class DiscreteAlgorithm(OffPolicy):
         :param deterministic: Leave out epsilon and the noisy layers' noise.
         :param action_masks: True for each allowed action: one row, or one for each observation.
         """
-        policy, head, network, masks = self._plain_policy(), self._parts.backend.head, self._networks()[0].online, None
+        shortcut, masks = self._shortcut(), None
+        policy, head, network = shortcut.policy, shortcut.head, shortcut.network
         space: Any = self._parts.behaviour.actions
-        if action_masks is None and (head.acts_as_sb3 or getattr(network, "head", None) is head):
+        quick = None if self.noisy and not deterministic else shortcut.outputs(observation)
+        if quick is None and action_masks is None and (head.acts_as_sb3 or getattr(network, "head", None) is head):
             actions, state = policy.predict(observation, state, episode_start, deterministic)
             actions = np.asarray(actions + missing_start(policy, space))
         else:
-            learner, tensors, is_batch = self._inspect(observation)
-            with th.no_grad(), noise_on(network, None if deterministic else np.random):
-                scores = learner.forward(tensors).cpu().numpy()
+            if quick is None:
+                learner, tensors, is_batch = self._inspect(observation)
+                with th.no_grad(), noise_on(network, None if deterministic else np.random):
+                    scores = learner.forward(tensors).cpu().numpy()
+            else:
+                scores, is_batch = network.scores_from(quick[0]).numpy(), quick[1]
             if action_masks is not None:
                 masks = masking.as_masks(action_masks, len(scores), space, "`action_masks`")
             actions = space.choose(scores, masks).reshape((-1, *space.shape) if is_batch else space.shape)
-        if not deterministic and np.any(explores := np.random.random(actions.shape) < self.exploration_rate):
+        if not deterministic and np.count_nonzero(explores := np.random.random(actions.shape) < self.exploration_rate):
             rng, n = np.random.default_rng(np.random.randint(2**31)), actions.size // len(space.sizes)
             actions = np.where(explores, space.random(rng, n, masks).reshape(actions.shape), actions)
         return space.to_env(actions), state

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from typing import Any, TypeVar
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -32,7 +33,8 @@ class OffPolicy(OffPolicyAssembly):
     """The base of every off-policy algorithm here. The arguments up to ``device`` are SB3's.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
-    :param env: The environment, or its id. ``None`` needs ``demonstrations`` and ``action_space``.
+    :param env: The environment or its id, a ``VecEnv``, or a Gymnasium ``VectorEnv``. ``None`` needs
+        ``demonstrations`` and ``action_space``.
     :param learning_rate: The optimiser's step size (schedule).
     :param buffer_size: How many transitions the replay buffer keeps.
     :param learning_starts: Random steps before the first update.
@@ -96,6 +98,8 @@ class OffPolicy(OffPolicyAssembly):
         :param overrides: Any of the constructor's arguments. ``policy_kwargs`` add to those chosen here.
         """
         made = seen = None if env is None else maybe_make_env(env, overrides.get("verbose", 0))
+        if isinstance(made, VectorEnv):
+            made = seen = cls._wrap_env(made)
         if made is None:
             seen = offline.absent_env(*map(overrides.get, ("demonstrations", "observation_space", "action_space")))[0]
         if not hasattr(seen, "observation_space"):
@@ -183,9 +187,10 @@ class OffPolicy(OffPolicyAssembly):
             current_env = self._env_to_step() if is_own_env else env
             actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
             new_obs, rewards, dones, infos = self._step_env(current_env, actions)
-            step = dict(arguments, actions=actions, buffer_actions=buffer_actions, new_obs=new_obs, rewards=rewards)
-            step.update(dones=dones, infos=infos, env=current_env)
-            step.update(num_collected_steps=driver.steps + 1, num_collected_episodes=driver.episodes)
+            step = arguments.copy()
+            step["actions"], step["buffer_actions"], step["env"] = actions, buffer_actions, current_env
+            step["new_obs"], step["rewards"], step["dones"], step["infos"] = new_obs, rewards, dones, infos
+            step["num_collected_steps"], step["num_collected_episodes"] = driver.steps + 1, driver.episodes
             if is_own_buffer:
                 step["replay_buffer"] = self.replay_buffer
             return step
@@ -196,8 +201,11 @@ class OffPolicy(OffPolicyAssembly):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """Actions for the environments, and the same as the buffer stores them."""
-        self._learner()
         parts = self._parts
+        if parts.backend.learner is None or (
+            parts.driver.user_code_may_run and not parts.backend.can_act(self._plain_policy())
+        ):
+            self._learner()
         behaviour, masks = parts.behaviour, parts.collector.masks
         situation = self._last_obs, masks, n_envs, self.num_timesteps, self._current_progress_remaining
         private = behaviour, self.logger, self._noise_target, self._noise_probe
@@ -236,7 +244,9 @@ class OffPolicy(OffPolicyAssembly):
             self._vec_normalize_env, new_obs, reward, dones, infos
         )
         replay_buffer.add(self._raw_observations(), ends, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
-        self._parts.scaling.add_step(self._last_obs, reward, dones, infos)
+        if (gaps := self._parts.collector.gaps) is not None:
+            replay_buffer._mark_gaps(gaps)  # type: ignore[attr-defined]
+        self._parts.scaling.add_step(self._last_obs, reward, dones, infos, gaps=gaps)
         self._last_obs, self._last_original_obs = new_obs, raw
 
     def _after_step(self, dones: np.ndarray, action_noise: ActionNoise | None, log_interval: int | None) -> None:
@@ -249,8 +259,13 @@ class OffPolicy(OffPolicyAssembly):
             elif action_noise is not None:
                 action_noise.reset()
             self._parts.behaviour.explorer.reset(env_index)
-            if log_interval is not None and self._episode_num % log_interval == 0:
+            if log_interval is not None and self._episode_num % log_interval == 0 and self._has_readers():
                 self.dump_logs()
+
+    def _has_readers(self) -> bool:
+        """With short episodes, logs that go nowhere would take much of a run's time."""
+        is_custom = self._custom_logger or "dump_logs" in vars(self)
+        return is_custom or self._parts.driver.user_code_may_run or bool(self.logger.output_formats)
 
     def _train_after(self, rollout: RolloutReturn) -> None:
         gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
@@ -353,6 +368,10 @@ class OffPolicy(OffPolicyAssembly):
             self.action_noise = noise
         self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         return result
+
+    def _why_no_gaps(self) -> str | None:
+        buffer = self.replay_buffer
+        return None if any_buffer.samples_as_ours(buffer) else f"The buffer {type(buffer).__name__}"
 
     def _cut_episodes(self) -> None:
         if vars(self).get("replay_buffer") is not None:

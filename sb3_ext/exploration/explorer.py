@@ -86,7 +86,10 @@ class EpsilonGreedy(Explorer):
     """A random action with probability ``step.epsilon``, with a coin for each environment and branch."""
 
     def act(self, step: Step) -> np.ndarray:
-        explores = step._behaviour.generators.sb3.random((step.n_envs, *step._behaviour.actions.shape)) < step.epsilon
+        coins, branches = step._behaviour.generators.sb3, step._behaviour.actions.shape
+        if step.n_envs == 1 and not branches:  # The same draw, without an array.
+            return step.random_actions() if coins.random() < step.epsilon else step.greedy_actions()
+        explores = coins.random((step.n_envs, *branches)) < step.epsilon
         n_exploring = np.count_nonzero(explores)
         if not n_exploring:
             return step.greedy_actions()

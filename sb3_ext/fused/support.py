@@ -27,40 +27,55 @@ _KNOWN_MODULES = {
 }
 # Given only where nothing else is in the way.
 NOT_ON_THE_CPU = "the weights are not on the CPU"
+_METHODS = {"forward", "predict", "_predict", "extract_features", "obs_to_tensor"}
 _MODULE_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _OPTIMIZER_HOOKS = ("pre_hooks", "post_hooks")
 _ADAM_VARIANTS = ("amsgrad", "maximize", "decoupled_weight_decay", "differentiable")
 
 
-def _hook_tables(policy: nn.Module, trained: list[Trained]) -> list[dict]:
-    return [
-        *(getattr(module, f"_{name}") for module in policy.modules() for name in _MODULE_HOOKS),
-        *(getattr(torch_module, f"_global_{name}") for name in _MODULE_HOOKS),
-        *(getattr(optimizer, f"_optimizer_step_{name}") for *_, optimizer in trained for name in _OPTIMIZER_HOOKS),
-        *(getattr(torch_optimizer, f"_global_optimizer_{name}") for name in _OPTIMIZER_HOOKS),
-    ]
+def _module_hooks(modules: list[nn.Module]) -> list[dict]:
+    own = [getattr(module, f"_{name}") for module in modules for name in _MODULE_HOOKS]
+    return own + [getattr(torch_module, f"_global_{name}") for name in _MODULE_HOOKS]
+
+
+def _optimizer_hooks(trained: list[Trained]) -> list[dict]:
+    own = [getattr(optimizer, f"_optimizer_step_{name}") for *_, optimizer in trained for name in _OPTIMIZER_HOOKS]
+    return own + [getattr(torch_optimizer, f"_global_optimizer_{name}") for name in _OPTIMIZER_HOOKS]
 
 
 def obstacle(policy: nn.Module, trained: list[Trained], head: Any) -> str | None:
     """Why this policy, with these networks and their optimisers, needs the torch path; None if it does not."""
+    if reason := module_obstacle(policy, [network for network, *_ in trained], head):
+        return reason
+    if any(_optimizer_hooks(trained)):
+        return "an optimiser has hooks"
+    for network, _, optimizer in trained:
+        if reason := _optimizer_obstacle(list(network.parameters()), optimizer):
+            return reason
+    return None if is_on_the_cpu(policy) else NOT_ON_THE_CPU
+
+
+def is_on_the_cpu(policy: nn.Module) -> bool:
+    return all(parameter.is_cpu for parameter in policy.parameters())
+
+
+def module_obstacle(policy: nn.Module, networks: list[nn.Module], head: Any) -> str | None:
     if head is not None and type(head) not in FUSED_HEADS:
         return f"it has no kernels for the head {type(head).__name__}"
     for module in policy.modules():
-        if type(module) not in _KNOWN_MODULES or "forward" in vars(module):
+        if type(module) not in _KNOWN_MODULES or not _METHODS.isdisjoint(vars(module)):
             return f"it has no kernels for the module {type(module).__name__}"
-    if any(_hook_tables(policy, trained)):
-        return "a module or an optimiser has hooks"
-    for network, _, optimizer in trained:
-        try:
+    if any(_module_hooks(list(policy.modules()))):
+        return "a module has hooks"
+    try:
+        for network in networks:
             for mlp in mlps_of(network):
                 layers_of(mlp)
-        except ValueError as error:
-            return str(error)
-        if reason := _optimizer_obstacle(list(network.parameters()), optimizer):
-            return reason
+    except ValueError as error:
+        return str(error)
     if any(parameter.dtype != th.float32 for parameter in policy.parameters()):
         return "the weights are not float32"
-    return None if all(parameter.is_cpu for parameter in policy.parameters()) else NOT_ON_THE_CPU
+    return None
 
 
 def _optimizer_obstacle(parameters: list[nn.Parameter], optimizer: th.optim.Optimizer) -> str | None:
@@ -81,41 +96,48 @@ def _optimizer_obstacle(parameters: list[nn.Parameter], optimizer: th.optim.Opti
     return None
 
 
+class ModuleWatch:
+    """Notices, in a few microseconds, that a network is no longer as it was, or no longer in the policy ``around``."""
+
+    def __init__(self, network: nn.Module, around: nn.Module):
+        modules = [around, *network.modules()]
+        self._children = [module._modules for module in modules if module._modules]
+        self._children_then = [dict(table) for table in self._children]
+        self._parameters = [module._parameters.values() for module in modules if module._parameters]
+        # A hook, or a method that is replaced on an instance, adds an entry to one of these.
+        self._tables = [*_module_hooks(modules), *map(vars, modules)]
+        self._then = self._fingerprint()
+
+    def _fingerprint(self) -> list[int]:
+        addresses = [p.data_ptr() for parameters in self._parameters for p in parameters if p is not None]
+        return [*addresses, *map(len, self._tables)]
+
+    def unchanged(self) -> bool:
+        return self._children == self._children_then and self._fingerprint() == self._then
+
+
 class Watch:
-    """Notices, in a few microseconds, that a policy or its optimisers are no longer as they were."""
+    """The same for all that an update relies on. ``acting`` is the part of it that choosing an action does."""
 
     def __init__(self, policy: nn.Module, trained: list[Trained]):
         self.policy, self.trained = policy, trained
-        self._modules = [module._modules for module in policy.modules() if module._modules]
-        self._modules_then = [dict(table) for table in self._modules]
-        self._parameters = [module._parameters for module in policy.modules() if module._parameters]
+        self.acting, self._modules = ModuleWatch(trained[0].online, policy), ModuleWatch(policy, policy)
         self._weights = [parameter for network, *_ in trained for parameter in network.parameters()]
-        self._attributes = [vars(module) for module in policy.modules()]
-        self._hooks = _hook_tables(policy, trained)
+        self._hooks = _optimizer_hooks(trained)
         self._optimizers = [optimizer for *_, optimizer in trained]
         # Holding these keeps their addresses from being reused by their replacements.
         self._held = [([o.state, *o.state.values()], o.param_groups[0]) for o in self._optimizers]
         self._then = self._fingerprint()
 
     def _fingerprint(self) -> list[Any]:
-        return [
-            th.get_num_threads(),  # The products are chosen for it.
-            any(self._hooks),
-            ["forward" in attributes for attributes in self._attributes],
-            [(id(state), len(state)) for o in self._optimizers for state in o.state.values()],
-            [p.data_ptr() for table in self._parameters for p in table.values() if p is not None],
-            [p.requires_grad and not (p._backward_hooks or p._post_accumulate_grad_hooks) for p in self._weights],
-            [
-                (id(o.state), len(o.state), len(o.param_groups), id(o.param_groups[0]), "step" in vars(o))
-                for o in self._optimizers
-            ],
-            [[*map(group.get, _ADAM_VARIANTS)] for _, group in self._held],
-        ]
+        marks: list[Any] = [th.get_num_threads(), any(self._hooks)]  # The products are chosen for the first.
+        marks += [p.requires_grad and not (p._backward_hooks or p._post_accumulate_grad_hooks) for p in self._weights]
+        for optimizer in self._optimizers:
+            states, groups = optimizer.state.values(), optimizer.param_groups
+            marks += [*map(id, states), *map(len, states), id(optimizer.state), "step" in vars(optimizer)]
+            marks += [*map(id, groups), *map(groups[0].get, _ADAM_VARIANTS)]
+        return marks
 
     def unchanged(self, policy: nn.Module, trained: list[Trained]) -> bool:
-        return (
-            policy is self.policy
-            and trained == self.trained
-            and self._modules == self._modules_then
-            and self._fingerprint() == self._then
-        )
+        is_same = policy is self.policy and trained == self.trained
+        return is_same and self._modules.unchanged() and self._fingerprint() == self._then

@@ -24,6 +24,10 @@ class Actor(Network, stock_td3.Actor):
         if layer_norm:
             self.mu = with_layer_norm(self.mu)
 
+    def actions_from(self, outputs: th.Tensor) -> th.Tensor:
+        """From those of the last layer."""
+        return outputs
+
     def before_tanh(self, obs: Any) -> th.Tensor:
         return self.mu[:-1](self.extract_features(obs, self.features_extractor))
 
@@ -108,6 +112,9 @@ class QuadraticNetwork(Network, BasePolicy):
         mu = outputs[:, 1 : 1 + self.action_dim]
         mu = RecoveringTanh.apply(mu, least_slope) if th.is_grad_enabled() else mu.tanh()
         return outputs[:, 0], mu, outputs[:, 1 + self.action_dim :]
+
+    def actions_from(self, outputs: th.Tensor) -> th.Tensor:
+        return outputs[:, 1 : 1 + self.action_dim].tanh()
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         with th.no_grad():  # Also keeps the custom gradient out of a traced or exported policy.

@@ -91,6 +91,12 @@ class ActionValueNetwork(Network):
         joined = [losses.dueling(value, part, self.dueling) for part in advantages.split(self.actions.sizes, dim=1)]
         return (th.cat(joined, dim=1) if self.actions.shape else joined[0]).transpose(1, 2)
 
+    def scores_from(self, outputs: th.Tensor) -> th.Tensor:
+        """The last layer's -> ``(B, A)``."""
+        if self.dueling is None and type(self.head) is ScalarHead:
+            return outputs
+        return self.head.scores(self._per_action(outputs).transpose(1, 2))
+
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         with noise_on(self, np.random if self.noisy and not deterministic else None):
             best = best_columns(self.head.network_scores(self, observation), self.actions)

@@ -40,6 +40,8 @@ def _add_observations(rows: np.ndarray, moments: np.ndarray) -> None:
 @kernel
 def _standardise(rows: np.ndarray, moments: np.ndarray) -> np.ndarray:
     result, limit = np.empty(rows.shape, np.float32), np.float32(_CLIP)
+    if rows.shape[1] != len(moments):
+        raise ValueError("The observations do not have the shape of the model's observation space")
     for j in range(len(moments)):
         mean, inverse = np.float32(moments[j, _MEAN]), np.float32(moments[j, _INVERSE])
         for b in range(len(rows)):
@@ -49,7 +51,7 @@ def _standardise(rows: np.ndarray, moments: np.ndarray) -> np.ndarray:
 
 @kernel
 def add_rewards(rewards: np.ndarray, ends: np.ndarray, gamma: float, sums: np.ndarray, returns: np.ndarray) -> None:
-    """Widen the range in ``returns`` by ``(steps, n_envs)`` rewards, where ``ends`` marks the terminations.
+    """Widen the range in ``returns`` by ``(steps, n_envs)`` rewards. ``ends`` marks terminations, and NaN a gap.
 
     ``sums`` has a row for each environment: its discounted sum, and the share of an endless sum that this covers.
     They run on through time limits, as values do.
@@ -57,6 +59,8 @@ def add_rewards(rewards: np.ndarray, ends: np.ndarray, gamma: float, sums: np.nd
     for step in range(len(rewards)):
         for env in range(rewards.shape[1]):
             reward = np.float64(rewards[step, env])
+            if np.isnan(reward):
+                continue
             total, share = gamma * sums[env, 0] + reward, gamma * sums[env, 1] + (1 - gamma)
             returns[_LOW], returns[_HIGH] = min(returns[_LOW], total, reward), max(returns[_HIGH], total, reward)
             if ends[step, env]:
@@ -96,6 +100,7 @@ class Scale(nn.Module):
 
     moments: th.Tensor
     returns: th.Tensor
+    _shared: tuple[Any, Any, list[np.ndarray]] = None, None, []
 
     def __init__(self, space: spaces.Space):
         super().__init__()
@@ -111,6 +116,16 @@ class Scale(nn.Module):
     def _apply(self, *arguments: Any, **keywords: Any) -> Any:
         return self  # Every step updates them, so they stay on the CPU, and in float64, which some devices lack.
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_shared": (None, None, [])}
+
+    def arrays(self) -> list[np.ndarray]:
+        """``moments`` and ``returns``, in the same memory. Asking torch at each step is slow."""
+        moments, returns, arrays = self._shared
+        if moments is not self._buffers["moments"] or returns is not self._buffers["returns"]:
+            self._shared = self.moments, self.returns, (arrays := [self.moments.numpy(), self.returns.numpy()])
+        return arrays
+
     def forward(self, observations: Any) -> Any:
         parts = dict(observations) if isinstance(observations, dict) else {None: observations}
         for key, span in self.spans.items():
@@ -120,23 +135,23 @@ class Scale(nn.Module):
         return parts.get(None, parts)
 
     def standardise(self, rows: np.ndarray) -> np.ndarray:
-        """As ``forward``, for flattened observations that are no Dict."""
-        return _standardise(rows.astype(np.float32, copy=False), self.moments.numpy()) if self.spans else rows
+        """As ``forward``, for flattened float32 observations that are no Dict."""
+        return _standardise(rows, self.arrays()[0]) if self.spans else rows
 
     def add_observations(self, observations: Observations) -> None:
         for key, span in self.spans.items():
             values = np.asarray(observations if key is None else observations[key], np.float32)
-            _add_observations(values.reshape(len(values), -1), self.moments.numpy()[span])
+            _add_observations(values.reshape(len(values), -1), self.arrays()[0][span])
 
     def widen(self, share: float) -> None:
-        _fit(self.returns.numpy(), share)
+        _fit(self.arrays()[1], share)
 
     def expect_any_reward(self) -> None:
         """For rewards that are not those that were collected, as HER's: the range always reaches to 0."""
-        self.returns.numpy()[_STAGE] = _TERMINATES
+        self.arrays()[1][_STAGE] = _TERMINATES
 
     def centre_and_unit(self) -> list[float]:
-        return self.returns.tolist()[:2]
+        return self.arrays()[1].tolist()[:2]
 
     def largest_return(self) -> float:
         return float(self.returns[_LOW : _HIGH + 1].abs().max())

@@ -59,7 +59,8 @@ class ReplayBuffer(NStepReplayBuffer):
     """An SB3 replay buffer with priorities and n-step returns, for any observation space and number of environments.
 
     Models build it themselves. Returns are summed when sampling, and stop at a termination, a time limit, the
-    write position or a reset. ``timeouts`` marks the resets too.
+    write position or a reset. ``timeouts`` marks the resets too. ``gaps`` marks the slots that stayed empty because a
+    Gymnasium vector environment spent that step on a reset; it is ``None`` if there were none.
 
     :param buffer_size: How many transitions to keep, over all environments.
     :param observation_space: The observation space.
@@ -77,6 +78,8 @@ class ReplayBuffer(NStepReplayBuffer):
     """
 
     action_space: Any
+    # Once there is one, ``(rows, n_envs)``: the slots that hold no transition, and are never sampled.
+    gaps: np.ndarray | None = None
 
     def __init__(
         self,
@@ -118,7 +121,7 @@ class ReplayBuffer(NStepReplayBuffer):
             )
 
     def _allocate(self, rows: int) -> None:
-        self.buffer_size, self.pos, self.full = rows, 0, False
+        self.buffer_size, self.pos, self.full, self.gaps = rows, 0, False, None
         size = (rows, self.n_envs)
         self._stores = map_observations(
             lambda shape, space: store_for(*size, shape, space.dtype, self.optimize_memory_usage),
@@ -175,6 +178,8 @@ class ReplayBuffer(NStepReplayBuffer):
         self.rewards[row] = reward
         self.dones[row] = done
         self.timeouts[row] = 0
+        if self.gaps is not None:
+            self.gaps[row] = False
         for env, info in enumerate(infos if self.handle_timeout_termination else ()):
             if info.get("TimeLimit.truncated"):
                 self.timeouts[row, env] = 1
@@ -187,6 +192,15 @@ class ReplayBuffer(NStepReplayBuffer):
             self._priorities.add(row * self.n_envs, self.n_envs)
         self.pos = (row + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
+
+    def _mark_gaps(self, gaps: np.ndarray) -> None:
+        """Empty these environments' slots of the latest row. Each follows an episode's end, so no return reaches it."""
+        if self.gaps is None:
+            self.gaps = np.zeros(self.rewards.shape, bool)
+        row = (self.pos - 1) % self.buffer_size
+        self.gaps[row] = gaps
+        if self._priorities is not None:
+            self._priorities.empty(row * self.n_envs + gaps.nonzero()[0])
 
     def sample(self, batch_size: int, env: VecNormalize | None = None, beta: float | None = None) -> Any:
         """SB3's samples, with the attributes ``weights`` ``(B, 1)`` and ``indices`` ``(B,)`` as well.
@@ -228,6 +242,7 @@ class ReplayBuffer(NStepReplayBuffer):
                 self._priorities.add(0, filled)
             else:
                 self._priorities.restore(before.leaves[:filled], before.largest, before.alpha)
+            self._priorities.empty(() if self.gaps is None else np.flatnonzero(self.gaps))
         if self.demonstrations is not None:
             self.demonstrations._prioritize(prioritized, alpha, eps)
 
@@ -260,7 +275,10 @@ class ReplayBuffer(NStepReplayBuffer):
             raise ValueError("The replay buffer is empty: there is nothing to sample")
         if self._priorities is not None:
             return self._priorities.draw(count, beta, rng)
-        return rng.randint(0, filled, count), np.ones(count, np.float32)
+        slots = rng.randint(0, filled, count)
+        while self.gaps is not None and len(again := self.gaps.take(slots).nonzero()[0]):
+            slots[again] = rng.randint(0, filled, len(again))
+        return slots, np.ones(count, np.float32)
 
     def _follow(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         newest = (self.pos - 1) % self.buffer_size
@@ -298,6 +316,8 @@ class ReplayBuffer(NStepReplayBuffer):
         state.update(pos=self.pos, observations=map_observations(lambda store: store.get_state(filled), self._stores))
         if self._masks is not None:
             state["masks"] = self._masks[:filled]
+        if self.gaps is not None:
+            state["gaps"] = self.gaps[:filled]
         if self._priorities is not None:
             leaves = self._priorities.leaves[: filled * self.n_envs].reshape(filled, self.n_envs)
             state["priorities"] = {"leaves": leaves, "largest": self._priorities.largest, "alpha": self.priority_alpha}
@@ -336,6 +356,11 @@ class ReplayBuffer(NStepReplayBuffer):
 
         for name in COLUMNS:
             getattr(self, name)[:filled] = rows_like(getattr(self, name), state[name], name)
+        if "gaps" in state:
+            self.gaps = np.zeros(self.rewards.shape, bool)
+            self.gaps[:filled] = rows_like(self.gaps, state["gaps"], "gaps")
+            if self.gaps.all(axis=1).any():
+                raise ValueError("it has a row without any transition")
         self._stores = map_observations(restored, self._stores, state["observations"])
         if self._masks is not None:
             if "masks" not in state:
@@ -345,6 +370,7 @@ class ReplayBuffer(NStepReplayBuffer):
             saved = state.get("priorities", {"leaves": np.ones((filled, self.n_envs)), "largest": 1.0, "alpha": 1.0})
             leaves = check_array(saved["leaves"], (filled, self.n_envs), np.float64, "priorities")[order].ravel()
             self._priorities.restore(leaves, float(saved["largest"]), float(saved["alpha"]))
+            self._priorities.empty(() if self.gaps is None else np.flatnonzero(self.gaps))
         self.demonstrations = None
         if "demonstrations" in state:
             self.demonstrations = self._empty_demonstrations(len(state["demonstrations"]["rewards"]))

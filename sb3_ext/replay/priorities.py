@@ -1,5 +1,7 @@
 """Prioritized sampling (Schaul et al. 2016) from a sum tree."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from sb3_ext._jit import kernel
@@ -74,6 +76,10 @@ class Priorities:
     def add(self, first: int, count: int) -> None:
         """Give new transitions the largest priority seen so far."""
         _set_run(self.tree, first, count, self.largest)
+
+    def empty(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            _set_run(self.tree, slot, 1, 0.0)
 
     def update(self, filled: int, indices: np.ndarray, priorities: np.ndarray) -> None:
         self.largest = max(self.largest, _update(self.tree, filled, indices, priorities, self.alpha, self.eps))

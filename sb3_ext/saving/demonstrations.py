@@ -256,9 +256,11 @@ def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def _from_buffer(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
     rows, next_source, next_rows = oldest_first(buffer)
+    gaps = getattr(buffer, "gaps", None)
+    kept = slice(None) if gaps is None else ~gaps[rows].T.ravel()
 
     def by_environment(source: Any, rows: np.ndarray = rows) -> Any:
-        return map_observations(lambda array: array[rows].swapaxes(0, 1).reshape(-1, *array.shape[2:]), source)
+        return map_observations(lambda array: array[rows].swapaxes(0, 1).reshape(-1, *array.shape[2:])[kept], source)
 
     columns = {name: by_environment(getattr(buffer, name)) for name in ("observations", "rewards", "dones", "timeouts")}
     columns["next_observations"] = by_environment(next_source, next_rows)

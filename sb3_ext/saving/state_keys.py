@@ -6,6 +6,7 @@ from typing import Any
 KEYS = {
     "_rollout_steps": ("driver", "steps"),
     "_rollout_episodes": ("driver", "episodes"),
+    "_rollout_gaps": ("driver", "gaps"),
     "_refill_until": ("driver", "refill_until"),
     "_global_generators": ("generators", "global"),
     "_resumable/generators": ("generators", "private"),

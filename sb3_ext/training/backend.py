@@ -6,6 +6,7 @@ from typing import Any
 import torch as th
 
 from sb3_ext.fused import support
+from sb3_ext.fused.prediction import Shortcut
 from sb3_ext.learners.base import Learner, TorchLearner, Trained
 from sb3_ext.settings import Settings
 
@@ -19,11 +20,12 @@ class Backend:
         self.learner: Any = None
         self.torch: Any = None
         self._watch: Any = None
+        self._shortcut: Any = None
         self._obstacle: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy's arrays would no longer share memory with its parameters, so it builds its own.
-        return {**vars(self), "learner": None, "torch": None, "_watch": None}
+        return {**vars(self), "learner": None, "torch": None, "_watch": None, "_shortcut": None}
 
     def use_head(self, head: Any) -> None:
         if self.learner is not None and type(head) is type(self.head):
@@ -32,6 +34,15 @@ class Backend:
         else:
             self.learner = None
         self.head = head
+
+    def can_act(self, policy: Any) -> bool:
+        """Whether the learner still chooses actions as the policy would. Quicker than :meth:`refresh`."""
+        return self.learner is not None and policy is self._watch.policy and self._watch.acting.unchanged()
+
+    def shortcut(self, policy: Any, network_name: str) -> Shortcut:
+        if (shortcut := self._shortcut) is None or not shortcut.fits(policy, self.head):
+            shortcut = self._shortcut = Shortcut(policy, network_name, self.head)
+        return shortcut
 
     def refresh(self, policy: Any, networks: list[Trained]) -> None:
         """Choose again if anything that the learner relies on has been replaced."""

@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, is_vecenv_wrapped
 
 from sb3_ext._spaces import Observations, actions_for, all_finite, count, map_observations, take
+from sb3_ext._vec_envs import FromVectorEnv
 from sb3_ext.exploration import masking
 from sb3_ext.saving import normalization
 from sb3_ext.settings import Settings
@@ -53,6 +54,8 @@ class Collector:
         self.settings = settings
         self.env: VecEnv | None = None
         self.masks: np.ndarray | None = None
+        self.gaps: np.ndarray | None = None  # The environments that spent the latest step on a reset, if any.
+        self._adapter: FromVectorEnv | None = None
         self._transition_masks: Any = None
         self._actions: Any = None
         self._raw: _Raw | None = None
@@ -73,6 +76,7 @@ class Collector:
             masking.keep_final_masks(env)
             self._actions = actions_for(env.action_space)
         self.masks = masking.read(env, self._actions, num_timesteps) if self.settings.use_masking else None
+        self._adapter = env.unwrapped if isinstance(env.unwrapped, FromVectorEnv) else None
         layers = _layers(env)
         cores = {id(layer.unwrapped) for layer in layers}
         rivals = [other for other in self._evaluation_envs if any(id(layer) in cores for layer in _layers(other))]
@@ -112,7 +116,8 @@ class Collector:
         try:
             if normalizer is None:
                 observations, rewards, dones, infos = env.step(actions)
-                if not (all_finite(observations) and all_finite(rewards)) or np.count_nonzero(dones):
+                finals = [infos[index].get(_FINAL) for index in dones.nonzero()[0].tolist()]
+                if not (all_finite(observations) and all_finite(rewards) and all(map(_is_finite, finals))):
                     check_finite(num_timesteps, observations, rewards, [info.get(_FINAL) for info in infos])
             else:
                 normalizer.venv = keeper = _KeepFinals(normalizer.venv)  # type: ignore[assignment]
@@ -129,6 +134,7 @@ class Collector:
         except BaseException:
             normalization.roll_back(statistics)
             raise
+        self.gaps = self._adapter.gaps if self._adapter is not None and env is self.env else None
         if self._has_frame_stack:  # It hands out its own array, which a reset in a callback would wipe.
             observations = map_observations(np.array, observations)
         return observations, rewards, dones, infos
@@ -144,7 +150,7 @@ class Collector:
             rewards = normalizer.get_original_reward() if raw is None else raw.rewards
             observations = normalization.raw_observations(normalizer, observations, raw and raw.observations)
         ends = observations
-        for index in dones.nonzero()[0]:
+        for index in dones.nonzero()[0].tolist():
             if (final := infos[index].get(_FINAL)) is not None:
                 if normalizer is not None:
                     original = normalizer.unnormalize_obs(final) if raw is None else raw.finals[index]
@@ -157,13 +163,17 @@ class Collector:
         return observations, ends, rewards, infos
 
 
+def _is_finite(value: Any) -> bool:
+    return value is None or all_finite(map_observations(np.asarray, value))
+
+
 def check_finite(step: int, observations: Any, rewards: Any = (), finals: Any = ()) -> None:
     """Name the environment and the value if a step's or a reset's results hold a NaN or an infinity."""
     rows = range(count(observations))
     found = {"reward": rewards, "observation": [take(observations, row) for row in rows], "final observation": finals}
     for name, values in found.items():
         for index, value in enumerate(values):
-            if value is not None and not all_finite(map_observations(np.asarray, value)):
+            if not _is_finite(value):
                 raise ValueError(
                     f"Environment {index} gave a NaN or infinite {name} at step {step}. Nothing of that step was "
                     "stored, and the model can still be saved."

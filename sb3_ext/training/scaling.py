@@ -29,11 +29,21 @@ def _has_outlier(rewards: np.ndarray, ends: np.ndarray, gamma: float, sizes: np.
     for step in range(len(rewards)):
         for env in range(rewards.shape[1]):
             size = abs(np.float64(rewards[step, env]))
+            if np.isnan(size):
+                continue
             largest, others, nonzero = max(largest, size), others + min(largest, size), nonzero + (size > 0)
             steps, discounting = steps + 1, discounting + (1.0 if ends[step, env] else 1 - gamma)
     sizes[0], sizes[1], sizes[2], sizes[3], sizes[4] = largest, others, nonzero, steps, discounting
     horizon = steps / max(discounting, 1.0)
     return nonzero >= _FEWEST_REWARDS and largest > _SQUEEZED * horizon * others / (nonzero - 1)
+
+
+@kernel
+def _rescaled(rewards: np.ndarray, discounts: np.ndarray, returns: np.ndarray) -> np.ndarray:
+    result = np.empty(len(rewards), np.float32)
+    for b in range(len(rewards)):
+        result[b] = (rewards[b] - (1 - np.float64(discounts[b])) * returns[0]) / returns[1]
+    return result
 
 
 def _fingerprint(buffer: Any) -> int:
@@ -60,7 +70,9 @@ class Scaling(Stateful):
         # Kernels trust these shapes.
         self.sums, self.sizes = np.array(self.sums, float).reshape(-1, 2), np.array(self.sizes, float).reshape(5)
 
-    def add_step(self, observations: Observations, rewards: Any, dones: Any, infos: Any, first_env: int = 0) -> None:
+    def add_step(
+        self, observations: Observations, rewards: Any, dones: Any, infos: Any, first_env: int = 0, gaps: Any = None
+    ) -> None:
         if self.scale is None:
             return
         if (missing := first_env + len(dones) - len(self.sums)) > 0:
@@ -69,6 +81,7 @@ class Scaling(Stateful):
         if np.count_nonzero(ends):
             ends = ends & [not info.get("TimeLimit.truncated") for info in infos]
         self.scale.add_observations(observations)
+        rewards = rewards if gaps is None else np.where(gaps, np.nan, rewards)
         self._add_rewards(self.scale, np.asarray(rewards, np.float32)[None], ends[None], self.sums[first_env:])
 
     def catch_up(self, buffer: Any) -> None:
@@ -92,10 +105,14 @@ class Scaling(Stateful):
                 measured: Any = {key: (observations if key is None else observations[key])[some] for key in scale.spans}
                 scale.add_observations(measured.get(None, measured))
         ends = buffer.dones[rows] > buffer.timeouts[rows]
-        self._add_rewards(scale, buffer.rewards[rows], ends, np.zeros((buffer.n_envs, 2)))
+        gaps = getattr(buffer, "gaps", None)
+        rewards = (
+            buffer.rewards[rows] if gaps is None else np.where(gaps[rows], np.float32("nan"), buffer.rewards[rows])
+        )
+        self._add_rewards(scale, rewards, ends, np.zeros((buffer.n_envs, 2)))
 
     def _add_rewards(self, scale: Scale, rewards: np.ndarray, ends: np.ndarray, sums: np.ndarray) -> None:
-        add_rewards(rewards, ends, self.settings.gamma, sums, scale.returns.numpy())
+        add_rewards(rewards, ends, self.settings.gamma, sums, scale.arrays()[1])
         if _has_outlier(rewards, ends, self.settings.gamma, self.sizes) and not self.has_warned:
             self.has_warned = True
             warnings.warn(
@@ -113,8 +130,7 @@ class Scaling(Stateful):
     def rescale(self, batch: Batch) -> None:
         """Taking ``(1 - discount) * centre`` from each reward takes exactly ``centre`` from each value."""
         if self.scale is not None:
-            centre, unit = self.scale.centre_and_unit()
-            batch.rewards = ((batch.rewards - (1 - batch.discounts.astype(float)) * centre) / unit).astype(np.float32)
+            batch.rewards = _rescaled(batch.rewards, batch.discounts, self.scale.arrays()[1])
 
     def in_env_units(self, values: Any) -> Any:
         if self.scale is None:

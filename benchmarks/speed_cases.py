@@ -1,0 +1,189 @@
+"""What `speed.py` times. Run as a script, it is one library's process: a number for each request on standard input."""
+
+import importlib
+import resource
+import sys
+import time
+from dataclasses import dataclass, field
+
+import gymnasium as gym
+
+ACROBOT = {
+    "learning_rate": 6.3e-4,
+    "batch_size": 128,
+    "buffer_size": 50_000,
+    "learning_starts": 0,
+    "target_update_interval": 250,
+    "train_freq": 4,
+    "gradient_steps": -1,
+    "exploration_fraction": 0.12,
+    "exploration_final_eps": 0.1,
+    "policy_kwargs": {"net_arch": [256, 256]},
+}
+QUANTILES = {**ACROBOT, "policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 170}}
+SMALL = {"batch_size": 100, "policy_kwargs": {"net_arch": [64, 64]}}
+EXTRAS = {"double_q": True, "dueling": "avg", "prioritized": True, "n_steps": 3}
+
+
+@dataclass
+class Case:
+    title: str
+    algorithm: str
+    env: str
+    steps: int  # For each timing. SB3 takes a quarter of them.
+    rivals: tuple[str, ...] = ("sb3", "release")
+    shared: dict = field(default_factory=dict)
+    ours: dict = field(default_factory=dict)
+    kind: str = "learn"  # Or "callback", "full buffer", "vector" or "predict".
+    # Untimed steps first. With Adam, speed changes until about a thousand updates have passed.
+    warm_up: int = 4000
+
+
+CART, ARM, PENDULUM = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
+CASES = {
+    "dqn": Case("DQN CartPole, defaults", "DQN", CART, 800),
+    "callback": Case("The same with a callback", "DQN", CART, 800, kind="callback"),
+    "scale": Case("The same with `auto_scale`", "DQN", CART, 800, ("sb3", "unscaled"), ours={"auto_scale": True}),
+    "extras": Case("The same with four extras, 10^6 stored", "DQN", CART, 800, ours=EXTRAS, kind="full buffer"),
+    "vector": Case("The same on 64 environments", "DQN", CART, 20_480, kind="vector", warm_up=50_000),
+    "acrobot": Case("DQN Acrobot, zoo config", "DQN", ARM, 128, shared=ACROBOT, warm_up=1000),
+    "qrdqn": Case("QR-DQN Acrobot, zoo's 170 quantiles", "QRDQN", ARM, 16, shared=QUANTILES, warm_up=100),
+    "c51": Case("C51 CartPole, defaults", "C51", CART, 400, ("release",), {"v_min": 0, "v_max": 100}),
+    "rainbow": Case("Rainbow CartPole, defaults", "Rainbow", CART, 400, ("release",), {"v_min": 0, "v_max": 100}),
+    "naf": Case("NAF Pendulum, defaults", "NAF", PENDULUM, 300, ("release",), warm_up=1000),
+    "small-ddpg": Case("DDPG Pendulum, 64x64, batch 100", "DDPG", PENDULUM, 200, shared=SMALL, warm_up=1000),
+    "small-td3": Case("TD3 Pendulum, 64x64, batch 100", "TD3", PENDULUM, 200, ("sb3", "rltools"), SMALL, warm_up=1000),
+    "ddpg": Case("DDPG Pendulum, defaults: 400x300", "DDPG", PENDULUM, 16, warm_up=500),
+    "td3": Case("TD3 Pendulum, defaults: 400x300", "TD3", PENDULUM, 16, ("sb3",), warm_up=500),
+    "predict": Case("`predict`, DQN CartPole", "DQN", CART, 800, kind="predict", warm_up=100),
+}
+
+
+def build(case: Case, library: str):
+    from stable_baselines3.common.env_util import make_vec_env
+
+    env = case.env
+    if case.kind == "vector":
+        env = gym.make_vec(env, 64) if library == "ours" else make_vec_env(env, 64)
+    module = "sb3_ext" if library != "sb3" else "sb3_contrib" if case.algorithm == "QRDQN" else "stable_baselines3"
+    settings = case.shared | (case.ours if library in ("ours", "release") else {})
+    return getattr(importlib.import_module(module), case.algorithm)("MlpPolicy", env, seed=0, **settings)
+
+
+def fill(buffer) -> None:
+    """Repeat the stored rows until the buffer is full, so that sampling misses the cache as in a long run."""
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        array = getattr(buffer, name)
+        for start in range(buffer.pos, len(array), buffer.pos):
+            array[start : start + buffer.pos] = array[: min(buffer.pos, len(array) - start)]
+    buffer.full = True
+    if getattr(buffer, "prioritized", False):
+        buffer._priorities.add(0, buffer.buffer_size)
+
+
+def torch_runner(case: Case, library: str):
+    """A call that takes about so many steps and returns how many it took, and the model."""
+    import torch as th
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Idle(BaseCallback):
+        def _on_step(self) -> bool:
+            return True
+
+    th.set_num_threads(1)
+    model = build(case, library).learn(case.warm_up)
+    callback, observation = Idle() if case.kind == "callback" else None, model.observation_space.sample()
+    if case.kind == "full buffer":
+        fill(model.replay_buffer)
+
+    def learn(steps: int) -> int:
+        before = model.num_timesteps
+        return model.learn(steps, callback, reset_num_timesteps=False).num_timesteps - before
+
+    def predict(steps: int) -> int:
+        return len([model.predict(observation, deterministic=True) for _ in range(steps)])
+
+    return predict if case.kind == "predict" else learn, model
+
+
+def rltools_runner(case: Case):
+    """Its defaults are this case's. It compiles itself, and must not share a process with torch's MKL."""
+    import rltools
+
+    def make_env():
+        (env := gym.wrappers.RescaleAction(gym.make(case.env), -1, 1)).reset(seed=0)
+        return env
+
+    state = rltools.TD3(make_env, enable_evaluation=False, STEP_LIMIT=10**6).State(0)
+
+    def learn(steps: int) -> int:
+        return len([state.step() for _ in range(steps)])
+
+    learn(case.warm_up)
+    return learn, None
+
+
+def unavoidable_seconds(run, model, steps: int) -> float:
+    """For each step: in the environment, and in matrix products at the rate of a large one."""
+    import torch as th
+
+    from sb3_ext.fused.chosen import ChosenOutputs
+    from sb3_ext.fused.mlp import Pass
+
+    seconds, work = 0.0, 0
+
+    def timed(step):
+        def call(action):
+            nonlocal seconds
+            start = time.perf_counter()
+            result = step(action)
+            seconds += time.perf_counter() - start
+            return result
+
+        return call
+
+    def counted(call, size: int):
+        def counting(*arguments):
+            nonlocal work
+            work += size
+            return call(*arguments)
+
+        return counting
+
+    def prepare(self, layers, flat, weights, shape, prepare=Pass.__init__):
+        prepare(self, layers, flat, weights, shape)
+        sizes = [shape[0] * layer.linear.weight.numel() for layer in layers]
+        self.forward, self.backward_to_inputs = (counted(f, sum(sizes)) for f in (self.forward, self.backward_to_inputs))
+        self.backward = counted(self.backward, sum(sizes) + sum(sizes[1:]))
+
+    Pass.__init__, model._parts.backend.learner = prepare, None
+    if (chosen := getattr(model._learner(), "chosen", None)) is not None:
+        size = 3 * model.batch_size * chosen.layer()[0].size // chosen.n_actions
+        ChosenOutputs.forward = counted(ChosenOutputs.forward, size)
+    env = getattr(model.env, "vector", None) or model.env.envs[0].env
+    env.step = timed(env.step)
+    taken, square, times = run(steps), th.ones(256, 256), []
+    for _ in range(20):
+        start = time.perf_counter()
+        square @ square
+        times.append(time.perf_counter() - start)
+    return (seconds + work * sorted(times)[10] / 256**3) / taken
+
+
+def serve(case: Case, library: str) -> None:
+    run, model = rltools_runner(case) if library == "rltools" else torch_runner(case, library)
+    steps = case.steps // (4 if library == "sb3" else 1)
+    for request in map(str.strip, sys.stdin):
+        if request == "memory":
+            answer = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        elif request == "limit":
+            answer = 1e6 * unavoidable_seconds(run, model, steps)
+        else:
+            start = time.perf_counter()
+            taken = run(steps)
+            answer = 1e6 * (time.perf_counter() - start) / taken
+        print("answer", answer, flush=True)
+
+
+if __name__ == "__main__":
+    serve(CASES[sys.argv[1]], sys.argv[2])
