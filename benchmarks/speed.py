@@ -89,7 +89,9 @@ def table(results: dict) -> str:
 def chart(results: dict) -> None:
     import matplotlib.pyplot as plt
 
-    ratios = {CASES[name].title.replace("`", ""): runs["sb3"]["ratio"] for name, runs in results.items() if "sb3" in runs}
+    ratios = {
+        CASES[name].title.replace("`", ""): runs["sb3"]["ratio"] for name, runs in results.items() if "sb3" in runs
+    }
     figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
     axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)

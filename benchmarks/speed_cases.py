@@ -153,7 +153,9 @@ def unavoidable_seconds(run, model, steps: int) -> float:
     def prepare(self, layers, flat, weights, shape, prepare=Pass.__init__):
         prepare(self, layers, flat, weights, shape)
         sizes = [shape[0] * layer.linear.weight.numel() for layer in layers]
-        self.forward, self.backward_to_inputs = (counted(f, sum(sizes)) for f in (self.forward, self.backward_to_inputs))
+        self.forward, self.backward_to_inputs = (
+            counted(f, sum(sizes)) for f in (self.forward, self.backward_to_inputs)
+        )
         self.backward = counted(self.backward, sum(sizes) + sum(sizes[1:]))
 
     Pass.__init__, model._parts.backend.learner = prepare, None

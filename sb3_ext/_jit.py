@@ -17,7 +17,7 @@ Function = TypeVar("Function", bound=Callable)
 _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 # Numba checks only a kernel's own file for changes, and other files' kernels have those of these built in.
-_SHARED_SOURCES = ("fused/tiles.py", "kernels/loss_kernels.py")
+_SHARED_SOURCES = ("fused/tiles.py", "kernels/loss_kernels.py", "policies/scale.py")
 _SHARED_DIGEST = zlib.crc32(b"".join(Path(__file__).parent.joinpath(name).read_bytes() for name in _SHARED_SOURCES))
 _QUIET_SECONDS = 2
 

@@ -24,7 +24,9 @@ def map_observations(function: Callable[..., Any], first: Any, *others: Any) -> 
 
 
 def take(observations: Observations, rows: Any) -> Observations:
-    return map_observations(lambda array: array[rows], observations)
+    if isinstance(observations, dict):
+        return {key: array[rows] for key, array in observations.items()}
+    return observations[rows]
 
 
 def to_tensors(observations: Observations, device: th.device) -> Any:
@@ -42,9 +44,9 @@ def count(observations: Observations) -> int:
 def all_finite(values: Observations) -> bool:
     if isinstance(values, dict):
         return all(map(all_finite, values.values()))
-    if values.dtype.kind == "f" and values.size <= _FEW:
-        return all(map(math.isfinite, values.ravel().tolist()))
-    return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
+    if values.dtype.kind != "f" or (values.size <= _FEW and math.isfinite(sum(values.ravel().tolist()))):
+        return True
+    return np.count_nonzero(np.isfinite(values)) == values.size
 
 
 DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -91,7 +93,11 @@ class DiscreteActions:
         if type(self.space).sample is not spaces.Discrete.sample:
             return np.array([self.space.sample() for _ in range(n)])
         # The draws that `Discrete.sample` would make. NumPy is quicker without a size.
-        return (np.array([rng.integers(self.n)]) if n == 1 else rng.integers(self.n, size=n)) + self.start
+        return (
+            np.array([rng.integers(self.n) + self.start])
+            if n == 1
+            else rng.integers(self.start, self.start + self.n, n)
+        )
 
     def from_env(self, actions: Any, n: int, source: str, rows: Any = None) -> np.ndarray:
         """Check ``n`` actions that ``source`` gave, and return them as stored. ``rows`` are their names in logs."""

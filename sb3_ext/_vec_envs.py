@@ -40,12 +40,17 @@ class OneEnv(DummyVecEnv):
         if terminated or truncated:
             info["terminal_observation"] = observation
             observation, self.reset_infos[0] = self.envs[0].reset()
-        self._save_obs(0, observation)
-        info = dict(info) if type(info) is dict and _ATOMS.issuperset(map(type, info.values())) else deepcopy(info)
-        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), [info]
-
-    def _obs_from_buf(self) -> Any:
-        return self.buf_obs[None].copy() if None in self.buf_obs else super()._obs_from_buf()
+        if (rows := self.buf_obs.get(None)) is None:
+            self._save_obs(0, observation)
+        else:
+            rows[0] = observation
+        info = info.copy() if len(info) == 1 or _ATOMS.issuperset(map(type, info.values())) else deepcopy(info)
+        return (
+            self._obs_from_buf() if rows is None else rows.copy(),
+            self.buf_rews.copy(),
+            self.buf_dones.copy(),
+            [info],
+        )
 
 
 class FromVectorEnv(VecEnv):
@@ -68,8 +73,8 @@ class FromVectorEnv(VecEnv):
 
     def _begin(self) -> None:
         self.gaps: np.ndarray | None = None
-        self._waiting: np.ndarray | None = None  # The next step's gaps.
-        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self.waiting: np.ndarray | None = None  # The next step's gaps.
+        self._returns, self._starts, self._steps = np.zeros(self.num_envs), [0] * self.num_envs, 0
 
     def reset(self) -> Any:
         observations, info = self.vector.reset(seed=self._seeds[0], options=self._options[0] or None)
@@ -86,11 +91,10 @@ class FromVectorEnv(VecEnv):
         observations, rewards, terminated, truncated, info = self.vector.step(self.actions)
         observations, dones = map_observations(np.array, observations), np.logical_or(terminated, truncated)
         infos = self._unbatched(info) if info else [{} for _ in range(self.num_envs)]
-        self.gaps, self._waiting, ended = self._waiting, None, dones.nonzero()[0].tolist()
-        self._returns += rewards
-        self._lengths += 1
-        if self.gaps is not None:
-            self._returns[self.gaps] = self._lengths[self.gaps] = 0
+        self.gaps, self.waiting, ended = self.waiting, None, dones.nonzero()[0].tolist()
+        # A wrapper may have shifted the reward of a gap.
+        self._returns += rewards if self.gaps is None else rewards * ~self.gaps
+        self._steps += 1
         for index in ended:
             infos[index] = self._final_info(index, infos[index], observations, not terminated[index])
         rewards = np.array(rewards, np.float32)
@@ -98,8 +102,9 @@ class FromVectorEnv(VecEnv):
             observations = map_observations(np.array, self.vector.reset(options={"reset_mask": dones.copy()})[0])
         elif self.mode == _NEXT_STEP and len(ended) == self.num_envs:  # None of them needs an action.
             observations = map_observations(np.array, self.vector.step(self.actions)[0])
+            self._steps += 1
         elif ended and self.mode == _NEXT_STEP:
-            self._waiting = dones.copy()
+            self.waiting = dones.copy()
         return observations, rewards, dones, infos
 
     def _final_info(self, index: int, info: dict[str, Any], observations: Any, is_truncated: bool) -> dict[str, Any]:
@@ -110,9 +115,10 @@ class FromVectorEnv(VecEnv):
             info[FinalActionMask.KEY] = self.env_method("action_masks")[index]
         if not self._has_statistics:
             seconds = time.time() - self._start
-            info["episode"] = {"r": self._returns.item(index), "l": self._lengths.item(index), "t": seconds}
-        self._returns[index] = self._lengths[index] = 0
-        return info | {"terminal_observation": map_observations(np.array, final), "TimeLimit.truncated": is_truncated}
+            info["episode"] = {"r": self._returns.item(index), "l": self._steps - self._starts[index], "t": seconds}
+        self._returns[index], self._starts[index] = 0, self._steps + (self.mode == _NEXT_STEP)
+        info["terminal_observation"], info["TimeLimit.truncated"] = final, is_truncated
+        return info
 
     def _unbatched(self, info: dict[str, Any]) -> list[dict[str, Any]]:
         """A key has a value for each environment, and the same key after "_" says which of them gave one."""
@@ -170,8 +176,8 @@ class FromVectorEnv(VecEnv):
             results = list(np.reshape(getattr(owner, method_name)(), (self.num_envs, -1)))
         else:
             results = self._each(getattr(owner, method_name)(*args, **kwargs))
-        if method_name == "action_masks" and self._waiting is not None:  # An ended episode may allow nothing.
-            results = [np.logical_or(masks, waits) for masks, waits in zip(results, self._waiting, strict=True)]
+        if method_name == "action_masks" and self.waiting is not None:  # An ended episode may allow nothing.
+            results = [np.logical_or(masks, waits) for masks, waits in zip(results, self.waiting, strict=True)]
         return [results[index] for index in self._get_indices(indices)]
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:

@@ -1,5 +1,19 @@
 # docs/results.md has the scores of the entries that are not marked as untuned.
 
+# What is not given is the class's default.
+Walker2d-v5: &locomotion
+  n_timesteps: 100000
+  policy: MlpPolicy
+  learning_starts: 3000
+  learning_rate: linear(start=5e-4, end=2e-5)
+  critic_learning_rate: linear(start=1e-3, end=5e-5)
+  train_freq: 16  # As many updates as with 1, and they find the weights in the processor's cache.
+  gradient_steps: 16
+
+Hopper-v5: *locomotion
+
+HalfCheetah-v5: *locomotion
+
 # Untuned: the settings of `D4PG.auto`.
 default:
   n_timesteps: 100000

@@ -29,6 +29,13 @@ from sb3_ext.training.update_log import check_converging
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicy")
 
 
+def _reset_noise(noise: ActionNoise, env_index: int) -> None:
+    if isinstance(noise, VectorizedActionNoise):
+        noise.reset([env_index])
+    else:
+        noise.reset()
+
+
 class OffPolicy(OffPolicyAssembly):
     """The base of every off-policy algorithm here. The arguments up to ``device`` are SB3's.
 
@@ -225,7 +232,12 @@ class OffPolicy(OffPolicyAssembly):
 
     def _store_step(self, step: Locals) -> None:
         dones, infos = step["dones"], step["infos"]
-        self._update_info_buffer(infos, dones)
+        if (
+            self._parts.collector.adapter is not None and not self._parts.driver.user_code_may_run
+        ):  # Only an episode's end has news.
+            self._update_info_buffer([infos[index] for index in dones.nonzero()[0].tolist()], dones[dones])
+        else:
+            self._update_info_buffer(infos, dones)
         self._store_transition(
             step["replay_buffer"], step["buffer_actions"], step["new_obs"], step["rewards"], dones, infos
         )
@@ -254,10 +266,8 @@ class OffPolicy(OffPolicyAssembly):
         self._on_step()
         for env_index in dones.nonzero()[0].tolist():
             self._episode_num += 1
-            if isinstance(action_noise, VectorizedActionNoise):
-                action_noise.reset([env_index])
-            elif action_noise is not None:
-                action_noise.reset()
+            if action_noise is not None:
+                _reset_noise(action_noise, env_index)
             self._parts.behaviour.explorer.reset(env_index)
             if log_interval is not None and self._episode_num % log_interval == 0 and self._has_readers():
                 self.dump_logs()
@@ -303,8 +313,15 @@ class OffPolicy(OffPolicyAssembly):
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if sampler.beta is not None:
             logger.record("train/priority_beta", sampler.beta)
-        if settings.device.type == "cpu" or parts.update_log.is_due() or not parts.driver.is_running:
-            parts.update_log.record(logger, self.num_timesteps)
+        if (
+            learner is not parts.backend.torch
+            or settings.device.type == "cpu"
+            or parts.update_log.is_due()
+            or not parts.driver.is_running
+        ):
+            parts.update_log.read(self.num_timesteps)
+            if parts.driver.user_code_may_run:  # Otherwise nothing looks before the next `dump_logs`.
+                parts.update_log.record(logger, self.num_timesteps)
 
     def _update_learning_rates(self, learner: Learner) -> None:
         self._update_learning_rate([trained.optimizer for trained in learner.networks])

@@ -10,6 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.ddpg import DDPG
 from sb3_ext.algorithms.inspection import register
+from sb3_ext.policies.continuous import Actor
 from sb3_ext.schedules import ScheduleLike, linear
 from sb3_ext.training.parts import Parts
 
@@ -67,11 +68,11 @@ class TD3(DDPG):
 class D4PG(TD3):
     """D4PG (Barth-Maron et al. 2018): :class:`TD3` with a categorical critic, and defaults that work untuned.
 
-    The actor has two layers of 128 units and the critics two of 192. With no other exploration set, Gaussian action
-    noise falls from 0.25 to 0.1. The arguments are those of :class:`TD3`, :class:`DDPG` and :class:`OffPolicy`.
+    The networks have two layers of 128 units. With no other exploration set, Gaussian action noise
+    falls from 0.25 to 0.1. The arguments are those of :class:`TD3`, :class:`DDPG` and :class:`OffPolicy`.
     """
 
-    _default_policy_kwargs: ClassVar[dict[str, Any]] = {"net_arch": {"pi": [128, 128], "qf": [192, 192]}}
+    _default_policy_kwargs: ClassVar[dict[str, Any]] = {"net_arch": [128, 128]}
 
     def __init__(
         self,
@@ -98,6 +99,13 @@ class D4PG(TD3):
         **options: Any,
     ):
         super().__init__(**arguments(locals()))
+
+    def _build_policy(self) -> None:
+        super()._build_policy()
+        if type(self.policy.actor) is Actor:  # Actions start near the middle. Far from it, walkers learn only to fall.
+            for actor in (self.policy.actor, self.policy.actor_target):
+                for parameter in actor.mu[-2].parameters():
+                    parameter.data *= 0.01
 
     def _make_parts(self) -> Parts:
         parts = super()._make_parts()

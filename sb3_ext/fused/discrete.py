@@ -9,8 +9,9 @@ from sb3_ext import losses
 from sb3_ext._jit import kernel
 from sb3_ext._spaces import Random
 from sb3_ext.fused.chosen import ChosenOutputs
-from sb3_ext.fused.heads import FUSED_HEADS
+from sb3_ext.fused.heads import FUSED_HEADS, Scalar
 from sb3_ext.fused.learner import FusedLearner
+from sb3_ext.kernels import loss_kernels
 from sb3_ext.learners.base import Clock, Update
 from sb3_ext.learners.discrete import conservative_push
 from sb3_ext.replay.batch import Batch
@@ -96,6 +97,34 @@ def _back_select(gradient: np.ndarray, actions: np.ndarray, n_actions: int) -> n
 
 
 @kernel
+def _q_learning(
+    values: np.ndarray,
+    next_values: np.ndarray,
+    next_scores: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    discounts: np.ndarray,
+    weights: np.ndarray,
+    huber_delta: float,
+    grads: np.ndarray,
+    errors: np.ndarray,
+) -> tuple[float, float, float]:
+    """All between the forward and the backward pass of plain DQN, whose update is so short that each call counts."""
+    taken, targets = np.empty(len(values), f32), np.empty(len(values), f32)
+    for b in range(len(values)):
+        if not 0 <= actions[b] < values.shape[1]:
+            raise IndexError("The replay buffer holds an action outside the action space")
+        best = 0
+        for a in range(values.shape[1]):
+            best, grads[b, a] = a if next_scores[b, a] > next_scores[b, best] else best, 0
+        taken[b], targets[b] = values[b, actions[b]], rewards[b] + discounts[b] * next_values[b, best]
+    loss, gradient = loss_kernels.td_loss(taken, targets, huber_delta)
+    for b in range(len(values)):
+        grads[b, actions[b]], errors[b] = weights[b] / f32(len(values)) * gradient[b], abs(targets[b] - taken[b])
+    return loss_kernels.summary(loss, weights, taken, targets)
+
+
+@kernel
 def _conservative(
     values: np.ndarray, actions: np.ndarray, weights: np.ndarray, bounds: np.ndarray
 ) -> tuple[float, np.ndarray]:
@@ -123,7 +152,8 @@ class FusedDiscrete(FusedLearner):
         self.actions, self.dueling = network.actions, _DUELING[network.dueling]
         self.n_actions, self.bounds = self.actions.n, np.cumsum([0, *self.actions.sizes])
         is_plain = self.dueling == _PLAIN and not self.actions.shape
-        self.chosen = ChosenOutputs(self.online, self.n_actions) if is_plain else None
+        self.gives_values = is_plain and type(self.head) is Scalar
+        self.chosen = ChosenOutputs(self.online, self.n_actions) if is_plain and not self.gives_values else None
 
     def use_head(self, head: Any) -> None:
         self.head = FUSED_HEADS[type(head)](head)
@@ -134,7 +164,7 @@ class FusedDiscrete(FusedLearner):
         return _per_action(raw, self.bounds, self.dueling)
 
     def _read(self, outputs: np.ndarray) -> np.ndarray:
-        return self.head.scores(self._arranged(outputs))
+        return outputs if self.gives_values else self.head.scores(self._arranged(outputs))
 
     def _select(self, outputs: np.ndarray, actions: np.ndarray) -> np.ndarray:
         if actions.ndim == 1:
@@ -153,19 +183,37 @@ class FusedDiscrete(FusedLearner):
         online.perturb(None, rng)
         self.target.perturb(None, rng)
         features = online.features(batch.observations)
-        targets = self.head.targets(self._bootstrap(batch, features), batch)
-        if self.chosen is not None and batch.expert_actions is None and not batch.conservatism:
-            run = self.chosen.hidden(features)
-            taken = self.chosen.forward(run, batch.actions)
-            gradient = np.empty_like(taken)
-            learned = self.head.learn(taken, targets, batch, gradient, settings.prioritized)
-            self.chosen.backward(run, batch.actions, gradient)
+        needs_all = batch.expert_actions is not None or batch.conservatism
+        has_plain_target = batch.next_masks is None and batch.follows_expert is None and not settings.munchausen
+        if self.gives_values and has_plain_target and not needs_all:
+            learned = self._learn_values(features, batch)
+        elif self.chosen is not None and not needs_all:
+            learned = self._learn_chosen(self.chosen, features, batch)
         else:
-            learned = self._learn_through_all_actions(features, targets, batch)
+            learned = self._learn_all(features, batch)
         online.step(settings.max_grad_norm)
         return learned
 
-    def _learn_through_all_actions(self, features: np.ndarray, targets: Any, batch: Batch) -> Update:
+    def _learn_values(self, features: np.ndarray, batch: Batch) -> Update:
+        next_features, errors = self.online.features(batch.next_observations), np.empty(len(features), f32)
+        next_values = self.target.run(next_features).outputs
+        scores = self.online.run(next_features).outputs.copy() if self.settings.double_q else next_values
+        run, delta = self.online.run(features), float(self.head.head.huber_delta or 0)
+        steps = batch.actions, batch.rewards, batch.discounts, batch.weights
+        loss, mean_q, td_error = _q_learning(run.outputs, next_values, scores, *steps, delta, run.d_outputs, errors)
+        run.backward()
+        return errors, {"loss": loss, "mean_q": mean_q, "td_error": td_error}
+
+    def _learn_chosen(self, chosen: ChosenOutputs, features: np.ndarray, batch: Batch) -> Update:
+        targets, run = self.head.targets(self._bootstrap(batch, features), batch), chosen.hidden(features)
+        taken = chosen.forward(run, batch.actions)
+        gradient = np.empty_like(taken)
+        learned = self.head.learn(taken, targets, batch, gradient, self.settings.prioritized)
+        chosen.backward(run, batch.actions, gradient)
+        return learned
+
+    def _learn_all(self, features: np.ndarray, batch: Batch) -> Update:
+        targets = self.head.targets(self._bootstrap(batch, features), batch)
         run = self.online.run(features)
         outputs = self._arranged(run.outputs)
         taken = self._select(outputs, batch.actions)

@@ -1,10 +1,10 @@
 """``predict`` for an MLP: the products that torch would compute, without the Python that SB3 puts around them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch as th
-import torch.nn.functional as F
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
@@ -12,7 +12,8 @@ from torch import nn
 from sb3_ext.fused import support
 from sb3_ext.fused.network import mlps_of
 
-_ACTIVATIONS = {nn.ReLU: th.relu, nn.Tanh: th.tanh}
+_ACTIVATIONS: dict[type, Any] = {nn.ReLU: th.relu_, nn.Tanh: th.tanh_}
+Layer = Callable[[th.Tensor], th.Tensor]
 
 
 class Shortcut:
@@ -24,7 +25,7 @@ class Shortcut:
         self._watch = support.ModuleWatch(network, around=policy)
         space = policy.observation_space
         is_flat = isinstance(space, spaces.Box) and not is_image_space(space) and space.shape
-        self._layers: list[tuple[Any, tuple]] = []
+        self._layers: list[Layer] = []
         if is_flat and support.module_obstacle(policy, [network], head) is None and support.is_on_the_cpu(policy):
             self._shape, self._scale = space.shape, network.options.get("auto_scale")
             self._layers = [_call_of(module) for module in mlps_of(network)[0]]
@@ -45,14 +46,16 @@ class Shortcut:
         values = th.from_numpy(rows)
         if self._scale is not None:
             values = self._scale(values)
-        for function, arguments in self._layers:
-            values = function(values, *arguments)
+        for layer in self._layers:
+            values = layer(values)
         return values, is_batch
 
 
-def _call_of(module: Any) -> tuple[Any, tuple]:
+def _call_of(module: Any) -> Layer:
     if isinstance(module, nn.Linear):
-        return F.linear, (module.weight.detach(), module.bias.detach())
+        weight, bias = module.weight.detach().T, module.bias.detach()
+        return lambda rows: th.addmm(bias, rows, weight)
     if isinstance(module, nn.LayerNorm):
-        return th.layer_norm, (module.normalized_shape, module.weight.detach(), module.bias.detach(), module.eps)
-    return _ACTIVATIONS[type(module)], ()
+        arguments = module.normalized_shape, module.weight.detach(), module.bias.detach(), module.eps
+        return lambda rows: th.layer_norm(rows, *arguments)
+    return _ACTIVATIONS[type(module)]

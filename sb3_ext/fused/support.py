@@ -1,5 +1,8 @@
 """Whether the fused path computes what torch would: when it starts, and still."""
 
+from functools import partial
+from itertools import chain
+from operator import is_not
 from typing import Any
 
 import torch as th
@@ -7,6 +10,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
+from torch.utils.hooks import RemovableHandle
 
 from sb3_ext.fused.heads import FUSED_HEADS
 from sb3_ext.fused.mlp import layers_of
@@ -28,6 +32,7 @@ _KNOWN_MODULES = {
 # Given only where nothing else is in the way.
 NOT_ON_THE_CPU = "the weights are not on the CPU"
 _METHODS = {"forward", "predict", "_predict", "extract_features", "obs_to_tensor"}
+_is_given = partial(is_not, None)
 _MODULE_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _OPTIMIZER_HOOKS = ("pre_hooks", "post_hooks")
 _ADAM_VARIANTS = ("amsgrad", "maximize", "decoupled_weight_decay", "differentiable")
@@ -104,15 +109,20 @@ class ModuleWatch:
         self._children = [module._modules for module in modules if module._modules]
         self._children_then = [dict(table) for table in self._children]
         self._parameters = [module._parameters.values() for module in modules if module._parameters]
-        # A hook, or a method that is replaced on an instance, adds an entry to one of these.
-        self._tables = [*_module_hooks(modules), *map(vars, modules)]
+        self._tables = list(map(vars, modules))  # A method that is replaced on an instance adds an entry.
+        self._hooks = _module_hooks(modules)
+        self._had_hooks, self._next_hook = any(self._hooks), RemovableHandle.next_id
         self._then = self._fingerprint()
 
     def _fingerprint(self) -> list[int]:
-        addresses = [p.data_ptr() for parameters in self._parameters for p in parameters if p is not None]
-        return [*addresses, *map(len, self._tables)]
+        weights = filter(_is_given, chain.from_iterable(self._parameters))
+        return [*map(th.Tensor.data_ptr, weights), *map(len, self._tables)]
 
     def unchanged(self) -> bool:
+        if self._had_hooks or self._next_hook != RemovableHandle.next_id:  # Torch counts the hooks that it registers.
+            if any(self._hooks) != self._had_hooks:
+                return False
+            self._next_hook = RemovableHandle.next_id
         return self._children == self._children_then and self._fingerprint() == self._then
 
 

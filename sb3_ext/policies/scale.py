@@ -38,15 +38,14 @@ def _add_observations(rows: np.ndarray, moments: np.ndarray) -> None:
 
 
 @kernel
-def _standardise(rows: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    result, limit = np.empty(rows.shape, np.float32), np.float32(_CLIP)
+def _standardise(rows: np.ndarray, moments: np.ndarray, result: np.ndarray) -> None:
+    limit = np.float32(_CLIP)
     if rows.shape[1] != len(moments):
         raise ValueError("The observations do not have the shape of the model's observation space")
     for j in range(len(moments)):
         mean, inverse = np.float32(moments[j, _MEAN]), np.float32(moments[j, _INVERSE])
         for b in range(len(rows)):
             result[b, j] = min(max((rows[b, j] - mean) * inverse, -limit), limit)
-    return result
 
 
 @kernel
@@ -136,12 +135,16 @@ class Scale(nn.Module):
 
     def standardise(self, rows: np.ndarray) -> np.ndarray:
         """As ``forward``, for flattened float32 observations that are no Dict."""
-        return _standardise(rows, self.arrays()[0]) if self.spans else rows
+        if not self.spans:
+            return rows
+        _standardise(rows, self.arrays()[0], result := np.empty(rows.shape, np.float32))
+        return result
 
     def add_observations(self, observations: Observations) -> None:
         for key, span in self.spans.items():
             values = np.asarray(observations if key is None else observations[key], np.float32)
-            _add_observations(values.reshape(len(values), -1), self.arrays()[0][span])
+            rows, moments = values if values.ndim == 2 else values.reshape(len(values), -1), self.arrays()[0]
+            _add_observations(rows, moments if key is None else moments[span])
 
     def widen(self, share: float) -> None:
         _fit(self.arrays()[1], share)

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from sb3_ext._spaces import Actions, Observations, Random, actions_for, arrays_o
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.observations import FrameStore, PlainStore, check_array, store_for
 from sb3_ext.replay.priorities import Priorities
+from sb3_ext.replay.uniform import integers
 from sb3_ext.settings import MAX_ENVS, cleaned
 
 COLUMNS = ("actions", "rewards", "dones", "timeouts")
@@ -27,12 +29,19 @@ OPTIONS = ("n_steps", "gamma", "prioritized", "priority_alpha", "priority_eps", 
 
 @kernel
 def _sum_returns(
-    slots: np.ndarray, rewards: np.ndarray, dones: np.ndarray, timeouts: np.ndarray, newest: int, n: int, gamma: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Follow each slot for up to ``n`` steps. Returns the last slot, the step count, the return and the discount."""
+    slots: np.ndarray,
+    rewards: np.ndarray,
+    dones: np.ndarray,
+    timeouts: np.ndarray,
+    newest: int,
+    n: int,
+    gamma: float,
+    counts: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Follow each slot for up to ``n`` steps. The last two arrays take the results, a row for each kind."""
     rows, n_envs = rewards.shape
-    last_slots, lengths = np.empty_like(slots), np.empty_like(slots)
-    returns, discounts = np.empty(len(slots), np.float32), np.empty(len(slots), np.float32)
+    last_slots, lengths, returns, discounts = counts[0], counts[1], sums[0], sums[1]
     for i in range(len(slots)):
         row, env = divmod(slots[i], n_envs)
         total, discount, length = np.float64(rewards[row, env]), gamma, 1
@@ -43,7 +52,6 @@ def _sum_returns(
             length += 1
         last_slots[i], lengths[i], returns[i] = row * n_envs + env, length, total
         discounts[i] = 0.0 if dones[row, env] and not timeouts[row, env] else discount
-    return last_slots, lengths, returns, discounts
 
 
 # SB3's tuples, which still unpack into six values, with `weights` and `indices` as attributes.
@@ -180,8 +188,8 @@ class ReplayBuffer(NStepReplayBuffer):
         self.timeouts[row] = 0
         if self.gaps is not None:
             self.gaps[row] = False
-        for env, info in enumerate(infos if self.handle_timeout_termination else ()):
-            if info.get("TimeLimit.truncated"):
+        for env in compress(range(len(infos)), infos) if self.handle_timeout_termination else ():
+            if infos[env].get("TimeLimit.truncated"):
                 self.timeouts[row, env] = 1
         if isinstance(self._stores, dict):
             for key, store in self._stores.items():
@@ -275,14 +283,24 @@ class ReplayBuffer(NStepReplayBuffer):
             raise ValueError("The replay buffer is empty: there is nothing to sample")
         if self._priorities is not None:
             return self._priorities.draw(count, beta, rng)
-        slots = rng.randint(0, filled, count)
+        slots = integers(rng, filled, count)
         while self.gaps is not None and len(again := self.gaps.take(slots).nonzero()[0]):
-            slots[again] = rng.randint(0, filled, len(again))
-        return slots, np.ones(count, np.float32)
+            slots[again] = integers(rng, filled, len(again))
+        weights = np.empty(count, np.float32)
+        weights.fill(1)
+        return slots, weights
 
     def _follow(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        newest = (self.pos - 1) % self.buffer_size
-        return _sum_returns(slots, self.rewards, self.dones, self.timeouts, newest, self.n_steps, float(self.gamma))
+        """For each slot: the last one of its return, the count of steps, the return and the discount."""
+        newest, counts, sums = (
+            (self.pos - 1) % self.buffer_size,
+            np.empty((2, len(slots)), np.int64),
+            np.empty((2, len(slots)), np.float32),
+        )
+        _sum_returns(
+            slots, self.rewards, self.dones, self.timeouts, newest, self.n_steps, float(self.gamma), counts, sums
+        )
+        return counts[0], counts[1], sums[0], sums[1]
 
     def _observations_at(self, slots: np.ndarray, is_next: bool = False) -> Observations:
         if isinstance(self._stores, dict):

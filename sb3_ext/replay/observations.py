@@ -38,10 +38,11 @@ class PlainStore:
     def put(self, row: int, observations: np.ndarray, next_observations: np.ndarray) -> None:
         if self.shape == (1,):  # A Discrete's observations lack this axis.
             observations, next_observations = observations.reshape(-1, 1), next_observations.reshape(-1, 1)
-        self.arrays[0][row], self.arrays[1][row] = observations, next_observations
+        current, following = self.arrays
+        current[row], following[row] = observations, next_observations
 
     def get(self, slots: np.ndarray, is_next: bool) -> np.ndarray:
-        return self.arrays[is_next].reshape(-1, *self.shape).take(slots, axis=0)
+        return self.arrays[is_next].reshape(-1, *self.shape).take(slots, 0)
 
     def view(self, is_next: bool) -> Any:
         return self.arrays[is_next]

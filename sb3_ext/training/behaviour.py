@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from sb3_ext.training.scaling import Scaling
 from sb3_ext.training.state import Stateful
 
 
+@lru_cache(maxsize=64)
 def is_users(method: Callable) -> bool:
     return not method.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_ext."))
 

@@ -55,12 +55,12 @@ class Collector:
         self.env: VecEnv | None = None
         self.masks: np.ndarray | None = None
         self.gaps: np.ndarray | None = None  # The environments that spent the latest step on a reset, if any.
-        self._adapter: FromVectorEnv | None = None
+        self.adapter: FromVectorEnv | None = None
         self._transition_masks: Any = None
         self._actions: Any = None
         self._raw: _Raw | None = None
         self._evaluation_envs: list[VecEnv] = []
-        self._watched: list[tuple[Any, str]] = []
+        self._watched: list[Any] = [(), ()]  # Objects' attributes, and a name in each.
         self._position: list[Any] = []
         self._noted_at, self._has_frame_stack = -1, False
 
@@ -76,29 +76,27 @@ class Collector:
             masking.keep_final_masks(env)
             self._actions = actions_for(env.action_space)
         self.masks = masking.read(env, self._actions, num_timesteps) if self.settings.use_masking else None
-        self._adapter = env.unwrapped if isinstance(env.unwrapped, FromVectorEnv) else None
+        self.adapter = env.unwrapped if isinstance(env.unwrapped, FromVectorEnv) else None
         layers = _layers(env)
         cores = {id(layer.unwrapped) for layer in layers}
         rivals = [other for other in self._evaluation_envs if any(id(layer) in cores for layer in _layers(other))]
         holders: list[Any] = [vector.unwrapped for vector in (env, *rivals)]
-        self._watched = [(holder, name) for holder in holders for name in _REPLACED_IN_VEC_ENVS]
+        watched = [(vars(holder), name) for holder in holders for name in _REPLACED_IN_VEC_ENVS]
         wrappers = [layer for layer in layers if isinstance(layer, gym.Wrapper)]
-        self._watched += [(layer, name) for layer in wrappers for name in _REPLACED_IN_WRAPPERS if name in vars(layer)]
+        watched += [(vars(layer), name) for layer in wrappers for name in _REPLACED_IN_WRAPPERS if name in vars(layer)]
+        self._watched = list(zip(*watched, strict=True))
         self.env, self._noted_at, self._has_frame_stack = env, -1, is_vecenv_wrapped(env, VecFrameStack)
         self.note_position(num_timesteps)
-
-    def _read_position(self) -> list[Any]:
-        return [getattr(holder, name, None) for holder, name in self._watched]
 
     def note_position(self, num_timesteps: int) -> None:
         """The first note at a step count stands."""
         if num_timesteps != self._noted_at:
-            self._position, self._noted_at = self._read_position(), num_timesteps
+            self._position, self._noted_at = list(map(dict.get, *self._watched)), num_timesteps
 
     def was_moved(self, env: VecEnv | None, num_timesteps: int) -> bool:
         """Whether something else has stepped or reset the environments since the note, as an evaluation does."""
         is_noted = env is self.env and num_timesteps == self._noted_at
-        return is_noted and not all(map(is_, self._position, self._read_position()))
+        return is_noted and not all(map(is_, self._position, map(dict.get, *self._watched)))
 
     @contextmanager
     def resetting(self, normalizer: VecNormalize | None) -> Iterator[None]:
@@ -112,12 +110,14 @@ class Collector:
 
     def step(self, env: Any, normalizer: VecNormalize | None, actions: np.ndarray, num_timesteps: int) -> Any:
         """``env.step``, which is step number ``num_timesteps``. One that fails leaves no trace in the statistics."""
-        statistics = normalization.snapshot(normalizer)
+        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
         try:
             if normalizer is None:
                 observations, rewards, dones, infos = env.step(actions)
-                finals = [infos[index].get(_FINAL) for index in dones.nonzero()[0].tolist()]
-                if not (all_finite(observations) and all_finite(rewards) and all(map(_is_finite, finals))):
+                is_finite = all_finite(observations) and all_finite(rewards)
+                for index in () if self._stands_at_ends() else dones.nonzero()[0].tolist():
+                    is_finite = is_finite and _is_finite(infos[index].get(_FINAL))
+                if not is_finite:
                     check_finite(num_timesteps, observations, rewards, [info.get(_FINAL) for info in infos])
             else:
                 normalizer.venv = keeper = _KeepFinals(normalizer.venv)  # type: ignore[assignment]
@@ -134,10 +134,14 @@ class Collector:
         except BaseException:
             normalization.roll_back(statistics)
             raise
-        self.gaps = self._adapter.gaps if self._adapter is not None and env is self.env else None
+        self.gaps = self.adapter.gaps if self.adapter is not None and env is self.env else None
         if self._has_frame_stack:  # It hands out its own array, which a reset in a callback would wipe.
             observations = map_observations(np.array, observations)
         return observations, rewards, dones, infos
+
+    def _stands_at_ends(self) -> bool:
+        """An environment whose next step is a gap has given its final observation as the current one."""
+        return self.adapter is not None and self.adapter.waiting is not None
 
     def as_stored(
         self, normalizer: VecNormalize | None, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Infos
@@ -150,7 +154,7 @@ class Collector:
             rewards = normalizer.get_original_reward() if raw is None else raw.rewards
             observations = normalization.raw_observations(normalizer, observations, raw and raw.observations)
         ends = observations
-        for index in dones.nonzero()[0].tolist():
+        for index in () if normalizer is None and self._stands_at_ends() else dones.nonzero()[0].tolist():
             if (final := infos[index].get(_FINAL)) is not None:
                 if normalizer is not None:
                     original = normalizer.unnormalize_obs(final) if raw is None else raw.finals[index]
@@ -164,7 +168,7 @@ class Collector:
 
 
 def _is_finite(value: Any) -> bool:
-    return value is None or all_finite(map_observations(np.asarray, value))
+    return value is None or all_finite(value if type(value) is np.ndarray else map_observations(np.asarray, value))
 
 
 def check_finite(step: int, observations: Any, rewards: Any = (), finals: Any = ()) -> None:

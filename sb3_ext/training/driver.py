@@ -5,10 +5,8 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq
-from stable_baselines3.common.utils import should_collect_more_steps
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 
 from sb3_ext.training.interrupts import DeferredInterrupt
 from sb3_ext.training.state import Stateful
@@ -61,15 +59,18 @@ class Driver(Stateful):
     ) -> RolloutReturn:
         """Take steps until the open rollout has this length, a callback stops it, or ``take_step`` gives None."""
         callback.on_rollout_start()
-        while should_collect_more_steps(length, self.steps, self.episodes):
+        is_idle = type(callback) is ConvertCallback and callback.callback is None  # SB3's stand-in for none.
+        in_steps = length.unit is TrainFrequencyUnit.STEP
+        while (self.steps if in_steps else self.episodes) < length.frequency:
             self.interrupt.check()
             step, goes_on = take_step(), False
             if step is not None:
                 self.steps += 1
                 self._unstored = store_step, step  # Callbacks come first, as in SB3, so that they can change it.
                 try:
-                    callback.update_locals(step)
-                    goes_on = callback.on_step()
+                    if not is_idle:
+                        callback.update_locals(step)
+                    goes_on = is_idle or callback.on_step()
                 finally:
                     self.finish_step()
             if not goes_on:
@@ -85,7 +86,7 @@ class Driver(Stateful):
         """Store the step that callbacks are looking at, if any. Saving does this, so a checkpoint never lacks it."""
         if self._unstored is not None:
             (store_step, step), self._unstored = self._unstored, None
-            self.episodes += int(np.count_nonzero(step["dones"]))
+            self.episodes += len(step["dones"].nonzero()[0])
             store_step(step)
 
     def drop_rollout(self) -> None:

@@ -23,8 +23,11 @@ _WIDENING, _USUALLY_CLIPPED = 0.01, 0.05
 
 
 @kernel
-def _has_outlier(rewards: np.ndarray, ends: np.ndarray, gamma: float, sizes: np.ndarray) -> bool:
-    """Whether the largest reward so far dwarfs the returns of all others. ``sizes`` carries what that needs."""
+def _take_rewards(
+    rewards: np.ndarray, ends: np.ndarray, gamma: float, sums: np.ndarray, returns: np.ndarray, sizes: np.ndarray
+) -> bool:
+    """Returns whether the largest reward so far dwarfs the returns of all others. ``sizes`` carries what that needs."""
+    add_rewards(rewards, ends, gamma, sums, returns)
     largest, others, nonzero, steps, discounting = sizes
     for step in range(len(rewards)):
         for env in range(rewards.shape[1]):
@@ -39,11 +42,9 @@ def _has_outlier(rewards: np.ndarray, ends: np.ndarray, gamma: float, sizes: np.
 
 
 @kernel
-def _rescaled(rewards: np.ndarray, discounts: np.ndarray, returns: np.ndarray) -> np.ndarray:
-    result = np.empty(len(rewards), np.float32)
+def _rescale(rewards: np.ndarray, discounts: np.ndarray, returns: np.ndarray) -> None:
     for b in range(len(rewards)):
-        result[b] = (rewards[b] - (1 - np.float64(discounts[b])) * returns[0]) / returns[1]
-    return result
+        rewards[b] = (rewards[b] - (1 - np.float64(discounts[b])) * returns[0]) / returns[1]
 
 
 def _fingerprint(buffer: Any) -> int:
@@ -77,12 +78,12 @@ class Scaling(Stateful):
             return
         if (missing := first_env + len(dones) - len(self.sums)) > 0:
             self.sums = np.pad(self.sums, ((0, missing), (0, 0)))
-        ends = np.asarray(dones, bool)
-        if np.count_nonzero(ends):
-            ends = ends & [not info.get("TimeLimit.truncated") for info in infos]
+        ends = np.array(dones, bool, ndmin=2)
+        for index in ends.nonzero()[1].tolist():
+            ends[0, index] = not infos[index].get("TimeLimit.truncated")
         self.scale.add_observations(observations)
-        rewards = rewards if gaps is None else np.where(gaps, np.nan, rewards)
-        self._add_rewards(self.scale, np.asarray(rewards, np.float32)[None], ends[None], self.sums[first_env:])
+        rewards = np.array(rewards if gaps is None else np.where(gaps, np.nan, rewards), np.float32, ndmin=2)
+        self._add_rewards(self.scale, rewards, ends, self.sums[first_env:] if first_env else self.sums)
 
     def catch_up(self, buffer: Any) -> None:
         """Count what came by another way than collection: demonstrations, or a buffer that a new model was given."""
@@ -112,8 +113,10 @@ class Scaling(Stateful):
         self._add_rewards(scale, rewards, ends, np.zeros((buffer.n_envs, 2)))
 
     def _add_rewards(self, scale: Scale, rewards: np.ndarray, ends: np.ndarray, sums: np.ndarray) -> None:
-        add_rewards(rewards, ends, self.settings.gamma, sums, scale.arrays()[1])
-        if _has_outlier(rewards, ends, self.settings.gamma, self.sizes) and not self.has_warned:
+        if (
+            _take_rewards(rewards, ends, self.settings.gamma, sums, scale.arrays()[1], self.sizes)
+            and not self.has_warned
+        ):
             self.has_warned = True
             warnings.warn(
                 f"A reward of size {self.sizes[0]:.3g} is huge beside the others, which average "
@@ -130,7 +133,7 @@ class Scaling(Stateful):
     def rescale(self, batch: Batch) -> None:
         """Taking ``(1 - discount) * centre`` from each reward takes exactly ``centre`` from each value."""
         if self.scale is not None:
-            batch.rewards = _rescaled(batch.rewards, batch.discounts, self.scale.arrays()[1])
+            _rescale(batch.rewards, batch.discounts, self.scale.arrays()[1])
 
     def in_env_units(self, values: Any) -> Any:
         if self.scale is None:

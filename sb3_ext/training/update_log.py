@@ -28,6 +28,7 @@ def check_converging(loss: float, num_timesteps: int) -> None:
 class UpdateLog:
     def __init__(self) -> None:
         self.unread: list[dict[str, Any]] = []
+        self._unrecorded: dict[str, float] = {}
         # Each gets the means, and the number of updates behind them.
         self.watchers: list[Callable[[dict[str, float], int], None]] = []
 
@@ -35,16 +36,23 @@ class UpdateLog:
         return len(self.unread) >= _READ_EVERY
 
     def record(self, logger: Logger, num_timesteps: int) -> None:
+        self.read(num_timesteps)
+        for name, value in self._unrecorded.items():
+            logger.record("train/" + name, value)
+        self._unrecorded.clear()
+
+    def read(self, num_timesteps: int) -> None:
         """A mean is over the updates that gave a value of that name."""
         updates, self.unread = self.unread, []
+        if not updates:
+            return
         if len(updates) == 1:
             means = {name: float(value) for name, value in updates[0].items()}
         else:
             names = {name: None for logged in updates for name in logged}
             columns = {name: [logged[name] for logged in updates if name in logged] for name in names}
             means = {name: float(sum(values)) / len(values) for name, values in columns.items()}
-        for name, value in means.items():
-            logger.record("train/" + name, value)
+        self._unrecorded.update(means)
         check_converging(means.get("loss", 0.0), num_timesteps)
         for watcher in self.watchers:
             watcher(means, len(updates))

@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, TD3
-from sb3_ext.fused import live_units, matmul
+from sb3_ext.fused import live_units, matmul, tiles
+from sb3_ext.kernels.loss_kernels import softmax
+from sb3_ext.replay.uniform import integers
 from tests.algorithms.test_combinations import continuous_expert, expert
 from tests.envs import BRANCHES, CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
 
@@ -115,7 +117,7 @@ def test_observations_that_need_preprocessing(algorithm, space, auto_scale):
     assert_backends_agree(algorithm, space, policy, auto_scale=auto_scale)
 
 
-@pytest.mark.parametrize("onednn, threads", [(False, 1), (False, 2), (True, 1)])
+@pytest.mark.parametrize("onednn, threads", [(False, 1), (False, 2), (True, 2)])
 @pytest.mark.parametrize("activation", [th.nn.Tanh, th.nn.ReLU])
 def test_wide_networks_through_each_library(onednn, threads, activation, monkeypatch, request):
     th.set_num_threads(threads)
@@ -141,3 +143,29 @@ def test_products_without_dead_units_as_they_come_and_go(seed):
         products()
         np.testing.assert_allclose(d_inputs, d_outputs @ weight, atol=1e-5)
         np.testing.assert_allclose(d_weight, d_outputs.T @ inputs, atol=1e-5)
+
+
+@settings(max_examples=300)
+@given(st.tuples(*[st.integers(1, 40)] * 3), st.sampled_from("CF"), st.sampled_from("CF"))
+def test_our_product_is_numpys_and_writes_nowhere_else(sizes, left_order, right_order):
+    (height, depth, width), rng = sizes, np.random.default_rng(sizes)
+    left = rng.integers(-9, 9, (height, depth)).astype(np.float32, left_order)
+    right = rng.integers(-9, 9, (depth, width)).astype(np.float32, right_order)
+    framed = np.full((height + 2, width + 32), np.nan, np.float32)
+    tiles.multiply(*map(tiles.operand, (left, right, framed[1:-1, 16:-16])))
+    np.testing.assert_array_equal(framed, np.pad(left @ right, ((1, 1), (16, 16)), constant_values=np.nan))
+
+
+@pytest.mark.parametrize("shift", [-1e4, -3, 0, 1e4])
+def test_softmax(shift):
+    logits = np.random.default_rng(0).normal(shift, 5, (50, 3, 51)).astype(np.float32)
+    np.testing.assert_allclose(softmax(logits), th.tensor(logits).double().softmax(2), rtol=5e-6, atol=1e-13)
+    logits[0, 0, 7] = np.nan
+    assert np.isnan(softmax(logits)[0, 0]).all()
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3, 64, 65, 10**6, 2**32 - 1, 2**32])
+def test_uniform_draws_are_numpys(limit):
+    ours, theirs = np.random.RandomState(0), np.random.RandomState(0)
+    np.testing.assert_array_equal(integers(ours, limit, 100), theirs.randint(0, limit, 100), strict=True)
+    assert ours.random() == theirs.random()
