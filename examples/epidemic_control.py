@@ -11,7 +11,7 @@ import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 
-from sb3_ext import DDPG
+from sb3_ext import TD3
 from sb3_ext.schedules import sigmoid
 from sb3_ext.wrappers import DelayedStart
 
@@ -83,9 +83,9 @@ def distance_on_routes_in_use(observations, clean, perturbed):
     return np.sqrt(np.mean((clean - perturbed)[:, ROUTES_IN_USE] ** 2))
 
 
-def make_env():
+def make_env(max_delay=MAX_DELAY):
     """The outbreak spreads unnoticed for some days before anyone acts."""
-    return gym.wrappers.TimeLimit(DelayedStart(Epidemic(), MAX_DELAY, policy=no_control), DAYS)
+    return gym.wrappers.TimeLimit(DelayedStart(Epidemic(), max_delay, policy=no_control), DAYS)
 
 
 def play(policy, episodes=20):
@@ -99,29 +99,50 @@ def play(policy, episodes=20):
     return np.reshape(days, (episodes, DAYS, 3)).mean(axis=0).T
 
 
-def main():
-    model = DDPG(
-        "MlpPolicy",
-        make_env(),
-        learning_rate="lin_3e-4",
-        critic_learning_rate="lin_1e-3",
-        batch_size=128,
-        gamma=0.95,
-        n_steps=3,
-        tau=0.02,
-        learning_starts=1000,
-        policy_kwargs={"net_arch": [64, 64]},
-        expert=close_infected_regions,
-        # The paper's two schedules. Cloning is not in the paper, but without it the agent ends below its expert.
-        expert_prob=sigmoid(start=0.5, midpoint=0.25, steepness=20, until=0.5),
-        bc_weight="linear(start=20, end=2)",
-        param_noise=True,
-        param_noise_distance=sigmoid(start=0.2, floor=0.1),
-        param_noise_metric=distance_on_routes_in_use,
-        seed=0,
-    ).learn(30_000)
+def constant_quota(share):
+    return lambda observations: share * no_control(observations)
 
-    policies = {"no control": no_control, "expert": close_infected_regions, "agent": lambda o: model.predict(o)[0]}
+
+def best_constant_quota():
+    return max(np.arange(21) / 20, key=lambda share: play(constant_quota(share))[0].sum())
+
+
+# The paper's method: the expert acts and bootstraps, and the weights carry noise. The schedules are the paper's too.
+EXPERT = {
+    "expert": close_infected_regions,
+    "expert_prob": sigmoid(start=0.5, midpoint=0.25, steepness=20, until=0.5),
+    "bc_weight": 0,
+}
+PARAMETER_NOISE = {
+    "param_noise": True,
+    "param_noise_distance": sigmoid(start=0.2, floor=0.1),
+    "param_noise_metric": distance_on_routes_in_use,
+}
+SETTINGS = {
+    "auto_scale": True,
+    "layer_norm": True,
+    "learning_rate": "lin_3e-4",
+    "critic_learning_rate": "lin_1e-3",
+    "batch_size": 128,
+    "n_steps": 5,
+    "tau": 0.02,
+    "learning_starts": 1000,
+    "action_noise_std": 0.3,
+    "policy_kwargs": {"net_arch": [64, 64]},
+}
+STEPS = 30_000
+
+
+def main():
+    model = TD3("MlpPolicy", make_env(), seed=0, **SETTINGS, **EXPERT, **PARAMETER_NOISE).learn(STEPS)
+
+    quota = best_constant_quota()
+    policies = {
+        "no control": no_control,
+        f"quota {quota:.2f}": constant_quota(quota),
+        "expert": close_infected_regions,
+        "agent": lambda observations: model.predict(observations)[0],
+    }
     figure, panels = plt.subplots(1, 3, figsize=(11, 3.2), layout="constrained")
     for name, policy in policies.items():
         rewards, infected, mobility = play(policy)
