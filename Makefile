@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format docs
 
 demo: .venv/demo-installed  ## Train C51 on CartPole, save it, load it and print its score
 	$(BIN)/python examples/c51_cartpole.py
@@ -14,6 +14,9 @@ lint: .venv/dev-installed  ## Check style and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/dev-installed  ## Build the manual into site/; a broken link or reference fails
+	$(BIN)/mkdocs build
 
 format: .venv/dev-installed  ## Fix what can be fixed of the style
 	$(BIN)/ruff check --fix .

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numba.extending
 from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable)
@@ -47,6 +48,10 @@ class _OptionalCache(FunctionCache):
             )
         with suppress(Exception):
             super().save_overload(*compiled)
+
+
+# Makes a function that compiled code can call from one that gives its signature and writes its LLVM code.
+intrinsic: Callable[[Callable], Any] = numba.extending.intrinsic
 
 
 def kernel(function: Function) -> Function:

@@ -40,7 +40,7 @@ class OneEnv(DummyVecEnv):
         if terminated or truncated:
             info["terminal_observation"] = observation
             observation, self.reset_infos[0] = self.envs[0].reset()
-        if (rows := self.buf_obs.get(None)) is None:
+        if (rows := self.buf_obs.get(None)) is None:  # type: ignore[call-overload]
             self._save_obs(0, observation)
         else:
             rows[0] = observation
@@ -131,7 +131,7 @@ class FromVectorEnv(VecEnv):
         return infos
 
     def _each(self, value: Any) -> list[Any]:
-        is_batch = isinstance(value, list | tuple | np.ndarray) and getattr(value, "ndim", 1)
+        is_batch = isinstance(value, list | tuple | np.ndarray) and getattr(value, "shape", None) != ()
         return list(value) if is_batch and len(value) == self.num_envs else [value] * self.num_envs
 
     def _layers(self) -> Iterator[Any]:

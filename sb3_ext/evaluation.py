@@ -28,7 +28,8 @@ def evaluate(model: Any, env: gym.Env | VecEnv | str, n_episodes: int = 10, *, s
     Where there is a ``Monitor``, its episodes and returns count, so Atari's are whole games with unclipped scores.
     An environment with no ``TimeLimit`` is cut after 100,000 steps.
 
-    :param model: A model of this package or of SB3. Its masks and ``VecNormalize`` statistics are applied.
+    :param model: A model of this package or of SB3. Its masks and ``VecNormalize`` statistics are applied,
+        once, whether or not ``env`` has that wrapper. A model that has none uses the wrapper's.
     :param env: An environment, its id, a Gymnasium ``VectorEnv``, or a ``VecEnv`` with or without ``VecNormalize``.
         No statistics change.
     :param n_episodes: How many episodes to play, shared evenly among the environments.

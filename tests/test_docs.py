@@ -14,6 +14,7 @@ from sb3_ext.algorithms.off_policy import OffPolicy
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = [sb3_ext, distributed, experts, exploration, offline, plots, policies, replay, schedules, wrappers]
 # tests/distributed runs the blocks that need a cluster.
 BLOCKS = {
     f"{page.name}-{index}": block
@@ -49,9 +50,7 @@ def test_an_example_runs_and_reports(path, capsys):
     assert re.search(r"\d", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(
-    "module", [sb3_ext, distributed, experts, exploration, offline, plots, policies, replay, schedules, wrappers]
-)
+@pytest.mark.parametrize("module", MODULES)
 def test_every_public_argument_is_described(module):
     for public in (getattr(module, name) for name in module.__all__):
         if inspect.isclass(public) or inspect.isfunction(public):
@@ -64,6 +63,14 @@ def test_every_public_argument_is_described(module):
                 if not name.startswith("_") and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             }
             assert {name for name in names if not re.search(f":param {name}:|``{name}``", text)} == set(), public
+
+
+def test_the_reference_has_every_public_name():
+    entries = set(re.findall(r"^::: sb3_ext\.(\w+)", (ROOT / "docs" / "reference.md").read_text(), re.MULTILINE))
+    assert entries >= {*sb3_ext.__all__, *(module.__name__.split(".")[-1] for module in MODULES)} - {
+        "__version__",
+        "sb3_ext",
+    }
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -33,6 +33,11 @@ SelfA2C = TypeVar("SelfA2C", bound="A2C")
 class A2C(Algorithm, sb3.A2C):
     """A2C (Mnih et al. 2016), with the arguments and defaults of SB3's.
 
+    Random actions would bias the policy gradient, so with ``exploration_eps`` each step is weighted by
+    ``ratio = pi(a) / ((1 - epsilon) * pi(a) + epsilon / n_actions)``, as in V-trace without clipping:
+    ``advantage[t] = ratio[t] * (td_error[t] + gamma * gae_lambda * advantage[t + 1])``. Ratios multiply along a
+    rollout, so keep ``n_steps`` short when epsilon is large. ``predict`` never uses epsilon.
+
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
     :param env: The environment, or its id.
     :param learning_rate: The optimiser's step size (schedule).

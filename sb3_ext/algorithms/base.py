@@ -304,9 +304,11 @@ class Algorithm(BaseAlgorithm):
     def save(self, path: Source, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save the model as a zip file. Only your own classes and functions are pickled.
 
-        A save that fails or is killed leaves an earlier file whole.
+        A save that fails or is killed leaves an earlier file whole; a kill leaves a hidden ``.partial`` file too.
+        Ctrl-C waits for it to finish. If the earlier file cannot be replaced, as on Windows while it is open, an
+        ``OSError`` names the new one, which is kept. A model never replaces a buffer, nor a buffer a model.
 
-        :param path: A path (``.zip`` is added if it has no suffix) or a binary file object.
+        :param path: A path (``.zip`` is added if its name has no dot, as in SB3) or a binary file object.
         :param exclude: Further attributes to leave out.
         :param include: Attributes to save that would be left out.
         """

@@ -39,9 +39,13 @@ class DiscreteAlgorithm(OffPolicy):
     :param exploration_final_eps: Epsilon at the end.
     :param max_grad_norm: The gradient is shortened to this length; ``None`` leaves it alone.
     :param double_q: The online network chooses the target's next action, and the target network values it.
-    :param dueling: Split the output into value and advantages: ``"avg"`` (or ``True``), ``"max"`` or ``"naive"``.
-    :param noisy: Learn noise in the fully connected layers. Epsilon still applies, so set it to 0 for noise alone.
-    :param munchausen: Add the scaled log-policy to the reward, and bootstrap from the soft value.
+    :param dueling: Split the output into value and advantages: ``"avg"`` (or ``True``), ``"max"`` or ``"naive"``,
+        for V + A less the mean of A, its maximum, or nothing. The streams part at the last layer, and join atom by atom
+        or quantile by quantile, before any softmax. So with ``"max"``, V is not the greedy action's distribution.
+    :param noisy: Learn factorised Gaussian noise in the fully connected layers, drawn for each step and each update.
+        Epsilon still applies, so set it to 0 for noise alone.
+    :param munchausen: Add ``0.9 * clip(0.03 * log pi(a), -1, 0)`` to the first of n rewards, and bootstrap from the
+        soft value.
     :param use_masking: Respect the environment's ``action_masks()``.
     """
 

@@ -23,10 +23,18 @@ _MAX_FULL_ACTIONS = 512
 class NAF(ContinuousAlgorithm):
     """Normalized advantage functions (Gu et al. 2016): ``Q(s, a) = V(s) - 1/2 (a - mu(s))' P(s) (a - mu(s))``.
 
+    One network gives V, mu and the lower-triangular L of ``P = L L'``. The logarithm of L's diagonal is clipped to
+    [-8, 8] and its other entries to +/- e^8, so Q stays finite and never exceeds V.
+
+    mu is squashed with tanh. Unlike in the paper, tanh's slope has a floor for a gradient that leads back towards the
+    middle, or mu would often stick at a bound. A high floor lets noisy targets pull mu inwards, so it falls from 1 to
+    0.1 over the first 18,000 updates. From then on the gradient is exact unless mu is over 95% of the way to a bound.
+
     ``options`` are those of :class:`OffPolicy`.
 
     :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise.
-    :param covariance: ``"full"`` lets P couple the action's entries; ``"diag"`` does not, and suits many entries.
+    :param covariance: ``"full"`` lets P couple the action's entries, of which it takes 512 at most.
+        ``"diag"`` does not, and suits many entries.
     :param action_noise_std: Gaussian action noise in [-1, 1] units (schedule). With no other exploration set, it
         falls from 0.3 to 0.05.
     :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.

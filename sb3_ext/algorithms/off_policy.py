@@ -39,6 +39,8 @@ def _reset_noise(noise: ActionNoise, env_index: int) -> None:
 class OffPolicy(OffPolicyAssembly):
     """The base of every off-policy algorithm here. The arguments up to ``device`` are SB3's.
 
+    Of the others, a switch is off by default, and a number's default stands in brackets.
+
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
     :param env: The environment or its id, a ``VecEnv``, or a Gymnasium ``VectorEnv``. ``None`` needs
         ``demonstrations`` and ``action_space``.
@@ -53,7 +55,7 @@ class OffPolicy(OffPolicyAssembly):
     :param n_steps: How many rewards a target sums before it bootstraps.
     :param replay_buffer_class: Another buffer than :class:`sb3_ext.replay.ReplayBuffer`, such as SB3's for HER.
     :param replay_buffer_kwargs: Keywords for the buffer's class.
-    :param optimize_memory_usage: Store an observation once, and not again as the previous step's next one.
+    :param optimize_memory_usage: Store a vector of 32 bytes or more once, and not again as a next observation.
     :param stats_window_size: How many of the latest episodes the logged means cover.
     :param tensorboard_log: A folder for TensorBoard's files; ``None`` writes none.
     :param policy_kwargs: Keywords for the policy class, such as ``net_arch`` or ``optimizer_class``.
@@ -62,32 +64,54 @@ class OffPolicy(OffPolicyAssembly):
     :param device: A torch device; ``"auto"`` takes a GPU if there is one.
     :param auto_scale: Standardise observations and scale returns inside the model, so that their units do not matter.
         ``None`` turns it on unless there is a ``VecNormalize`` or a given support, with which ``True`` is refused.
+        Each entry of a ``Box``, also in a Dict, is scaled by its running mean and standard deviation, and clipped at
+        10 deviations; a constant one becomes 0. Images, and grids within [0, 1], stay as they are. Values are centred,
+        and divided so that the discounted returns seen fill three quarters of [-10, 10]; a categorical head widens
+        that range while its targets overflow it. The buffer keeps raw values. The statistics are saved with the
+        policy; collection and demonstrations update them, and ``predict`` does not.
     :param prioritized: Replay transitions in proportion to their last error.
-    :param priority_alpha: How much priorities count; 0 is uniform.
-    :param priority_beta: The importance weights' exponent at the start; it rises to 1. A schedule is used as it is.
-    :param priority_eps: Added to each priority.
-    :param param_noise: Explore with noisy weights, drawn for each episode. Replaces epsilon-greedy.
-    :param param_noise_distance: How far the noisy policy should be from the clean one (schedule). By default 0.2 for
-        continuous actions, and for discrete ones the KL divergence of epsilon-greedy at the current epsilon.
-    :param param_noise_initial_std: The noise's scale before it adapts.
-    :param param_noise_factor: By how much the scale moves at each adaptation.
+    :param priority_alpha: How much priorities count (0.6); 0 is uniform.
+    :param priority_beta: The importance weights' exponent at the start (0.4); it rises to 1. A schedule is used as
+        it is. It is logged as ``train/priority_beta``.
+    :param priority_eps: Added to each priority (1e-6).
+    :param param_noise: Explore with noisy weights, drawn for each episode (Plappert et al. 2018). Replaces
+        epsilon-greedy. Normalisation layers get none. A draw is rescaled and repeated, ten times at most, until its
+        distance is between half and twice the target; if it is still too far, the episode has the clean weights.
+    :param param_noise_distance: How far the noisy policy should be from the clean one (schedule). For continuous
+        actions it is a root-mean-square difference in [-1, 1] units, by default 0.2. For discrete ones it is the KL
+        divergence between the softmaxes of Q, by default ``-log(1 - eps + eps / actions)`` at the current epsilon.
+    :param param_noise_initial_std: The noise's scale before it adapts (0.1).
+    :param param_noise_factor: Every 50 steps, the scale is divided by this (1.01) if a fresh perturbation is too far
+        on a replay batch, and otherwise multiplied.
     :param param_noise_metric: ``metric(raw_observations, clean, perturbed) -> float`` in place of the usual distance.
-        The last two are actions in [-1, 1], or Q-values.
+        The last two are actions in [-1, 1], or Q-values. It is not saved.
     :param layer_norm: Normalise the hidden layers. By default, on with ``param_noise`` and off without.
     :param explorer: Your own rule: a subclass of :class:`sb3_ext.exploration.Explorer`, or an instance of one.
     :param expert: A function from a batch of raw observations to actions in the environment's units, an object with
-        SB3's ``predict``, or the path of a saved model.
+        SB3's ``predict``, or the path of a saved model, which applies its own ``VecNormalize`` statistics. Images are
+        channels-first. With ``use_masking``, an expert that has an ``action_masks`` parameter gets the masks. A wrong
+        shape, a NaN, or an action outside the space or the mask is an error.
     :param expert_prob: The probability that the expert acts (schedule). By default 0.5, down to 0 at half time.
     :param expert_target_prob: The probability that a target follows the expert's next action (schedule).
         By default ``expert_prob``.
     :param bc_weight: The weight of the cloning loss (schedule). By default 1, down to 0 at half time.
+        That loss is the mean squared error in [-1, 1] units, or for discrete actions the large-margin loss.
     :param q_filter: Clone only where the critic rates the expert's action higher. For DDPG, TD3 and D4PG.
-    :param expert_margin: By how much the expert's action should lead the others, for discrete actions.
+    :param expert_margin: By how much the expert's action should lead the others (0.8), for discrete actions.
     :param demonstrations: Recorded transitions: a dict of arrays, an ``.npz`` file, an SB3 replay buffer, or a
-        local Minari dataset.
-    :param demo_ratio: The share of each batch that comes from the demonstrations.
-    :param pretrain_steps: Updates on the demonstrations alone, before the first step in the environment.
-    :param conservatism: How closely :meth:`learn_offline` keeps to the logged actions; 0 lets it go where it likes.
+        local Minari dataset (the object, its folder or its id; without Tuple, Text or nested Dict spaces). Arrays have
+        a row for each transition: ``observations``, ``actions``, ``rewards``, ``next_observations``, ``terminations``
+        and optionally ``truncations``, or SB3's ``dones`` and ``timeouts``. Dict observations are dicts, or keys such
+        as ``observations/image``. ``use_masking`` needs ``action_masks`` and ``next_action_masks``. An n-step return
+        stops where a row does not carry on from the one before. A file that is damaged, or would unpack to more than
+        the free memory, is refused.
+    :param demo_ratio: The share of each batch that comes from the demonstrations (0.25).
+    :param pretrain_steps: Updates on the demonstrations alone, before the first step in the environment (0).
+        They count over the model's life, so raise this to pretrain a loaded model again.
+    :param conservatism: How closely :meth:`learn_offline` keeps to the logged actions (1); 0 lets it go anywhere.
+        For discrete actions it multiplies CQL's loss (Kumar et al. 2020), whose weight matches the pull of the head's
+        own loss at an error of 1/1500 of the range of the logs' returns. For continuous ones it multiplies the actor's
+        squared distance to the logged action, as in TD3+BC (Fujimoto and Gu 2021) with alpha 2.5.
     :param action_space: With ``env=None``, the actions that are possible. A Minari dataset or a buffer has its own.
     :param observation_space: With ``env=None``. By default a ``Box`` in the shape of the demonstrations' observations,
         which gives way to the space of any environment of that shape.

@@ -38,7 +38,7 @@ class _Predict(nn.Module):
             self.head = deepcopy(model._parts.backend.head).cpu()
             self.network = self.policy.get_submodule(next(iter(model._network_names)))
             scale = model._parts.scaling.scale
-            self.centre, self.unit = (0.0, 1.0) if scale is None else scale.centre_and_unit()
+            self.centre, self.unit = [0.0, 1.0] if scale is None else scale.centre_and_unit()
         wrapper = model.get_vec_normalize_env()
         self.normalization = model._normalization if wrapper is None else normalization.state_of(wrapper)
 

@@ -109,6 +109,8 @@ class QRDQN(_QuantileAlgorithm):
 class IQN(_QuantileAlgorithm):
     """Implicit quantile networks (Dabney et al. 2018): learns the return at any fraction of its distribution.
 
+    The fractions' cosine embedding is multiplied in before the last hidden layer.
+
     ``args`` and ``options`` are those of :class:`DiscreteAlgorithm` and :class:`OffPolicy`.
 
     :param n_quantiles: How many fractions an update draws, and the size of the fixed grid that actions are chosen

@@ -25,7 +25,8 @@ class TD3(DDPG):
     :param target_policy_noise: Gaussian noise on the target's next action, in [-1, 1] units.
     :param target_noise_clip: The largest size of that noise.
     :param twin_target: Bootstrap from the ``"lower"`` of the critics, or from their ``"mean"``. ``"auto"`` takes the
-        lower for a batch that holds a termination, and the mean otherwise.
+        lower for a batch that holds a termination, and the mean otherwise: where no mistake ends an episode, caution
+        only keeps the policy from trying.
     """
 
     _default_policy_kwargs: ClassVar[dict[str, Any]] = {}

@@ -40,7 +40,8 @@ def learn(
     :param tb_log_name: The run's name in TensorBoard; by default the algorithm's.
     :param reset_num_timesteps: ``False`` carries on the step count and the schedules.
     :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
-    :param chunk_size: The steps that an actor takes with the same weights, and sends at once.
+    :param chunk_size: The steps that an actor takes with the same weights, and sends at once; at least ``n_steps``.
+        An n-step return bootstraps at the end of its chunk, so it never mixes two actors.
     :param ray_options: Ray's options for each actor, such as ``{"num_cpus": 1}``.
     """
     if not isinstance(model, OffPolicy):

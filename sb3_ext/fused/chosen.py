@@ -3,6 +3,8 @@
 The layer's rows are laid out as ``(K, actions)``. A batch is sorted by action, and each action gets one product.
 """
 
+from typing import Any
+
 import numpy as np
 
 from sb3_ext._jit import kernel
@@ -41,7 +43,7 @@ def _sorted(rows: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _rows(array: np.ndarray, first: int, count: int, step: int) -> Operand:
+def _rows(array: np.ndarray, first: int, count: int, step: Any) -> Operand:
     size = 4 * array.shape[1]
     return np.intp(array.ctypes.data) + first * size, count, array.shape[1], step * size, 4
 

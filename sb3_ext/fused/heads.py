@@ -19,7 +19,7 @@ f32 = np.float32
 def _bootstrapped(next_outputs: np.ndarray, rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray:
     targets = np.empty(next_outputs.shape, f32)
     for b in range(len(targets)):
-        for k in range(targets.shape[1]):
+        for k in range(next_outputs.shape[1]):
             targets[b, k] = rewards[b] + discounts[b] * next_outputs[b, k]
     return targets
 

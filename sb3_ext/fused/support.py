@@ -115,7 +115,7 @@ class ModuleWatch:
         self._then = self._fingerprint()
 
     def _fingerprint(self) -> list[int]:
-        weights = filter(_is_given, chain.from_iterable(self._parameters))
+        weights: Any = filter(_is_given, chain.from_iterable(self._parameters))
         return [*map(th.Tensor.data_ptr, weights), *map(len, self._tables)]
 
     def unchanged(self) -> bool:

@@ -10,9 +10,8 @@ import numpy as np
 from llvmlite import ir
 from numba import carray, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from sb3_ext._jit import kernel
+from sb3_ext._jit import intrinsic, kernel
 
 # The sums of a tile of 6 x 16 stay in registers, with AVX2 as with NEON.
 _WIDTH = 16

@@ -66,9 +66,19 @@ class _DictSamples(DictReplayBufferSamples):
 class ReplayBuffer(NStepReplayBuffer):
     """An SB3 replay buffer with priorities and n-step returns, for any observation space and number of environments.
 
-    Models build it themselves. Returns are summed when sampling, and stop at a termination, a time limit, the
+    Models build it themselves, and their options also apply to a loaded one.
+    Returns are summed when sampling, and stop at a termination, a time limit, the
     write position or a reset. ``timeouts`` marks the resets too. ``gaps`` marks the slots that stayed empty because a
     Gymnasium vector environment spent that step on a reset; it is ``None`` if there were none.
+
+    Under ``VecNormalize``, each reward is scaled and clipped before the sum. There is no off-policy correction.
+
+    Prioritized draws are stratified, from a sum tree. A new transition gets the largest priority so far. Weights are
+    divided by the largest in their batch, and multiply every loss, the actor's and the cloning losses included.
+
+    Observations with three or more axes are split into frames along their channels. One whose bytes equal a frame's of
+    the same step or the step before is stored as a reference, so samples are always those of a plain buffer.
+    ``observations`` is then read-only. Memory is taken as the buffer fills; it warns at once if it would not fit.
 
     :param buffer_size: How many transitions to keep, over all environments.
     :param observation_space: The observation space.

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from sb3_ext._jit import kernel
+from sb3_ext._jit import intrinsic, kernel
 from sb3_ext._spaces import Random
 
 

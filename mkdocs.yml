@@ -1,0 +1,45 @@
+site_name: sb3_ext
+strict: true
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: sphinx
+            docstring_options:
+              warnings: false  # Many arguments arrive through `**options`. A test checks that each is described.
+            docstring_section_style: list
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            heading_level: 3
+            filters: ["!^_"]
+nav:
+  - index.md
+  - Train:
+      - your-environment.md
+      - algorithms.md
+      - discrete.md
+      - continuous.md
+      - exploration.md
+      - imitation.md
+      - offline.md
+      - actor-critic.md
+      - distributed.md
+  - Use:
+      - saving.md
+      - sharing.md
+      - zoo.md
+      - compare.md
+  - Measurements:
+      - results.md
+      - speed.md
+  - migrating.md
+  - extending.md
+  - reference.md
