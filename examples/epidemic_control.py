@@ -11,7 +11,7 @@ import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
 
-from sb3_ext import TD3
+from sb3_ext import D4PG
 from sb3_ext.schedules import sigmoid
 from sb3_ext.wrappers import DelayedStart
 
@@ -119,14 +119,11 @@ PARAMETER_NOISE = {
     "param_noise_metric": distance_on_routes_in_use,
 }
 SETTINGS = {
-    "auto_scale": True,
-    "layer_norm": True,
     "learning_rate": "lin_3e-4",
     "critic_learning_rate": "lin_1e-3",
-    "batch_size": 128,
     "n_steps": 5,
-    "tau": 0.02,
-    "learning_starts": 1000,
+    "train_freq": 10,
+    "gradient_steps": 10,
     "action_noise_std": 0.3,
     "policy_kwargs": {"net_arch": [64, 64]},
 }
@@ -134,7 +131,7 @@ STEPS = 30_000
 
 
 def main():
-    model = TD3("MlpPolicy", make_env(), seed=0, **SETTINGS, **EXPERT, **PARAMETER_NOISE).learn(STEPS)
+    model = D4PG("MlpPolicy", make_env(), seed=0, **SETTINGS, **EXPERT, **PARAMETER_NOISE).learn(STEPS)
 
     quota = best_constant_quota()
     policies = {

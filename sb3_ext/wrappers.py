@@ -113,7 +113,7 @@ class StartWhen(_UnrecordedStart):
     :param env: The environment.
     :param condition: A function of one observation.
     :param max_steps: After this many steps the episode starts anyway.
-    :param policy: Acts during the delay, as for :class:`DelayedStart`.
+    :param policy: Acts during the delay, as for ``DelayedStart``.
     """
 
     def __init__(self, env: gym.Env, condition: Callable[[Any], bool], max_steps: int = 1000, policy: Any = None):

@@ -1,1 +1,1 @@
-"""The algorithms. Import them from :mod:`sb3_ext`."""
+"""The algorithms. Import them from ``sb3_ext``."""

@@ -354,7 +354,7 @@ class Algorithm(BaseAlgorithm):
     ) -> SelfAlgorithm:
         """Load a model saved by this class or by its SB3 twin.
 
-        Like SB3, this trusts the file. For files from others, use :func:`sb3_ext.load`.
+        Like SB3, this trusts the file. For files from others, use ``sb3_ext.load``.
 
         :param path: A path or a binary file object.
         :param env: The environment to go on with; not needed to predict.

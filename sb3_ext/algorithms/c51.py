@@ -17,7 +17,7 @@ from sb3_ext.training.update_log import ClippingWatch
 class C51(DiscreteAlgorithm):
     """C51 (Bellemare et al. 2017): learns each action's probabilities over a fixed set of returns.
 
-    ``args`` and ``options`` are those of :class:`DiscreteAlgorithm` and :class:`OffPolicy`.
+    ``args`` and ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 
     :param n_atoms: How many returns the support has.
     :param v_min: The lowest of them. The support must cover the discounted returns that matter; ``auto_scale``
@@ -55,7 +55,7 @@ class C51(DiscreteAlgorithm):
 
 @register
 class Rainbow(C51):
-    """Rainbow (Hessel et al. 2018): :class:`C51` with the options below on. With ``noisy``, epsilon defaults to 0.
+    """Rainbow (Hessel et al. 2018): ``C51`` with the options below on. With ``noisy``, epsilon defaults to 0.
 
     :param double_q: The online network chooses the target's next action.
     :param dueling: Split the output into value and advantages.

@@ -30,7 +30,7 @@ from sb3_ext.training.update_log import ClippingWatch
 class DDPG(ContinuousAlgorithm):
     """DDPG (Lillicrap et al. 2016), with the arguments and defaults of SB3's.
 
-    ``options`` are those of :class:`OffPolicy`.
+    ``options`` are those of ``OffPolicy``.
 
     :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise.
     :param critic_learning_rate: The critic's own step size (schedule); by default ``learning_rate``.

@@ -31,7 +31,7 @@ _EPSILON_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "explor
 
 
 class DiscreteAlgorithm(OffPolicy):
-    """The base of DQN, C51, QRDQN, IQN and Rainbow. See :class:`OffPolicy` for the options of all algorithms.
+    """The base of DQN, C51, QRDQN, IQN and Rainbow. See ``OffPolicy`` for the options of all algorithms.
 
     :param target_update_interval: Environment steps between two updates of the target network.
     :param exploration_fraction: The share of training over which epsilon falls.

@@ -18,7 +18,7 @@ from sb3_ext.schedules import ScheduleLike
 class DQN(DiscreteAlgorithm):
     """DQN (Mnih et al. 2015), with the arguments and defaults of SB3's.
 
-    ``options`` are those of :class:`DiscreteAlgorithm` and :class:`OffPolicy`.
+    ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 
     :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.
     """

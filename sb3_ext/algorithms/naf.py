@@ -30,7 +30,7 @@ class NAF(ContinuousAlgorithm):
     middle, or mu would often stick at a bound. A high floor lets noisy targets pull mu inwards, so it falls from 1 to
     0.1 over the first 18,000 updates. From then on the gradient is exact unless mu is over 95% of the way to a bound.
 
-    ``options`` are those of :class:`OffPolicy`.
+    ``options`` are those of ``OffPolicy``.
 
     :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise.
     :param covariance: ``"full"`` lets P couple the action's entries, of which it takes 512 at most.

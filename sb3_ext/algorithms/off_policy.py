@@ -53,7 +53,7 @@ class OffPolicy(OffPolicyAssembly):
     :param train_freq: Steps between two rounds of updates, or ``(n, "episode")``.
     :param gradient_steps: Gradient steps in each round; -1 takes as many as environment steps.
     :param n_steps: How many rewards a target sums before it bootstraps.
-    :param replay_buffer_class: Another buffer than :class:`sb3_ext.replay.ReplayBuffer`, such as SB3's for HER.
+    :param replay_buffer_class: Another buffer than ``sb3_ext.replay.ReplayBuffer``, such as SB3's for HER.
     :param replay_buffer_kwargs: Keywords for the buffer's class.
     :param optimize_memory_usage: Store a vector of 32 bytes or more once, and not again as a next observation.
     :param stats_window_size: How many of the latest episodes the logged means cover.
@@ -86,7 +86,7 @@ class OffPolicy(OffPolicyAssembly):
     :param param_noise_metric: ``metric(raw_observations, clean, perturbed) -> float`` in place of the usual distance.
         The last two are actions in [-1, 1], or Q-values. It is not saved.
     :param layer_norm: Normalise the hidden layers. By default, on with ``param_noise`` and off without.
-    :param explorer: Your own rule: a subclass of :class:`sb3_ext.exploration.Explorer`, or an instance of one.
+    :param explorer: Your own rule: a subclass of ``sb3_ext.exploration.Explorer``, or an instance of one.
     :param expert: A function from a batch of raw observations to actions in the environment's units, an object with
         SB3's ``predict``, or the path of a saved model, which applies its own ``VecNormalize`` statistics. Images are
         channels-first. With ``use_masking``, an expert that has an ``action_masks`` parameter gets the masks. A wrong
@@ -108,7 +108,7 @@ class OffPolicy(OffPolicyAssembly):
     :param demo_ratio: The share of each batch that comes from the demonstrations (0.25).
     :param pretrain_steps: Updates on the demonstrations alone, before the first step in the environment (0).
         They count over the model's life, so raise this to pretrain a loaded model again.
-    :param conservatism: How closely :meth:`learn_offline` keeps to the logged actions (1); 0 lets it go anywhere.
+    :param conservatism: How closely ``learn_offline`` keeps to the logged actions (1); 0 lets it go anywhere.
         For discrete actions it multiplies CQL's loss (Kumar et al. 2020), whose weight matches the pull of the head's
         own loss at an error of 1/1500 of the range of the logs' returns. For continuous ones it multiplies the actor's
         squared distance to the logged action, as in TD3+BC (Fujimoto and Gu 2021) with alpha 2.5.
@@ -337,12 +337,7 @@ class OffPolicy(OffPolicyAssembly):
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if sampler.beta is not None:
             logger.record("train/priority_beta", sampler.beta)
-        if (
-            learner is not parts.backend.torch
-            or settings.device.type == "cpu"
-            or parts.update_log.is_due()
-            or not parts.driver.is_running
-        ):
+        if settings.device.type == "cpu" or parts.update_log.is_due() or not parts.driver.is_running:
             parts.update_log.read(self.num_timesteps)
             if parts.driver.user_code_may_run:  # Otherwise nothing looks before the next `dump_logs`.
                 parts.update_log.record(logger, self.num_timesteps)

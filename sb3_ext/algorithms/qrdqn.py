@@ -52,7 +52,7 @@ class _QuantileAlgorithm(DiscreteAlgorithm):
 class QRDQN(_QuantileAlgorithm):
     """QR-DQN (Dabney et al. 2018), with the arguments and defaults of sb3-contrib's.
 
-    ``options`` are those of :class:`DiscreteAlgorithm` and :class:`OffPolicy`.
+    ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 
     :param n_quantiles: How many quantiles each action has; 200 unless ``policy_kwargs`` gives it.
     :param kappa: The error at which the loss turns from quadratic to linear; 0 is plain quantile regression.
@@ -111,7 +111,7 @@ class IQN(_QuantileAlgorithm):
 
     The fractions' cosine embedding is multiplied in before the last hidden layer.
 
-    ``args`` and ``options`` are those of :class:`DiscreteAlgorithm` and :class:`OffPolicy`.
+    ``args`` and ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 
     :param n_quantiles: How many fractions an update draws, and the size of the fixed grid that actions are chosen
         on; 16 unless ``policy_kwargs`` gives it.

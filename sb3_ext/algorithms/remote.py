@@ -1,6 +1,6 @@
 """A model's two sides when others act for it: an actor's copy that takes steps, and the learner that is given them.
 
-Nothing here knows how the two reach each other. That is :mod:`sb3_ext.distributed`.
+Nothing here knows how the two reach each other. That is ``sb3_ext.distributed``.
 """
 
 import copy

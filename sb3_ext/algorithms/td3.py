@@ -19,7 +19,7 @@ from sb3_ext.training.parts import Parts
 class TD3(DDPG):
     """TD3 (Fujimoto et al. 2018), with the arguments and defaults of SB3's.
 
-    ``options`` are those of :class:`DDPG` and :class:`OffPolicy`. ``target_update_interval`` counts actor updates.
+    ``options`` are those of ``DDPG`` and ``OffPolicy``. ``target_update_interval`` counts actor updates.
 
     :param policy_delay: Updates of the critics for each one of the actor and the target networks.
     :param target_policy_noise: Gaussian noise on the target's next action, in [-1, 1] units.
@@ -67,10 +67,10 @@ class TD3(DDPG):
 
 @register
 class D4PG(TD3):
-    """D4PG (Barth-Maron et al. 2018): :class:`TD3` with a categorical critic, and defaults that work untuned.
+    """D4PG (Barth-Maron et al. 2018): ``TD3`` with a categorical critic, and defaults that work untuned.
 
     The networks have two layers of 128 units. With no other exploration set, Gaussian action noise
-    falls from 0.25 to 0.1. The arguments are those of :class:`TD3`, :class:`DDPG` and :class:`OffPolicy`.
+    falls from 0.25 to 0.1. The arguments are those of ``TD3``, ``DDPG`` and ``OffPolicy``.
     """
 
     _default_policy_kwargs: ClassVar[dict[str, Any]] = {"net_arch": [128, 128]}

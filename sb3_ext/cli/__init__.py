@@ -1,4 +1,4 @@
-"""The ``sb3-ext`` command. Only :func:`main` is public."""
+"""The ``sb3-ext`` command. Only ``main`` is public."""
 
 import importlib
 import os

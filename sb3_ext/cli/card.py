@@ -55,7 +55,7 @@ class Recipe:
 
 
 def scoring_code(episodes: int, seed: int) -> str:
-    """Follows :meth:`Recipe.loading_code`, and leaves the score in ``mean`` and ``std``."""
+    """Follows ``Recipe.loading_code``, and leaves the score in ``mean`` and ``std``."""
     return (
         f"model.set_random_seed({seed})\n"
         f"returns = sb3_ext.evaluate(model, model.get_env(), n_episodes={episodes})\n"

@@ -23,7 +23,7 @@ SelfA3C = TypeVar("SelfA3C", bound="A3C")
 class A3C(A2C):
     """A3C (Mnih et al. 2016) on Ray. Workers send the gradients of their own rollouts, which apply as they arrive.
 
-    ``options`` are those of :class:`A2C`, with an ``exploration_eps`` for each worker.
+    ``options`` are those of ``A2C``, with an ``exploration_eps`` for each worker.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.
     :param env: One environment, or its id. Without ``make_env``, each worker gets a copy of it.

@@ -13,7 +13,7 @@ from sb3_ext._spaces import Observations
 
 @dataclass(slots=True)
 class Step:
-    """What an :class:`Explorer` is asked to act on.
+    """What an ``Explorer`` is asked to act on.
 
     Discrete actions are as the environment takes them, one for each. Continuous ones are ``(n_envs, D)`` in [-1, 1].
 
@@ -79,7 +79,7 @@ class Explorer:
         return {}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Take back what :meth:`get_state` gave."""
+        """Take back what ``get_state`` gave."""
 
 
 class EpsilonGreedy(Explorer):

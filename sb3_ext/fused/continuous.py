@@ -1,4 +1,4 @@
-"""The fused updates for continuous actions. They mirror :mod:`sb3_ext.learners.continuous`."""
+"""The fused updates for continuous actions. They mirror ``sb3_ext.learners.continuous``."""
 
 from typing import Any
 

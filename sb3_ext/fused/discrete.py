@@ -1,4 +1,4 @@
-"""The fused update for discrete actions. It mirrors :mod:`sb3_ext.learners.discrete`."""
+"""The fused update for discrete actions. It mirrors ``sb3_ext.learners.discrete``."""
 
 from typing import Any
 
@@ -128,7 +128,7 @@ def _q_learning(
 def _conservative(
     values: np.ndarray, actions: np.ndarray, weights: np.ndarray, bounds: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    """The weighted mean of :func:`sb3_ext.losses.conservative_loss` over samples and branches, and its gradient."""
+    """The weighted mean of ``sb3_ext.losses.conservative_loss`` over samples and branches, and its gradient."""
     loss, gradient = 0.0, np.empty(values.shape, f32)
     for b in range(len(values)):
         share = weights[b] / actions.size
@@ -263,7 +263,7 @@ class FusedDiscrete(FusedLearner):
         return float((scale * (rivals[rows, best] - q_values[rows, expert_actions])).sum())
 
     def _add_conservative(self, outputs: np.ndarray, batch: Batch, grads: np.ndarray) -> float:
-        """As :meth:`_add_margin`."""
+        """As ``_add_margin``."""
         scaled, actions = self.head.q_values(outputs) / f32(batch.value_unit), batch.actions.reshape(len(outputs), -1)
         if batch.masks is not None:
             scaled[~batch.masks] = -np.inf

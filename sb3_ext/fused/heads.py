@@ -1,4 +1,4 @@
-"""For each head of :mod:`sb3_ext.policies.heads`, its loss and gradient on arrays."""
+"""For each head of ``sb3_ext.policies.heads``, its loss and gradient on arrays."""
 
 from typing import Any
 
@@ -79,7 +79,7 @@ class Scalar:
         return self.mix
 
     def score_gradient(self, outputs: np.ndarray) -> np.ndarray:
-        """As :meth:`q_gradient`, for a critic's ``(B, K)``, whose head is scalar or categorical."""
+        """As ``q_gradient``, for a critic's ``(B, K)``, whose head is scalar or categorical."""
         return self.mix
 
     def joint(self, branches: np.ndarray) -> np.ndarray:
@@ -89,7 +89,7 @@ class Scalar:
         return gradient[:, None] / np.float32(branches.shape[1])
 
     def targets(self, next_outputs: np.ndarray, batch: Batch) -> Any:
-        """What :meth:`learn` aims for."""
+        """What ``learn`` aims for."""
         return _bootstrapped(next_outputs, batch.rewards, batch.discounts)
 
     def learn(self, outputs: np.ndarray, targets: Any, batch: Batch, grads: np.ndarray, prioritized: bool) -> Update:

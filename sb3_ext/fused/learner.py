@@ -37,4 +37,4 @@ class FusedLearner(Learner):
 
     @abstractmethod
     def _read(self, outputs: np.ndarray) -> np.ndarray:
-        """The acting network's last layer -> :meth:`outputs`, possibly as a view."""
+        """The acting network's last layer -> ``outputs``, possibly as a view."""

@@ -1,4 +1,4 @@
-"""A torch network run through :class:`~sb3_ext.fused.mlp.Pass`: its inputs, its noise and its optimiser."""
+"""A torch network run through ``sb3_ext.fused.mlp.Pass``: its inputs, its noise and its optimiser."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Functions of :mod:`sb3_ext.losses` for any torch network: compiled for float32 on the CPU, plain otherwise."""
+"""Functions of ``sb3_ext.losses`` for any torch network: compiled for float32 on the CPU, plain otherwise."""
 
 from typing import Any
 

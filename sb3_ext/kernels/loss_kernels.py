@@ -1,4 +1,4 @@
-"""Each loss of :mod:`sb3_ext.losses` together with its gradient, per sample and before importance weights."""
+"""Each loss of ``sb3_ext.losses`` together with its gradient, per sample and before importance weights."""
 
 import math
 

@@ -79,11 +79,11 @@ class _Calling(nn.Module):
 
 
 class TorchLearner(Learner):
-    """A subclass gives the algorithm's :meth:`forward`, :meth:`q_values` and :meth:`step`, on tensors."""
+    """A subclass gives the algorithm's ``forward``, ``q_values`` and ``step``, on tensors."""
 
     @abstractmethod
     def forward(self, observations: Any) -> th.Tensor:
-        """As :meth:`outputs`."""
+        """As ``outputs``."""
 
     @abstractmethod
     def q_values(self, observations: Any, actions: Any = None) -> th.Tensor:
@@ -91,7 +91,7 @@ class TorchLearner(Learner):
 
     @abstractmethod
     def step(self, batch: Batch, clock: Clock, rng: Random) -> Update:
-        """As :meth:`update`."""
+        """As ``update``."""
 
     def evaluation_mode(self) -> None:
         if self.policy.training:

@@ -104,9 +104,9 @@ class QuadraticNetwork(Network, BasePolicy):
         self.q_net = with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
 
     def forward(self, obs: Any, least_slope: float = 0.0) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        """V ``(B,)``, mu ``(B, D)``, and L's entries as :func:`sb3_ext.losses.quadratic_advantage` takes them.
+        """V ``(B,)``, mu ``(B, D)``, and L's entries as ``sb3_ext.losses.quadratic_advantage`` takes them.
 
-        ``least_slope`` is for the gradient of mu: see :class:`RecoveringTanh`.
+        ``least_slope`` is for the gradient of mu: see ``RecoveringTanh``.
         """
         outputs = self.q_net(self.extract_features(obs, self.features_extractor))
         mu = outputs[:, 1 : 1 + self.action_dim]

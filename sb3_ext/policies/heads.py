@@ -58,7 +58,7 @@ class Head(nn.Module, ABC):
         return self.fits_sb3_networks and self.cvar_alpha == 1
 
     def draw(self, batch_size: int, rng: Random) -> dict[str, Any]:
-        """Random inputs for one pass of an update, which :meth:`outputs` and :meth:`learn` get as keywords."""
+        """Random inputs for one pass of an update, which ``outputs`` and ``learn`` get as keywords."""
         return {}
 
     def outputs(self, network: nn.Module, observations: Any, rng: Random | None = None) -> th.Tensor:

@@ -16,7 +16,7 @@ _INITIAL_SIGMA = 0.5
 
 
 class NoisyLinear(nn.Linear):
-    """A linear layer with learnt, factorised Gaussian noise (Fortunato et al. 2018). Off outside :func:`noise_on`."""
+    """A linear layer with learnt, factorised Gaussian noise (Fortunato et al. 2018). Off outside ``noise_on``."""
 
     def __init__(self, in_features: int, out_features: int):
         super().__init__(in_features, out_features)

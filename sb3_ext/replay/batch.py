@@ -11,7 +11,7 @@ from sb3_ext._spaces import map_observations
 
 @dataclass(slots=True)
 class Batch:
-    """``B`` transitions, as NumPy arrays or, after :meth:`to_torch`, as tensors.
+    """``B`` transitions, as NumPy arrays or, after ``to_torch``, as tensors.
 
     Actions are a network's columns, ``(B,)`` or with branches ``(B, N)``; or ``(B, D)`` in [-1, 1].
     Other per-sample values are ``(B,)``.

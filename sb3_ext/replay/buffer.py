@@ -83,8 +83,8 @@ class ReplayBuffer(NStepReplayBuffer):
     :param buffer_size: How many transitions to keep, over all environments.
     :param observation_space: The observation space.
     :param action_space: The action space.
-    :param device: Where :meth:`sample` puts its tensors.
-    :param n_envs: The number of environments that each :meth:`add` covers.
+    :param device: Where ``sample`` puts its tensors.
+    :param n_envs: The number of environments that each ``add`` covers.
     :param optimize_memory_usage: Store a vector observation once, not twice. Images always share their frames.
     :param handle_timeout_termination: Bootstrap past a time limit, since it is no termination.
     :param n_steps: How many rewards a return sums.
@@ -284,7 +284,7 @@ class ReplayBuffer(NStepReplayBuffer):
         return samples
 
     def _sample_batch(self, batch_size: int, env: VecNormalize | None, rng: Random, beta: float = 1.0) -> Batch:
-        """What :meth:`sample` draws, as the NumPy arrays that a learner takes."""
+        """What ``sample`` draws, as the NumPy arrays that a learner takes."""
         return self._gather(*self._draw(batch_size, beta, rng), env)
 
     def _draw(self, count: int, beta: float, rng: Random) -> tuple[np.ndarray, np.ndarray]:
@@ -354,7 +354,7 @@ class ReplayBuffer(NStepReplayBuffer):
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Replace the contents with those from :meth:`get_state`. The buffer grows if they would not fit."""
+        """Replace the contents with those from ``get_state``. The buffer grows if they would not fit."""
         filled, pos = len(state["rewards"]), int(state["pos"])
         if not 0 <= pos <= filled:
             raise ValueError("its write position lies outside its rows")

@@ -43,7 +43,7 @@ def check_class(kind: type, settings: Settings, algorithm: str) -> None:
 
 
 def check_buffer(buffer: Any, settings: Settings, is_assigned: bool = False) -> None:
-    """For one that exists. With ``is_assigned``, :func:`apply_setting` is about to follow."""
+    """For one that exists. With ``is_assigned``, ``apply_setting`` is about to follow."""
     if isinstance(buffer, ReplayBuffer):
         if settings.prioritized > (buffer.prioritized or is_assigned) or settings.use_masking > buffer.use_masking:
             _refuse(type(buffer), settings, settings.n_steps, buffer.prioritized or is_assigned, buffer.use_masking)

@@ -1,1 +1,1 @@
-"""The file format, described in docs/saving.md. Private: use ``model.save`` and :func:`sb3_ext.load`."""
+"""The file format, described in docs/saving.md. Private: use ``model.save`` and ``sb3_ext.load``."""

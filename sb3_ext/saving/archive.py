@@ -153,7 +153,7 @@ def _check_expansion(archive: zipfile.ZipFile, limit: int, reason: str) -> None:
 
 
 class Archive:
-    """An open zip file. Whatever is wrong with it comes out as a :class:`FileError`."""
+    """An open zip file. Whatever is wrong with it comes out as a ``FileError``."""
 
     def __init__(self, source: Source, suffix: str, name: str | None = None):
         with ExitStack() as stack:

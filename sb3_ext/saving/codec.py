@@ -83,7 +83,7 @@ class Encoder:
         self.arrays: dict[str, np.ndarray] = {}
 
     def encode(self, value: Any) -> Any:
-        """Raises :class:`NotData`, and then keeps none of the value's arrays."""
+        """Raises ``NotData``, and then keeps none of the value's arrays."""
         before = len(self.arrays)
         try:
             return self._encode(value, 0)

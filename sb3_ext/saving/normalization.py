@@ -72,7 +72,7 @@ def attach(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
 
 @contextmanager
 def training(env: VecEnv | None) -> Iterator[None]:
-    """Let a wrapper that :func:`attach` froze behave as it did in training."""
+    """Let a wrapper that ``attach`` froze behave as it did in training."""
     attributes = {} if env is None or (wrapper := unwrap_vec_normalize(env)) is None else vars(wrapper)
     settings = attributes.get(_WHILE_LEARNING, {})
     frozen = {name: attributes[name] for name in settings}
@@ -91,7 +91,7 @@ def detached(state: dict[str, Any]) -> VecNormalize:
 
 
 def snapshot(env: VecNormalize | None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """For :func:`roll_back`. Cheap, since an update replaces the arrays and never writes into them."""
+    """For ``roll_back``. Cheap, since an update replaces the arrays and never writes into them."""
     if env is None:
         return []
     means = [vars(mean) for mean in running_means(vars(env))]

@@ -36,7 +36,7 @@ class Backend:
         self.head = head
 
     def can_act(self, policy: Any) -> bool:
-        """Whether the learner still chooses actions as the policy would. Quicker than :meth:`refresh`."""
+        """Whether the learner still chooses actions as the policy would. Quicker than ``refresh``."""
         return self.learner is not None and policy is self._watch.policy and self._watch.acting.unchanged()
 
     def shortcut(self, policy: Any, network_name: str) -> Shortcut:

@@ -6,7 +6,7 @@ from types import FrameType, TracebackType
 
 
 class DeferredInterrupt:
-    """While this is entered, a first Ctrl-C is raised by the next :meth:`check`, and a second one at once.
+    """While this is entered, a first Ctrl-C is raised by the next ``check``, and a second one at once.
 
     It stands aside if the program has its own handler, or outside the main thread.
     """

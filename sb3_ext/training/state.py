@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 
 class Stateful:
-    """:mod:`sb3_ext.saving.state_keys` says where each entry of a state goes in a file."""
+    """``sb3_ext.saving.state_keys`` says where each entry of a state goes in a file."""
 
     state_names: ClassVar[tuple[str, ...]] = ()
 

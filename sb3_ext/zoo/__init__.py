@@ -1,4 +1,4 @@
-"""The rl_zoo3 adapter, described in docs/zoo.md. Only :func:`register` is public."""
+"""The rl_zoo3 adapter, described in docs/zoo.md. Only ``register`` is public."""
 
 from functools import partial
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""The Optuna search spaces. A parameter is named after its option, unless :func:`convert` expands it."""
+"""The Optuna search spaces. A parameter is named after its option, unless ``convert`` expands it."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
