@@ -14,6 +14,7 @@ from sb3_ext.fused.program import MULTIPLY, Step
 
 # Torch has threads and wider vectors, and a cost per call that only large products repay.
 LARGE = 128**3
+_HUGE = 512**3
 
 
 def aligned_zeros(*shape: int) -> np.ndarray:
@@ -26,27 +27,18 @@ def _has(feature: str) -> bool:
     return bool(hasattr(th.cpu, "get_capabilities") and th.cpu.get_capabilities().get(feature))
 
 
-def _prefers_onednn() -> bool:
-    """On AMD processors, the only ones with SSE4a, the MKL behind ``torch.mm`` leaves AVX-512 unused."""
-    return _has("sse4a") and _has("avx512_f") and th.backends.mkldnn.is_available()
-
-
-def _prefers_torch() -> bool:
-    """Our own product has one thread, and matches torch's only on the processors whose widest vectors are AVX2's."""
-    return th.get_num_threads() > 1 or _has("avx512_f") or not _has("avx2")
-
-
-def _onednn_product(left: th.Tensor, right_transposed: th.Tensor, out: th.Tensor) -> None:
-    out.copy_(th.ops.mkldnn._linear_pointwise(left, right_transposed, None, "none", [], ""))
+def _prefers_torch(work: int) -> bool:
+    """Our own product has one thread, is shaped for AVX2, and does not cut matrices down to a cache's size."""
+    # On AMD processors, the only ones with SSE4a, the MKL behind `torch.mm` leaves AVX-512 unused.
+    has_wider_vectors = _has("avx512_f") and not _has("sse4a")
+    return work > _HUGE or th.get_num_threads() > 1 or has_wider_vectors or not _has("avx2")
 
 
 def product(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> Step | Callable[[], object]:
     """The step that sets ``out`` to ``left @ right``."""
-    if left.size * right.shape[1] <= LARGE or not _prefers_torch():
+    if (work := left.size * right.shape[1]) <= LARGE or not _prefers_torch(work):
         return Step(MULTIPLY, (left, right, out))
     tensors = [th.from_numpy(array) for array in (left, right, out)]
-    if _prefers_onednn():
-        return partial(_onednn_product, tensors[0], tensors[1].T, tensors[2])
     if th.get_num_threads() == 2 and len(left) % 2 == 0:
         # A half for each thread spares the two the waiting that they do inside one product.
         halves = tensors[0].unflatten(0, (2, -1)), tensors[1].expand(2, -1, -1)

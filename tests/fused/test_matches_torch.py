@@ -117,16 +117,14 @@ def test_observations_that_need_preprocessing(algorithm, space, auto_scale):
     assert_backends_agree(algorithm, space, policy, auto_scale=auto_scale)
 
 
-@pytest.mark.parametrize("onednn, threads", [(False, 1), (False, 2), (True, 2)])
+@pytest.mark.parametrize("torch_multiplies, threads", [(False, 1), (True, 1), (True, 2)])
 @pytest.mark.parametrize("activation", [th.nn.Tanh, th.nn.ReLU])
-def test_wide_networks_through_each_library(onednn, threads, activation, monkeypatch, request):
+def test_wide_networks_through_each_library(torch_multiplies, threads, activation, monkeypatch, request):
     th.set_num_threads(threads)
     request.addfinalizer(lambda: th.set_num_threads(1))
     packed, pack = [], live_units._pack
     monkeypatch.setattr(live_units, "_pack", lambda live, *arrays: packed.append(len(live)) or pack(live, *arrays))
-    if onednn and not th.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(matmul, "_prefers_torch", lambda work: torch_multiplies)
     keywords = {"net_arch": [200, 150], "activation_fn": activation, "optimizer_kwargs": {"eps": 1e-3}}
     assert_backends_agree(DDPG, batch_size=128, policy_kwargs=keywords)
     assert bool(packed) == (activation is th.nn.ReLU)  # Dead units were left out.
