@@ -128,7 +128,8 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     policy_delay: int = _setting(integer(1), 1)
     target_policy_noise: float = _setting(number(0), 0.0)
     target_noise_clip: float = _setting(number(0, finite=False), 0.0)
-    twin_target: str = _setting(choice("lower", "mean", "auto"), "lower")
+    twin_objective: str = _setting(choice("first", "mean"), "first")
+    target_actor: bool = _setting(flag, True)
 
     gae_lambda: float = _setting(_SHARE)
     ent_coef: float = _setting(number())

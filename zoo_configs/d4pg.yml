@@ -5,14 +5,38 @@ Walker2d-v5: &locomotion
   n_timesteps: 100000
   policy: MlpPolicy
   learning_starts: 3000
-  learning_rate: linear(start=5e-4, end=2e-5)
-  critic_learning_rate: linear(start=1e-3, end=5e-5)
-  train_freq: 16  # As many updates as with 1, and they find the weights in the processor's cache.
-  gradient_steps: 16
+  learning_rate: linear(start=1e-3, end=2e-5)
+  critic_learning_rate: linear(start=2e-3, end=5e-5)
+  gamma: 0.993  # At 0.995 Hopper learns only to stand, and at 0.99 Walker2d often only to dive.
+  train_freq: 16  # Updates in a row find the weights in the processor's cache.
+  gradient_steps: 24
 
 Hopper-v5: *locomotion
 
 HalfCheetah-v5: *locomotion
+
+LunarLanderContinuous-v3: &small
+  n_timesteps: 100000
+  policy: MlpPolicy
+  policy_kwargs: "dict(net_arch=[64, 64])"
+  learning_rate: linear(start=1e-3, end=2e-5)
+  critic_learning_rate: linear(start=2e-3, end=5e-5)
+  train_freq: 16
+  gradient_steps: 16
+
+InvertedPendulum-v5:
+  <<: *small
+  n_timesteps: 30000
+
+Pendulum-v1:
+  <<: *small
+  n_timesteps: 10000
+
+BipedalWalker-v3:
+  <<: *small
+  n_timesteps: 300000
+  learning_starts: 10000
+  gradient_steps: 8
 
 # Untuned: the settings of `D4PG.auto`.
 default:

@@ -24,9 +24,9 @@ class TD3(DDPG):
     :param policy_delay: Updates of the critics for each one of the actor and the target networks.
     :param target_policy_noise: Gaussian noise on the target's next action, in [-1, 1] units.
     :param target_noise_clip: The largest size of that noise.
-    :param twin_target: Bootstrap from the ``"lower"`` of the critics, or from their ``"mean"``. ``"auto"`` takes the
-        lower for a batch that holds a termination, and the mean otherwise: where no mistake ends an episode, caution
-        only keeps the policy from trying.
+    :param twin_objective: The actor climbs the ``"first"`` critic, or the ``"mean"`` of all.
+    :param target_actor: The actor's target network gives the next action. With ``False`` the actor itself does, so the
+        critics follow its changes sooner.
     """
 
     _default_policy_kwargs: ClassVar[dict[str, Any]] = {}
@@ -59,7 +59,8 @@ class TD3(DDPG):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        twin_target: str = "lower",
+        twin_objective: str = "first",
+        target_actor: bool = True,
         **options: Any,
     ):
         super().__init__(**arguments(locals()))
@@ -70,7 +71,7 @@ class D4PG(TD3):
     """D4PG (Barth-Maron et al. 2018): ``TD3`` with a categorical critic, and defaults that work untuned.
 
     The networks have two layers of 128 units. With no other exploration set, Gaussian action noise
-    falls from 0.25 to 0.1. The arguments are those of ``TD3``, ``DDPG`` and ``OffPolicy``.
+    falls from 0.3 to 0.1. The arguments are those of ``TD3``, ``DDPG`` and ``OffPolicy``.
     """
 
     _default_policy_kwargs: ClassVar[dict[str, Any]] = {"net_arch": [128, 128]}
@@ -79,11 +80,11 @@ class D4PG(TD3):
         self,
         policy: Any,
         env: GymEnv | str | None,
-        learning_rate: ScheduleLike = "linear(start=1e-3, end=1e-4)",
+        learning_rate: ScheduleLike = "linear(start=1e-3, end=3e-5)",
         buffer_size: int = 1_000_000,
         learning_starts: int = 1000,
         batch_size: int = 128,
-        tau: float = 0.02,
+        tau: float = 0.05,
         gamma: float = 0.99,
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int = 1,
@@ -93,7 +94,8 @@ class D4PG(TD3):
         n_atoms: int | None = 51,
         target_policy_noise: float = 0.15,
         target_noise_clip: float = 0.3,
-        twin_target: str = "auto",
+        twin_objective: str = "mean",
+        target_actor: bool = False,
         saturation_penalty: float = 0.003,
         layer_norm: bool | None = True,
         auto_scale: bool | None = None,
@@ -110,5 +112,5 @@ class D4PG(TD3):
 
     def _make_parts(self) -> Parts:
         parts = super()._make_parts()
-        parts.behaviour.default_noise_std = linear(0.25, 0.1)
+        parts.behaviour.default_noise_std = linear(0.3, 0.1)
         return parts

@@ -13,7 +13,7 @@ from sb3_ext.fused.mlp import Pass
 from sb3_ext.fused.program import LINEAR, TANH
 from sb3_ext.kernels import loss_kernels
 from sb3_ext.learners.base import Clock, Update
-from sb3_ext.learners.continuous import conservative_weight, least_slope, takes_lower, trains_actor
+from sb3_ext.learners.continuous import conservative_weight, least_slope, trains_actor
 from sb3_ext.replay.batch import Batch
 
 
@@ -123,7 +123,8 @@ class FusedDDPG(FusedLearner):
 
     def _bootstrap(self, batch: Batch) -> np.ndarray:
         features, settings = self.online.features(batch.next_observations), self.settings
-        actions = self.target.run(features).outputs
+        self.online.perturb(None)
+        actions = self.target.run(features).outputs if settings.target_actor else self._act(features)[1]
         if settings.target_policy_noise:
             if self._noise[1].shape != actions.shape:
                 self._noise = (tensor := th.empty(actions.shape, dtype=th.float32)), tensor.numpy()
@@ -132,27 +133,30 @@ class FusedDDPG(FusedLearner):
         if batch.follows_expert is not None:
             actions = np.where(batch.follows_expert[:, None], batch.next_expert_actions, actions)
         each = [self.critic_target.run(features, actions, index).outputs for index in self.critics]
-        if len(each) > 1 and not takes_lower(batch.discounts, settings):
-            return self.head.joint(np.stack(each, axis=1))
         for other in each[1:]:
             _keep_lower(each[0], self.head.q_values(each[0]), other, self.head.q_values(other))
         return each[0]
 
-    def _scores(self, features: np.ndarray, actions: np.ndarray) -> tuple[Pass, np.ndarray]:
-        run = self.critic.run(features, actions)
-        return run, self.head.scores(run.outputs[:, None]).ravel()
+    def _act(self, features: np.ndarray) -> tuple[Pass, np.ndarray]:
+        run = self.online.run(features)
+        return run, self._read(run.outputs)
+
+    def _scores(self, features: np.ndarray, actions: np.ndarray) -> tuple[list[Pass], np.ndarray]:
+        climbed = self.critics if self.settings.twin_objective == "mean" else [0]
+        runs = [self.critic.run(features, actions, index) for index in climbed]
+        return runs, sum(self.head.scores(run.outputs[:, None]).ravel() for run in runs) / len(runs)
 
     def _update_actor(self, batch: Batch, features: np.ndarray, scale: np.ndarray, logged: dict[str, float]) -> None:
         filters = batch.expert_actions is not None and self.settings.q_filter
-        expert_scores = self._scores(features, batch.expert_actions)[1].copy() if filters else None
-        self.online.perturb(None)
-        actor = self.online.run(features)
-        actions = self._read(actor.outputs)
-        critic, scores = self._scores(features, actions)
+        expert_scores = self._scores(features, batch.expert_actions)[1] if filters else None
+        actor, actions = self._act(features)
+        critics, scores = self._scores(features, actions)
         logged["actor_loss"] = -float(scale @ scores)
-        np.multiply(self.head.score_gradient(critic.outputs), -scale[:, None], critic.d_outputs)
-        critic.backward_to_inputs()
-        actor.d_outputs[...] = critic.d_inputs[:, features.shape[1] :]
+        actor.d_outputs.fill(0)
+        for critic in critics:
+            np.multiply(self.head.score_gradient(critic.outputs), scale[:, None] / -len(critics), critic.d_outputs)
+            critic.backward_to_inputs()
+            actor.d_outputs += critic.d_inputs[:, features.shape[1] :]
         if batch.expert_actions is not None:
             weights = scale * batch.cloning_weights * (True if expert_scores is None else expert_scores > scores)
             logged["cloning_loss"], d_cloning = _cloning(actions, batch.expert_actions, weights)

@@ -33,11 +33,6 @@ def target_noise(shape: Any, settings: Settings) -> th.Tensor:
     return th.empty(shape).normal_(0, settings.target_policy_noise).clamp_(-limit, limit)
 
 
-def takes_lower(discounts: Any, settings: Settings) -> bool:
-    """Caution pays where a mistake ends the episode. Elsewhere it only keeps the policy from trying."""
-    return settings.twin_target == "lower" or (settings.twin_target == "auto" and not discounts.all())
-
-
 def conservative_weight(scores: Any, batch: Batch) -> Any:
     """TD3+BC (Fujimoto and Gu 2021): the weight of the distance to the logged actions has the values' own size."""
     return batch.conservatism * abs(scores).mean() / _ALPHA
@@ -97,23 +92,22 @@ class DDPGLearner(TorchLearner):
         return learned[0].priorities, logged
 
     def _bootstrap(self, batch: Batch) -> th.Tensor:
-        """The target critics' outputs for the next action, ``(B, K)``."""
+        """The lower target critic's outputs for the next action, ``(B, K)``."""
         actor, critic = self.networks
-        actions = actor.target(batch.next_observations)
+        actions = (actor.target if self.settings.target_actor else actor.online)(batch.next_observations)
         if self.settings.target_policy_noise:
             actions = actions + target_noise(actions.shape, self.settings).to(actions)
         actions = actions.clamp(-1, 1)
         if batch.follows_expert is not None:
             actions = th.where(batch.follows_expert[:, None], batch.next_expert_actions, actions)
         outputs = th.stack(critic.target(batch.next_observations, actions), dim=1)
-        if not takes_lower(batch.discounts, self.settings):
-            return self.head._joint(outputs)
         return outputs.take_along_dim(self.head.q_values(outputs).argmin(dim=1)[:, None, None], dim=1).squeeze(1)
 
     def _scores(self, observations: Any, actions: th.Tensor) -> th.Tensor:
-        """What the actor climbs, ``(B,)``: the first critic's score, as in SB3."""
-        outputs = self.networks[1].online.q1_forward(observations, actions)
-        return self.head.scores(outputs[:, None]).squeeze(1)
+        """What the actor climbs, ``(B,)``."""
+        critic, climbs_all = self.networks[1].online, self.settings.twin_objective == "mean"
+        outputs = critic(observations, actions) if climbs_all else [critic.q1_forward(observations, actions)]
+        return self.head.scores(th.stack(outputs, dim=1)).mean(dim=1)
 
     def _step_actor(self, batch: Batch) -> dict[str, th.Tensor]:
         (actor, critic), penalty = self.networks, self.settings.saturation_penalty

@@ -42,7 +42,7 @@ _CONTINUOUS = {
     "noise_scale": (0.02, 0.6),
 }
 _DDPG = {**_CONTINUOUS, "critic_learning_rate": (1e-4, 5e-3)}
-_TD3 = {**_DDPG, "policy_delay": [1, 2, 4], "target_policy_noise": (0.02, 0.4), "twin_target": ["lower", "mean"]}
+_TD3 = {**_DDPG, "policy_delay": [1, 2, 4], "target_policy_noise": (0.02, 0.4), "target_actor": _BOOL}
 _ATOMS = {"n_atoms": [21, 51, 101]}
 _ACTOR_CRITIC = {
     **_COMMON,

@@ -69,7 +69,7 @@ VALUES = {
     "rollout_buffer_class": buffers.DictRolloutBuffer,
     "stats_window_size": 1,
     "tensorboard_log": "board",
-    "twin_target": "mean",
+    "twin_objective": "mean",
     "use_rms_prop": False,
     "v_max": 7,
     "v_min": -7,

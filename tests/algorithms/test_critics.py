@@ -45,13 +45,9 @@ def test_a_categorical_critic_bootstraps():
 
 @BACKENDS
 @pytest.mark.parametrize("n_atoms", [None, 3])
-@pytest.mark.parametrize(
-    "twin_target, terminates, value",
-    [("lower", False, -10), ("mean", True, 0), ("auto", False, 0), ("auto", True, -10)],
-)
-def test_which_critic_the_target_follows(twin_target, terminates, value, n_atoms, backend):
-    options = {"n_atoms": n_atoms, "twin_target": twin_target, "gamma": 0.5, "backend": backend}
-    model = small(TD3, Loop(box(), lambda *_: 0), **options).learn(4)
+@pytest.mark.parametrize("terminates", [False, True])
+def test_the_target_follows_the_lower_critic(terminates, n_atoms, backend):
+    model = small(TD3, Loop(box(), lambda *_: 0), n_atoms=n_atoms, gamma=0.5, backend=backend).learn(4)
     outputs = {-10: [99, 0, 0], 0: [0, 99, 0], 10: [0, 0, 99]}
     for network, constant in zip([model.critic.qf0, *model.critic_target.q_networks], (0, 10, -10), strict=True):
         network[-1].weight.data.zero_()
@@ -60,7 +56,36 @@ def test_which_critic_the_target_follows(twin_target, terminates, value, n_atoms
     batch.dones[0] = terminates
     model.replay_buffer.sample = lambda *_, **__: batch._replace(discounts=None)
     model.train(1, 4)
-    assert logged(model, "train/td_error") == pytest.approx(0.5 * abs(value) * (4 - terminates) / 4, abs=1e-4)
+    assert logged(model, "train/td_error") == pytest.approx(0.5 * 10 * (4 - terminates) / 4, abs=1e-4)
+
+
+def with_linear_critics(slopes, backend, **options):
+    """Each critic's value, and its target's, is its slope times the action. The actor gives 0, and its target 0.5."""
+    options |= {"gamma": 0.5, "policy_delay": 1, "target_policy_noise": 0, "critic_learning_rate": 1e-12}
+    model = small(TD3, Loop(box(), lambda *_: 0), backend=backend, policy_kwargs={"net_arch": []}, **options).learn(4)
+    for parameter in model.policy.parameters():
+        parameter.data.zero_()
+    model.actor_target.mu[0].bias.data.fill_(np.arctanh(0.5))
+    for critic in (model.critic, model.critic_target):
+        for network, slope in zip(critic.q_networks, slopes, strict=True):
+            network[0].weight.data[0, -1] = slope
+    return model
+
+
+@BACKENDS
+@pytest.mark.parametrize("twin_objective, direction", [("first", 1), ("mean", -1)])
+def test_which_critic_the_actor_climbs(twin_objective, direction, backend):
+    model = with_linear_critics((1, -3), backend, twin_objective=twin_objective)
+    model.train(1, 4)
+    assert np.sign(model.predict(STATE)[0]) == direction
+
+
+@BACKENDS
+@pytest.mark.parametrize("target_actor, next_action", [(True, 0.5), (False, 0)])
+def test_which_actor_gives_the_next_action(target_actor, next_action, backend):
+    model = with_linear_critics((0, -8), backend, target_actor=target_actor)
+    model.train(1, 4)
+    assert logged(model, "train/td_error") == pytest.approx(0.5 * 8 * next_action, abs=1e-4)
 
 
 @BACKENDS

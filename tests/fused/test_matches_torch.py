@@ -58,7 +58,8 @@ def options_for(draw, algorithm, branches=False):
     elif issubclass(algorithm, DDPG):
         keywords["n_critics"], options["saturation_penalty"] = pick(1, 2, 3), pick(0, 0.5)
         if algorithm is TD3:
-            options |= {"twin_target": pick("lower", "mean", "auto"), "policy_delay": pick(1, 3)}
+            options["policy_delay"] = pick(1, 3)
+            options |= {"twin_objective": pick("first", "mean"), "target_actor": pick(True, False)}
             options |= pick({}, {"n_atoms": 7}, {"n_atoms": 7, "cvar_alpha": 0.4})
         options |= {"q_filter": "expert" in options and pick(False, True), "critic_learning_rate": pick(None, 3e-3)}
     else:
