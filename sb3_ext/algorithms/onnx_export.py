@@ -38,7 +38,7 @@ class _Predict(nn.Module):
             self.head = deepcopy(model._parts.backend.head).cpu()
             self.network = self.policy.get_submodule(next(iter(model._network_names)))
             scale = model._parts.scaling.scale
-            self.centre, self.unit = [0.0, 1.0] if scale is None else scale.centre_and_unit()
+            self.centre_and_unit: list[float] = [0.0, 1.0] if scale is None else scale.centre_and_unit()
         wrapper = model.get_vec_normalize_env()
         self.normalization = model._normalization if wrapper is None else normalization.state_of(wrapper)
 
@@ -48,7 +48,8 @@ class _Predict(nn.Module):
         if self.head is not None:
             outputs = self.head.outputs(self.network, observations)
             scores = self.head.network_scores(self.network, observations, outputs)
-            return self._best(scores, masks), self.centre + self.unit * self.head.q_values(outputs)
+            centre, unit = self.centre_and_unit
+            return self._best(scores, masks), centre + unit * self.head.q_values(outputs)
         if not isinstance(policy := self.policy, ActorCriticPolicy):
             return (self._unsquashed(policy._predict(observations, deterministic=True)),)
         # Not through its distribution, whose checks depend on the values.

@@ -144,7 +144,8 @@ class FusedDDPG(FusedLearner):
     def _scores(self, features: np.ndarray, actions: np.ndarray) -> tuple[list[Pass], np.ndarray]:
         climbed = self.critics if self.settings.twin_objective == "mean" else [0]
         runs = [self.critic.run(features, actions, index) for index in climbed]
-        return runs, sum(self.head.scores(run.outputs[:, None]).ravel() for run in runs) / len(runs)
+        first, *others = (self.head.scores(run.outputs[:, None]).ravel() for run in runs)
+        return runs, sum(others, first) / len(runs)
 
     def _update_actor(self, batch: Batch, features: np.ndarray, scale: np.ndarray, logged: dict[str, float]) -> None:
         filters = batch.expert_actions is not None and self.settings.q_filter

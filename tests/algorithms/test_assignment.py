@@ -68,6 +68,7 @@ VALUES = {
     "replay_buffer_class": buffers.ReplayBuffer,
     "rollout_buffer_class": buffers.DictRolloutBuffer,
     "stats_window_size": 1,
+    "target_actor": False,
     "tensorboard_log": "board",
     "twin_objective": "mean",
     "use_rms_prop": False,
@@ -107,7 +108,7 @@ def build(algorithm, backend, **options):
     if algorithm in DISCRETE:
         plain |= {"exploration_fraction": 0.5, "exploration_initial_eps": 1, "noisy": False}
     if algorithm is D4PG:
-        plain |= {"auto_scale": False}
+        plain |= {"auto_scale": False, "target_actor": True, "twin_objective": "first"}
     if algorithm is Rainbow:
         plain |= {"double_q": False, "prioritized": False}
     return small(algorithm, make_env(algorithm), **{**plain, **options})
