@@ -23,7 +23,7 @@ from benchmarks.speed_cases import CASES
 ROOT = Path(__file__).parents[1]
 RESULTS, CHART = ROOT / "benchmarks" / "results" / "speed.json", ROOT / "docs" / "images" / "speed.png"
 RELEASE = "0bbbe3e"
-ROUNDS = 25
+ROUNDS = 21
 
 
 def released_source() -> Path:

@@ -1,5 +1,6 @@
 """The published scores, the runs behind them and the shipped configs agree."""
 
+import json
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import yaml
 
 pytest.importorskip("rl_zoo3")
 
-from benchmarks import ablation, exploration, imitation, learning, offline, runs, untuned
+from benchmarks import ablation, continuous, epidemic, exploration, imitation, learning, offline, runs, speed, untuned
 from sb3_ext.compare import tables
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +34,19 @@ def test_the_docs_give_the_ablation_and_the_figures_from_logs():
     assert all(table in PAGE for table in offline.tables(offline.study()))
 
 
+def test_the_docs_give_the_figures_of_continuous_control():
+    assert continuous.study().missing() == []
+    assert all(table in PAGE for table in continuous.tables(continuous.study()))
+    assert epidemic.study().missing() == []
+    assert epidemic.table(epidemic.study()) in (ROOT / "docs" / "imitation.md").read_text(encoding="utf-8")
+
+
+def test_the_docs_give_the_speed_of_every_case():
+    results = json.loads(speed.RESULTS.read_text())
+    assert list(results) == list(speed.CASES)
+    assert speed.table(results) in (ROOT / "docs" / "speed.md").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize("name, benchmark", [("exploration", exploration), ("imitation", imitation)])
 def test_a_benchmark_finds_its_runs(name, benchmark):
     assert runs.study(name, benchmark.CASES).missing() == []
@@ -43,5 +57,6 @@ def test_an_entry_is_measured_or_marked_as_untuned(path):
     text = path.read_text(encoding="utf-8")
     untuned = re.findall(r"^# Untuned.*\n(?:#.*\n)*(\S+):", text, re.MULTILINE)
     measured = {env_id for env_id, algos in learning.IDS.items() if path.stem in algos}
+    measured |= set(continuous.TASKS if path.stem == "d4pg" else ())
     # A3C runs on Ray, so it has a benchmark of its own.
     assert yaml.safe_load(text).keys() - untuned == ({"CartPole-v1"} if path.stem == "a3c" else measured)
