@@ -7,7 +7,7 @@ Walker2d-v5: &locomotion
   learning_starts: 3000
   learning_rate: linear(start=1e-3, end=2e-5)
   critic_learning_rate: linear(start=2e-3, end=5e-5)
-  gamma: 0.993  # At 0.995 Hopper learns only to stand, and at 0.99 Walker2d often only to dive.
+  gamma: 0.993  # A compromise: higher, Hopper more often only stands; lower, Walker2d only dives.
   train_freq: 16  # Updates in a row find the weights in the processor's cache.
   gradient_steps: 24
 
