@@ -72,7 +72,7 @@ def tables(study: Study) -> list[str]:
         peers.append(
             [env, *(f"{number(result['score'])} after {result['steps'] // 1000}k steps" for result in results)]
         )
-    return ["\n".join(f"| {' | '.join(line)} |" for line in table) for table in (ours, peers)]
+    return [runs.markdown(ours), runs.markdown(peers)]
 
 
 def against_minutes(study: Study) -> plt.Figure:

@@ -143,7 +143,7 @@ def tables(study: Study) -> list[str]:
         warned = sum(result["warned"] for result in study.finished(ours).values())
         figures = [median(ours, key) for key in ("estimated", "true", "logged", "true_logged")]
         estimates.append([*names, *figures, f"{warned} of {len(study.scores(ours))}"])
-    return ["\n".join(f"| {' | '.join(line)} |" for line in table) for table in (scores, estimates)]
+    return [runs.markdown(scores), runs.markdown(estimates)]
 
 
 if __name__ == "__main__":

@@ -32,6 +32,10 @@ def train_missing(study: Study, description: str) -> Study:
     return study
 
 
+def markdown(rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
 def mean_return(act: Callable, env: gym.Env, episodes: int) -> float:
     """``act`` maps one observation to one action. Each episode is seeded, so a teacher and its pupil start alike."""
     total = 0.0

@@ -69,7 +69,7 @@ def table(study: Study, ids: list[str]) -> str:
             bar = tasks.rule_score(env, EPISODES, zoo_cases.EVALUATION_SEED) if target is None else target
             cells = [cell(study, case) for case in study.cases if case.env == env]
             lines.append([env.removeprefix("Odd").partition("-")[0], f"{steps // 1000}k", number(bar), *cells])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return runs.markdown(lines)
 
 
 if __name__ == "__main__":

@@ -108,6 +108,7 @@ class FusedDDPG(FusedLearner):
         return np.tanh(outputs) if self.squashes else outputs
 
     def update(self, batch: Batch, clock: Clock, rng: Random) -> Update:
+        self.online.perturb(None)
         features, targets = self.online.features(batch.observations), self.head.targets(self._bootstrap(batch), batch)
         loss = 0.0
         for index in reversed(self.critics):  # The first critic's values are the ones to report.
@@ -123,7 +124,6 @@ class FusedDDPG(FusedLearner):
 
     def _bootstrap(self, batch: Batch) -> np.ndarray:
         features, settings = self.online.features(batch.next_observations), self.settings
-        self.online.perturb(None)
         actions = self.target.run(features).outputs if settings.target_actor else self._act(features)[1]
         if settings.target_policy_noise:
             if self._noise[1].shape != actions.shape:
