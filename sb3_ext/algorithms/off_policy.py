@@ -86,7 +86,7 @@ class OffPolicy(OffPolicyAssembly):
     :param param_noise_metric: ``metric(raw_observations, clean, perturbed) -> float`` in place of the usual distance.
         The last two are actions in [-1, 1], or Q-values. It is not saved.
     :param layer_norm: Normalise the hidden layers. By default, on with ``param_noise`` and off without.
-    :param explorer: A subclass of ``sb3_ext.exploration.Explorer`` or an instance: ``CorrelatedNoise``, or your own.
+    :param explorer: Your own rule: a subclass of ``sb3_ext.exploration.Explorer``, or an instance of one.
     :param expert: A function from a batch of raw observations to actions in the environment's units, an object with
         SB3's ``predict``, or the path of a saved model, which applies its own ``VecNormalize`` statistics. Images are
         channels-first. With ``use_masking``, an expert that has an ``action_masks`` parameter gets the masks. A wrong

@@ -19,7 +19,6 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from torch import nn
 
 from sb3_ext import schedules
-from sb3_ext.exploration import CorrelatedNoise
 from sb3_ext.policies import continuous, discrete, extractors
 from sb3_ext.policies.base import Policy
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -37,7 +36,6 @@ _OBJECTS: dict[type, tuple[str, ...]] = {
     utils.ConstantSchedule: ("val",),
     utils.LinearSchedule: ("start", "end", "end_fraction"),
     RunningMeanStd: ("mean", "var", "count"),
-    CorrelatedNoise: ("std", "correlation"),
 }
 _ACTIVATIONS = (
     "CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSigmoid Mish PReLU ReLU ReLU6 RReLU "
