@@ -95,7 +95,7 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     """
 
     learning_rate: Schedule = _setting(schedule(0))
-    gamma: float = _setting(_SHARE)
+    gamma: Schedule = _setting(schedule(0, 1))
     n_steps: int = _setting(integer(1, 2**24))
     max_grad_norm: float | None = _setting(optional(number(0, above=True, finite=False)))
 
@@ -151,6 +151,12 @@ class Settings(OffPolicyOptions, DiscreteOptions):
         vars(self).update({name: setting.default for name, setting in DECLARED.items()})
         # The model's settings, and the objects that it had under their names when they were last read.
         self._assigned: dict[str, Any] = {}
+        self.progress_remaining = 1.0
+
+    @property
+    def discount(self) -> float:
+        """``gamma`` at this point of the run."""
+        return checked("gamma", self.gamma(self.progress_remaining), _SHARE) if callable(self.gamma) else self.gamma
 
     def read(self, attributes: dict[str, Any], names: Collection[str]) -> None:
         """Clean a model's attributes in place, and put them all in effect."""

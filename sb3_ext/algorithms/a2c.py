@@ -128,6 +128,8 @@ class A2C(Algorithm, sb3.A2C):
 
     def _check_settings(self) -> None:
         settings = self._parts.settings
+        if callable(settings.gamma):
+            raise ValueError(f"`gamma` must be a number for {type(self).__name__}, not a schedule")
         if settings.normalize_advantage and settings.n_steps * self.n_envs == 1:
             raise ValueError("`normalize_advantage` needs more than one sample in a rollout: raise `n_steps`")
         if settings.exploration_eps is None:
@@ -231,7 +233,8 @@ class A2C(Algorithm, sb3.A2C):
         for index in dones.nonzero()[0]:
             final = infos[index].get("terminal_observation")
             if final is not None and infos[index].get("TimeLimit.truncated"):
-                rewards[index] += self.gamma * self.policy.predict_values(self.policy.obs_to_tensor(final)[0])[0]
+                value = self.policy.predict_values(self.policy.obs_to_tensor(final)[0])[0]
+                rewards[index] += self._parts.settings.discount * value
         step["rollout_buffer"].add(
             self._last_obs, step["actions"], rewards, self._last_episode_starts, step["values"], step["log_probs"]
         )
@@ -245,8 +248,8 @@ class A2C(Algorithm, sb3.A2C):
 
     def _cut_episodes(self) -> None:
         if self._parts.driver.steps:
-            values = self._last_values().cpu().numpy().ravel()
-            self._parts.open_rollout.bootstrap_last_step(self.gamma * values * ~self._last_episode_starts)  # type: ignore[operator]
+            values = self._parts.settings.discount * self._last_values().cpu().numpy().ravel()
+            self._parts.open_rollout.bootstrap_last_step(values * ~self._last_episode_starts)  # type: ignore[operator]
         self._last_episode_starts = np.ones(self.n_envs, bool)
 
     def train(self) -> None:

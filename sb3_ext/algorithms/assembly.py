@@ -123,6 +123,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     def _setup_model(self) -> None:
         if vars(self).get("replay_buffer") is None:
             vars(self).pop("replay_buffer", None)
+        self._parts.settings.progress_remaining = self._current_progress_remaining  # A loaded model's.
         with self._setting_up():
             self._apply_setting("expert")  # Before seeding, since building a saved expert draws random weights.
             self._setup_lr_schedule()

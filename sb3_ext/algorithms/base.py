@@ -275,6 +275,7 @@ class Algorithm(BaseAlgorithm):
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout may overshoot, which must not push a schedule past its end.
         self._current_progress_remaining = max(1.0 - num_timesteps / max(total_timesteps, 1), 0.0)
+        self._parts.settings.progress_remaining = self._current_progress_remaining
 
     # ---- Files
 

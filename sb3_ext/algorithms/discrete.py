@@ -72,7 +72,7 @@ class DiscreteAlgorithm(OffPolicy):
         learning_starts: int = 1000,
         batch_size: int = 128,
         tau: float = 1.0,
-        gamma: float = 0.99,
+        gamma: ScheduleLike = 0.99,
         train_freq: int | tuple[int, str] = 4,
         gradient_steps: int = 1,
         *,

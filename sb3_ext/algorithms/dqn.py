@@ -35,7 +35,7 @@ class DQN(DiscreteAlgorithm):
         learning_starts: int = 100,
         batch_size: int = 32,
         tau: float = 1.0,
-        gamma: float = 0.99,
+        gamma: ScheduleLike = 0.99,
         train_freq: int | tuple[int, str] = 4,
         gradient_steps: int = 1,
         replay_buffer_class: type[ReplayBuffer] | None = None,

@@ -59,7 +59,7 @@ class NAF(ContinuousAlgorithm):
         learning_starts: int = 100,
         batch_size: int = 128,
         tau: float = 0.01,
-        gamma: float = 0.99,
+        gamma: ScheduleLike = 0.99,
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int = 1,
         action_noise: ActionNoise | None = None,

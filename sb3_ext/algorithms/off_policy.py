@@ -49,7 +49,7 @@ class OffPolicy(OffPolicyAssembly):
     :param learning_starts: Random steps before the first update.
     :param batch_size: Transitions in each gradient step.
     :param tau: How far the target network moves at each of its updates; 1 is a hard copy.
-    :param gamma: The discount factor.
+    :param gamma: The discount factor (schedule). One that rises learns quickly at first, and looks far ahead later.
     :param train_freq: Steps between two rounds of updates, or ``(n, "episode")``.
     :param gradient_steps: Gradient steps in each round; -1 takes as many as environment steps.
     :param n_steps: How many rewards a target sums before it bootstraps.
@@ -317,7 +317,7 @@ class OffPolicy(OffPolicyAssembly):
         is_offline = parts.conservatism.is_offline
         is_from_logs = is_offline or imitation.is_pretraining
         if not settings.auto_scale and self._vec_normalize_env is None:
-            parts.units_watch(sampler.demonstrations if is_offline else self.replay_buffer, settings.gamma)
+            parts.units_watch(sampler.demonstrations if is_offline else self.replay_buffer, settings.discount)
         self._update_learning_rates(learner)
         learner.begin_updates()
         for _ in range(gradient_steps):

@@ -19,10 +19,10 @@ from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_ext import evaluate, zoo
-from sb3_ext._checks import checked, integer
+from sb3_ext._checks import checked, integer, number
 from sb3_ext.compare.curve import Curve
 from sb3_ext.compare.study import Case, Result
-from sb3_ext.settings import cleaned
+from sb3_ext.settings import DECLARED
 
 # Every model is scored from the same starts.
 EVALUATION_SEED = 10_000
@@ -55,7 +55,7 @@ def from_config(
         entry.update(changes)
         entry["n_timesteps"] = checked("n_timesteps", entry.get("n_timesteps"), integer(1))
         for name in changes.keys() & _CHECKED_FOR_STOCK:
-            cleaned(name, entry[name])
+            checked(name, entry[name], number(0, 1) if name == "gamma" else DECLARED[name].check)
     settings = {**_described(entry, config), "episodes": episodes}
     return Case(env, algo, variant, seeds, settings, partial(_train, env, algo, entry, packages, episodes))
 

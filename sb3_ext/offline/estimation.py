@@ -40,7 +40,7 @@ class Estimate:
 def estimate_return(model: Any, demonstrations: Any) -> Estimate:
     """Judge a model by logs alone. It warns if the model leaves the logged actions too far for that.
 
-    :param model: An off-policy model. Its ``gamma`` discounts the returns.
+    :param model: An off-policy model. Its latest ``gamma`` discounts the returns.
     :param demonstrations: The logs, in any form that ``demonstrations=`` takes, with rows in episode order.
     """
     if not isinstance(model, OffPolicy):
@@ -60,7 +60,8 @@ def estimate_return(model: Any, demonstrations: Any) -> Estimate:
     rows, starts = (rng.permutation(each)[:most] for each, most in ((rows, _MOST_ROWS), (starts, _MOST_STARTS)))
     current, following, first = (_read(model, logs, some) for some in (rows, rows + goes_on[rows], starts))
     features = _random_features(rng, current.states, current.logged)
-    critic = _Critic(features(current.states, current.logged), logs.rewards[rows], model.gamma * goes_on[rows])
+    discounts = model._parts.settings.discount * goes_on[rows]
+    critic = _Critic(features(current.states, current.logged), logs.rewards[rows], discounts)
     estimated = critic.mean_value(features(first.states, first.chosen), features(following.states, following.chosen))
     logged = critic.mean_value(features(first.states, first.logged), features(following.states, following.logged))
 

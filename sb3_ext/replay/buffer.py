@@ -12,7 +12,7 @@ from stable_baselines3.common.buffers import BaseBuffer, NStepReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext._checks import checked, integer
+from sb3_ext._checks import checked, integer, number
 from sb3_ext._jit import kernel
 from sb3_ext._memory import available_bytes
 from sb3_ext._spaces import Actions, Observations, Random, actions_for, arrays_of, branch_sizes, map_observations
@@ -121,7 +121,7 @@ class ReplayBuffer(NStepReplayBuffer):
         BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = cleaned("n_steps", n_steps), cleaned("gamma", gamma)
+        self.n_steps, self.gamma = cleaned("n_steps", n_steps), checked("gamma", gamma, number(0, 1))
         self.prioritized, self.use_masking = prioritized, use_masking
         self.priority_alpha = cleaned("priority_alpha", priority_alpha)
         self.priority_eps = cleaned("priority_eps", priority_eps)

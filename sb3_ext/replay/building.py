@@ -16,7 +16,7 @@ def empty_buffer(
 ) -> Any:
     keywords, kind = dict(settings.replay_buffer_kwargs), settings.replay_buffer_class or ReplayBuffer
     if issubclass(kind, ReplayBuffer):
-        keywords.update({name: getattr(settings, name) for name in OPTIONS})
+        keywords.update({name: getattr(settings, name) for name in OPTIONS}, gamma=settings.discount)
     elif issubclass(kind, HerReplayBuffer):
         if env is None:
             raise ValueError("HerReplayBuffer needs the environment: pass `env=` when loading the model")
@@ -28,7 +28,7 @@ def empty_buffer(
 def apply_setting(buffer: Any, settings: Settings, name: str) -> None:
     """Bring a buffer in line with a setting that was assigned."""
     if name in ("n_steps", "gamma") and isinstance(buffer, NStepReplayBuffer):
-        setattr(buffer, name, getattr(settings, name))
+        setattr(buffer, name, settings.discount if name == "gamma" else settings.n_steps)
     elif name in ("prioritized", "priority_alpha", "priority_eps") and isinstance(buffer, ReplayBuffer):
         buffer._prioritize(settings.prioritized, settings.priority_alpha, settings.priority_eps)
 

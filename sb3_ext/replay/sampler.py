@@ -23,9 +23,11 @@ class Sampler:
         if not self._is_direct and (settings.use_masking or self.demonstrations is not None):
             raise ValueError("A buffer with its own `sample` cannot honour `use_masking` or `demonstrations`")
         building.check_buffer(buffer, settings)
+        if callable(settings.gamma):
+            building.apply_setting(buffer, settings, "gamma")
         self.beta = None
         if isinstance(buffer, ReplayBuffer):
-            buffer.n_steps, buffer.gamma = settings.n_steps, settings.gamma
+            buffer.n_steps, buffer.gamma = settings.n_steps, settings.discount
             if settings.prioritized:
                 beta = settings.priority_beta
                 self.beta = buffer.beta = _value_at(beta, progress) if callable(beta) else 1 - (1 - beta) * progress
@@ -35,11 +37,11 @@ class Sampler:
         buffer, settings = self.buffer, self.settings
         if not self._is_direct:
             needs_raw = settings.expert is not None
-            return any_buffer.batch_from_samples(buffer, size, self.normalizer, settings.gamma, needs_raw)
+            return any_buffer.batch_from_samples(buffer, size, self.normalizer, settings.discount, needs_raw)
         share = 1 if only_demonstrations or not buffer.size() else settings.demo_ratio
         if self.demonstrations is None or not share:
             return buffer._sample_batch(size, self.normalizer, self.rng, buffer.beta)
-        self.demonstrations.n_steps, self.demonstrations.gamma = settings.n_steps, settings.gamma
+        self.demonstrations.n_steps, self.demonstrations.gamma = settings.n_steps, settings.discount
         count = max(round(share * size), 1)
         batch = self.demonstrations._sample_batch(count, self.normalizer, self.rng, buffer.beta)
         batch.indices = ~batch.indices

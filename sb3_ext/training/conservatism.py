@@ -34,7 +34,7 @@ class Conservatism(Stateful):
             scale = Scale(logs.observation_space)
             rewards = logs.rewards if normalizer is None else normalizer.normalize_reward(logs.rewards)
             add_rewards(
-                rewards, logs.dones > logs.timeouts, self.settings.gamma, np.zeros((1, 2)), scale.returns.numpy()
+                rewards, logs.dones > logs.timeouts, self.settings.discount, np.zeros((1, 2)), scale.returns.numpy()
             )
             self.unit = scale.centre_and_unit()[1]
 

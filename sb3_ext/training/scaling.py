@@ -114,7 +114,7 @@ class Scaling(Stateful):
 
     def _add_rewards(self, scale: Scale, rewards: np.ndarray, ends: np.ndarray, sums: np.ndarray) -> None:
         if (
-            _take_rewards(rewards, ends, self.settings.gamma, sums, scale.arrays()[1], self.sizes)
+            _take_rewards(rewards, ends, self.settings.discount, sums, scale.arrays()[1], self.sizes)
             and not self.has_warned
         ):
             self.has_warned = True

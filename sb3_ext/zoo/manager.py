@@ -22,7 +22,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms.inspection import option_names, setting_names
 from sb3_ext.evaluation import evaluate
 from sb3_ext.saving.model_files import ModelFile
-from sb3_ext.settings import DECLARED
+from sb3_ext.schedules import _value_at
+from sb3_ext.settings import DECLARED, cleaned
 from sb3_ext.zoo import runs, search, settings
 from sb3_ext.zoo.names import resolve
 from sb3_ext.zoo.patches import OpenManager
@@ -120,6 +121,8 @@ class Manager(OpenManager):
         if self.offline_updates and self.optimize_hyperparameters:
             raise ValueError("--optimize cannot go with `offline_updates`. Try settings with `sb3-ext compare --vary`.")
         options, wrapper, callbacks, vec_wrapper = super().preprocess_hyperparams(hyperparams)
+        if "gamma" in self.normalize_kwargs:  # The zoo hands it to VecNormalize, which takes no schedule.
+            self.normalize_kwargs["gamma"] = _value_at(cleaned("gamma", self.normalize_kwargs["gamma"]), 0.0)
         options["policy"] = resolve("policy", policy) if isinstance(policy, str) and "." in policy else policy
         if self.algo == "a3c" and options.get("make_env") is None:
             options["make_env"] = self._worker_env_maker(wrapper)

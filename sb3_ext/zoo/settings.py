@@ -99,8 +99,8 @@ def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
     )
     if entry.get("offline_updates") and (entry.get("demonstrations") is None or algorithm is NAF):
         raise ValueError("`offline_updates` needs `demonstrations`, and an off-policy id other than `naf`")
-    if "gamma" in entry:  # The zoo also hands it to VecNormalize.
-        entry["gamma"] = cleaned("gamma", entry["gamma"])
+    if "gamma" in entry and not callable(gamma := cleaned("gamma", entry["gamma"])):
+        entry["gamma"] = gamma  # A schedule is saved as it was typed.
     if "normalize" in entry:
         entry["normalize"] = _normalization(entry["normalize"])
     if entry.get("frame_stack", 1) > 1 and normalizes_observations(entry) and issubclass(algorithm, OffPolicyAlgorithm):

@@ -140,8 +140,9 @@ def test_a_mistake_stops_it_before_any_run(compare, trained, flags, status, mess
     assert not trained and not Path("study").exists()
 
 
-def test_a_value_that_stock_sb3_would_take_is_refused(compare, trained):
-    assert "`gamma` must be" in compare(f"{PAYS} --vary gamma:0.9,2", 1)
+@pytest.mark.parametrize("gamma", ["2", "lin_0.9"])
+def test_a_value_that_stock_sb3_would_take_is_refused(compare, trained, gamma):
+    assert "`gamma` must be" in compare(f"{PAYS} --vary gamma:0.9,{gamma}", 1)
 
 
 def test_an_address_with_no_cluster_is_refused(compare):

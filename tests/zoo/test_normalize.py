@@ -30,6 +30,13 @@ def first_observation(path):
     return pytest.approx((raw - statistics.mean) / np.sqrt(statistics.var + 1e-8), abs=1e-5)
 
 
+def test_rewards_are_normalised_with_the_last_value_of_a_scheduled_discount(cli, train):
+    run = train(entry='normalize: "dict(norm_obs=False)"\ngamma: linear(start=0.5, end=0.9)')
+    model = sb3_ext.load(run / "CartPole-v1.zip", gym.make("CartPole-v1"))
+    assert (model.gamma, model.get_vec_normalize_env().gamma) == (sb3_ext.schedules.linear(0.5, 0.9), 0.9)
+    cli("enjoy --algo c51 --no-render -n 2")
+
+
 @pytest.mark.parametrize("verb", ["enjoy", "record_video"])
 @pytest.mark.parametrize(("algo", "stack"), [("c51", ""), ("ext_a2c", "frame_stack: 2")])
 def test_a_checkpoint_is_played_with_the_statistics_of_its_own_step(cli, train, seen, verb, algo, stack):
