@@ -21,11 +21,11 @@ from sb3_ext import evaluate
 from sb3_ext.compare import curve, zoo_cases
 from sb3_ext.compare.study import Case, Study
 
-SEEDS = range(811, 816)
+SEEDS, LOCOMOTION_SEEDS = range(811, 816), range(831, 836)
 EPISODES = 20
 LOCOMOTION = ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"]
 TASKS = [*LOCOMOTION, "BipedalWalker-v3", "Pendulum-v1", "LunarLanderContinuous-v3", "InvertedPendulum-v5"]
-PEERS, PEER_SECONDS, POINTS = ["TD3", "SAC"], 280, 20
+PEERS, PEER_SECONDS, POINTS = ["TD3", "SAC"], 420, 20
 
 
 def train_peer(env: str, name: str, seed: int) -> dict:
@@ -46,7 +46,8 @@ def train_peer(env: str, name: str, seed: int) -> dict:
 
 
 def study() -> Study:
-    cases = [zoo_cases.from_config(env, "d4pg", "zoo", SEEDS, {}, EPISODES) for env in TASKS]
+    seeds = {env: LOCOMOTION_SEEDS if env in LOCOMOTION else SEEDS for env in TASKS}
+    cases = [zoo_cases.from_config(env, "d4pg", "zoo", seeds[env], {}, EPISODES) for env in TASKS]
     for env in LOCOMOTION:
         cases += [
             Case(env, name, "SB3", SEEDS[:1], {"seconds": PEER_SECONDS}, partial(train_peer, env, name))

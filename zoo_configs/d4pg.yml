@@ -7,9 +7,10 @@ Walker2d-v5: &locomotion
   learning_starts: 3000
   learning_rate: linear(start=1e-3, end=2e-5)
   critic_learning_rate: linear(start=2e-3, end=5e-5)
-  gamma: 0.993  # A compromise: higher, Hopper more often only stands; lower, Walker2d only dives.
+  # Always high, Hopper often only stands; always low, Walker2d only dives.
+  gamma: linear(start=0.98, end=0.996, until=0.35)
   train_freq: 16  # Updates in a row find the weights in the processor's cache.
-  gradient_steps: 24
+  gradient_steps: 32
 
 Hopper-v5: *locomotion
 
