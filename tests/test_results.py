@@ -9,7 +9,19 @@ import yaml
 
 pytest.importorskip("rl_zoo3")
 
-from benchmarks import ablation, continuous, epidemic, exploration, imitation, learning, offline, runs, speed, untuned
+from benchmarks import (
+    ablation,
+    continuous,
+    epidemic,
+    exploration,
+    imitation,
+    learning,
+    minatar,
+    offline,
+    runs,
+    speed,
+    untuned,
+)
 from sb3_ext.compare import tables
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +51,12 @@ def test_the_docs_give_the_figures_of_continuous_control():
     assert all(table in PAGE for table in continuous.tables(continuous.study()))
     assert epidemic.study().missing() == []
     assert epidemic.table(epidemic.study()) in (ROOT / "docs" / "imitation.md").read_text(encoding="utf-8")
+
+
+def test_the_docs_give_every_minatar_game_at_settings_that_both_libraries_share():
+    study = minatar.study()
+    assert study.missing() == [] and minatar.table(study) in PAGE
+    assert all(case.settings.items() >= minatar.SHARED.items() for case in study.cases)
 
 
 def test_the_docs_give_the_speed_of_every_case():
