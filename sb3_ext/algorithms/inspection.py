@@ -55,6 +55,11 @@ def has_built_in_networks(model: Any) -> bool:
     return True
 
 
+def discount_of(model: Any) -> float:
+    """The model's ``gamma``; of a schedule, the value that it has reached."""
+    return model._parts.settings.discount
+
+
 def normalizer_of(model: Any) -> Callable[[Observations], Observations] | None:
     """What turns raw observations into those that a model was trained on, if they differ."""
     wrapper = model.get_vec_normalize_env() if hasattr(model, "get_vec_normalize_env") else None

@@ -10,7 +10,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ext._spaces import BoxActions, actions_for, take, to_tensors
-from sb3_ext.algorithms.inspection import normalizer_of
+from sb3_ext.algorithms.inspection import discount_of, normalizer_of
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.saving.demonstrations import Transitions, checked_transitions
 
@@ -60,8 +60,7 @@ def estimate_return(model: Any, demonstrations: Any) -> Estimate:
     rows, starts = (rng.permutation(each)[:most] for each, most in ((rows, _MOST_ROWS), (starts, _MOST_STARTS)))
     current, following, first = (_read(model, logs, some) for some in (rows, rows + goes_on[rows], starts))
     features = _random_features(rng, current.states, current.logged)
-    discounts = model._parts.settings.discount * goes_on[rows]
-    critic = _Critic(features(current.states, current.logged), logs.rewards[rows], discounts)
+    critic = _Critic(features(current.states, current.logged), logs.rewards[rows], discount_of(model) * goes_on[rows])
     estimated = critic.mean_value(features(first.states, first.chosen), features(following.states, following.chosen))
     logged = critic.mean_value(features(first.states, first.logged), features(following.states, following.logged))
 
