@@ -25,7 +25,7 @@ SEEDS, LOCOMOTION_SEEDS = range(811, 816), range(831, 836)
 EPISODES = 20
 LOCOMOTION = ["Hopper-v5", "HalfCheetah-v5", "Walker2d-v5"]
 TASKS = [*LOCOMOTION, "BipedalWalker-v3", "Pendulum-v1", "LunarLanderContinuous-v3", "InvertedPendulum-v5"]
-PEERS, PEER_SECONDS, POINTS = ["TD3", "SAC"], 420, 20
+PEERS, PEER_SECONDS, POINTS = ["TD3", "SAC"], 470, 20
 
 
 def train_peer(env: str, name: str, seed: int) -> dict:
