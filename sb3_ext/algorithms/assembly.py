@@ -326,14 +326,14 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         self._parts.driver.finish_step()
         buffer_files.save(self.replay_buffer, path)
 
-    def load_replay_buffer(self, path: Source, truncate_last_traj: bool = True, *, allow_pickle: bool = True) -> None:
+    def load_replay_buffer(self, path: Source, truncate_last_traj: bool = True, *, allow_pickle: bool = False) -> None:
         """Load a buffer saved by this package or by SB3. The model's own ``n_steps``, ``gamma`` and priorities apply.
 
         It must have the model's spaces and number of environments. It keeps all its rows, also past ``buffer_size``.
 
         :param path: A path or a binary file object.
         :param truncate_last_traj: For HER, end the last episode. ``False`` if the environment is still in it.
-        :param allow_pickle: ``False`` refuses pickled buffers: SB3's, and those of your own buffer class.
+        :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
         """
         parts = self._parts
         parts.driver.finish_step()

@@ -350,12 +350,12 @@ class Algorithm(BaseAlgorithm):
         print_system_info: bool = False,
         force_reset: bool = True,
         *,
-        allow_pickle: bool = True,
+        allow_pickle: bool = False,
         **kwargs: Any,
     ) -> SelfAlgorithm:
         """Load a model saved by this class or by its SB3 twin.
 
-        Like SB3, this trusts the file. For files from others, use ``sb3_ext.load``.
+        Unlike SB3, this runs no code from the file unless you allow it.
 
         :param path: A path or a binary file object.
         :param env: The environment to go on with; not needed to predict.
@@ -363,7 +363,7 @@ class Algorithm(BaseAlgorithm):
         :param custom_objects: Values to use in place of the file's entries of the same names.
         :param print_system_info: Print this system's versions and those that saved the file.
         :param force_reset: Reset the environment before more training. ``False`` if it is still where it stopped.
-        :param allow_pickle: ``False`` refuses a file that cannot be opened without running its code.
+        :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
         :param kwargs: Arguments to override.
         """
         with model_files.ModelFile(path) as file:

@@ -39,8 +39,10 @@ class Worker:
     def serve(self, request: Request) -> Any:
         if self.model is None:
             cls, file, make_env, overrides, make_actor = self.recipe
-            quiet = {"verbose": 0, "tensorboard_log": None}
-            self.model = cls.load(io.BytesIO(file), make_env(), "cpu", seed=self.seed, **quiet, **overrides)
+            overrides = {"seed": self.seed, "verbose": 0, "tensorboard_log": None, **overrides}
+            # The learner has just saved this file.
+            self.model = cls.load(io.BytesIO(file), make_env(), "cpu", allow_pickle=True, **overrides)
+            self.model.set_random_seed(self.seed)  # The process is the worker's own, global generators included.
             self.model.set_logger(Logger(None, []))
             self.actor = make_actor(self.model, self.index, self.n_workers)
         return self.actor.serve(request)
