@@ -1,6 +1,8 @@
 """Files written in format 1 must open, whole, for ever. They are never rewritten: a new format adds a folder."""
 
 import json
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -15,25 +17,43 @@ EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-@pytest.mark.filterwarnings("ignore:.*VecNormalize")
 def test_a_model_and_its_buffer_open_whole_and_train_on(name):
-    expected, bare = EXPECTED[name], load(FOLDER / name)
-    model = load(FOLDER / name, Noise(bare.observation_space, bare.action_space))
+    expected = EXPECTED[name]
+    if trusted := "pickled_by_python" in expected:
+        with pytest.raises(ValueError, match="allow_pickle=True"):
+            load(FOLDER / name)
+        if expected["pickled_by_python"] != list(sys.version_info[:2]):
+            pytest.skip("a pickled class holds the bytecode of one version of Python")
+    bare = load(FOLDER / name, allow_pickle=trusted)
+    model = load(FOLDER / name, Noise(bare.observation_space, bare.action_space), allow_pickle=trusted)
     assert type(model).__name__ == expected["class"]
     assert {key: repr(getattr(model, key)) for key in expected["attributes"]} == expected["attributes"]
     observations = np.array(expected["observations"])
-    np.testing.assert_allclose(model.predict(observations, deterministic=True)[0], expected["actions"], atol=1e-5)
+    masks = {"action_masks": np.array(expected["action_masks"], bool)} if "action_masks" in expected else {}
+    actions, _ = model.predict(observations, deterministic=True, **masks)
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+    if "q_values" in expected:
+        np.testing.assert_allclose(model.q_values(observations), expected["q_values"], atol=1e-5)
+    if "explorer_acts" in expected:
+        assert (model.explorer.acts, model.lr_schedule(0.5)) == (expected["explorer_acts"], expected["rate_at_half"])
     assert weights(model).sum(dtype=float) == pytest.approx(expected["weights"])
     if "normalizer_count" in expected:
         assert model.get_env().obs_rms.count == expected["normalizer_count"]
     if "buffer" in expected:
-        model.load_replay_buffer(FOLDER / f"{name}.pkl", allow_pickle=False)
+        model.load_replay_buffer(FOLDER / f"{name}.pkl", allow_pickle=trusted)
         buffer = model.replay_buffer
         sums = {key: np.sum(getattr(buffer, key), dtype=float) for key in expected["buffer"]}
         assert sums == pytest.approx(expected["buffer"])
         if model.prioritized:
             assert buffer._priorities.tree[1] == pytest.approx(expected["priorities"])
         assert (buffer.demonstrations.size() if buffer.demonstrations else 0) == expected["demonstrations"]
-        assert model._networks()[0][2].state_dict()["state"][0]["step"] == model._n_updates
+        assert (
+            max(trained.optimizer.state_dict()["state"][0]["step"] for trained in model._networks()) == model._n_updates
+        )
     before = weights(model)
     assert (weights(model.learn(10, reset_num_timesteps=False)) != before).any()
+
+
+def test_a_file_from_before_auto_scale_has_it_off():
+    assert "auto_scale" not in json.loads(zipfile.ZipFile(FOLDER / "naf.zip").read("data"))
+    assert [load(FOLDER / name).auto_scale for name in ("naf", "c51", "rainbow", "iqn")] == [False] * 4
