@@ -108,7 +108,6 @@ def _saved_expert(source: Source, observation_space: gym.Space, action_space: gy
     overrides: dict[str, Any] = {"device": device, "seed": None}  # Its own seed would reseed the learner's process.
     with ModelFile(local(source)) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Could not recover")  # Those settings only matter to further training.
-        warnings.filterwarnings("ignore", normalization.RAW_OBSERVATIONS_WARNING)
         if file.is_stock:
             overrides.update(observation_space=observation_space, action_space=action_space)
         elif file.algorithm in ALGORITHMS:  # What only training needs gives way to the defaults.
@@ -137,7 +136,7 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
         env.unwrapped.envs[0].needs_reset = False  # type: ignore[union-attr]  # The new Monitor joins mid-episode.
     model = cls(policy="MlpPolicy", env=None, device=request.device, _init_setup_model=False)
     for name in request.overrides:
-        if not hasattr(model, name) and name not in (*file.entries, *option_names(cls), *state_keys.KEYS):
+        if not hasattr(model, name) and name not in (*file.entries, *option_names(cls), *state_keys.FORMAT_1):
             warnings.warn(f"{cls.__name__} has no argument `{name}`.{nearest(name, option_names(cls))}", stacklevel=3)
 
     lost: list[str] = []
@@ -147,18 +146,15 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
         data = importer.attributes(weights, never_saved=model._excluded_save_params())
     else:
         data = _attributes(file, model, given, request.allow_pickle)
+    if hasattr(model, "auto_scale"):
+        data.setdefault("auto_scale", False)  # It was trained without, whatever the class's default is now.
     saved_optimizer = _optimizer_class(data.get("policy_kwargs"))
     with file.reading("data"):
         states = _apply(model, data, given)
         model._parts.set_state(states)  # Settings are checked against what the run had.
     with file.reading("_normalization"):
-        is_normalized = model._normalization is not None and normalization.checked(model._normalization)["norm_obs"]
-    if is_normalized and (env is None or (request.force_reset and unwrap_vec_normalize(env) is None)):
-        warnings.warn(
-            f"{file.name} was trained under VecNormalize, so `predict` expects normalised observations and answers raw "
-            "ones wrongly. Score it with `sb3_ext.evaluate`, or pass `env=` and take them from `model.get_env()`.",
-            stacklevel=3,
-        )
+        if model._normalization is not None:
+            normalization.checked(model._normalization)
     if env is not None:
         _attach(model, env, request.force_reset)
     elif model.env is not None:  # Saved with `include=["env"]`.

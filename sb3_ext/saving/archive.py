@@ -25,7 +25,7 @@ from sb3_ext._version import __version__
 Source: TypeAlias = str | os.PathLike | IO[bytes] | io.BufferedIOBase
 SelfArchive = TypeVar("SelfArchive", bound="Archive")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "_sb3_ext"
 MAX_JSON_BYTES = 32 * 2**20
 MAX_TENSOR_INDEX_BYTES = 8 * 2**20

@@ -1,9 +1,10 @@
-"""Where the state of a model's parts stands among the entries of a file. These keys are part of the format."""
+"""Where the state of a model's parts stands among the entries of a file."""
 
 from typing import Any
 
-# An entry's name, with "/" for a key inside it -> the part, and the key in its state.
-KEYS = {
+_PREFIX = "_state."  # And then the part's name.
+# Format 1 had names of its own: an entry's, with "/" for a key inside it -> the part, and the key in its state.
+FORMAT_1 = {
     "_rollout_steps": ("driver", "steps"),
     "_rollout_episodes": ("driver", "episodes"),
     "_rollout_gaps": ("driver", "gaps"),
@@ -24,23 +25,17 @@ KEYS = {
     **{f"_conservatism/{key}": ("conservatism", key) for key in ("last_update", "unit")},
     **{f"_scaling/{key}": ("scaling", key) for key in ("sums", "sizes", "demonstrations_seen", "has_warned")},
 }
-_PLACES = {source: path for path, source in KEYS.items()}
 
 
 def as_entries(states: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-    for part, state in states.items():
-        for key, value in state.items():
-            outer, _, name = _PLACES[part, key].rpartition("/")
-            (entries.setdefault(outer, {}) if outer else entries)[name] = value
-    return entries
+    return {_PREFIX + part: state for part, state in states.items()}
 
 
 def take_states(entries: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The inverse. It removes what it takes, which leaves the model's attributes."""
-    taken = {name: entries.pop(name) for name in entries.keys() & {path.partition("/")[0] for path in KEYS}}
-    states: dict[str, dict[str, Any]] = {}
-    for path, (part, key) in KEYS.items():
+    """The inverse, for every format. It removes what it takes, which leaves the model's attributes."""
+    states = {name.removeprefix(_PREFIX): entries.pop(name) for name in list(entries) if name.startswith(_PREFIX)}
+    taken = {name: entries.pop(name) for name in entries.keys() & {path.partition("/")[0] for path in FORMAT_1}}
+    for path, (part, key) in FORMAT_1.items():
         outer, _, name = path.rpartition("/")
         if name in (holder := (taken.get(outer) or {}) if outer else taken):
             states.setdefault(part, {})[key] = holder[name]

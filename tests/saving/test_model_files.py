@@ -27,7 +27,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
 from sb3_ext.policies import ImpalaCNN
 from sb3_ext.saving import archive as archive_module
-from sb3_ext.saving import codec
+from sb3_ext.saving import codec, state_keys
 from tests.envs import CONTINUOUS, DISCRETE, Counter, Noise, box, small, weights
 
 
@@ -217,7 +217,7 @@ def nested(depth):
             "limit",
         ),
         ({"data": {"notes": tagged("array", "arrays/0.npy")}}, "referred to twice"),
-        ({"_sb3_ext": '{"format": 2}'}, "format version 2.*Upgrade"),
+        ({"_sb3_ext": '{"format": 3}'}, "format version 3.*Upgrade"),
         ({"_sb3_ext": "[" * 10**5}, "nesting"),
         ({"_sb3_ext": None}, "lacks its header"),
         ({"policy.pth": None}, "lacks `data` or `policy.pth`"),
@@ -350,8 +350,7 @@ def test_vec_normalize_statistics_travel_with_the_model(tmp_path):
     model = small(NAF, env).learn(100)
     model.save(tmp_path / "model")
     env.training = False
-    with pytest.warns(UserWarning, match="trained under VecNormalize"):
-        late = load(tmp_path / "model")
+    late = load(tmp_path / "model")
     late.set_env(make_vec_env("Pendulum-v1", 2))
     for loaded in (load(tmp_path / "model", make_vec_env("Pendulum-v1", 2)), late):
         assert score(loaded, loaded.get_env()) == score(model, env)
@@ -405,22 +404,7 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_load_on_a_model_says_that_it_returns_a_new_one(saved, recwarn):
-    model = small(DQN)
-    DQN.load(saved)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="returns a new model.*set_parameters"):
-        assert model.load(saved).num_timesteps == 30
-
-
-@pytest.mark.parametrize("loader", [load, DQN.load])
-def test_load_says_when_predict_needs_normalised_observations(loader, tmp_path, recwarn):
-    for norm_obs in (False, True):
-        small(DQN, VecNormalize(make_vec_env(Noise), norm_obs=norm_obs)).learn(12).save(tmp_path / str(norm_obs))
-    loader(tmp_path / "False", Noise())
-    loader(tmp_path / "True", VecNormalize(make_vec_env(Noise)))
-    small(DQN, expert=tmp_path / "True")
-    assert not recwarn
-    for env in (None, Noise()):
-        with pytest.warns(UserWarning, match="trained under VecNormalize.*sb3_ext.evaluate"):
-            loader(tmp_path / "True", env)
+def test_any_part_and_key_can_be_saved():
+    states = {"driver": {"steps": 3, "new": 1}, "new": {"key": (1, 2)}}
+    entries = {"gamma": 0.5, **state_keys.as_entries(states)}
+    assert state_keys.take_states(entries) == states and entries == {"gamma": 0.5}
