@@ -15,6 +15,7 @@ from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
 from sb3_ext.saving.archive import atomic_writer
+from sb3_ext.training.normalizing import GymWatch
 
 __all__ = ["batched", "record"]
 
@@ -62,7 +63,9 @@ def record(
     teacher = make_expert(expert, venv.observation_space, venv.action_space)
     if seed is not None:
         venv.seed(seed)
-    steps = list(_play(teacher, venv, n_episodes, max_episode_steps))
+    with (watch := GymWatch()).running(venv):
+        teacher.undo = watch.undone
+        steps = list(_play(teacher, venv, n_episodes, max_episode_steps))
     columns = {name: map_observations(lambda *rows: np.stack(rows), *(s[name] for s in steps)) for name in steps[0]}
     if path is not None:
         _save(columns, path)

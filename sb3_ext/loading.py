@@ -5,19 +5,32 @@ from typing import Any
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_ext.algorithms import rebuild
+from sb3_ext.algorithms.inspection import finish_loading
 from sb3_ext.saving.archive import Source
 from sb3_ext.saving.model_files import ModelFile
 
 
-def load(source: Source, env: GymEnv | str | None = None, *, allow_pickle: bool = False, **overrides: Any) -> Any:
+def load(
+    source: Source,
+    env: GymEnv | str | None = None,
+    *,
+    allow_pickle: bool = False,
+    normalize: bool | None = None,
+    **overrides: Any,
+) -> Any:
     """Open a model saved by this package, or by SB3's DQN, DDPG, TD3, A2C or sb3-contrib's QR-DQN. It runs no pickle.
 
     :param source: A path, a binary file object, or ``hf://owner/repo``.
     :param env: The environment. SB3's files need it for their spaces. A bare one is wrapped with the model's
-        ``VecNormalize`` statistics, if it has any: ``model.get_env()`` gives the result.
+        normalisation statistics, if it has any: ``model.get_env()`` gives the result.
     :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
+    :param normalize: For a model trained under ``VecNormalize`` or Gymnasium's ``NormalizeObservation``. With ``True``,
+        ``predict`` takes raw observations and applies the saved statistics. By default it takes normalised ones, as
+        in SB3, and refuses those that it can tell are raw. ``False`` leaves out that check.
     :param overrides: Arguments of the algorithm to replace, and ``device``, ``force_reset`` and ``custom_objects``
         as for SB3's ``load``.
     """
     with ModelFile(rebuild.local(source)) as file:
-        return rebuild.any_model_from(file, env, allow_pickle, overrides)
+        model = rebuild.any_model_from(file, env, allow_pickle, overrides)
+        finish_loading(model, file.is_stock, normalize, overrides)
+        return model

@@ -8,10 +8,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import checked, integer, number
 from sb3_ext._spaces import DISCRETE_SPACES, Observations, branch_sizes, map_observations, take
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
-from sb3_ext.evaluation import Player
+from sb3_ext.algorithms.playing import with_fixed_statistics
 from sb3_ext.policies.heads import CategoricalHead
 from sb3_ext.saving.archive import atomic_writer
 
@@ -60,7 +61,7 @@ def episode_gif(
 ) -> None:
     """Play one greedy episode, and save it as a GIF beside the return distributions at each step.
 
-    :param model: A C51, Rainbow, QRDQN or IQN model. Its masks and ``VecNormalize`` statistics are applied.
+    :param model: A C51, Rainbow, QRDQN or IQN model. Its masks and normalisation statistics are applied.
     :param env: An environment with ``render_mode="rgb_array"``, or the id of one.
     :param path: Where to save it.
     :param action_names: A label for each action.
@@ -155,16 +156,17 @@ def _distribution(model: Any, observation: Observations) -> tuple[np.ndarray, np
 def _play(
     model: Any, env: gym.Env, seed: int | None, max_steps: int, every: int
 ) -> list[tuple[Any, np.ndarray, np.ndarray]]:
-    player, drawn = Player(model, env), []
-    if seed is not None:
-        player.venv.seed(seed)
-    observations = player.venv.reset()
-    for step in range(max_steps):
-        if step % every == 0:
-            drawn.append((np.array(env.render()), *_distribution(model, player.normalized(observations))))
-        observations, _, dones, _ = player.venv.step(player.predict(observations, deterministic=True)[0])
-        if dones[0]:
-            break
+    drawn = []
+    with with_fixed_statistics(model, env) as player, as_trained(model):
+        if seed is not None:
+            player.venv.seed(seed)
+        observations = player.venv.reset()
+        for step in range(max_steps):
+            if step % every == 0:
+                drawn.append((np.array(env.render()), *_distribution(model, player.normalized(observations))))
+            observations, _, dones, _ = player.venv.step(player.predict(observations, deterministic=True)[0])
+            if dones[0]:
+                break
     return drawn
 
 

@@ -1,6 +1,5 @@
 """Every setting, declared once. Construction, overrides at load, assignment, saving and the zoo follow from this."""
 
-import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from operator import is_
@@ -16,7 +15,7 @@ from sb3_ext.schedules import Schedule
 
 MAX_ENVS = 65_536
 MAX_ATOMS = 10_000
-# What a setting may go into, after which assigning it changes nothing.
+# What a setting may go into, after which it cannot be assigned.
 NETWORKS, BUFFER, PROCESS = "the networks are built", "the replay buffer is built", "the model is set up"
 
 
@@ -74,8 +73,8 @@ class OffPolicyOptions:
     tensorboard_log: str | None = _setting()
     verbose: int = _setting(default=0)
     policy_kwargs: dict[str, Any] = _setting(keywords, fixed_once=NETWORKS)
-    seed: int | None = _setting(optional(integer(0, 2**32 - 1)), fixed_once=PROCESS)
-    device: Any = _setting(get_device, "auto", PROCESS, saved=False)
+    seed: int | None = _setting(optional(integer(0, 2**32 - 1)))
+    device: Any = _setting(get_device, "auto", saved=False)
 
 
 class DiscreteOptions:
@@ -89,7 +88,7 @@ class DiscreteOptions:
 
 
 class Settings(OffPolicyOptions, DiscreteOptions):
-    """The values in effect, which a model's parts read. The model's attributes hold what was last assigned.
+    """The values in effect, which a model's parts read. The model's attributes hold the same.
 
     A class has those declared below only if its constructor names them, with that class's default.
     """
@@ -149,8 +148,7 @@ class Settings(OffPolicyOptions, DiscreteOptions):
 
     def __init__(self) -> None:
         vars(self).update({name: setting.default for name, setting in DECLARED.items()})
-        # The model's settings, and the objects that it had under their names when they were last read.
-        self._assigned: dict[str, Any] = {}
+        self._assigned: dict[str, Any] = {}  # Those that the model's class has.
         self.progress_remaining = 1.0
 
     @property
@@ -165,43 +163,29 @@ class Settings(OffPolicyOptions, DiscreteOptions):
         self._assigned = {name: attributes.get(name) for name in names}
         vars(self).update(self._assigned)
 
-    def waiting(self) -> dict[str, Any]:
-        """What was assigned and is not in effect."""
-        return {name: value for name, value in self._assigned.items() if value is not getattr(self, name)}
-
-    def release(self, moment: str) -> None:
-        """Put in effect the assignments that came too late for something that is now built anew."""
-        vars(self).update(
-            {name: value for name, value in self.waiting().items() if DECLARED[name].fixed_once == moment}
-        )
-
     def follow(self, attributes: dict[str, Any], check: Callable[[str], None], apply: Callable[[str], None]) -> None:
-        """Put in effect what has been assigned since the last call, or warn that it has none.
+        """Put in effect what has been assigned since the last call, or raise and take the assignment back.
 
         :param check: Raises a ``ValueError`` if the setting of this name cannot have the value that it now has here.
         :param apply: Brings in line whatever was made from that setting.
         """
         if all(map(is_, map(attributes.get, self._assigned), self._assigned.values())):
             return
-        new = [name for name, value in self._assigned.items() if attributes.get(name) is not value]
-        for name in dict.fromkeys([*new, *self.waiting()]):  # One that clashed may fit with the new ones.
-            kept, in_effect = self._assigned[name], getattr(self, name)
+        for name in [name for name, value in self._assigned.items() if attributes.get(name) is not value]:
+            before = self._assigned[name]
             try:
-                value = cleaned(name, attributes[name]) if name in new else kept
-                if isinstance(value, int | float | str | th.device) and repr(value) == repr(in_effect):
-                    value = in_effect
+                value = cleaned(name, attributes.get(name))
+                if isinstance(value, int | float | str | th.device) and repr(value) == repr(before):
+                    value = before
                 attributes[name] = self._assigned[name] = vars(self)[name] = value
-                if value is not in_effect:
-                    earlier, kept = kept, value  # A clean value stays assigned, and waits if it cannot take effect.
+                if value is not before:
                     check(name)
-                    kept = earlier
                     apply(name)
-            except Exception as error:
-                attributes[name], self._assigned[name], vars(self)[name] = kept, kept, in_effect
-                if not isinstance(error, ValueError):
-                    raise
-                if name in new:
-                    warnings.warn(f"Assigning `{name}` has no effect: {error}", stacklevel=4)
+            except BaseException as error:
+                attributes[name] = self._assigned[name] = vars(self)[name] = before
+                if type(error) is ValueError:
+                    raise ValueError(f"Cannot assign `{name}`: {error}") from error
+                raise
 
 
 def declared_in(*groups: type) -> dict[str, Setting]:

@@ -123,7 +123,7 @@ class A2C(Algorithm, sb3.A2C):
         super()._apply_setting(name)
         if name == "max_grad_norm" and self.max_grad_norm is None:
             self.max_grad_norm = math.inf
-        elif name in ("gamma", "gae_lambda"):
+        elif name in ("gamma", "gae_lambda", "device"):
             setattr(self.rollout_buffer, name, getattr(self, name))
 
     def _check_settings(self) -> None:
@@ -156,7 +156,7 @@ class A2C(Algorithm, sb3.A2C):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As in SB3. ``exploration_eps`` applies only while training."""
-        actions, state = super().predict(observation, state, episode_start, deterministic)
+        actions, state = super().predict(self._observed(observation), state, episode_start, deterministic)
         return self._to_env(actions), state
 
     def learn(

@@ -1,6 +1,6 @@
 """Putting an off-policy model together from its settings: its parts, its policy and its replay buffer."""
 
-import warnings
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -21,6 +21,7 @@ from sb3_ext.algorithms.inspection import check_names, setting_names
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.algorithms.spaces import UnsupportedSpaceError
 from sb3_ext.exploration.explorer import Explorer
+from sb3_ext.fused import support
 from sb3_ext.fused.prediction import Shortcut
 from sb3_ext.learners.base import Learner, TorchLearner, Trained
 from sb3_ext.policies.base import HasOptions, Policy
@@ -31,7 +32,7 @@ from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.saving import buffer_files
 from sb3_ext.saving.archive import Source
 from sb3_ext.saving.demonstrations import add_demonstrations
-from sb3_ext.settings import BUFFER, OffPolicyOptions, cleaned, declared_in
+from sb3_ext.settings import OffPolicyOptions, cleaned, declared_in
 from sb3_ext.training.backend import Backend
 from sb3_ext.training.behaviour import Behaviour
 from sb3_ext.training.conservatism import Conservatism
@@ -58,7 +59,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     _advice_for_other_spaces: ClassVar[str]
     _learner_classes: ClassVar[tuple[type[TorchLearner], type[Learner]]]  # On torch, and fused.
     # The policy's trained networks, the acting one first, each with SB3's name for its batch-norm statistics.
-    _network_names: ClassVar[dict[str, str]]
+    _network_names: ClassVar[dict[str, str]] = {}
     # SB3's policy classes, and the names of ours that stand in for them.
     _stock_policies: ClassVar[dict[type, str]] = {}
 
@@ -67,6 +68,10 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     layer_norm: bool | None
     # What the classes without these settings read as.
     exploration_rate, noisy, use_masking, max_grad_norm = 0.0, False, False, None
+
+    def __init_subclass__(cls, **keywords: Any):
+        super().__init_subclass__(**keywords)
+        cls._watched = cls._watched.union(cls._aliases())
 
     def __init__(
         self,
@@ -132,8 +137,6 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             self._create_aliases()
         self._parts.behaviour.actions = actions_for(self.action_space)
         self._apply_setting("explorer")
-        if not self.param_noise and (self.param_noise_distance is not None or self.param_noise_metric is not None):
-            warnings.warn("`param_noise_distance` and `param_noise_metric` need `param_noise=True`", stacklevel=2)
         if self.backend == "fused":
             self._learner()
 
@@ -178,6 +181,27 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if settings.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
             raise ValueError("`train_freq` in episodes needs a single environment. Give it in steps.")
 
+    def _check_given(self, names: Collection[str]) -> None:
+        settings = self._parts.settings
+        for name in ("param_noise_distance", "param_noise_metric"):
+            if name in names and getattr(settings, name) is not None and not settings.param_noise:
+                raise ValueError(f"`{name}` has no effect without `param_noise=True`")
+        if "param_noise_metric" in names:  # Even None, which then asks for the usual distance.
+            self._parts.behaviour.had_noise_metric = False
+
+    def _check_assigned(self, name: str) -> None:
+        super()._check_assigned(name)
+        insists, head = name == "backend" and self.backend == "fused", self._parts.backend.head
+        if insists and (obstacle := support.obstacle(self._plain_policy(), self._networks(), head)):
+            raise ValueError(f"`backend='fused'` cannot be used: {obstacle}")
+
+    def _check_run(self, num_timesteps: int, progress_remaining: float) -> None:
+        parts = self._parts
+        if not parts.conservatism.is_offline:
+            has_demonstrations = getattr(self.replay_buffer, "demonstrations", None) is not None
+            parts.behaviour.start_run()
+            parts.imitation.check_run(has_demonstrations, num_timesteps, progress_remaining)
+
     def _apply_setting(self, name: str) -> None:
         super()._apply_setting(name)
         parts, settings, buffer = self._parts, self._parts.settings, vars(self).get("replay_buffer")
@@ -188,14 +212,19 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
                 buffer.demonstrations = None
         elif name == "expert":
             both_spaces, source = (self.observation_space, self.action_space), settings.expert
-            parts.imitation.expert = None if source is None else make_expert(source, *both_spaces, self.device)
+            expert = None if source is None else make_expert(source, *both_spaces, self.device)
+            if expert is not None:
+                expert.undo = parts.gym_watch.undone
+            parts.imitation.expert = expert
         elif name in ("explorer", "param_noise") or (name == "param_noise_initial_std" and settings.param_noise):
             parts.behaviour.choose_explorer(self._networks()[0].online)
         elif name == "action_noise":
             self.action_noise = self._noise_for_envs()
         elif name == "backend":
             parts.backend.learner = None
-        if name in _HEAD_SETTINGS or name == "backend":
+        elif name == "device" and buffer is not None:
+            buffer.device = self.device
+        if name in _HEAD_SETTINGS or name in ("backend", "device"):
             self._replace_head()
 
     def _noise_for_envs(self) -> ActionNoise | None:
@@ -251,14 +280,15 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
                         f"`{type(self).__name__}.policy_aliases['MlpPolicy']`, and let that build its networks."
                     )
 
-    def _aliases(self) -> list[str]:
-        return [name + end for pair in self._network_names.items() for name in pair for end in ("", "_target")]
+    @classmethod
+    def _aliases(cls) -> list[str]:
+        return [name + end for pair in cls._network_names.items() for name in pair for end in ("", "_target")]
 
     def _create_aliases(self) -> None:
         for name, statistics in self._network_names.items():
             for end in ("", "_target"):
-                setattr(self, name + end, network := getattr(self.policy, name + end))
-                setattr(self, statistics + end, get_parameters_by_name(network, ["running_"]))
+                vars(self)[name + end] = network = getattr(self.policy, name + end)
+                vars(self)[statistics + end] = get_parameters_by_name(network, ["running_"])
 
     def _plain_policy(self) -> Any:
         """``torch.compile`` only wraps a policy's ``forward``, which training never calls."""
@@ -286,7 +316,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         return "torch" if isinstance(self._learner(), TorchLearner) else "fused"
 
     def _inspect(self, observation: Observations) -> tuple[TorchLearner, Any, bool]:
-        """A learner in evaluation mode, a user's observation as a batch of tensors, and whether it was a batch."""
+        """A learner in evaluation mode, what ``_observed`` gave as a batch of tensors, and whether it was a batch."""
         backend = self._parts.backend
         self.policy.set_training_mode(False)
         learner = backend.torch_class(self.policy, self._networks(), backend.head, self._parts.settings)
@@ -297,7 +327,6 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     def _empty_buffer(self) -> Any:
         settings = self._parts.settings
-        settings.release(BUFFER)
         return building.empty_buffer(settings, self.observation_space, self.action_space, self.n_envs, self.env)
 
     @cached_property

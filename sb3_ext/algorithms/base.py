@@ -2,10 +2,10 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import wraps
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 import torch as th
@@ -15,16 +15,24 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import get_system_info
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ext._as_trained import is_as_trained
 from sb3_ext._checks import checked, integer
+from sb3_ext._spaces import Observations
 from sb3_ext._vec_envs import as_vec_env
-from sb3_ext.algorithms import onnx_export, rebuild, spaces
-from sb3_ext.algorithms.inspection import built_in_class, has_built_in_networks, setting_names
+from sb3_ext.algorithms import onnx_export, playing, rebuild, spaces
+from sb3_ext.algorithms.inspection import (
+    built_in_class,
+    finish_loading,
+    has_built_in_networks,
+    normalization_of,
+    setting_names,
+)
 from sb3_ext.policies.base import Policy
 from sb3_ext.saving import model_files, normalization, state_keys
 from sb3_ext.saving.archive import Source
-from sb3_ext.settings import BUFFER, DECLARED, MAX_ENVS, PROCESS
+from sb3_ext.settings import BUFFER, DECLARED, MAX_ENVS, NETWORKS
 from sb3_ext.training.collector import check_finite
 from sb3_ext.training.parts import Parts
 
@@ -43,18 +51,16 @@ class _ClassMethodOnly(classmethod):
         method = super().__get__(instance, owner)
 
         @wraps(method)
-        def with_warning(*args: Any, **kwargs: Any) -> Any:
-            warnings.warn(
-                "`load` returns a new model, and leaves the one that it is called on as it was. "
-                f"Write `model = {type(instance).__name__}.load(path)`, or `model.set_parameters(path)`.",
-                stacklevel=2,
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            raise TypeError(
+                "`load` returns a new model, and would leave the one that it is called on as it was. "
+                f"Write `model = {type(instance).__name__}.load(path)`, or `model.set_parameters(path)`."
             )
-            return method(*args, **kwargs)
 
-        return method if instance is None else with_warning
+        return method if instance is None else refuse
 
 
-def _warns_on_an_instance(method: Method) -> Method:
+def _not_on_an_instance(method: Method) -> Method:
     return _ClassMethodOnly(method.__func__)  # type: ignore[attr-defined, return-value]
 
 
@@ -63,6 +69,8 @@ class Algorithm(BaseAlgorithm):
 
     # The classes of `sb3_ext.settings` whose names the constructor takes as `**options`.
     _option_groups: ClassVar[tuple[type, ...]] = ()
+    # The attributes whose assignment is looked at. Training assigns others at every step.
+    _watched: ClassVar[frozenset[str]] = frozenset({*DECLARED, "env", "policy_class"})
     _last_obs: Any
     _last_original_obs: Any
 
@@ -73,7 +81,7 @@ class Algorithm(BaseAlgorithm):
     def __init__(self, *args: Any, **kwargs: Any):
         self._parts = self._make_parts()
         self._logger = Logger(None, [])  # For hooks that are called without `learn`.
-        # The VecNormalize state that the model was loaded with, until an environment carries it.
+        # The statistics that the model was loaded with, until an environment carries it.
         self._normalization: dict[str, Any] | None = None
         super().__init__(*args, **kwargs)
 
@@ -86,6 +94,7 @@ class Algorithm(BaseAlgorithm):
         if self.env is None:
             raise ValueError("`env` must be an environment or the id of one, not None")
         self._setup_model()
+        self._check_given(setting_names(type(self)))
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
@@ -98,6 +107,7 @@ class Algorithm(BaseAlgorithm):
         self._complete_settings()
         parts.settings.read(vars(self), names)
         self._check_settings()
+        parts.gym_watch.meet(self.env)
         if has_built_in_networks(self):
             is_ours = issubclass(self.policy_class, Policy)
             spaces.check_for_built_in_networks(self.observation_space, self.action_space, counts_from_start=is_ours)
@@ -113,10 +123,15 @@ class Algorithm(BaseAlgorithm):
     def _check_settings(self) -> None:
         """Refuse settings that do not go together, or with the environment."""
 
+    def _check_given(self, names: Collection[str]) -> None:
+        """Refuse settings that the caller has just given in vain. Those that a file holds must open all the same."""
+
     def _apply_setting(self, name: str) -> None:
         """Bring in line whatever was made from a setting that has been assigned."""
         if name == "learning_rate":
             self._setup_lr_schedule()
+        elif name == "seed":
+            self.set_random_seed(self.seed)
         elif name == "stats_window_size":
             self._stats_window_size = size = self.stats_window_size
             if self.ep_info_buffer is not None and self.ep_success_buffer is not None:
@@ -124,9 +139,35 @@ class Algorithm(BaseAlgorithm):
                 self.ep_success_buffer = deque(self.ep_success_buffer, size)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
-        if name in DECLARED and "_parts" in vars(self):
+        if name not in self._watched or "_parts" not in vars(self) or not self._parts.is_set_up:
+            object.__setattr__(self, name, value)
+        elif name in setting_names(type(self)):
+            object.__setattr__(self, name, value)
             self._follow_settings()
+        elif name == "env" and value is not None and not self._fits_as_it_is(value):
+            self.set_env(value)
+        else:
+            if value is not getattr(self, name, None):
+                self._check_attribute(name, value)
+            object.__setattr__(self, name, value)
+
+    def _fits_as_it_is(self, env: GymEnv) -> bool:
+        """Whether nothing but the attribute has to change for the model to use this environment."""
+        if not isinstance(env, VecEnv) or unwrap_vec_normalize(env) is not self._vec_normalize_env:
+            return False
+        return self._normalization is None and self._parts.gym_watch.state() is None
+
+    def _check_attribute(self, name: str, value: Any) -> None:
+        """Refuse a new value for what is not one of this class's settings, if nothing would read it."""
+        if name in self._aliases() and value is not getattr(self.policy, name, None):
+            raise ValueError(
+                f"Cannot assign `{name}`: it only points into the policy. Load weights into the network with "
+                "`load_state_dict`, or assign a new one to `model.policy`'s attribute."
+            )
+        if name == "policy_class":
+            raise ValueError(f"Cannot assign `{name}`: it is fixed once {NETWORKS}. Give it to the constructor.")
+        if name in DECLARED and type(self) is built_in_class(type(self)):  # A subclass may use the name itself.
+            raise ValueError(f"Cannot assign `{name}`: {type(self).__name__} has no such setting")
 
     def _follow_settings(self) -> None:
         if self._parts.is_set_up:
@@ -136,7 +177,16 @@ class Algorithm(BaseAlgorithm):
         moment = DECLARED[name].fixed_once
         if moment is not None and (moment != BUFFER or vars(self).get("replay_buffer") is not None):
             raise ValueError(f"it is fixed once {moment}. Give it to the constructor.")
+        if name == "device" and th.empty(0, device=self.device).device != self.policy.device:
+            raise ValueError("the networks are elsewhere. Save the model, and open it with `load(path, device=...)`.")
         self._check_settings()
+        self._check_given([name])
+
+    def _observed(self, observation: Observations) -> Observations:
+        """A caller's observations as the networks take them."""
+        if observation is self._last_obs or is_as_trained(self) or (state := normalization_of(self)) is None:
+            return observation
+        return self._parts.intake(observation, state, self._vec_normalize_env)
 
     # ---- The frame of a run
 
@@ -146,12 +196,17 @@ class Algorithm(BaseAlgorithm):
         return as_vec_env(env, verbose, monitor_wrapper)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As in SB3, also from a callback. A model loaded without an environment gives this one its statistics."""
+        """As in SB3, also from a callback. The model gives it the statistics that it was trained under, if any."""
         self._parts.driver.finish_step()
-        if self._normalization is not None:
-            env = normalization.attach(self._wrap_env(env, self.verbose), self._normalization, force_reset)
-        super().set_env(env, force_reset=False)
+        if (state := normalization_of(self)) is not None and (self._normalization or self.num_timesteps):
+            env = normalization.attach(self._wrap_env(env, self.verbose), state, force_reset or not self._normalization)
+        was_set_up, self._parts.is_set_up = self._parts.is_set_up, False  # Or assigning `env` would lead back here.
+        try:
+            super().set_env(env, force_reset=False)
+        finally:
+            self._parts.is_set_up = was_set_up
         self._normalization = None
+        self._parts.gym_watch.meet(self.env)
         if force_reset:
             self._cut_episodes()
             self._last_obs = None
@@ -168,20 +223,28 @@ class Algorithm(BaseAlgorithm):
         set_up: Callable[..., tuple[int, BaseCallback]] | None = None,
     ) -> Iterator[tuple[BaseCallback, Iterator[int]]]:
         """Goes around every way of training. Gives the callback, and the rounds that are to be played."""
-        driver = self._parts.driver
+        driver, watch = self._parts.driver, self._parts.gym_watch
+        if self.env is not None:
+            done = 0 if reset_num_timesteps else self.num_timesteps
+            self._check_run(done, 1 - done / max(done + total_timesteps, 1))
         has_user_code = callback is not None or type(self) is not built_in_class(type(self))
-        with driver.running(has_user_code), normalization.training(self.env):
+        with driver.running(has_user_code), normalization.training(self.env), watch.running(self.env):
             total_timesteps, callback = (set_up or self._setup_learn)(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             variables = dict(locals())
             try:
-                callback.on_training_start(variables, globals())
-                yield callback, driver.rounds(lambda: self.num_timesteps < total_timesteps)
-                callback.on_training_end()
+                with playing.in_evaluations(self, callback):
+                    callback.on_training_start(variables, globals())
+                    rounds = driver.rounds(lambda: self.num_timesteps < total_timesteps)
+                    yield callback, rounds if watch.state() is None else watch.noting(rounds)
+                    callback.on_training_end()
             finally:
                 self._parts.collector.note_position(self.num_timesteps)
                 del variables["callback"]  # That cycle would keep a dropped model until the garbage collector runs.
+
+    def _check_run(self, num_timesteps: int, progress_remaining: float) -> None:
+        """Refuse a run that would start at this point, before it has changed anything."""
 
     def _carries_on(self, reset_num_timesteps: bool) -> bool:
         """Whether a run that starts now goes on with the open episodes."""
@@ -279,7 +342,8 @@ class Algorithm(BaseAlgorithm):
 
     # ---- Files
 
-    def _aliases(self) -> Iterable[str]:
+    @classmethod
+    def _aliases(cls) -> Iterable[str]:
         """The attributes that only point into the policy."""
         return ()
 
@@ -295,11 +359,7 @@ class Algorithm(BaseAlgorithm):
         self._follow_settings()
         if parts.collector.was_moved(self.env, self.num_timesteps) and not parts.driver.is_running:
             self._last_obs = None
-        # A load builds the buffer and seeds anew, so there those assignments take effect. Others would spoil the file.
-        unfit = [name for name in parts.settings.waiting() if DECLARED[name].fixed_once not in (BUFFER, PROCESS)]
-        entries = {**vars(self), **{name: getattr(parts.settings, name) for name in unfit}}
-        if self._vec_normalize_env is not None:
-            entries["_normalization"] = normalization.state_of(self._vec_normalize_env)
+        entries = {**vars(self), "_normalization": normalization_of(self)}
         return entries | state_keys.as_entries(parts.get_state())
 
     def save(self, path: Source, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
@@ -339,7 +399,7 @@ class Algorithm(BaseAlgorithm):
         """
         onnx_export.export(self, path)
 
-    @_warns_on_an_instance
+    @_not_on_an_instance
     @classmethod
     def load(
         cls: type[SelfAlgorithm],
@@ -351,6 +411,7 @@ class Algorithm(BaseAlgorithm):
         force_reset: bool = True,
         *,
         allow_pickle: bool = False,
+        normalize: bool | None = None,
         **kwargs: Any,
     ) -> SelfAlgorithm:
         """Load a model saved by this class or by its SB3 twin.
@@ -364,6 +425,9 @@ class Algorithm(BaseAlgorithm):
         :param print_system_info: Print this system's versions and those that saved the file.
         :param force_reset: Reset the environment before more training. ``False`` if it is still where it stopped.
         :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
+        :param normalize: For a model trained under ``VecNormalize`` or Gymnasium's ``NormalizeObservation``. With
+            ``True``, ``predict`` takes raw observations and applies the saved statistics. By default it takes
+            normalised ones, as in SB3, and refuses those that it can tell are raw. ``False`` leaves out that check.
         :param kwargs: Arguments to override.
         """
         with model_files.ModelFile(path) as file:
@@ -372,7 +436,9 @@ class Algorithm(BaseAlgorithm):
                 get_system_info()
                 print(f"== SAVED MODEL SYSTEM INFO ==\n{file.system_info()}")
             request = rebuild.Request(env, device, custom_objects or {}, force_reset, allow_pickle, kwargs)
-            return rebuild.model_from(file, cls, request)
+            model = rebuild.model_from(file, cls, request)
+            finish_loading(model, file.is_stock, normalize, kwargs)
+            return model
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"

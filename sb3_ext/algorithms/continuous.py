@@ -10,6 +10,7 @@ from sb3_ext._spaces import BoxActions, Observations, count, to_tensors
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.learners.base import Learner, TorchLearner
 from sb3_ext.schedules import _value_at
+from sb3_ext.settings import cleaned
 
 _DEFAULT_DISTANCE = 0.2
 
@@ -21,7 +22,7 @@ class ContinuousAlgorithm(OffPolicy):
     action_space: spaces.Box
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "action_noise" and value is not None and self._parts.is_set_up:
+        if name == "action_noise" and self._parts.is_set_up and cleaned(name, value) is not None:
             self.action_noise_std = None  # It takes the place of that.
         super().__setattr__(name, value)
 
@@ -47,16 +48,16 @@ class ContinuousAlgorithm(OffPolicy):
         observation: Observations,
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
+        deterministic: bool = True,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """The action for one observation or a batch, in the environment's units and without noise.
 
-        :param observation: As the policy sees it, so normalised if it trained under ``VecNormalize``.
+        :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
         :param state: Returned as it is; for SB3's interface.
         :param episode_start: Unused; for SB3's interface.
         :param deterministic: Unused; for SB3's interface.
         """
-        shortcut = self._shortcut()
+        observation, shortcut = self._observed(observation), self._shortcut()
         if (quick := shortcut.outputs(observation)) is None:
             return super().predict(observation, state, episode_start, deterministic)
         actions, shape = shortcut.network.actions_from(quick[0]).numpy(), self.action_space.shape
@@ -74,7 +75,7 @@ class ContinuousAlgorithm(OffPolicy):
         return values if is_batch else values.reshape(())
 
     def _inspect_actions(self, observation: Observations, actions: Any) -> tuple[TorchLearner, tuple[Any, Any], bool]:
-        learner, tensors, is_batch = self._inspect(observation)
+        learner, tensors, is_batch = self._inspect(self._observed(observation))
         actions, shape = np.asarray(actions), (count(tensors), *self.action_space.shape)
         if actions.size != np.prod(shape):
             raise ValueError(f"`actions` has shape {actions.shape} where {shape if is_batch else shape[1:]} is needed")

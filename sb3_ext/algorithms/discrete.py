@@ -168,18 +168,25 @@ class DiscreteAlgorithm(OffPolicy):
         observation: Observations,
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
+        deterministic: bool = True,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Choose an action for one observation or a batch.
+        """The best action for one observation or a batch.
 
-        :param observation: As the policy sees it, so normalised if it trained under ``VecNormalize``.
+        :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
         :param state: Returned as it is; for SB3's interface.
         :param episode_start: Unused; for SB3's interface.
-        :param deterministic: Leave out epsilon and the noisy layers' noise.
-        :param action_masks: True for each allowed action: one row, or one for each observation.
+        :param deterministic: ``False`` explores as training does, by epsilon and the noisy layers' noise.
+        :param action_masks: True for each allowed action: one row, or one for each observation. A model with
+            ``use_masking`` needs them.
         """
-        shortcut, masks = self._shortcut(), None
+        if action_masks is None and self.use_masking:
+            raise ValueError(
+                "This model was trained with masks, so it knows nothing of the actions that they bar. Pass "
+                "`action_masks=env.action_masks()`, or play it with `sb3_ext.evaluate` or sb3-contrib's "
+                "`evaluate_policy`."
+            )
+        observation, shortcut, masks = self._observed(observation), self._shortcut(), None
         policy, head, network = shortcut.policy, shortcut.head, shortcut.network
         space: Any = self._parts.behaviour.actions
         quick = None if self.noisy and not deterministic else shortcut.outputs(observation)
@@ -209,7 +216,7 @@ class DiscreteAlgorithm(OffPolicy):
 
         :param observation: One observation or a batch, as for ``predict``.
         """
-        learner, tensors, is_batch = self._inspect(observation)
+        learner, tensors, is_batch = self._inspect(self._observed(observation))
         with th.no_grad():
             values = self._parts.scaling.in_env_units(learner.q_values(tensors).cpu().numpy())
         return values if is_batch else values[0]
@@ -219,7 +226,7 @@ class DiscreteAlgorithm(OffPolicy):
 
         :param observation: One observation or a batch, as for ``predict``.
         """
-        learner, tensors, is_batch = self._inspect(observation)
+        learner, tensors, is_batch = self._inspect(self._observed(observation))
         with th.no_grad():
             pair = learner.head.distribution(learner.head.outputs(learner.networks[0].online, tensors))
         values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)

@@ -98,7 +98,7 @@ def learn(model: Any, n_updates: int, callback: MaybeCallback, log_interval: int
     if logs is None:
         raise ValueError("`learn_offline` needs `demonstrations`. They are not saved, so pass them when loading too.")
     if model._normalization is not None:
-        raise ValueError("This model was trained under VecNormalize: pass `env=` when loading it")
+        raise ValueError("This model was trained on normalised observations: pass `env=` when loading it")
     n_updates = checked("n_updates", n_updates, integer(0))
     log_interval = None if log_interval is None else checked("log_interval", log_interval, integer(1))
 

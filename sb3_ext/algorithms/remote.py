@@ -20,6 +20,7 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from sb3_ext._spaces import map_observations, take
 from sb3_ext.algorithms.inspection import setting_names
 from sb3_ext.learners import actor_critic
+from sb3_ext.saving import gym_statistics
 from sb3_ext.training.driver import Locals
 from sb3_ext.training.interrupts import DeferredInterrupt
 from sb3_ext.training.update_log import check_converging
@@ -92,7 +93,8 @@ class Actor(ABC):
         model.num_timesteps, model._total_timesteps = request[:2]
         model._update_current_progress_remaining(*request[:2])
         _assign(self.weights_of(model), request.weights)
-        return self.work()
+        with gym_statistics.training(model.env), model._parts.gym_watch.running(model.env):
+            return self.work()
 
     def assign(self, name: str, value: Any) -> None:
         setattr(self.model, name, value)
@@ -114,6 +116,7 @@ class Chunk(NamedTuple):
     arrays: list[Any]  # What a buffer's `add` takes before the infos.
     infos: list[dict[str, Any]]
     logged: dict[str, Any]
+    statistics: dict[str, Any] | None  # Of Gymnasium's wrappers in the actor's environment.
 
 
 def epsilon_exponent(index: int, n_workers: int) -> float:
@@ -156,7 +159,7 @@ class TransitionActor(Actor):
         arrays = [
             map_observations(lambda *parts: np.concatenate(parts), *rows) for rows in zip(*self.rows, strict=True)
         ]
-        return Chunk(arrays, self.infos, dict(model.logger.name_to_value))
+        return Chunk(arrays, self.infos, dict(model.logger.name_to_value), model._parts.gym_watch.state())
 
     def add(self, *transition: Any) -> None:
         *arrays, infos = transition
@@ -174,6 +177,7 @@ def learn_from_transitions(model: Any, open_pool: OpenPool, log_interval: int | 
         while model.num_timesteps < model._total_timesteps:
             worker, chunk = pool.next_result(driver.interrupt)
             pool.ask(worker)  # First, so that it acts while the learner learns.
+            model._parts.gym_watch.hear(worker, chunk.statistics)
             for name, value in chunk.logged.items():
                 model.logger.record(name, value)
             # What was sent is read-only, and a callback may change a step before it is stored.
@@ -216,6 +220,7 @@ class Gradient(NamedTuple):
     buffers: np.ndarray  # Batch normalisation's statistics, which move only where the data is.
     steps: list[Locals]
     logged: dict[str, Any]
+    statistics: dict[str, Any] | None  # Of Gymnasium's wrappers in the actor's environment.
 
 
 class _Recorder(BaseCallback):
@@ -260,7 +265,9 @@ class GradientActor(Actor):
         model.train()
         gradient = _flatten(th.zeros_like(p) if p.grad is None else p.grad for p in policy.parameters())
         logged = {name: float(value) for name, value in model.logger.name_to_value.items()}
-        return Gradient(gradient, _flatten(policy.buffers()), self.callback.steps, logged)
+        return Gradient(
+            gradient, _flatten(policy.buffers()), self.callback.steps, logged, model._parts.gym_watch.state()
+        )
 
 
 def learn_from_gradients(model: Any, open_pool: OpenPool, log_interval: int | None, run: tuple) -> None:
@@ -277,6 +284,7 @@ def learn_from_gradients(model: Any, open_pool: OpenPool, log_interval: int | No
         with open_pool(GradientActor.requests_from(model)) as pool:
             for iteration in rounds:
                 worker, gradient = pool.next_result(driver.interrupt)
+                model._parts.gym_watch.hear(worker, gradient.statistics)
                 length = TrainFreq(len(gradient.steps), TrainFrequencyUnit.STEP)
                 if not driver.rollout(callback, length, 1, take_step, lambda step: None).continue_training:
                     break

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ext._as_trained import as_trained
 from sb3_ext._spaces import Observations, actions_for, count, map_observations, take
 from sb3_ext.exploration.masking import check_allowed
 
@@ -31,6 +32,8 @@ class Expert:
     ):
         self.observation_space = observation_space
         self.source, self.normalize = source, normalize
+        # Takes back what Gymnasium's wrapper did in the pupil's environment, before the expert's statistics apply.
+        self.undo: Callable[[Any], Any] | None = None
         self.actions = actions_for(action_space)
         self.name = f"The expert `{name}`"
         self.predicts = hasattr(source, "predict")
@@ -51,10 +54,16 @@ class Expert:
             lambda array, space: np.array(array).reshape(-1, *space.shape), observations, self.observation_space
         )
         if self.normalize is not None:
-            observations = self.normalize(observations)
+            observations = self.normalize(observations if self.undo is None else self.undo(observations))
         keywords = {"action_masks": masks} if masks is not None and self.takes_masks else {}
+        if masks is None and getattr(self.source, "use_masking", False):
+            raise ValueError(
+                f"{self.name} was trained with masks. It needs an environment with `action_masks()`, and a pupil with "
+                "`use_masking=True`."
+            )
         if self.predicts:
-            return self.source.predict(observations, deterministic=True, **keywords)[0]
+            with as_trained(self.source):
+                return self.source.predict(observations, deterministic=True, **keywords)[0]
         return self.source(observations, **keywords)
 
     def __call__(self, observations: Observations, masks: np.ndarray | None = None) -> np.ndarray:

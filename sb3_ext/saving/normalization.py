@@ -1,6 +1,9 @@
-"""``VecNormalize`` statistics as data, so that they travel with the model."""
+"""Normalisation statistics as data, so that they travel with the model.
 
-import warnings
+A state has ``VecNormalize``'s settings and statistics. Under ``GYMNASIUM`` it may have those of Gymnasium's wrappers,
+which come first; ``"vec_normalize": False`` then says that the rest only stands in for a wrapper that was not there.
+"""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -11,6 +14,8 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeImage, unwrap_vec_normalize
 
 from sb3_ext._spaces import Observations
+from sb3_ext.saving import gym_statistics
+from sb3_ext.saving.gym_statistics import OBSERVATIONS, REWARDS, moments, pooled
 
 # For those who apply the statistics, to filter out what `load` says.
 RAW_OBSERVATIONS_WARNING = "(?s).* was trained under VecNormalize, so `predict`"
@@ -18,17 +23,52 @@ _SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "
 _STATISTICS = ("obs_rms", "ret_rms")
 # On a wrapper made by `attach`: the settings that apply only inside `learn`.
 _WHILE_LEARNING = "_while_learning"
+GYMNASIUM = "gymnasium"
+_NO_VEC_NORMALIZE = {
+    **dict.fromkeys(("vec_normalize", "training", "norm_obs", "norm_reward"), False),
+    **{"clip_obs": 10.0, "clip_reward": 10.0, "gamma": 0.99, "epsilon": 1e-8, "norm_obs_keys": None},
+    **{"ret_rms": RunningMeanStd(), "returns": np.zeros(1)},
+}
+# A wrapper that has seen no more than this from each environment was only reset or checked.
+_UNUSED_COUNT = 20
 
 
 def state_of(env: VecNormalize) -> dict[str, Any]:
+    """It shares the wrapper's statistics, and so follows them."""
     state = {name: vars(env)[name] for name in (*_SETTINGS, *_STATISTICS, "returns") if name in vars(env)}
-    return deepcopy({**state, **vars(env).get(_WHILE_LEARNING, {})})
+    return {**state, **vars(env).get(_WHILE_LEARNING, {})}
+
+
+def joined(wrapper: VecNormalize | None, gymnasium: dict[str, Any] | None) -> dict[str, Any] | None:
+    if wrapper is None and gymnasium is None:
+        return None
+    return {**(_NO_VEC_NORMALIZE if wrapper is None else state_of(wrapper)), GYMNASIUM: gymnasium}
+
+
+def for_observations(state: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The state of one ``VecNormalize`` that would do all that was done to observations. None if nothing was."""
+    if state is None:
+        return None
+    if (first := state.get(GYMNASIUM)) is None or (seen := pooled(first[OBSERVATIONS])).count < 1:
+        return state if state["norm_obs"] else None
+    merged = {**state, GYMNASIUM: None, "norm_obs": True, "epsilon": first["epsilon"]}
+    if not state["norm_obs"]:
+        return {**merged, "obs_rms": seen, "clip_obs": np.inf}
+    then, var = state["obs_rms"], seen.var + first["epsilon"]
+    if isinstance(then, dict) or then.mean.shape != seen.mean.shape:  # Something between them changed the shape.
+        return state
+    both = seen.mean + np.sqrt(var) * then.mean, var * (then.var + state["epsilon"]) - first["epsilon"]
+    return {**merged, "obs_rms": moments(*both, then.count)}
 
 
 def checked(state: Any) -> dict[str, Any]:
     """A state from a file."""
     if not {*_SETTINGS, "returns"} <= state.keys() or not all(type(m) is RunningMeanStd for m in running_means(state)):
         raise ValueError("that is not the state of a VecNormalize")
+    if (inner := state.get(GYMNASIUM)) is not None:
+        for rows in (inner[OBSERVATIONS], inner.get(REWARDS, inner[OBSERVATIONS])):
+            if type(rows) is not RunningMeanStd or not np.isfinite(pooled(rows).var + inner["epsilon"]).all():
+                raise ValueError("that is not the state of a NormalizeObservation")
     return state
 
 
@@ -38,7 +78,26 @@ def running_means(holder: dict[str, Any]) -> list[RunningMeanStd]:
 
 
 def attach(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
-    """Wrap a bare ``env`` with saved statistics. A wrapper of the user's gets them only if it has none of its own."""
+    """Wrap a bare ``env`` with saved statistics. A wrapper of the user's gets them, unless its own will do."""
+    inner, wrappers, wrapper = state.get(GYMNASIUM), gym_statistics.Statistics(env), unwrap_vec_normalize(env)
+    if wrappers and inner is None and GYMNASIUM in state:  # Older files do not tell.
+        raise ValueError("The model was trained without Gymnasium's NormalizeObservation: pass `env` without it")
+    if wrapper is not None and wrapper.norm_obs != state["norm_obs"]:
+        raise ValueError(
+            f"The environment's VecNormalize has `norm_obs={wrapper.norm_obs}`, unlike the model's training. Pass "
+            "`env` without that wrapper, and the model adds what it needs."
+        )
+    if inner is not None:
+        if not wrappers:
+            if env.observation_space.shape != inner[OBSERVATIONS].mean.shape[1:] or state["norm_obs"]:
+                raise _other_order(env)
+            wrappers = gym_statistics.Statistics(env := gym_statistics.VecNormalizeObservation(env, inner["epsilon"]))
+        if _needs([pooled(wrappers.observations.read())], [pooled(inner[OBSERVATIONS])], _UNUSED_COUNT):
+            wrappers.write(inner)
+    return _attach_vec_normalize(env, state, resets) if state.get("vec_normalize", True) else env
+
+
+def _attach_vec_normalize(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
     wrapper = unwrap_vec_normalize(env)
     if wrapper is None:
         # SB3 would have put the transposition outside.
@@ -49,25 +108,52 @@ def attach(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
         setattr(wrapper, _WHILE_LEARNING, {"training": wrapper.training, "norm_reward": wrapper.norm_reward})
         wrapper.training = wrapper.norm_reward = False
         env = VecTransposeImage(wrapper) if transposes and not wrapper.norm_obs else wrapper
-    own = running_means(vars(wrapper))
-    if all(mean.count < 1 for mean in own) and wrapper.norm_obs == state["norm_obs"]:
-        if [np.shape(mean.mean) for mean in own] != [np.shape(mean.mean) for mean in running_means(state)]:
-            raise ValueError(
-                f"The saved VecNormalize statistics do not fit the observations of {wrapper.observation_space}. "
-                "If other wrappers went outside VecNormalize, pass the environment wrapped in that same order."
-            )
+    own, saved = running_means(vars(wrapper)), running_means(state)
+    if [np.shape(mean.mean) for mean in own] != [np.shape(mean.mean) for mean in saved]:
+        raise _other_order(wrapper)
+    if _needs(own[:-1], saved[:-1], _UNUSED_COUNT * wrapper.num_envs) or all(mean.count < 1 for mean in own):
         vars(wrapper).update(
             deepcopy({name: state[name] for name in (*_STATISTICS, "clip_obs", "epsilon") if name in state})
-        )
-    elif wrapper.norm_obs != state["norm_obs"] or own[0].count < running_means(state)[0].count / 2:
-        warnings.warn(
-            "The environment's VecNormalize keeps its own settings and statistics, which are not those that the model "
-            "was trained under. Pass the environment without it to use the saved ones.",
-            stacklevel=2,
         )
     if not resets:
         wrapper.returns = np.array(state["returns"], dtype=float).reshape(wrapper.num_envs)
     return env
+
+
+def _other_order(env: VecEnv) -> ValueError:
+    return ValueError(
+        f"The saved normalisation statistics do not fit the observations of {env.observation_space}. "
+        "If other wrappers went outside the one that normalised, pass the environment wrapped in that same order."
+    )
+
+
+def _needs(own: list[RunningMeanStd], saved: list[RunningMeanStd], unused_count: int) -> bool:
+    """Whether a wrapper is to take the model's statistics. Used ones stay, since another model may need them."""
+    pairs = list(zip(own, saved, strict=True))
+    if any(mine.count <= unused_count and mine.count < theirs.count for mine, theirs in pairs):
+        return True
+    if all(_is_near(*pair) or _may_have_grown_from(*pair) for pair in pairs):
+        return False
+    raise ValueError(
+        "The environment's wrapper normalises with other statistics than those that the model was trained under. Pass "
+        "a new wrapper or none, to use the saved ones. To use its own on purpose, make a new model on it and call "
+        "`set_parameters`."
+    )
+
+
+def _is_near(own: RunningMeanStd, saved: RunningMeanStd) -> bool:
+    """Within half a deviation and a factor of two, as a root mean square over the entries."""
+    own_var, saved_var = own.var + 1e-8, saved.var + 1e-8
+    shift, stretch = np.square(own.mean - saved.mean) / saved_var, np.square(np.log2(own_var / saved_var) / 2)
+    return bool(saved.count < 1 or (shift.mean() <= 0.25 and stretch.mean() <= 1))
+
+
+def _may_have_grown_from(own: RunningMeanStd, saved: RunningMeanStd) -> bool:
+    """As a run's final statistics have from a checkpoint's: what came later has a variance of 0 or more."""
+    if (later := own.count - saved.count) <= 0:
+        return False
+    least = saved.count * (saved.var + own.count / later * np.square(own.mean - saved.mean))
+    return bool((1.01 * own.count * (own.var + 1e-8) >= least).all())
 
 
 @contextmanager
@@ -78,7 +164,8 @@ def training(env: VecEnv | None) -> Iterator[None]:
     frozen = {name: attributes[name] for name in settings}
     attributes.update(settings)
     try:
-        yield
+        with gym_statistics.training(env):
+            yield
     finally:
         attributes.update(frozen)
 

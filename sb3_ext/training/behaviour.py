@@ -1,6 +1,5 @@
 """How an off-policy model chooses its actions in training: by its explorer, and with action noise."""
 
-import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -53,10 +52,9 @@ class Behaviour(Stateful):
 
     def start_run(self) -> None:
         if self.settings.param_noise and self.had_noise_metric and self.settings.param_noise_metric is None:
-            warnings.warn(
-                "This model was trained with a `param_noise_metric`, which is not saved, and now goes on with the "
-                "default distance. Pass it again when loading.",
-                stacklevel=2,
+            raise ValueError(
+                "This model was trained with a `param_noise_metric`, which is not saved. Pass it again when loading, "
+                "or pass `param_noise_metric=None` to go on with the usual distance."
             )
 
     def has_default_explorer(self) -> bool:

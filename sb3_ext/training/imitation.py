@@ -1,6 +1,5 @@
 """Where an expert and demonstrations enter training: they replace some actions, and mark batches."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from sb3_ext.training.state import Stateful
 # The expert hands over during the first half of training, and the second half is the agent's own.
 _ACTING = linear(0.5, 0.0, until=0.5)
 _CLONING = linear(1.0, 0.0, until=0.5)
+_POINTS_AHEAD = 21  # A schedule may rise again later in the run.
 _NEEDS = {
     "expert_prob": ("expert",),
     "expert_target_prob": ("expert",),
@@ -58,28 +58,33 @@ class Imitation(Stateful):
         cloning = 0.0 if self.conservatism.has_learned and self.expert is None else _CLONING
         return acting, targets, _value_at(cloning if settings.bc_weight is None else settings.bc_weight, progress)
 
-    def start_run(self, has_demonstrations: bool, num_timesteps: int, progress: float) -> None:
-        """Say what a run that goes on has lost, or has gained in vain."""
-        has_expert, in_use = self.expert is not None, any(level > 0 for level in self._levels(progress))
-        if has_expert and not self.had_expert and num_timesteps and not in_use:
-            warnings.warn(
-                "The new expert's schedules are at zero this far into training. Set `expert_prob` and `bc_weight`, or "
-                "start them anew with `reset_num_timesteps=True`.",
-                stacklevel=2,
-            )
-        if self.had_expert and not has_expert and in_use:
-            warnings.warn(
-                "This model was trained with an expert whose schedule is still above zero, and now goes on without "
-                "it. Experts are not saved: pass `expert=` when loading.",
-                stacklevel=2,
-            )
+    def check_run(self, has_demonstrations: bool, num_timesteps: int, progress: float) -> None:
+        """Refuse a run that has lost what it still needs, or has gained an expert in vain."""
+        has_expert = self.expert is not None
+        if has_expert != self.had_expert:
+            ahead = [self._levels(point) for point in np.linspace(progress, 0, _POINTS_AHEAD).tolist()]
+            acts, sets_targets, is_cloned = np.any(ahead, axis=0)
+            if has_expert and num_timesteps and not (acts or sets_targets or is_cloned):
+                raise ValueError(
+                    "The new `expert` has no effect: its schedules are at zero this far into training. Set "
+                    "`expert_prob` and `bc_weight`, or start them anew with `reset_num_timesteps=True`."
+                )
+            needs = {"expert_prob": acts, "bc_weight": is_cloned and not has_demonstrations}
+            needs["expert_target_prob"] = sets_targets and self.settings.expert_target_prob is not None
+            if not has_expert and (zeros := [f"{name}=0" for name, is_needed in needs.items() if is_needed]):
+                raise ValueError(
+                    "This model was trained with an expert, whose schedules are still above zero. Experts are not "
+                    f"saved: pass `expert=` when loading, or `{', '.join(zeros)}` to go on without one."
+                )
         if self.had_demonstrations and not has_demonstrations and self.settings.demo_ratio > 0:
-            warnings.warn(
-                "This model was trained with demonstrations, and now goes on without them. "
-                "Call `load_replay_buffer`, or pass `demonstrations=` when loading.",
-                stacklevel=2,
+            raise ValueError(
+                "This model was trained with demonstrations, which are not saved with it. Call `load_replay_buffer` "
+                "or pass `demonstrations=` when loading, or pass `demo_ratio=0` to go on without them."
             )
-        self.had_expert = self.had_expert or has_expert
+
+    def start_run(self, has_demonstrations: bool, num_timesteps: int, progress: float) -> None:
+        self.check_run(has_demonstrations, num_timesteps, progress)
+        self.had_expert = self.had_expert or self.expert is not None
         self.had_demonstrations = self.had_demonstrations or has_demonstrations
 
     def let_expert_act(self, actions: np.ndarray, raw_observations: Observations, step: Step) -> np.ndarray:

@@ -10,6 +10,7 @@ from sb3_ext.training.conservatism import Conservatism
 from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.imitation import Imitation
+from sb3_ext.training.normalizing import GymWatch, Intake
 from sb3_ext.training.open_rollout import OpenRollout
 from sb3_ext.training.scaling import Scaling
 from sb3_ext.training.state import Stateful
@@ -35,6 +36,7 @@ class Parts:
     def __init__(self) -> None:
         self.settings, self.generators, self.driver = Settings(), Generators(), Driver()
         self.collector = Collector(self.settings)
+        self.gym_watch, self.intake = GymWatch(), Intake()
         self.is_set_up = False
 
     def has_policy_from_logs(self) -> bool:

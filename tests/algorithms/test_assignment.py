@@ -1,7 +1,6 @@
-"""Assigning a setting to a built model has the effect of giving it to the constructor, or warns with its name."""
+"""Assigning a setting to a built model has the effect of giving it to the constructor, or raises with its name."""
 
 import io
-import warnings
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import torch as th
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import A2C, A3C, C51, D4PG, DQN, IQN, NAF, QRDQN, Rainbow, load
 from sb3_ext.algorithms.inspection import option_names, setting_names
@@ -119,12 +119,12 @@ CASES = [
     for algorithm in (*DISCRETE, *CONTINUOUS, A2C)
     for backend in (["torch"] if algorithm in (A2C, IQN) else ["torch", "fused"])
     for name in setting_names(algorithm)
-    if name not in WITHOUT_WEIGHT
+    if name not in {*WITHOUT_WEIGHT, "seed"}
 ]
 
 
 @pytest.mark.parametrize("algorithm, backend, name", CASES)
-def test_it_takes_effect_or_warns(algorithm, backend, name):
+def test_it_takes_effect_or_raises(algorithm, backend, name):
     value = VALUES[name](algorithm) if name in ("expert", "demonstrations") else VALUES[name]
     context = next((make(algorithm) for start, make in CONTEXT.items() if name.startswith(start)), {})
 
@@ -136,15 +136,14 @@ def test_it_takes_effect_or_warns(algorithm, backend, name):
         options = {"seed": seed, **context}
         untouched, model = outcome(build(algorithm, backend, **options)), build(algorithm, backend, **options)
         assert algorithm is A2C or model.active_backend == backend  # So that it exists before the assignment.
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        try:
             setattr(model, name, value)
-        assigned = outcome(model)
-        if caught:
-            assert f"Assigning `{name}` has no effect" in str(caught[0].message)
-            assert DECLARED[name].fixed_once or name in ("q_filter", "munchausen")
-            assert assigned == untouched
+        except ValueError as error:
+            assert f"Cannot assign `{name}`" in str(error)
+            assert DECLARED[name].fixed_once or name in ("q_filter", "munchausen", "device")
+            assert outcome(model) == untouched
             return
+        assigned = outcome(model)
         assert assigned == outcome(build(algorithm, backend, **options, **{name: value}))
         if assigned != untouched or (algorithm, name) in INERT:
             return
@@ -159,25 +158,73 @@ def test_the_settings_that_change_no_weight(tmp_path, capsys):
     assert "ep_rew_mean" in capsys.readouterr().out and list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name, value", [("dueling", "avg"), ("v_max", 1), ("munchausen", True), ("gamma", 2)])
-def test_an_assignment_without_effect_spoils_no_file(name, value):
+REFUSED = {"dueling": "avg", "v_max": 1, "munchausen": True, "gamma": 2, "buffer_size": 9, "device": "meta"}
+REFUSED |= {"expert": 3, "demonstrations": {"rewards": [1]}, "param_noise_distance": 0.1, "policy_delay": 2}
+REFUSED |= {"q_net_target": th.nn.Linear(3, 3), "batch_norm_stats": [], "policy_class": th.nn.Linear}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refused_assignment_changes_neither_the_model_nor_its_file(name):
     model, observations = small(C51).learn(20), np.eye(3)
-    before = getattr(model, name)
-    with pytest.warns(UserWarning, match=f"`{name}`") as caught:
-        setattr(model, name, value)
-    assert caught[0].filename == __file__
+    before, in_effect = dict(vars(model)), dict(vars(model._parts.settings))
+    with pytest.raises(ValueError, match=f"Cannot assign `{name}`"):
+        setattr(model, name, REFUSED[name])
+    for old, new in (before, vars(model)), (in_effect, vars(model._parts.settings)):
+        assert old.keys() == new.keys() and all(old[key] is new[key] for key in old)
     model.cvar_alpha = 0.5  # Makes a new head.
     model.save(file := io.BytesIO())
     loaded = load(file)
-    assert getattr(loaded, name) == before
+    assert name not in setting_names(C51) or getattr(loaded, name) == before[name]
     np.testing.assert_array_equal(loaded.q_values(observations), model.q_values(observations))
 
 
-@pytest.mark.filterwarnings("ignore:Assigning `munchausen`")
-def test_a_setting_that_clashes_takes_effect_once_it_fits():
+def test_a_setting_that_clashed_does_not_come_back():
     model = small(DQN, double_q=True)
-    model.munchausen, model.double_q = True, False
-    assert (weights(model.learn(20)) == weights(small(DQN, munchausen=True).learn(20))).all()
+    with pytest.raises(ValueError, match=r"`munchausen`.*`double_q`"):
+        model.munchausen = True
+    model.double_q = False
+    assert (weights(model.learn(20)) == weights(small(DQN).learn(20))).all()
+
+
+def test_refused_noise_and_a_refused_backend_leave_what_was_there():
+    model = small(NAF, action_noise_std=0.3, policy_kwargs={"activation_fn": th.nn.Softsign})
+    for name, value in ("action_noise", 0.1), ("backend", "fused"):
+        with pytest.raises(ValueError, match=f"`{name}`"):
+            setattr(model, name, value)
+    assert (model.action_noise_std, model.backend, model.learn(12).active_backend) == (0.3, "auto", "torch")
+
+
+@pytest.mark.parametrize("algorithm", [DQN, A2C])
+def test_an_assigned_seed_starts_the_generators_anew(algorithm):
+    def run(seed):
+        model = build(algorithm, "auto")
+        model.seed = seed
+        return weights(model.learn(24)).tolist()
+
+    assert run(1) == run(1) != run(2)
+
+
+def test_sb3s_idioms_that_change_nothing_or_take_effect_pass():
+    class Own(DQN):
+        pass
+
+    model = small(Own)
+    model.q_net, model.device, model.buffer_size, model.kappa = model.policy.q_net, "cpu", 500, "mine"
+    assert model.learn(12).kappa == "mine"
+
+
+@pytest.mark.parametrize("make", [Counter, lambda: VecNormalize(make_vec_env(Counter))])
+def test_an_assigned_environment_is_the_one_that_is_learnt_from(make):
+    model = small(DQN, Counter())
+    model.env = make()
+    assert model.learn(12).replay_buffer.observations[:12].ravel().tolist() == list(range(12))
+    assert model.get_env().get_attr("steps") == [12]
+
+
+def test_load_on_a_model_is_refused(tmp_path):
+    (model := small(DQN)).save(tmp_path / "model")
+    with pytest.raises(TypeError, match=r"model = DQN\.load"):
+        model.load(tmp_path / "model")
 
 
 @pytest.mark.filterwarnings("error")

@@ -127,23 +127,37 @@ def test_a_wrong_answer_names_the_expert(algorithm, answer, message):
         small(algorithm, expert=always(answer), expert_prob=1).learn(5)
 
 
-def test_resuming_says_what_is_missing(tmp_path, recwarn):
-    model = small(DQN, Counter(), expert=always(0), expert_prob=0.1).learn(20)
-    model.save(tmp_path / "model")
-    load(tmp_path / "model", Counter(), expert=always(0)).learn(5)
-    load(tmp_path / "model", Counter(), expert_prob=0, bc_weight=0).learn(5)
-    assert not recwarn
-    with pytest.warns(UserWarning, match="pass `expert=`"):
-        load(tmp_path / "model", Counter()).learn(5)
-    small(DQN, Counter(), demonstrations=record(always(0), Counter(length=3))).learn(5).save(tmp_path / "shown")
-    with pytest.warns(UserWarning, match="trained with demonstrations"):
-        load(tmp_path / "shown", Counter()).learn(5)
+SHOWN = {"demonstrations": record(always(0), Counter(length=3))}
 
 
-def test_an_expert_who_arrives_after_the_schedules_ended_is_pointed_out(tmp_path):
-    small(DQN, Counter(), learning_starts=0).learn(20).save(tmp_path / "model")
-    with pytest.warns(UserWarning, match="schedules are at zero"):
-        load(tmp_path / "model", Counter(), expert=always(0)).learn(5, reset_num_timesteps=False)
+@pytest.mark.parametrize(
+    "options, named, without",
+    [
+        ({"expert": always(0), "expert_prob": 0.1}, "expert", {"expert_prob": 0, "bc_weight": 0}),
+        ({"expert": always(0), "expert_prob": "linear(start=0, end=1)", "bc_weight": 0}, "expert", {"expert_prob": 0}),
+        (SHOWN, "demonstrations", {"demo_ratio": 0}),
+        ({"param_noise": True, "param_noise_metric": lambda *_: 1}, "param_noise_metric", {"param_noise_metric": None}),
+    ],
+)
+def test_a_run_does_not_go_on_without_what_it_still_needs(options, named, without, tmp_path):
+    small(DQN, Counter(), **options).learn(20).save(tmp_path / "model")
+    model = load(tmp_path / "model", env := Counter())
+    way_out = ", ".join(f"{name}={value}" for name, value in without.items())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"{named}.*`{way_out}`"):
+            model.learn(5)
+    assert model.num_timesteps == 20 and not hasattr(env, "steps")
+    for overrides in (without, {named: options[named]}):
+        assert load(tmp_path / "model", Counter(), **overrides).learn(5).num_timesteps == 5
+
+
+def test_an_expert_is_needed_and_welcome_only_while_its_schedules_last(tmp_path):
+    small(DQN, Counter(), learning_starts=0, expert=always(0)).learn(20).save(tmp_path / "taught")
+    assert load(tmp_path / "taught", Counter()).learn(5, reset_num_timesteps=False).num_timesteps == 25
+    model = small(DQN, Counter(), learning_starts=0).learn(20)
+    model.expert = always(0)
+    with pytest.raises(ValueError, match="schedules are at zero"):
+        model.learn(5, reset_num_timesteps=False)
 
 
 def test_a_saved_image_model_is_recorded_through_a_frame_stack(tmp_path):

@@ -4,10 +4,13 @@ from gymnasium import spaces
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
+from stable_baselines3.common.callbacks import CallbackList, EvalCallback, EveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy as plain_evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_ext import DQN, QRDQN
+from sb3_ext import DQN, QRDQN, load
+from sb3_ext.experts import record
 from sb3_ext.exploration import masking
 from tests.envs import DISCRETE, Counter, Noise, small
 
@@ -38,7 +41,7 @@ class TwoRooms(Counter):
 def test_no_barred_action_is_ever_taken(algorithm, options):
     model = small(algorithm, make_vec_env(Strict, 2), use_masking=True, **options).learn(120)
     model.exploration_rate = 0.5
-    chosen = model.predict(np.zeros((200, 3)), action_masks=np.array([False, True, True]))[0]
+    chosen = model.predict(np.zeros((200, 3)), deterministic=False, action_masks=np.array([False, True, True]))[0]
     assert set(chosen) == {1, 2}
 
 
@@ -75,6 +78,48 @@ def test_sb3_contribs_evaluation_and_callback():
     model.learn(20, callback)
     assert callback.last_mean_reward > 8.9  # After the first step, only the rewarded action is allowed.
     assert evaluate_policy(model, make())[0] > 8.9
+
+
+@pytest.mark.parametrize("algorithm", DISCRETE)
+def test_a_model_with_masks_does_not_choose_without_them(algorithm, tmp_path):
+    small(algorithm, use_masking=True).save(tmp_path / "model")
+    with pytest.raises(ValueError, match="action_masks"):
+        load(tmp_path / "model").predict(np.zeros(3))
+
+
+class OwnEvaluation(EvalCallback):
+    def _on_step(self):
+        assert isinstance(self.model, DQN)
+        self.model.visits = self.n_calls
+        if self.n_calls == 1:  # At a time of its own.
+            self.last_mean_reward = plain_evaluate_policy(self.model, self.eval_env, 20)[0]
+        return True
+
+
+@pytest.mark.parametrize("kind", [EvalCallback, OwnEvaluation])
+@pytest.mark.parametrize("verb", ["learn", "learn_offline"])
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda inner: inner,
+        lambda inner: [CallbackList([EveryNTimesteps(5, inner)])],
+        lambda inner: EvalCallback(Monitor(Strict()), callback_on_new_best=inner, eval_freq=5, verbose=0),
+    ],
+)
+def test_sb3s_evaluation_callback_keeps_to_the_masks_of_its_own_environment(kind, verb, nest):
+    logs = record(lambda observations, action_masks: action_masks.argmax(axis=1), Strict(), 3)
+    model = small(DQN, Strict(), use_masking=True, demonstrations=logs)
+    callback = kind(make_vec_env(Strict, 2), eval_freq=1, verbose=0)
+    getattr(model, verb)(10, nest(callback))
+    assert np.isfinite(callback.last_mean_reward) and callback.model is model
+    assert kind is EvalCallback or model.visits == callback.n_calls
+
+
+def test_a_model_with_masks_teaches_only_a_pupil_with_masks():
+    options = {"expert": small(DQN, use_masking=True), "expert_prob": 1}
+    assert small(DQN, Strict(), use_masking=True, **options).learn(40).num_timesteps == 40
+    with pytest.raises(ValueError, match="`use_masking=True`"):
+        small(DQN, **options).learn(5)
 
 
 def test_mask_errors():

@@ -3,6 +3,7 @@
 import copy
 import signal
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -153,7 +154,7 @@ def test_discrete_spaces_that_do_not_start_at_zero(algorithm):
         np.testing.assert_array_equal(chosen, model.q_values(observations).argmax(axis=1) - 1)
     model.exploration_rate = 1.0
     np.random.seed(0)
-    assert set(model.predict(np.full(100, 10))[0]) == {-1, 0, 1}
+    assert set(model.predict(np.full(100, 10), deterministic=False)[0]) == {-1, 0, 1}
 
 
 @pytest.mark.parametrize("algorithm", CONTINUOUS)
@@ -224,7 +225,7 @@ def test_each_environment_has_its_own_coin():
     assert np.mean(counts) == pytest.approx(4, abs=0.4) and np.var(counts) == pytest.approx(2, abs=0.7)
     model.exploration_rate = 0.5
     np.random.seed(0)
-    assert 20 < np.unique(model.predict(np.zeros((100, 1)))[0], return_counts=True)[1].max() < 80
+    assert 20 < np.unique(model.predict(np.zeros((100, 1)), deterministic=False)[0], return_counts=True)[1].max() < 80
 
 
 def interrupt(*_):
@@ -317,6 +318,26 @@ def test_a_nan_at_reset_leaves_the_statistics_alone():
     assert np.isfinite(env.obs_rms.mean).all()
 
 
-def test_noise_settings_without_the_noise_are_pointed_out():
-    with pytest.warns(UserWarning, match="need `param_noise=True`"):
-        small(DDPG, param_noise_distance=0.1)
+def test_noise_settings_without_the_noise_are_refused(tmp_path):
+    small(DDPG, param_noise=True, param_noise_distance=0.1).save(tmp_path / "model")
+    assert DDPG.load(tmp_path / "model", param_noise=False).param_noise_distance == 0.1  # A file's own must open.
+    for make in (partial(small, DDPG), partial(DDPG.load, tmp_path / "model")):
+        with pytest.raises(ValueError, match="no effect without `param_noise=True`"):
+            make(param_noise=False, param_noise_distance=0.1)
+
+
+@pytest.mark.parametrize("algorithm", DISCRETE)
+def test_predict_explores_only_when_asked_to(algorithm):
+    model, observations = small(algorithm, noisy=True), np.ones((200, 3))
+    model.exploration_rate = 0.5
+    assert set(model.predict(observations)[0]) == {model.q_values(observations[0]).argmax()}
+    assert len(set(model.predict(observations, deterministic=False)[0])) == 3
+
+
+def test_training_explores_through_a_users_predict():
+    class Own(DQN):
+        def predict(self, *args, **options):
+            return super().predict(*args, **options)
+
+    small(Own, env := Counter(spaces.Discrete(50)), learning_starts=0, exploration_final_eps=1).learn(60)
+    assert len(set(np.ravel(env.actions))) > 20

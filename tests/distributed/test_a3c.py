@@ -38,6 +38,7 @@ def test_one_worker_trains_as_a2c_does(env, in_process):
     model.learn(250)
     twin = A2C("MlpPolicy", env, seed=in_process[0].seed, **options)
     twin.policy.load_state_dict(initial)
+    twin.set_random_seed(twin.seed)  # A worker seeds once its networks are built.
     th.testing.assert_close(weights(model), weights(twin.learn(250)))
 
 

@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_ext
 from sb3_ext import A3C, C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, distributed
+from sb3_ext.algorithms.inspection import observation_statistics
 from tests.distributed.envs import AtStep, Tagged, assert_returns_stay_in_their_episodes
 from tests.envs import Counter
 
@@ -35,6 +36,20 @@ def actions_by_worker(model, make_env, steps, n_workers):
     note = AtStep(lambda callback: taken[callback.locals["worker"]].append(callback.locals["actions"].item()))
     distributed.learn(model, make_env, steps, n_workers, callback=note)
     return np.array([taken[worker] for worker in range(n_workers)])
+
+
+@pytest.mark.parametrize("algorithm", [DQN, A3C])
+def test_the_learner_keeps_the_statistics_of_gymnasiums_wrapper_in_the_workers(algorithm, in_process, tmp_path):
+    def make_env():
+        return gym.wrappers.NormalizeObservation(Counter(length=4))
+
+    def train(model, steps):
+        return model.learn(steps) if algorithm is A3C else distributed.learn(model, make_env, steps)
+
+    train(algorithm("MlpPolicy", make_env()), 200).save(tmp_path / "model")
+    seen = observation_statistics(sb3_ext.load(tmp_path / "model"))["obs_rms"]
+    assert (seen.mean.item(), seen.var.item()) == pytest.approx((2, 2), abs=0.1)
+    assert observation_statistics(train(sb3_ext.load(tmp_path / "model", make_env()), 64))["obs_rms"].count > seen.count
 
 
 def test_the_learner_keeps_the_statistics_of_auto_scale_and_the_actors_act_on_them(in_process):

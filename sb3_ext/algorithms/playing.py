@@ -1,0 +1,150 @@
+"""Playing a model as it was trained: within its action masks, and with its normalisation statistics."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from sb3_contrib import MaskablePPO
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.preprocessing import get_obs_shape
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from sb3_ext._as_trained import as_trained
+from sb3_ext._spaces import Observations
+from sb3_ext._vec_envs import as_vec_env
+from sb3_ext.algorithms.inspection import normalization_of, normalizer_of, observation_statistics
+from sb3_ext.exploration import masking
+from sb3_ext.saving import gym_statistics
+
+
+class Player:
+    """Stands in for a model in any loop that steps ``venv`` and calls ``predict``, such as ``evaluate_policy``."""
+
+    model: Any
+    venv: VecEnv
+    _masks: bool
+    _normalize: Callable[[Observations], Observations] | None
+
+    def __init__(self, model: Any, env: gym.Env | VecEnv):
+        venv: Any = as_vec_env(env)
+        trained_on = get_obs_shape(model.observation_space)
+        # Images that VecNormalize turned into floats were never transposed.
+        given = getattr(env, "single_observation_space", env.observation_space)
+        if get_obs_shape(given) == trained_on != get_obs_shape(venv.observation_space):
+            venv = venv.venv
+        masks = getattr(model, "use_masking", isinstance(model, MaskablePPO) and venv.has_attr("action_masks"))
+        if masks:
+            masking.check_offered(venv)
+        wrapper = unwrap_vec_normalize(venv)
+        is_normalized = (wrapper is not None and wrapper.norm_obs) or gym_statistics.Wrappers(venv)
+        normalize = None if is_normalized else partial(_normalized_for, model)
+        vars(self).update(model=model, venv=venv, _masks=masks, _normalize=normalize)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("model"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.model, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For a callback that asks what its model is an instance of."""
+        return type(self.model)
+
+    def normalized(self, observations: Any) -> Any:
+        """``venv``'s observations as the model's networks take them."""
+        try:
+            return self._normalize(observations) if self._normalize else observations
+        except ValueError as error:
+            raise ValueError(
+                f"The model's statistics do not fit the observations of {self.venv.observation_space}. If other "
+                "wrappers went outside the one that normalised, pass the environment wrapped in that same order."
+            ) from error
+
+    def predict(self, observation: Any, *more: Any, **options: Any) -> Any:
+        if self._masks and options.get("action_masks") is None:
+            options["action_masks"] = np.stack(self.venv.env_method("action_masks"))
+        with as_trained(self.model):
+            return self.model.predict(self.normalized(observation), *more, **options)
+
+
+def _normalized_for(model: Any, observations: Observations) -> Observations:
+    """By the statistics of this moment, since the model may be learning."""
+    return observations if (normalize := normalizer_of(model)) is None else normalize(observations)
+
+
+@contextmanager
+def with_fixed_statistics(model: Any, env: gym.Env | VecEnv) -> Iterator[Player]:
+    """In here the wrappers in ``env`` learn nothing and scale no reward, and the model's statistics apply once.
+
+    They apply in the innermost wrapper that normalises, since those outside it may clip or stack its results.
+    """
+    player, state = Player(model, env), observation_statistics(model)
+    wrapper, observations = unwrap_vec_normalize(player.venv), gym_statistics.Wrappers(player.venv)
+    normalize = vars(player)["_normalize"] = normalizer_of(model)
+    with ExitStack() as stack:
+        if rewards := gym_statistics.Wrappers(player.venv, gym_statistics.REWARDS):
+            stack.enter_context(rewards.idle())
+        if observations and state is not None:
+            seen, clip = state["obs_rms"], state["clip_obs"]
+            same = gym_statistics.moments(seen.mean, seen.var + state["epsilon"] - observations.epsilon, seen.count)
+            stack.enter_context(observations.holding(gym_statistics.stacked([same])))
+            normalize = vars(player)["_normalize"] = partial(np.clip, a_min=-clip, a_max=clip)
+        elif observations:  # A new wrapper can only be meant to find its statistics as it goes.
+            own = observations.read()
+            stack.enter_context(observations.holding(own, is_frozen=np.min(own.count) >= 1))
+        if wrapper is not None:
+            changes: dict[str, Any] = {"training": False, "norm_reward": False}
+            # A model that was trained under a wrapper which left observations alone has none to take from this one.
+            if normalization_of(model) is not None or getattr(model, "auto_scale", False):
+                changes["normalize_obs"], vars(player)["_normalize"] = normalize or deepcopy, None
+            stack.enter_context(_replaced(wrapper, changes))
+        yield player
+
+
+@contextmanager
+def in_evaluations(model: Any, callback: BaseCallback) -> Iterator[None]:
+    """In here each of SB3's ``EvalCallback`` plays the model as it is trained, on the callback's own environment."""
+    with ExitStack() as stack:
+        if getattr(model, "use_masking", False) or normalization_of(model) is not None:
+            for each in _with_children(callback):
+                if isinstance(each, EvalCallback):
+                    step = partial(_step, model, each, each._on_step)
+                    stack.enter_context(_replaced(each, {"model": Player(model, each.eval_env), "_on_step": step}))
+        yield
+
+
+def _step(model: Any, callback: Any, on_step: Callable[[], bool]) -> bool:
+    if callback.eval_freq <= 0 or callback.n_calls % callback.eval_freq:
+        return on_step()
+    # SB3 passes on the statistics of VecNormalize itself.
+    env, is_ours = callback.eval_env, model._parts.gym_watch.state() is not None
+    with with_fixed_statistics(model, env) if is_ours else nullcontext(Player(model, env)) as callback.model:
+        return on_step()
+
+
+def _with_children(callback: BaseCallback) -> list[BaseCallback]:
+    found = [callback]
+    for parent in found:
+        for value in vars(parent).values():
+            for child in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(child, BaseCallback) and not any(child is each for each in found):
+                    found.append(child)
+    return found
+
+
+@contextmanager
+def _replaced(owner: object, changes: dict[str, Any]) -> Iterator[None]:
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in changes.keys() & attributes.keys()}
+    attributes.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del attributes[name]
+        attributes.update(before)
