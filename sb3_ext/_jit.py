@@ -1,10 +1,12 @@
 """The one way this package compiles a function with Numba."""
 
 import logging
+import re
 import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -17,10 +19,30 @@ Function = TypeVar("Function", bound=Callable)
 # Reordered sums let loops vectorise. NaN and infinity keep their meaning, so divergence stays visible.
 _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
-# Numba checks only a kernel's own file for changes, and other files' kernels have those of these built in.
-_SHARED_SOURCES = ("fused/tiles.py", "kernels/loss_kernels.py", "policies/scale.py")
-_SHARED_DIGEST = zlib.crc32(b"".join(Path(__file__).parent.joinpath(name).read_bytes() for name in _SHARED_SOURCES))
 _QUIET_SECONDS = 2
+_ROOT = Path(__file__).parents[1]
+_IMPORT = re.compile(r"^ *(?:from (sb3_ext[\w.]*) import (\([^)]*|.*)|import (sb3_ext[\w.]*))", re.MULTILINE)
+
+
+@cache
+def _read(path: Path) -> tuple[int, list[Path]]:
+    """A file's checksum, and the files of this package that it imports from. Parsing them would slow the start."""
+    source, imported = path.read_text("utf-8"), []
+    for package, names, module in _IMPORT.findall(source):
+        base = _ROOT.joinpath(*(package or module).split("."))
+        for name in re.findall(r"\w+", names) or ["__init__"]:
+            places = base.with_suffix(".py"), base / f"{name}.py", base / name / "__init__.py", base / "__init__.py"
+            imported += [place for place in places if place.is_file()][:1]
+    return zlib.crc32(source.encode()), imported
+
+
+@cache
+def _digest(path: Path) -> tuple[int, ...]:
+    """Numba checks only a kernel's own file for changes, but builds in the kernels and constants that it imports."""
+    files = [path]
+    for file in files:
+        files += [other for other in dict.fromkeys(_read(file)[1]) if other not in files]
+    return tuple(_read(file)[0] for file in files)
 
 
 class _OptionalCache(FunctionCache):
@@ -28,8 +50,12 @@ class _OptionalCache(FunctionCache):
 
     seconds_compiling = 0.0
 
+    def __init__(self, function: Callable):
+        super().__init__(function)
+        self._digest = _digest(Path(function.__code__.co_filename))  # Now, while the files are those imported.
+
     def _index_key(self, *signature: Any) -> Any:
-        return super()._index_key(*signature), _SHARED_DIGEST
+        return super()._index_key(*signature), self._digest
 
     def load_overload(self, *signature: Any) -> Any:
         self._asked_at = time.monotonic()
@@ -57,6 +83,6 @@ intrinsic: Callable[[Callable], Any] = numba.extending.intrinsic
 def kernel(function: Function) -> Function:
     """Compile ``function`` on first use, and cache the machine code on disk."""
     compiled = numba.njit(**_OPTIONS)(function)
-    with suppress(RuntimeError):  # A read-only install, and no writable user cache either.
+    with suppress(RuntimeError, OSError):  # No source, or a read-only install and no writable user cache either.
         compiled._cache = _OptionalCache(function)  # What `cache=True` sets.
     return cast(Function, compiled)
