@@ -1,14 +1,18 @@
 """What a model asks of its buffer, for ours and for any other SB3 buffer, such as HER's."""
 
+import math
 import warnings
 from typing import Any
 
 import numpy as np
+import torch as th
+from gymnasium import spaces
 from stable_baselines3.common import buffers
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext._spaces import Observations, Random, actions_for, arrays_of, map_observations
+from sb3_ext._spaces import Observations, Random, actions_for, all_finite, arrays_of, map_observations
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 
@@ -26,24 +30,79 @@ def samples_as_ours(buffer: buffers.ReplayBuffer) -> bool:
     )
 
 
+class _CheckedRewards:
+    """Stands in for the environment of HER's buffer, which joins whatever ``compute_reward`` gives to its batch."""
+
+    def __init__(self, env: VecEnv):
+        self.env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+    def env_method(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        results = self.env.env_method(name, *args, **kwargs)
+        if name != "compute_reward" or not args:
+            return results
+        rewards, count = np.asarray(results[0], np.float32), len(args[0])
+        if rewards.shape not in ((count,), (count, 1)):
+            raise ValueError(
+                f"`compute_reward` gave shape {rewards.shape} for a batch of {count} goals, where {(count,)} is "
+                "needed. Reduce over `axis=-1` only."
+            )
+        if not all_finite(rewards):
+            raise ValueError("`compute_reward` gave a NaN or infinite reward")
+        return [rewards, *results[1:]]
+
+
+def _samples_of(buffer: buffers.ReplayBuffer, batch_size: int, env: VecNormalize | None) -> Any:
+    if not isinstance(buffer, HerReplayBuffer) or buffer.env is None:
+        return buffer.sample(batch_size, env=env)
+    buffer.env = checking = _CheckedRewards(buffer.env)  # type: ignore[assignment]
+    try:
+        return buffer.sample(batch_size, env=env)
+    finally:
+        buffer.env = checking.env
+
+
 def batch_from_samples(
     buffer: buffers.ReplayBuffer, batch_size: int, env: VecNormalize | None, gamma: float, needs_raw: bool
 ) -> Batch:
-    """Draw through the buffer's own ``sample``."""
+    """Draw through the buffer's own ``sample``. Kernels check no bounds, so every array is checked here."""
+    samples = _samples_of(buffer, batch_size, None if needs_raw else env)
+    source, count = f"`{type(buffer).__name__}.sample`", len(samples.actions)
+    if not count:
+        raise ValueError(f"{source} gave no transitions")
 
-    def numpy(values: Any) -> Any:
-        return map_observations(lambda tensor: tensor.detach().cpu().numpy(), values)
+    def checked(name: str, values: Any, shape: Any) -> Any:
+        if isinstance(shape, dict):
+            if not isinstance(values, dict) or values.keys() != shape.keys():
+                raise ValueError(f"{source} gave `{name}` that are no dict with the keys {list(shape)}")
+            return {key: checked(f"{name}[{key!r}]", part, shape[key]) for key, part in values.items()}
+        array = values.detach().cpu().numpy() if isinstance(values, th.Tensor) else np.asarray(values)
+        is_scalar = math.prod(shape) == 1 and array.shape in ((count,), (count, 1))
+        if array.shape != (count, *shape) and not is_scalar:
+            raise ValueError(f"{source} gave `{name}` of shape {array.shape} where {(count, *shape)} is needed")
+        if not all_finite(array):
+            raise ValueError(f"{source} gave NaN or infinite `{name}`")
+        return array.reshape(count, *shape)
 
-    def flat(tensor: Any) -> np.ndarray:
-        return numpy(tensor).ravel().astype(np.float32)
+    def numbers(name: str, default: float | None = None) -> np.ndarray:
+        values = getattr(samples, name, None)
+        if values is None and default is not None:
+            return np.full(count, default, np.float32)
+        return checked(name, values, ()).astype(np.float32)
 
-    samples: Any = buffer.sample(batch_size, env=None if needs_raw else env)
-    raw, next_raw, rewards = numpy(samples.observations), numpy(samples.next_observations), flat(samples.rewards)
-    discounts = getattr(samples, "discounts", None)
-    discounts = (1 - flat(samples.dones)) * (np.float32(gamma) if discounts is None else flat(discounts))
-    weights = flat(samples.weights) if hasattr(samples, "weights") else np.ones_like(rewards)
-    actions = actions_for(buffer.action_space).for_networks(numpy(samples.actions))
-    batch = Batch(raw, actions, rewards, next_raw, discounts, weights, getattr(samples, "indices", None), raw, next_raw)
+    shape, space = get_obs_shape(buffer.observation_space), buffer.action_space
+    raw, next_raw = (checked(name, getattr(samples, name), shape) for name in ("observations", "next_observations"))
+    rewards, weights = numbers("rewards"), numbers("weights", 1)
+    discounts = (1 - numbers("dones")) * numbers("discounts", gamma)
+    kind, stored = actions_for(space), checked("actions", samples.actions, (get_action_dim(space),))
+    if not isinstance(space, spaces.Box):
+        stored = kind.from_env(stored, count, source)
+    elif (largest := np.abs(stored).max()) > 1.001:
+        raise ValueError(f"{source} gave an action of size {largest}, where a buffer's are scaled to [-1, 1]")
+    indices, actions = getattr(samples, "indices", None), kind.for_networks(stored)
+    batch = Batch(raw, actions, rewards, next_raw, discounts, weights, indices, raw, next_raw)
     if needs_raw and env is not None:
         batch.observations, batch.next_observations = env.normalize_obs(raw), env.normalize_obs(next_raw)
         batch.rewards = env.normalize_reward(rewards)
