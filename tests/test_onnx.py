@@ -14,7 +14,9 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
+from torch.nn import functional
 
 import sb3_ext
 from sb3_ext import A2C, D4PG, DQN, IQN, NAF, QRDQN, Rainbow, load
@@ -37,6 +39,13 @@ CASES = {
 }
 
 
+def assert_portable(content, opset=17):
+    file = onnx.load_from_string(content)
+    assert (file.ir_version, [(each.domain, each.version) for each in file.opset_import]) == (8, [("", opset)])
+    for fact in (Path(sb3_ext.__file__).parents[1], sys.prefix, th.__version__, "pkg.torch"):
+        assert str(fact).encode() not in content
+
+
 @pytest.mark.filterwarnings("ignore:.*VecNormalize")
 @pytest.mark.parametrize("name", CASES)
 def test_the_file_answers_as_predict(name):
@@ -50,7 +59,7 @@ def test_the_file_answers_as_predict(name):
     model.save(saved := io.BytesIO())
     load(saved).export_onnx(file := io.BytesIO())
     onnx.checker.check_model(file.getvalue(), full_check=True)
-    assert str(Path(sb3_ext.__file__).parent).encode() not in file.getvalue()
+    assert_portable(file.getvalue())
     session, seen = onnxruntime.InferenceSession(file.getvalue()), set()
 
     @settings(max_examples=12)
@@ -76,6 +85,33 @@ def test_the_file_answers_as_predict(name):
 
     check()
     assert len(seen) > 1 or space is IMAGE
+
+
+def changed_in_opset_18(x):
+    first, _, last = x.chunk(3, dim=1)
+    grid = functional.interpolate(functional.pad(functional.mish(x), (1, 3)).reshape(-1, 1, 3, 4), scale_factor=2.0)
+    return th.cat([first.logsumexp(1, keepdim=True), last.norm(dim=1, keepdim=True), grid.amax(2).mean(1)[:, 2:]], 1)
+
+
+def new_in_opset_18(x):
+    return functional.fold(x.reshape(-1, 4, 2), (2, 4), 2, stride=2).flatten(1)
+
+
+@pytest.mark.parametrize("function, opset", [(changed_in_opset_18, 17), (new_in_opset_18, 18)])
+def test_a_network_of_the_users_gets_the_oldest_opset_that_has_its_operators(function, opset):
+    class Own(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 8)
+
+        def forward(self, observations):
+            return function(observations)
+
+    model = small(DQN, Noise(box(8)), policy_kwargs={"features_extractor_class": Own})
+    model.export_onnx(file := io.BytesIO())
+    assert_portable(file.getvalue(), opset)
+    observations = np.random.default_rng(0).random((5, 8), np.float32)
+    (values,) = onnxruntime.InferenceSession(file.getvalue()).run(["q_values"], {"observation": observations})
+    np.testing.assert_allclose(values, model.q_values(observations), atol=1e-5)
 
 
 def test_the_command_needs_no_environment_and_the_file_no_torch(tmp_path):

@@ -21,7 +21,6 @@ from sb3_ext.saving import normalization
 from sb3_ext.saving.archive import Source, atomic_writer
 from sb3_ext.training.behaviour import is_users
 
-_OPSET = 18
 _CHOOSING = ("predict", "_predict", "get_distribution", "_get_action_dist_from_latent")
 
 
@@ -99,22 +98,23 @@ def export(model: Any, path: Source) -> None:
             input_names=[f"input {index}" for index in range(len(probes))],
             output_names=outputs,
             dynamic_shapes=(({0: th.export.Dim("batch")},) * len(probes),),
-            opset_version=_OPSET,
+            opset_version=18,
             dynamo=True,
             verbose=False,
         )
     import onnx
+
+    from sb3_ext.algorithms import onnx_format
 
     # A key of the user's may be the name of a value inside, such as `linear`.
     file_model = onnx.compose.add_prefix(program.model_proto, "inside/", rename_outputs=False)
     for given, name in zip(file_model.graph.input, probes, strict=True):
         _rename(file_model.graph, given.name, name)
         given.name = name
-    for node in file_model.graph.node:
-        node.ClearField("metadata_props")  # Stack traces, with the author's paths.
     for name, part in parts.items():
         if is_image_space(part) and part.shape[0] != part.shape[2]:
             _take_channels_last_too(file_model.graph, name, *part.shape)
+    file_model = onnx_format.portable(file_model)
     onnx.checker.check_model(file_model, full_check=True)
     with atomic_writer(path, ".onnx") as file:
         file.write(file_model.SerializeToString())
