@@ -10,7 +10,8 @@ from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import DISCRETE_SPACES, actions_for
+from sb3_ext._spaces import branch_sizes
+from sb3_ext.exploration import masking
 
 __all__ = ["DelayedStart", "FinalActionMask", "StartWhen"]
 
@@ -18,14 +19,15 @@ _MAX_RESETS = 100
 
 
 class FinalActionMask(gym.Wrapper, RecordConstructorArgs):
-    """Puts the action mask of a truncated episode's last state in ``info``, before a ``VecEnv`` resets it away.
+    """Puts the action mask of a truncated episode's last state in ``info``, before a reset replaces it.
 
-    Apply it outside the time limit. Models add it themselves to the environments of a ``DummyVecEnv``.
+    Apply it outside the time limit. It is needed only where a model cannot reach in before the reset: in an
+    ``AsyncVectorEnv`` in ``SAME_STEP`` mode, or in a vector environment of your own.
 
     :param env: An environment with ``action_masks()``.
     """
 
-    KEY = "final_action_mask"
+    KEY = masking.FINAL_KEY
 
     def __init__(self, env: gym.Env):
         RecordConstructorArgs.__init__(self)
@@ -34,7 +36,8 @@ class FinalActionMask(gym.Wrapper, RecordConstructorArgs):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
-            info = {**info, self.KEY: np.array(self.env.get_wrapper_attr("action_masks")(), dtype=bool)}
+            mask = self.env.get_wrapper_attr("action_masks")()
+            info = {**info, self.KEY: masking.joined(mask, branch_sizes(self.action_space))}
         return observation, reward, terminated, truncated, info
 
 
@@ -57,15 +60,7 @@ class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
     def _action(self, observation: Any) -> Any:
         if hasattr(self.policy, "predict"):
             return self.policy.predict(observation, deterministic=True)[0]
-        if self.policy is not None:
-            return self.policy(observation)
-        if isinstance(self.action_space, DISCRETE_SPACES) and self.env.has_wrapper_attr("action_masks"):
-            masks = np.asarray(self.env.get_wrapper_attr("action_masks")(), np.int8)
-            if isinstance(self.action_space, gym.spaces.Discrete):
-                return self.action_space.sample(masks)
-            actions: Any = actions_for(self.action_space)
-            return actions.to_env(actions.random(self.action_space.np_random, 1, masks.reshape(1, -1)))[0]
-        return self.action_space.sample()
+        return masking.random_action(self.env) if self.policy is None else self.policy(observation)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:

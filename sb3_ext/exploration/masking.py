@@ -1,19 +1,37 @@
 """Reading which actions an environment allows, as sb3-contrib's maskable algorithms do."""
 
-import warnings
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.env_util import is_wrapped
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.wrappers import FinalActionMask
+from sb3_ext._spaces import DISCRETE_SPACES, actions_for
+
+FINAL_KEY = "final_action_mask"  # In the info of an episode that reached its time limit.
+
+
+def joined(values: Any, sizes: list[int], source: str = "The mask from `action_masks()`") -> np.ndarray:
+    """A new array of booleans, in which a mask that had a row for each branch has them end to end."""
+    try:
+        masks = np.asarray(values)
+    except ValueError:  # Ragged.
+        masks = None
+    if masks is not None and (masks.dtype != object or masks.ndim == 0):
+        has_rows = len(sizes) > 1 and masks.ndim > 1 and [masks.shape[-1]] * masks.shape[-2] == sizes
+        return (masks.reshape(*masks.shape[:-2], -1) if has_rows else masks).astype(bool)
+    rows = [joined(row, sizes, source) for row in values]
+    shapes = [row.shape for row in rows]
+    if shapes == [(size,) for size in sizes]:
+        return np.concatenate(rows)
+    if len(set(shapes)) != 1:
+        raise ValueError(f"{source} has rows of shapes {shapes}, where the action's entries have {sizes} choices")
+    return np.stack(rows)
 
 
 def as_masks(values: Any, n: int, actions: Any, source: str) -> np.ndarray:
     """``(n, columns)`` booleans that allow something in each row and branch; a single row serves every observation."""
-    masks, shape = np.asarray(values).astype(bool), (n, actions.n)
+    masks, shape = joined(values, actions.sizes, source), (n, actions.n)
     if masks.shape[-1:] != shape[1:] or masks.size not in (shape[1], shape[0] * shape[1]):
         raise ValueError(f"{source} has shape {masks.shape} where {shape} is needed")
     masks = np.broadcast_to(masks.reshape(-1, shape[1]), shape)
@@ -43,21 +61,30 @@ def check_offered(env: VecEnv) -> None:
         )
 
 
-def read(env: VecEnv, actions: Any, step: int) -> np.ndarray:
-    source = f"The mask from `action_masks()` at step {step}"
-    return as_masks(env.env_method("action_masks"), env.num_envs, actions, source)
+def read(env: VecEnv, actions: Any = None, step: int | None = None) -> np.ndarray:
+    """The one way to ask environments for their masks. ``step`` is for the errors."""
+    actions = actions or actions_for(env.action_space)
+    source = "The mask from `action_masks()`" + ("" if step is None else f" at step {step}")
+    masks = env.env_method("action_masks")
+    if len(masks) > 1 and masks[0] is masks[-1]:  # They may all write into that one array.
+        each = (env.env_method("action_masks", indices=index)[0] for index in range(len(masks)))
+        masks = [joined(mask, actions.sizes, source) for mask in each]
+    return as_masks(masks, env.num_envs, actions, source)
+
+
+def random_action(env: gym.Env) -> Any:
+    """One that the environment's mask allows, if it has one."""
+    space = env.action_space
+    if not (isinstance(space, DISCRETE_SPACES) and env.has_wrapper_attr("action_masks")):
+        return space.sample()
+    actions: Any = actions_for(space)
+    masks = as_masks(env.get_wrapper_attr("action_masks")(), 1, actions, "The mask from `action_masks()`")
+    return actions.to_env(actions.random(space.np_random, 1, masks))[0]
 
 
 def keep_final_masks(env: VecEnv) -> None:
-    """Wrap the environments that live in this process. Those in others have to be wrapped where they are made."""
-    inner = env.unwrapped
-    for index, single in enumerate(inner.envs if isinstance(inner, DummyVecEnv) else []):
-        if is_wrapped(single, FinalActionMask):
-            continue
-        if isinstance(single, Monitor):  # It stays outermost, where its methods are looked for.
-            single.env = FinalActionMask(single.env)
-        else:
-            inner.envs[index] = FinalActionMask(single)  # type: ignore[attr-defined]
+    """Have the mask at a time limit read before the reset. ``as_vec_env`` gives environments the means."""
+    vars(env.unwrapped)["keeps_final_masks"] = True
 
 
 def of_transitions(
@@ -66,17 +93,17 @@ def of_transitions(
     """``(n_envs, 2, actions)``. Where an episode ended, ``after`` belongs to the next one and is not used."""
     pairs = np.stack((before, after), axis=1)
     for index in dones.nonzero()[0]:
-        final = infos[index].get(FinalActionMask.KEY)
-        pairs[index, 1] = False if final is None else np.asarray(final).ravel()
+        pairs[index, 1] = False
         if not infos[index].get("TimeLimit.truncated"):
             continue
-        if final is None:
-            warnings.warn(
-                "An episode reached its time limit, and its last action mask is unknown, so its last steps are not "
-                "learnt from. Wrap each environment in `sb3_ext.wrappers.FinalActionMask`.",
-                stacklevel=2,
+        if (final := infos[index].get(FINAL_KEY)) is None:
+            raise ValueError(
+                f"Environment {index} was reset at its time limit before its last action mask could be read, and the "
+                "value of that state depends on it. Wrap each environment in `sb3_ext.wrappers.FinalActionMask`, "
+                f"outside its time limit, or give that mask as `info[{FINAL_KEY!r}]`."
             )
-        elif not _possible(pairs[index, 1:], actions).all():
+        pairs[index, 1] = joined(final, actions.sizes).ravel()
+        if not _possible(pairs[index, 1:], actions).all():
             raise ValueError(
                 f"The mask from `action_masks()` allows no action at the time limit of environment {index}"
             )

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ext._spaces import Observations, actions_for, all_finite, count, map_observations, take
-from sb3_ext._vec_envs import FromVectorEnv
+from sb3_ext._vec_envs import FromVectorEnv, check_apart, gives_copies
 from sb3_ext.exploration import masking
 from sb3_ext.saving import normalization
 from sb3_ext.settings import Settings
@@ -43,6 +43,7 @@ class _KeepFinals:
 
     def step_wait(self) -> Any:
         result = self.venv.step_wait()
+        result = result if gives_copies(self.venv) else _kept(result)
         self.finals = [info.get(_FINAL) for info in result[3]]
         return result
 
@@ -62,7 +63,7 @@ class Collector:
         self._evaluation_envs: list[VecEnv] = []
         self._watched: list[Any] = [(), ()]  # Objects' attributes, and a name in each.
         self._position: list[Any] = []
-        self._noted_at, self._has_frame_stack = -1, False
+        self._noted_at = -1
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(Collector(self.settings)), "masks": self.masks, "_transition_masks": self._transition_masks}
@@ -85,7 +86,7 @@ class Collector:
         wrappers = [layer for layer in layers if isinstance(layer, gym.Wrapper)]
         watched += [(vars(layer), name) for layer in wrappers for name in _REPLACED_IN_WRAPPERS if name in vars(layer)]
         self._watched = list(zip(*watched, strict=True))
-        self.env, self._noted_at, self._has_frame_stack = env, -1, is_vecenv_wrapped(env, VecFrameStack)
+        self.env, self._noted_at = env, -1
         self.note_position(num_timesteps)
 
     def note_position(self, num_timesteps: int) -> None:
@@ -113,7 +114,8 @@ class Collector:
         statistics = [] if normalizer is None else normalization.snapshot(normalizer)
         try:
             if normalizer is None:
-                observations, rewards, dones, infos = env.step(actions)
+                results = env.step(actions)
+                observations, rewards, dones, infos = results if gives_copies(env) else _kept(results)
                 is_finite = all_finite(observations) and all_finite(rewards)
                 for index in () if self._stands_at_ends() else dones.nonzero()[0].tolist():
                     is_finite = is_finite and _is_finite(infos[index].get(_FINAL))
@@ -122,9 +124,10 @@ class Collector:
             else:
                 normalizer.venv = keeper = _KeepFinals(normalizer.venv)  # type: ignore[assignment]
                 try:
-                    observations, rewards, dones, infos = env.step(actions)
+                    results = env.step(actions)
                 finally:
                     normalizer.venv = keeper.venv
+                observations, rewards, dones, infos = results if env is normalizer else _kept(results)
                 raw = self._raw = _Raw(normalizer.get_original_obs(), normalizer.old_reward, keeper.finals, dones)
                 if not (all_finite(raw.observations) and all_finite(raw.rewards)) or np.count_nonzero(dones):
                     check_finite(num_timesteps, *raw[:3])
@@ -135,8 +138,6 @@ class Collector:
             normalization.roll_back(statistics)
             raise
         self.gaps = self.adapter.gaps if self.adapter is not None and env is self.env else None
-        if self._has_frame_stack:  # It hands out its own array, which a reset in a callback would wipe.
-            observations = map_observations(np.array, observations)
         return observations, rewards, dones, infos
 
     def _stands_at_ends(self) -> bool:
@@ -165,6 +166,14 @@ class Collector:
             pairs = zip(infos, self._transition_masks, strict=True)
             infos = [{**info, "transition_masks": masks} for info, masks in pairs]
         return observations, ends, rewards, infos
+
+
+def _kept(results: Any) -> tuple[Observations, np.ndarray, np.ndarray, Infos]:
+    """A step's results in arrays of their own. ``VecFrameStack``, for one, hands out an array that a reset wipes."""
+    observations, rewards, dones, infos = results
+    for index in dones.nonzero()[0].tolist():
+        check_apart(observations, infos[index].get(_FINAL), f"`{_FINAL}`")
+    return map_observations(np.array, observations), rewards.copy(), dones.copy(), infos
 
 
 def _is_finite(value: Any) -> bool:

@@ -1,6 +1,8 @@
 """`MultiDiscrete` and `MultiBinary` actions."""
 
 import io
+from contextlib import closing
+from functools import partial
 from itertools import product
 
 import gymnasium as gym
@@ -10,13 +12,15 @@ import stable_baselines3 as sb3
 import torch as th
 from gymnasium import spaces
 from sb3_contrib.common.envs import InvalidActionEnvMultiBinary, InvalidActionEnvMultiDiscrete
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_ext import C51, DQN, IQN, QRDQN, Rainbow, evaluate, load, plots
 from sb3_ext.experts import record
 from sb3_ext.policies.heads import ScalarHead
-from sb3_ext.wrappers import DelayedStart
+from sb3_ext.wrappers import DelayedStart, FinalActionMask
 from tests.algorithms.test_closed_form import STATE, solve
 from tests.envs import BRANCHES, DISCRETE, Bandit, Counter, Noise, logged, small
+from tests.sampling import sample
 
 PAY = np.array([[[0, 1, 0], [1, 0, 0.5]], [[2, 0, 0], [0, 3, 0]]])  # By state, entry and choice.
 
@@ -126,6 +130,72 @@ def test_sb3_contribs_layout_of_masks(env):
     for chosen in product(*map(range, sizes)):
         masks = np.concatenate([np.arange(size) == choice for size, choice in zip(sizes, chosen, strict=True)])
         assert tuple(model.predict(env.reset()[0], action_masks=masks)[0]) == chosen
+
+
+class Rows(gym.Env):
+    """Allows one choice in each branch, and gives the mask as ``form`` makes it from a row for each."""
+
+    observation_space = spaces.Box(0, 9, (1,))
+
+    def __init__(self, sizes, form):
+        self.action_space, self.sizes, self.form = spaces.MultiDiscrete(sizes), sizes, form
+
+    def action_masks(self):
+        return self.form([[choice == self.steps % size for choice in range(size)] for size in self.sizes])
+
+    def reset(self, seed=None, options=None):
+        self.steps = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        assert list(action) == [self.steps % size for size in self.sizes]
+        self.steps += 1
+        return np.float32([self.steps]), 1.0, False, self.steps == 5, {}
+
+
+class OwnMasks(gym.vector.VectorWrapper):
+    def action_masks(self):
+        return self.env.call("action_masks")
+
+
+ROWS = {
+    "ragged lists": partial(Rows, [2, 3], list),
+    "as Gymnasium samples": partial(Rows, [2, 3], lambda rows: tuple(map(np.int8, rows))),
+    "objects": partial(Rows, [2, 3], partial(np.array, dtype=object)),
+    "square": partial(Rows, [2, 2], np.array),
+}
+HOLDERS = {
+    "bare": lambda make: make(),
+    "delayed": lambda make: FinalActionMask(DelayedStart(make(), 2)),
+    "processes": lambda make: SubprocVecEnv([make] * 2, "fork"),
+    "same step": lambda make: gym.vector.SyncVectorEnv([make] * 2, autoreset_mode="SameStep"),
+    "gaps": lambda make: OwnMasks(gym.vector.SyncVectorEnv([make, lambda: DelayedStart(make(), 1, min_steps=1)])),
+}
+
+
+@pytest.mark.parametrize("form", ROWS)
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_mask_may_have_a_row_for_each_branch(form, holder):
+    with closing(HOLDERS[holder](ROWS[form])) as env:
+        batch = sample(small(DQN, env, use_masking=True).learn(24), 200)
+    steps, size = batch.next_observations.astype(int), ROWS[form]().sizes[1]
+    assert 5 in steps and (batch.next_masks == np.hstack([np.arange(n) == steps % n for n in (2, size)])).all()
+
+
+@pytest.mark.parametrize("form", ROWS)
+def test_predict_and_record_take_such_rows(form):
+    model, env, masks = small(DQN, ROWS[form](), use_masking=True), ROWS[form](), []
+    for env.steps in range(2):
+        masks.append(env.action_masks())
+    assert model.predict(STATE, action_masks=masks[1])[0].tolist() == [1, 1]
+    assert model.predict(np.ones((2, 1)), action_masks=masks[1])[0].tolist() == [[1, 1], [1, 1]]
+    assert model.predict(np.ones((2, 1)), action_masks=masks)[0].tolist() == [[0, 0], [1, 1]]
+    assert record(model, env, 1)["next_action_masks"][:, :2].argmax(axis=1).tolist() == [1, 0, 1, 0, 1]
+
+
+def test_rows_of_the_wrong_lengths_are_refused():
+    with pytest.raises(ValueError, match=r"rows of shapes \[\(3,\), \(2,\)\].*\[2, 3\] choices"):
+        small(DQN, Rows([2, 3], lambda rows: rows[::-1]), use_masking=True).learn(5)
 
 
 def test_a_branch_with_nothing_allowed_is_named():

@@ -2,13 +2,17 @@
 
 import copy
 from collections import Counter as Tally
+from contextlib import closing
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import RecordEpisodeStatistics
+from gymnasium.wrappers import vector as wrappers
 from stable_baselines3.common.buffers import ReplayBuffer as StockBuffer
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ext import A2C, DQN, TD3, evaluate, load
@@ -47,8 +51,7 @@ class Numbered(gym.Env):
 
 
 def vector(mode=AutoresetMode.NEXT_STEP, lengths=LENGTHS, kind=SyncVectorEnv, **options):
-    wrap = FinalActionMask if mode is AutoresetMode.SAME_STEP else lambda env: env
-    return kind([lambda length=length: wrap(Numbered(length)) for length in lengths], autoreset_mode=mode, **options)
+    return kind([partial(Numbered, length) for length in lengths], autoreset_mode=mode, **options)
 
 
 def stock():
@@ -112,9 +115,115 @@ def test_evaluate_counts_whole_episodes(mode):
     assert sorted(evaluate(model, vector(mode), 8)) == [11, 11, 36, 36, 50, 50, 98, 98]
 
 
-def test_returns_under_a_reward_wrapper_are_those_that_were_recorded_inside_it():
-    env = gym.wrappers.vector.ClipReward(gym.wrappers.vector.RecordEpisodeStatistics(vector()), 1, 1)
-    assert sorted(evaluate(small(DQN, env), env, 4)) == [11, 36, 50, 98]
+def singly(wrapper, mode):
+    return SyncVectorEnv([lambda n=length: wrapper(Numbered(n)) for length in LENGTHS], autoreset_mode=mode)
+
+
+def clipped(env):
+    return wrappers.ClipReward(env, 1, 1)
+
+
+WRAPPED = {
+    "statistics": lambda mode: wrappers.RecordEpisodeStatistics(vector(mode)),
+    "under another key": lambda mode: wrappers.RecordEpisodeStatistics(vector(mode), stats_key="game"),
+    "list": lambda mode: wrappers.DictInfoToList(vector(mode)),
+    "both": lambda mode: wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(vector(mode))),
+    "clipped outside": lambda mode: clipped(wrappers.RecordEpisodeStatistics(vector(mode))),
+    "normalized rewards": lambda mode: wrappers.NormalizeReward(vector(mode)),
+    "monitors": lambda mode: clipped(singly(Monitor, mode)),
+    "single statistics": lambda mode: clipped(singly(partial(RecordEpisodeStatistics, stats_key="game"), mode)),
+}
+
+
+@modes
+@pytest.mark.parametrize("name", WRAPPED)
+def test_returns_and_transitions_are_true_under_gymnasiums_wrappers(mode, name):
+    model = small(DQN, WRAPPED[name](mode), use_masking=True, learning_starts=999).learn(100)
+    assert {(info["l"], info["r"]) for info in model.ep_info_buffer} == {(1, 11), (3, 36), (4, 50), (7, 98)}
+    assert sorted(evaluate(model, WRAPPED[name](mode), 8)) == [11, 11, 36, 36, 50, 50, 98, 98]
+    for (length, episode, step), rest in drawn(model).items():
+        assert rest[:3] == [length, episode, step + 1] and (rest[4] == 0) == (step + 1 == length and episode % 2)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.DISABLED])
+def test_an_observation_wrapper_changes_each_observation_once(mode):
+    noise = np.random.default_rng(0)
+    env = wrappers.TransformObservation(vector(mode), lambda rows: rows + noise.random(rows.shape, np.float32) / 2)
+    buffer = small(DQN, env, learning_starts=999).learn(100).replay_buffer
+    starts, ends = buffer.observations[:25], buffer.next_observations[:25]
+    is_step = np.ones((25, 4), bool) if buffer.gaps is None else ~buffer.gaps[:25]
+    assert (np.floor(ends) == np.floor(starts) + np.array([0, 0, 1]))[is_step].all()
+    assert (ends[:-1] == starts[1:])[buffer.dones[:24] == 0].all()
+
+
+class Batched(gym.vector.VectorEnv):
+    """Counts to 3 and to 5 in one array. It follows one autoreset mode, and may state another."""
+
+    num_envs, single_observation_space, single_action_space = 2, box(1, 0, 9), gym.spaces.Discrete(2)
+    observation_space = gym.spaces.Box(0, 9, (2, 1))
+
+    def __init__(self, follows, states, key="final_obs", keep=np.copy):
+        self.follows, self.key, self.keep = follows, key, keep
+        self.metadata = {} if states is None else {"autoreset_mode": states}
+        self.counts, self.ended, self.rewards = np.zeros((2, 1), np.float32), np.zeros(2, bool), np.zeros(2)
+
+    def reset(self, seed=None, options=None):
+        rows = options["reset_mask"] if options and self.follows == "Disabled" else slice(None)
+        self.counts[rows] = self.ended[rows] = 0
+        return self.counts, {}
+
+    def step(self, actions):
+        self.rewards[:] = ~self.ended if self.follows == "NextStep" else 1
+        self.counts[:, 0] = (self.counts[:, 0] + 1) * self.rewards
+        self.ended[:], info = self.counts[:, 0] >= [3, 5], {}
+        if self.follows == "SameStep":
+            info = {self.key: self.keep(self.counts)} if self.key else {}
+            self.counts[self.ended] = 0
+        return self.counts, self.rewards, np.zeros(2, bool), self.ended, info
+
+
+@pytest.mark.parametrize("follows", [mode.value for mode in AutoresetMode])
+@pytest.mark.parametrize("states", [None, "sometimes", *AutoresetMode])
+@pytest.mark.parametrize("key", ["final_obs", "final_observation", None])
+def test_a_mode_that_is_not_stated_truly_is_refused(follows, states, key):
+    env = Batched(follows, states, key)
+    if states != AutoresetMode(follows) or (follows == "SameStep" and key is None):
+        with pytest.raises(ValueError, match="autoreset"):
+            small(DQN, env, learning_starts=999).learn(60)
+    else:
+        model = small(DQN, env, learning_starts=999).learn(60)
+        assert {start: rest[:2] for start, rest in drawn(model).items()} == {(n,): [n + 1, 1] for n in range(5)}
+        assert sorted(evaluate(model, env, 4)) == [3, 3, 5, 5]
+
+
+def test_a_final_observation_that_the_reset_overwrote_is_refused():
+    with pytest.raises(ValueError, match="`final_obs` lies in the array"):
+        small(DQN, Batched("SameStep", "SameStep", keep=np.asarray)).learn(20)
+
+
+def test_gymnasiums_own_mode_counts_whatever_the_shared_metadata_says():
+    env = vector(AutoresetMode.SAME_STEP)
+    env.metadata["autoreset_mode"] = AutoresetMode.NEXT_STEP  # As another instance leaves it in Gymnasium 1.1.
+    assert sorted(evaluate(small(DQN, env), wrappers.RecordEpisodeStatistics(env), 8))[::2] == [11, 36, 50, 98]
+    with pytest.raises(ValueError, match=r"autoreset.*observation wrapper"):
+        small(DQN, wrappers.TransformObservation(env, np.negative))
+
+
+def test_a_reset_leaves_no_hidden_gap_in_workers_without_shared_memory():
+    with closing(vector(lengths=(3, 4), kind=AsyncVectorEnv, shared_memory=False)) as env:
+        model = small(DQN, env, learning_starts=999).learn(6).learn(20)
+    assert all(rest[:3] == [length, episode, step + 1] for (length, episode, step), rest in drawn(model).items())
+    assert {(info["l"], info["r"]) for info in model.ep_info_buffer} == {(3, 36), (4, 50)}
+
+
+def test_an_unknown_final_mask_is_refused():
+    def make(wrap):
+        return closing(AsyncVectorEnv([lambda: wrap(Numbered(2))] * 2, autoreset_mode=AutoresetMode.SAME_STEP))
+
+    with make(gym.Wrapper) as env, pytest.raises(ValueError, match="FinalActionMask"):
+        small(DQN, env, use_masking=True).learn(20)
+    with make(FinalActionMask) as env:
+        assert drawn(small(DQN, env, use_masking=True).learn(20))[2, 2, 1][-3:] == [1, 1, 0]
 
 
 def test_an_evaluation_on_the_training_environment_is_noticed():
