@@ -1,4 +1,4 @@
-"""Microseconds per environment step of a whole ``learn()``: beside SB3, the last release and, if installed, rl-tools.
+"""Microseconds per environment step of a whole ``learn()``: beside SB3 and, if installed, rl-tools.
 
     python -m benchmarks.speed            # every case; writes results/speed.json and docs/images/speed.png
     python -m benchmarks.speed dqn ddpg   # some cases
@@ -10,11 +10,9 @@ import argparse
 import importlib.util
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from benchmarks import speed_cases
@@ -22,18 +20,7 @@ from benchmarks.speed_cases import CASES
 
 ROOT = Path(__file__).parents[1]
 RESULTS, CHART = ROOT / "benchmarks" / "results" / "speed.json", ROOT / "docs" / "images" / "speed.png"
-RELEASE = "0bbbe3e"
 ROUNDS = 21
-
-
-def released_source() -> Path:
-    """It is kept, and with it the kernels that it has compiled."""
-    folder = Path(tempfile.gettempdir(), f"sb3_ext-{RELEASE}")
-    if not (folder / "sb3_ext").exists():
-        folder.mkdir(exist_ok=True)
-        subprocess.run(["git", "archive", "-o", folder / "source.zip", RELEASE, "sb3_ext"], cwd=ROOT, check=True)
-        shutil.unpack_archive(folder / "source.zip", folder)
-    return folder
 
 
 def compare(name: str) -> dict:
@@ -45,7 +32,7 @@ def compare(name: str) -> dict:
         return next(float(line.split()[1]) for line in servers[library].stdout if line.startswith("answer"))
 
     def start(library: str) -> subprocess.Popen:
-        variables = {"PYTHONPATH": str(released_source() if library == "release" else ROOT), "OMP_NUM_THREADS": "1"}
+        variables = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-W", "ignore", speed_cases.__file__, name, library]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, env=os.environ | variables, **pipes)
@@ -78,11 +65,11 @@ def table(results: dict) -> str:
     def rival(run: dict | None) -> str:
         return "" if run is None else f"{time(run['us_per_step'])} ({run['ratio']:.1f}x)"
 
-    lines = [["Case", "sb3_ext", "Limit", "SB3", "Last release", "Peak MB: ours, SB3, release"], ["---", *["---:"] * 5]]
+    lines = [["Case", "sb3_ext", "Limit", "SB3", "Peak MB: ours, SB3"], ["---", *["---:"] * 4]]
     for name, runs in results.items():
         times = [time(runs["ours"].get(key)) for key in ("us_per_step", "limit_us")]
-        memory = ", ".join(str(runs[each]["peak_mb"]) if each in runs else "-" for each in ("ours", "sb3", "release"))
-        lines.append([CASES[name].title, *times, rival(runs.get("sb3")), rival(runs.get("release")), memory])
+        memory = ", ".join(str(runs[each]["peak_mb"]) if each in runs else "-" for each in ("ours", "sb3"))
+        lines.append([CASES[name].title, *times, rival(runs.get("sb3")), memory])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

@@ -31,7 +31,7 @@ class Case:
     algorithm: str
     env: str
     steps: int  # For each timing. SB3 takes a quarter of them.
-    rivals: tuple[str, ...] = ("sb3", "release")
+    rivals: tuple[str, ...] = ("sb3",)
     shared: dict = field(default_factory=dict)
     ours: dict = field(default_factory=dict)
     kind: str = "learn"  # Or "callback", "full buffer", "vector" or "predict".
@@ -48,13 +48,13 @@ CASES = {
     "vector": Case("The same on 64 environments", "DQN", CART, 20_480, kind="vector", warm_up=50_000),
     "acrobot": Case("DQN Acrobot, zoo config", "DQN", ARM, 128, shared=ACROBOT, warm_up=1000),
     "qrdqn": Case("QR-DQN Acrobot, zoo's 170 quantiles", "QRDQN", ARM, 16, shared=QUANTILES, warm_up=100),
-    "c51": Case("C51 CartPole, defaults", "C51", CART, 400, ("release",), {"v_min": 0, "v_max": 100}),
-    "rainbow": Case("Rainbow CartPole, defaults", "Rainbow", CART, 400, ("release",), {"v_min": 0, "v_max": 100}),
-    "naf": Case("NAF Pendulum, defaults", "NAF", PENDULUM, 300, ("release",), warm_up=1000),
+    "c51": Case("C51 CartPole, defaults", "C51", CART, 400, ()),
+    "rainbow": Case("Rainbow CartPole, defaults", "Rainbow", CART, 400, ()),
+    "naf": Case("NAF Pendulum, defaults", "NAF", PENDULUM, 300, (), warm_up=1000),
     "small-ddpg": Case("DDPG Pendulum, 64x64, batch 100", "DDPG", PENDULUM, 200, shared=SMALL, warm_up=1000),
     "small-td3": Case("TD3 Pendulum, 64x64, batch 100", "TD3", PENDULUM, 200, ("sb3", "rltools"), SMALL, warm_up=1000),
     "ddpg": Case("DDPG Pendulum, defaults: 400x300", "DDPG", PENDULUM, 16, warm_up=500),
-    "td3": Case("TD3 Pendulum, defaults: 400x300", "TD3", PENDULUM, 16, ("sb3",), warm_up=500),
+    "td3": Case("TD3 Pendulum, defaults: 400x300", "TD3", PENDULUM, 16, warm_up=500),
     "predict": Case("`predict`, DQN CartPole", "DQN", CART, 800, kind="predict", warm_up=100),
 }
 
@@ -66,7 +66,7 @@ def build(case: Case, library: str):
     if case.kind == "vector":
         env = gym.make_vec(env, 64) if library == "ours" else make_vec_env(env, 64)
     module = "sb3_ext" if library != "sb3" else "sb3_contrib" if case.algorithm == "QRDQN" else "stable_baselines3"
-    settings = case.shared | (case.ours if library in ("ours", "release") else {})
+    settings = case.shared | (case.ours if library == "ours" else {})
     return getattr(importlib.import_module(module), case.algorithm)("MlpPolicy", env, seed=0, **settings)
 
 

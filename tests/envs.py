@@ -6,12 +6,10 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-import sb3_ext
-from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow
+from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow
 
 DISCRETE = [DQN, C51, QRDQN, IQN, Rainbow]
-# The last release imports this file too, and has only the first two.
-CONTINUOUS = [getattr(sb3_ext, name) for name in ("NAF", "DDPG", "TD3", "D4PG") if hasattr(sb3_ext, name)]
+CONTINUOUS = [NAF, DDPG, TD3, D4PG]
 FAMILIES = [DQN, C51, QRDQN, NAF, DDPG]
 BRANCHES = spaces.MultiDiscrete([3, 2, 4], start=[-1, 5, 0])
 
