@@ -36,6 +36,7 @@ class C51(DiscreteAlgorithm):
         v_min: float = V_MIN,
         v_max: float = V_MAX,
         cvar_alpha: float = 1.0,
+        auto_scale: bool | None = None,
         **options: Any,
     ):
         super().__init__(*args, **arguments(locals()))

@@ -22,6 +22,7 @@ from sb3_ext.policies import continuous as policies
 from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
 from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.schedules import ScheduleLike, _value_at
+from sb3_ext.settings import cleaned
 from sb3_ext.training.parts import Parts
 from sb3_ext.training.update_log import ClippingWatch
 
@@ -97,6 +98,8 @@ class DDPG(ContinuousAlgorithm):
         saturation_penalty: float = 0.0,
         **options: Any,
     ):
+        if cleaned("n_atoms", n_atoms):
+            options.setdefault("auto_scale", None)
         super().__init__(**arguments(locals()))
 
     def _make_parts(self) -> Parts:

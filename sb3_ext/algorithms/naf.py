@@ -70,6 +70,7 @@ class NAF(ContinuousAlgorithm):
         huber_delta: float | None = None,
         target_update_interval: int = 1,
         max_grad_norm: float | None = 10,
+        auto_scale: bool | None = None,
         **options: Any,
     ):
         super().__init__(**arguments(locals()))

@@ -1,7 +1,7 @@
 """What the off-policy algorithms share. From ``learn`` on, this file follows a transition to a change of weights."""
 
-import warnings
 from abc import abstractmethod
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,7 +24,9 @@ from sb3_ext.replay.sampler import Sampler
 from sb3_ext.saving import normalization
 from sb3_ext.training.behaviour import is_users
 from sb3_ext.training.driver import Locals
+from sb3_ext.training.parts import Parts
 from sb3_ext.training.update_log import check_converging
+from sb3_ext.training.warm_up import WarmUp
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicy")
 
@@ -135,7 +137,15 @@ class OffPolicy(OffPolicyAssembly):
             seen = offline.absent_env(*map(overrides.get, ("demonstrations", "observation_space", "action_space")))[0]
         if not hasattr(seen, "observation_space"):
             raise ValueError(f"`env` must be an environment or the id of one, not {env!r:.200}")
-        return cls(env=made, **presets.settings_for(built_in_class(cls).__name__, option_names(cls), seen, overrides))
+        model = cls(env=made, **presets.settings_for(built_in_class(cls).__name__, option_names(cls), seen, overrides))
+        if "learning_starts" not in overrides:
+            model._parts.warm_up.chosen_by_auto = model.learning_starts
+        return model
+
+    def _make_parts(self) -> Parts:
+        parts = super()._make_parts()
+        parts.warm_up = WarmUp()
+        return parts
 
     def learn(
         self: SelfOffPolicy,
@@ -241,7 +251,9 @@ class OffPolicy(OffPolicyAssembly):
         situation = self._last_obs, masks, n_envs, self.num_timesteps, self._current_progress_remaining
         private = behaviour, self.logger, self._noise_target, self._noise_probe
         step = Step(*situation, self.exploration_rate, parts.generators.own, *private)
-        if self.num_timesteps < learning_starts and not parts.has_policy_from_logs():
+        # A run that goes on without its buffer fills a new one by its policy.
+        is_early = self.num_timesteps < learning_starts and not parts.has_policy_from_logs()
+        if is_early and self.num_timesteps < parts.warm_up.last_step(learning_starts, self._total_timesteps):
             actions = step.random_actions()
         elif parts.driver.user_code_may_run and is_users(type(self).predict) and behaviour.has_default_explorer():
             keywords: Any = {} if masks is None else {"action_masks": masks}  # SB3 collects through `predict`.
@@ -303,7 +315,8 @@ class OffPolicy(OffPolicyAssembly):
 
     def _train_after(self, rollout: RolloutReturn) -> None:
         gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-        if gradient_steps > 0 and self.num_timesteps > max(self.learning_starts, self._parts.driver.refill_until):
+        warm_up_ends = self._parts.warm_up.last_step(self.learning_starts, self._total_timesteps)
+        if gradient_steps > 0 and self.num_timesteps > warm_up_ends:
             self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
@@ -319,6 +332,11 @@ class OffPolicy(OffPolicyAssembly):
         if not settings.auto_scale and self._vec_normalize_env is None:
             parts.units_watch(sampler.demonstrations if is_offline else self.replay_buffer, settings.discount)
         self._update_learning_rates(learner)
+        if settings.auto_scale:
+            parts.scaling.check_observations(self.replay_buffer)
+            sample = partial(sampler.sample, only_demonstrations=is_from_logs)
+            values, head = learner.networks[-1], parts.backend.head
+            parts.scaling.follow_returns(values, head, sample, self._n_updates, gradient_steps)
         learner.begin_updates()
         for _ in range(gradient_steps):
             batch = sampler.sample(batch_size, only_demonstrations=is_from_logs)
@@ -381,21 +399,12 @@ class OffPolicy(OffPolicyAssembly):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        carries_on, driver, buffer = self._carries_on(reset_num_timesteps), self._parts.driver, self.replay_buffer
+        carries_on, buffer = self._carries_on(reset_num_timesteps), self.replay_buffer
         building.check_buffer(buffer, self._parts.settings)
         if not carries_on or not any_buffer.leads_to(buffer, self._raw_observations()):
             self._cut_episodes()
-        if reset_num_timesteps:
-            driver.refill_until = 0
-        elif (
-            self.num_timesteps and self.learning_starts and not (buffer.size() or self._parts.conservatism.has_learned)
-        ):
-            driver.refill_until = self.num_timesteps + self.learning_starts
-            warnings.warn(
-                f"Continuing with an empty replay buffer: updates wait for a new warm-up of {self.learning_starts} "
-                "steps (`learning_starts`). Call `load_replay_buffer` first to carry on where the run stopped.",
-                stacklevel=2,
-            )
+        self._parts.warm_up.start_run(buffer, self.num_timesteps, 0 if reset_num_timesteps else self.num_timesteps)
+
         noise = self._noise_for_envs()
         self.action_noise = None if carries_on else noise  # Hidden from SB3, which would reset it.
         try:

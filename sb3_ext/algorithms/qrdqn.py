@@ -129,6 +129,12 @@ class IQN(_QuantileAlgorithm):
     _default_quantiles = 16
 
     def __init__(
-        self, *args: Any, n_quantiles: int | None = None, kappa: float = 1.0, cvar_alpha: float = 1.0, **options: Any
+        self,
+        *args: Any,
+        n_quantiles: int | None = None,
+        kappa: float = 1.0,
+        cvar_alpha: float = 1.0,
+        auto_scale: bool | None = None,
+        **options: Any,
     ):
         super().__init__(*args, **arguments(locals()))

@@ -89,8 +89,8 @@ class FusedNetwork:
     def features(self, observations: Observations) -> np.ndarray:
         if self._only_flattens:
             rows: Any = observations
-            rows = np.asarray(rows if rows.ndim == 2 else rows.reshape(len(rows), -1), np.float32)
-            return rows if self._scale is None else self._scale.standardise(rows)
+            rows = rows if rows.ndim == 2 else rows.reshape(len(rows), -1)
+            return np.asarray(rows, np.float32) if self._scale is None else self._scale.standardise(rows)
         tensors = map_observations(lambda array: th.from_numpy(np.ascontiguousarray(array)), observations)
         return self.network.extract_features(tensors, self.network.features_extractor).numpy()
 

@@ -42,10 +42,10 @@ class Shortcut:
             return None
         if self.policy.training:
             self.policy.set_training_mode(False)
-        rows = np.array(observation, np.float32, order="C").reshape(len(observation) if is_batch else 1, -1)
-        values = th.from_numpy(rows)
+        rows = observation.reshape(len(observation) if is_batch else 1, -1)
         if self._scale is not None:
-            values = self._scale(values)
+            rows = self._scale.standardise(rows)
+        values = th.from_numpy(np.array(rows, np.float32, order="C"))
         for layer in self._layers:
             values = layer(values)
         return values, is_batch

@@ -14,38 +14,61 @@ from sb3_ext._spaces import Observations
 
 # A categorical head's support. The returns seen fill three quarters of it, as values run ahead of behaviour.
 V_MIN, V_MAX = -10.0, 10.0
-_HALF_RANGE = 7.5
+HALF_RANGE = 7.5
 _CLIP = 10.0
 _COUNT, _MEAN, _VARIANCE, _INVERSE = range(4)
 _CENTRE, _UNIT, _LOW, _HIGH, _SETTLED_LOW, _SETTLED_HIGH, _STAGE = range(7)
 # While no episode terminates, returns lie in a band that may be far from 0. It is measured, and then put to use.
 _STARTING, _MEASURING, _SETTLED, _TERMINATES = range(4)
 _NARROWEST_BAND = 1e-3
+# A reading this many deviations from the mean of so many others is not counted, unless `refit` finds it usual.
+_FAR, _FEWEST_READINGS = 50.0, 100
+# In a sample, readings are wild if they are this share at most, and this many times as far out as all others.
+_WILD_SHARE, _WILD_GAP = 0.05, 10.0
+_FEWEST_CHANGES = 5  # Of an entry that is mostly constant, before any can be told from a wild one.
+_MISFIT = 4.0  # A running deviation that is off by this factor is replaced by the sample's.
+# Relative changes below these are rounding.
+_ROUNDING = {np.float32: 2e-7, np.float64: 1e-12}
 
 
 @kernel
-def _add_observations(rows: np.ndarray, moments: np.ndarray) -> None:
+def _add_observations(rows: np.ndarray, moments: np.ndarray, rounding: float) -> None:
     for j in range(len(moments)):
         count, mean, variance = moments[j, _COUNT], moments[j, _MEAN], moments[j, _VARIANCE]
         for value in rows[:, j]:
-            count, deviation = count + 1, value - mean
-            mean += deviation / count
-            variance += (deviation * (value - mean) - variance) / count
-        # An entry that is constant, or varies only by float32's rounding, tells the network nothing.
+            deviation = value - mean
+            if count < _FEWEST_READINGS or variance == 0 or deviation**2 <= _FAR**2 * variance:
+                count += 1
+                mean += deviation / count
+                variance += (deviation * (value - mean) - variance) / count
+        # An entry that is constant, or varies only by rounding, tells the network nothing.
         std = math.sqrt(max(variance, 0.0))
-        moments[j, _INVERSE] = 1 / std if std > max(2e-7 * abs(mean), 1e-30) else 0.0
+        moments[j, _INVERSE] = 1 / std if std > max(rounding * abs(mean), 1e-30) else 0.0
         moments[j, _COUNT], moments[j, _MEAN], moments[j, _VARIANCE] = count, mean, variance
 
 
 @kernel
 def _standardise(rows: np.ndarray, moments: np.ndarray, result: np.ndarray) -> None:
-    limit = np.float32(_CLIP)
     if rows.shape[1] != len(moments):
         raise ValueError("The observations do not have the shape of the model's observation space")
     for j in range(len(moments)):
-        mean, inverse = np.float32(moments[j, _MEAN]), np.float32(moments[j, _INVERSE])
+        mean, inverse = rows.dtype.type(moments[j, _MEAN]), rows.dtype.type(moments[j, _INVERSE])
         for b in range(len(rows)):
-            result[b, j] = min(max((rows[b, j] - mean) * inverse, -limit), limit)
+            result[b, j] = min(max((rows[b, j] - mean) * inverse, -_CLIP), _CLIP)
+
+
+def _usual(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which readings are not wild, and for each entry whether enough of them vary to tell.
+
+    Only readings that differ from the median are compared, so a flag that is rarely set is not wild. Nor is the far
+    end of a transient, since no gap parts it from the rest.
+    """
+    distances = abs(rows - np.median(rows, axis=0))
+    ordered, n_changes = np.sort(distances, axis=0), np.count_nonzero(distances, axis=0)
+    n_beyond = np.arange(len(rows) - 1, 0, -1)[:, None]
+    is_few = (n_beyond <= np.maximum(_WILD_SHARE * n_changes, 2)) & (n_changes - n_beyond >= _FEWEST_CHANGES)
+    is_gap = is_few & (ordered[1:] > _WILD_GAP * ordered[:-1])
+    return distances <= np.where(is_gap, ordered[:-1], np.inf).min(axis=0, initial=np.inf), n_changes > _FEWEST_CHANGES
 
 
 @kernel
@@ -70,21 +93,21 @@ def add_rewards(rewards: np.ndarray, ends: np.ndarray, gamma: float, sums: np.nd
                 returns[_SETTLED_HIGH] = endless if is_first else max(returns[_SETTLED_HIGH], endless)
                 returns[_STAGE] = max(returns[_STAGE], _SETTLED if share > 0.95 else _MEASURING)
             sums[env, 0], sums[env, 1] = total, share
-    _fit(returns, 0.0)
 
 
 @kernel
-def _fit(returns: np.ndarray, growth: float) -> None:
-    """Set the centre and the unit, after widening the range in use by the share ``growth``."""
+def _fit(returns: np.ndarray, growth: float) -> tuple[float, float]:
+    """The centre and the unit that suit the range, after widening that and the unit in use by the share ``growth``."""
     low, high = _SETTLED_LOW, _SETTLED_HIGH
     # With a constant reward only a termination can make a difference, so the range then reaches to 0 as well.
     if returns[_STAGE] != _SETTLED or returns[high] - returns[low] <= _NARROWEST_BAND * abs(returns[high]):
         low, high = _LOW, _HIGH
     centre, half = (returns[high] + returns[low]) / 2, (1 + growth) * (returns[high] - returns[low]) / 2
+    if half <= 1e-30:
+        return returns[_CENTRE], returns[_UNIT]
     if growth:
-        returns[low], returns[high] = centre - half, centre + half
-    if half > 1e-30:
-        returns[_CENTRE], returns[_UNIT] = centre, half / _HALF_RANGE
+        returns[low], returns[high], returns[_UNIT] = centre - half, centre + half, (1 + growth) * returns[_UNIT]
+    return centre, half / HALF_RANGE + 1e-12 * (half == HALF_RANGE)  # Exactly (0, 1) stands for no range yet.
 
 
 def _is_measurement(space: Any) -> bool:
@@ -100,6 +123,8 @@ class Scale(nn.Module):
     moments: th.Tensor
     returns: th.Tensor
     _shared: tuple[Any, Any, list[np.ndarray]] = None, None, []
+    # The keys of observations that float32 would round. They are standardised first. Absent in format 1's pickles.
+    wide: tuple[str | None, ...] = ()
 
     def __init__(self, space: spaces.Space):
         super().__init__()
@@ -108,6 +133,7 @@ class Scale(nn.Module):
         for key, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
             if _is_measurement(part):
                 self.spans[key] = slice(size, size := size + spaces.flatdim(part))
+                self.wide += () if np.can_cast(np.dtype(part.dtype), np.float32) else (key,)
         self.register_buffer("moments", th.zeros(size, 4, dtype=th.float64))
         self.register_buffer("returns", th.zeros(7, dtype=th.float64))
         self.moments[:, _INVERSE] = self.returns[_UNIT] = 1
@@ -125,16 +151,23 @@ class Scale(nn.Module):
             self._shared = self.moments, self.returns, (arrays := [self.moments.numpy(), self.returns.numpy()])
         return arrays
 
+    # ---- Observations
+
+    def _precision(self, key: str | None) -> type[np.floating]:
+        return np.float64 if key in self.wide else np.float32
+
     def forward(self, observations: Any) -> Any:
         parts = dict(observations) if isinstance(observations, dict) else {None: observations}
         for key, span in self.spans.items():
-            values, moments = parts[key].float(), self.moments[span].float().to(parts[key].device)
+            values = parts[key].double() if key in self.wide else parts[key].float()
+            moments = self.moments[span].to(values.dtype).to(values.device)
             mean, inverse = (moments[:, column].reshape(values.shape[1:]) for column in (_MEAN, _INVERSE))
-            parts[key] = ((values - mean) * inverse).clamp(-_CLIP, _CLIP)
+            parts[key] = ((values - mean) * inverse).clamp(-_CLIP, _CLIP).float()
         return parts.get(None, parts)
 
     def standardise(self, rows: np.ndarray) -> np.ndarray:
-        """As ``forward``, for flattened float32 observations that are no Dict."""
+        """As ``forward``, for flattened observations that are no Dict."""
+        rows = np.asarray(rows, self._precision(None))
         if not self.spans:
             return rows
         _standardise(rows, self.arrays()[0], result := np.empty(rows.shape, np.float32))
@@ -142,9 +175,35 @@ class Scale(nn.Module):
 
     def add_observations(self, observations: Observations) -> None:
         for key, span in self.spans.items():
-            values = np.asarray(observations if key is None else observations[key], np.float32)
+            values = np.asarray(observations if key is None else observations[key], precision := self._precision(key))
             rows, moments = values if values.ndim == 2 else values.reshape(len(values), -1), self.arrays()[0]
-            _add_observations(rows, moments if key is None else moments[span])
+            _add_observations(rows, moments if key is None else moments[span], _ROUNDING[precision])
+
+    def refit(self, key: str | None, sample: np.ndarray, n_stored: int) -> None:
+        """Correct the entries that counted a wild reading, or took usual ones for wild, by a sample of those stored."""
+        rows, moments = sample.reshape(len(sample), -1).astype(float), self.arrays()[0][self.spans[key]]
+        usual, can_tell = _usual(rows)
+        mean, variance = rows.mean(axis=0, where=usual), rows.var(axis=0, where=usual)
+        # Once most readings are overwritten, a narrower sample may only show a better policy.
+        is_wide = can_tell & (moments[:, _COUNT] <= 2 * n_stored) & (moments[:, _VARIANCE] > _MISFIT**2 * variance)
+        is_far = np.square(rows - moments[:, _MEAN]) > _FAR**2 * moments[:, _VARIANCE]
+        is_narrow = (usual & is_far).any(axis=0) & (variance > _MISFIT**2 * moments[:, _VARIANCE])
+        wrong = is_wide | is_narrow
+        moments[wrong, _MEAN], moments[wrong, _VARIANCE] = mean[wrong], variance[wrong]
+        _add_observations(rows[:0], moments, _ROUNDING[self._precision(key)])
+
+    # ---- Returns
+
+    def centre_and_unit(self) -> list[float]:
+        """Those in use."""
+        return self.arrays()[1].tolist()[:2]
+
+    def fitting(self) -> tuple[float, float]:
+        """The centre and the unit that suit the returns seen."""
+        return _fit(self.arrays()[1], 0.0)
+
+    def use(self, centre: float, unit: float) -> None:
+        self.arrays()[1][:2] = centre, unit
 
     def widen(self, share: float) -> None:
         _fit(self.arrays()[1], share)
@@ -152,9 +211,6 @@ class Scale(nn.Module):
     def expect_any_reward(self) -> None:
         """For rewards that are not those that were collected, as HER's: the range always reaches to 0."""
         self.arrays()[1][_STAGE] = _TERMINATES
-
-    def centre_and_unit(self) -> list[float]:
-        return self.arrays()[1].tolist()[:2]
 
     def largest_return(self) -> float:
         return float(self.returns[_LOW : _HIGH + 1].abs().max())

@@ -36,7 +36,7 @@ class Conservatism(Stateful):
             add_rewards(
                 rewards, logs.dones > logs.timeouts, self.settings.discount, np.zeros((1, 2)), scale.returns.numpy()
             )
-            self.unit = scale.centre_and_unit()[1]
+            self.unit = scale.fitting()[1]
 
     def mark(self, batch: Batch, n_updates: int) -> None:
         if self.is_offline:

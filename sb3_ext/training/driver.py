@@ -18,19 +18,15 @@ Locals = dict[str, Any]
 class Driver(Stateful):
     """It can stop after any step and carry on from there, wherever the steps come from."""
 
-    state_names = ("steps", "episodes", "gaps", "refill_until")
+    state_names = ("steps", "episodes", "gaps")
 
     def __init__(self) -> None:
         self.steps = self.episodes = self.gaps = 0  # Of the open rollout. A gap is a step that one environment sat out.
-        self.refill_until = 0  # After a restart without the buffer, updates wait until this step.
         self.interrupt = DeferredInterrupt()
         self.is_running = False
         # While this is false, nothing can change the model or its environment unasked, so nothing checks them.
         self.user_code_may_run = True
         self._unstored: tuple[Callable[[Locals], None], Locals] | None = None
-
-    def get_state(self) -> dict[str, Any]:
-        return {name: value for name, value in super().get_state().items() if value or name != "gaps"}
 
     @contextmanager
     def running(self, has_user_code: bool) -> Iterator[None]:

@@ -1,20 +1,32 @@
 """``auto_scale`` in training: it feeds the policy's statistics, and converts rewards, values and logs."""
 
+import math
 import warnings
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from sb3_ext._jit import kernel
 from sb3_ext._spaces import Observations
-from sb3_ext.policies.scale import Scale, add_rewards
+from sb3_ext.learners.base import Trained
+from sb3_ext.policies import rescaling
+from sb3_ext.policies.heads import CategoricalHead, Head
+from sb3_ext.policies.scale import HALF_RANGE, V_MAX, Scale, add_rewards
 from sb3_ext.replay.any_buffer import oldest_first, samples_as_ours
 from sb3_ext.replay.batch import Batch
 from sb3_ext.settings import Settings
 from sb3_ext.training.state import Stateful
 
 _ROWS_AT_ONCE = 4096
+# The observations' statistics are checked against a sample whenever the steps have grown by this factor.
+_CHECK_GROWTH, _SAMPLE_ROWS, _SAMPLE_ENTRIES = 1.25, 4096, 2**22
+# Values from a range this many times as wide, or from fewer updates than this, are too coarse to be worth keeping.
+_COARSER, _FEWEST_UPDATES = 2.0, 50
+# Where the network is not rewritten, an update moves the range by the learning rate times its size, at most by this.
+_FASTEST_SLIDE = 0.003
+_REFIT_BATCH = 512
 # The range is about twenty of C51's atoms either side of its centre.
 _SQUEEZED = 20
 _FEWEST_REWARDS = 20
@@ -52,16 +64,28 @@ def _fingerprint(buffer: Any) -> int:
     return zlib.crc32(buffer.rewards[:: buffer.size() // 64 + 1].tobytes(), buffer.size())
 
 
+def _some_observations(buffer: Any, key: str | None, share: float) -> np.ndarray:
+    """Drawn by a generator of its own, since even steps could keep time with the episodes."""
+    stored = buffer.size() * buffer.n_envs
+    slots = np.random.default_rng(0).choice(stored, min(math.ceil(share * stored), stored), replace=False)
+    return (buffer.observations if key is None else buffer.observations[key])[np.divmod(slots, buffer.n_envs)]
+
+
+def _towards(value: float, goal: float, step: float) -> float:
+    return min(max(goal, value - step), value + step)
+
+
 class Scaling(Stateful):
     """Without a ``scale``, it leaves everything as it is."""
 
-    state_names = ("sums", "sizes", "demonstrations_seen", "has_warned")
+    state_names = ("sums", "sizes", "demonstrations_seen", "has_warned", "next_check", "coarse_until")
 
     def __init__(self, settings: Settings):
         self.settings = settings
         self.scale: Scale | None = None
         self.sums, self.sizes = np.zeros((0, 2)), np.zeros(5)
-        self.demonstrations_seen, self.has_warned = 0, False
+        self.demonstrations_seen, self.has_warned, self.next_check = 0, False, 0.0
+        self.coarse_until = 0  # The update until which values are not worth keeping. Given weights always are.
 
     def get_state(self) -> dict[str, Any]:
         return {} if self.scale is None else super().get_state()
@@ -124,6 +148,46 @@ class Scaling(Stateful):
                 "tell the other returns apart. Unless that reward is what matters, clip it with a wrapper.",
                 stacklevel=2,
             )
+
+    def check_observations(self, buffer: Any) -> None:
+        """Now and then, before updates."""
+        if self.scale is None or self.sizes[3] < self.next_check:
+            return
+        self.next_check = _CHECK_GROWTH * float(self.sizes[3])
+        sources = [each for each in (buffer, getattr(buffer, "demonstrations", None)) if each and each.size()]
+        stored = sum(each.size() * each.n_envs for each in sources)
+        for key, span in self.scale.spans.items() if stored else ():
+            share = min(_SAMPLE_ROWS, max(_SAMPLE_ENTRIES // (span.stop - span.start), 100)) / stored
+            self.scale.refit(key, np.concatenate([_some_observations(each, key, share) for each in sources]), stored)
+
+    def follow_returns(
+        self, values: Trained, head: Head | None, sample: Callable[[int], Batch], n_done: int, n_coming: int
+    ) -> None:
+        """Before ``n_coming`` updates, bring the centre and the unit to the returns seen. What was learnt stays."""
+        if (scale := self.scale) is None:
+            return
+        (centre, unit), (new_centre, new_unit) = scale.centre_and_unit(), scale.fitting()
+        if centre == new_centre and unit == new_unit:
+            return
+        if centre == 0 and unit == 1:  # The first range. Any values so far are 0, in whatever unit.
+            self.coarse_until, unit = _FEWEST_UPDATES, new_unit
+        if n_done < self.coarse_until or unit > _COARSER * new_unit:
+            return scale.use(new_centre, new_unit)
+        networks, ratio, shift = dict.fromkeys(values[:2]), unit / new_unit, (centre - new_centre) / new_unit
+        is_known = all(rescaling.is_known(network, head) for network in networks)
+        if is_known and not isinstance(head, CategoricalHead):
+            for network in networks:
+                rescaling.rewrite(network, ratio, shift)
+        elif is_known and isinstance(head, CategoricalHead) and abs(shift) + HALF_RANGE > V_MAX * ratio:
+            batch = sample(_REFIT_BATCH).to_torch(values.online.device)  # The returns have left the support.
+            for network in networks:
+                network.set_training_mode(False)
+                rescaling.refit(network, head, ratio, shift, batch)
+        else:
+            step = min(float(values.optimizer.param_groups[0]["lr"]), _FASTEST_SLIDE) * n_coming * unit
+            new_centre = _towards(centre, new_centre, step * HALF_RANGE)
+            new_unit = _towards(unit, new_unit, step)
+        scale.use(new_centre, new_unit)
 
     def make_room(self, means: dict[str, float], n_updates: int) -> None:
         """A categorical head's values outgrow the returns seen when its policy is far better than the behaviour."""

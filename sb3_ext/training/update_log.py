@@ -7,6 +7,7 @@ from typing import Any
 
 from stable_baselines3.common.logger import Logger
 
+from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.settings import Settings
 from sb3_ext.training.state import Stateful
 
@@ -59,7 +60,7 @@ class UpdateLog:
 
 
 class ClippingWatch(Stateful):
-    """Warns once when a categorical head's support is too narrow."""
+    """A categorical head's support that is too narrow is an error, or if the user has chosen it, a warning."""
 
     state_names = ("average", "has_warned")
 
@@ -71,10 +72,12 @@ class ClippingWatch(Stateful):
             return
         self.average += min(n_updates / _CLIPPING_WINDOW, 1.0) * (clipped - self.average)
         if self.average > _TOO_MUCH_CLIPPED:  # The average lags far behind, so it only says when to speak.
-            self.has_warned = True
-            warnings.warn(
+            message = (
                 f"The support [{self.settings.v_min:g}, {self.settings.v_max:g}] is too narrow: {clipped:.0%} of the "
                 "latest targets' mass is clipped to its ends. Widen `v_min` and `v_max` to the range of the discounted "
-                "return, or leave the support to `auto_scale=True`.",
-                stacklevel=2,
+                "return, or leave the support to `auto_scale=True`, without VecNormalize."
             )
+            if self.settings.v_min is V_MIN and self.settings.v_max is V_MAX:
+                raise ValueError(message)
+            self.has_warned = True
+            warnings.warn(message, stacklevel=2)

@@ -15,7 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, evaluate, load, plots
+from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, evaluate, load, plots
 from sb3_ext.experts import record
 from sb3_ext.exploration import Explorer
 from sb3_ext.policies.scale import Scale
@@ -236,3 +236,28 @@ def test_a_run_far_from_unit_scale_warns_once(units, named):
 @pytest.mark.parametrize("env", ["CartPole-v1", "MountainCar-v0", "Acrobot-v1", "Pendulum-v1"])
 def test_the_usual_tasks_get_no_warning(env):
     small(NAF if "Pendulum" in env else DQN, env, train_freq=50, buffer_size=2000).learn(1000)
+
+
+@pytest.mark.parametrize("algorithm", [*DISCRETE, *CONTINUOUS])
+def test_it_is_on_unless_the_class_has_a_twin_in_sb3_or_a_support_or_vec_normalize_is_given(algorithm):
+    def is_on(wrap=lambda env: env, **options):
+        env = wrap(make_vec_env(lambda: Noise(action_space=action_space_for(algorithm))))
+        return algorithm("MlpPolicy", env, buffer_size=9, policy_kwargs={"net_arch": [4]}, **options).auto_scale
+
+    atoms = {"n_atoms": 11} if issubclass(algorithm, DDPG | C51) else {}
+    assert is_on() is (algorithm not in (DQN, QRDQN, DDPG, TD3))
+    assert is_on(VecNormalize, **atoms) is is_on(auto_scale=False, **atoms) is False
+    assert not atoms or (is_on(**atoms), is_on(v_max=10, **atoms)) == (True, False)
+
+
+def test_a_loaded_model_keeps_its_own_setting():
+    small(NAF, auto_scale=False).learn(12).save(file := io.BytesIO())
+    assert load(file).auto_scale is False
+
+
+@pytest.mark.parametrize("algorithm", [C51, Rainbow, D4PG])
+def test_the_defaults_tell_returns_beyond_ten_apart(algorithm):
+    env = Bandit(box() if algorithm is D4PG else TWO, lambda action, _: 50 if np.sum(action) > 0 else 20)
+    model = algorithm("MlpPolicy", env, learning_starts=200, batch_size=32, train_freq=1, seed=0).learn(700)
+    values = model.q_values([STATE, STATE], [[-0.9], [0.9]]) if algorithm is D4PG else model.q_values(STATE)
+    np.testing.assert_allclose(values, [20, 50], rtol=0.1)

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, D4PG, DDPG, TD3
 from tests.algorithms.test_closed_form import STATE, solve
@@ -99,9 +101,12 @@ def test_the_penalty_brings_back_an_actor_that_is_stuck_at_a_bound(backend):
     assert action(0) == 1 and action(1) < 0.9
 
 
-def test_a_narrow_support_warns():
+def test_a_narrow_support_warns_if_it_was_chosen_and_is_an_error_if_not():
+    env = VecNormalize(make_vec_env(lambda: Bandit(box(), lambda *_: 50)), norm_reward=False)
     with pytest.warns(UserWarning, match="support .* too narrow"):
-        small(TD3, Bandit(box(), lambda *_: 50), n_atoms=5).learn(60)
+        small(TD3, env, n_atoms=5, v_max=10).learn(60)
+    with pytest.raises(ValueError, match=r"support .* too narrow"):
+        small(TD3, env, n_atoms=5).learn(60)
 
 
 @pytest.mark.parametrize(

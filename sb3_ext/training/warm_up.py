@@ -1,0 +1,28 @@
+"""When updates begin: once the replay buffer has been given ``learning_starts`` transitions, in however many runs."""
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from sb3_ext.training.state import Stateful
+
+_LARGEST_SHARE = 0.2
+
+
+class WarmUp(Stateful):
+    state_names = ("head_start", "chosen_by_auto")
+
+    def __init__(self) -> None:
+        self.head_start = 0  # The transitions that the buffer has been given, less the run's count of steps.
+        self.chosen_by_auto: int | None = None  # A `learning_starts` that gives way in a short run.
+
+    def start_run(self, buffer: ReplayBuffer, steps_before: int, steps_now: int) -> None:
+        """The count of steps may have been reset, and the buffer loaded or lost."""
+        gaps = getattr(buffer, "gaps", None)
+        held = buffer.size() * buffer.n_envs - (0 if gaps is None else int(np.count_nonzero(gaps)))
+        # A full buffer may be smaller than the warm-up.
+        self.head_start = (max(held, steps_before + self.head_start) if buffer.full else held) - steps_now
+
+    def last_step(self, learning_starts: int, total_timesteps: int) -> int:
+        if learning_starts == self.chosen_by_auto:
+            learning_starts = min(learning_starts, int(_LARGEST_SHARE * (total_timesteps + self.head_start)))
+        return learning_starts - self.head_start
