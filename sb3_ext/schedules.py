@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import TypeAlias
 
+import numpy as np
+
 __all__ = ["ScheduleLike", "linear", "sigmoid"]
 
 Schedule: TypeAlias = float | Callable[[float], float]
@@ -78,6 +80,22 @@ class sigmoid(_Spelled):
             share = 0.0
         value = self.end + (self.start - self.end) * share
         return value if self.floor is None else max(value, self.floor)
+
+
+class _Table:
+    """What a user's function becomes in a file: its values at rising ``progress``, with straight lines between."""
+
+    def __init__(self, progress: np.ndarray, values: np.ndarray):
+        self.progress, self.values = np.asarray(progress, float), np.asarray(values, float)
+        is_whole = self.progress.ndim == 1 and self.progress.size and self.values.shape == self.progress.shape
+        if not (is_whole and (np.diff(self.progress) > 0).all() and np.isfinite(self.values).all()):
+            raise ValueError("that is not the table of a schedule")
+
+    def __call__(self, progress_remaining: float) -> float:
+        return float(np.interp(progress_remaining, self.progress, self.values))
+
+    def __repr__(self) -> str:
+        return f"a table of values from {self(1.0):g} to {self(0.0):g}"
 
 
 _SHAPES: dict[str, Callable[..., Schedule]] = {"linear": linear, "sigmoid": sigmoid}

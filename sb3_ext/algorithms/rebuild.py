@@ -1,15 +1,18 @@
 """From a model file to a model, or to an expert."""
 
+import difflib
 import math
 import os
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch as th
+from stable_baselines3.common import logger
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
@@ -19,29 +22,30 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_normalize
 from torch.overrides import TorchFunctionMode
 
-from sb3_ext._checks import keywords, nearest
+from sb3_ext._checks import keywords
+from sb3_ext._random import globals_kept
 from sb3_ext._spaces import map_observations
 from sb3_ext.algorithms import offline
 from sb3_ext.algorithms.inspection import (
     ALGORITHMS,
     built_in_class,
     check_names,
-    has_built_in_networks,
     normalizer_of,
     option_names,
 )
 from sb3_ext.exploration.expert import Expert
-from sb3_ext.saving import hub, normalization, state_keys, stock
+from sb3_ext.saving import buffer_files, classes, hub, normalization, state_keys, stock
 from sb3_ext.saving.archive import FileError, Source
-from sb3_ext.saving.codec import Decoder
-from sb3_ext.saving.model_files import VARIABLES, ModelFile, named_as_in
+from sb3_ext.saving.codec import Decoder, Encoder, NotData
+from sb3_ext.saving.model_files import VARIABLES, ModelFile, log_folder, named_as_in
 
 # A layer may be built twice over (then replaced, or made noisy), so building may take more than the weights do.
 _BUILD_FACTOR = 4
 _BUILD_ALLOWANCE = 2**24
 MAX_TENSORS = 20_000
 # Never taken from a file as data: each names something to import, open or write to.
-_NEVER_DATA = ("env", "expert", "demonstrations", "device", "_parts")
+_NEVER_DATA = ("env", "expert", "device", "_parts")
+_CLASSES_FOR_TRAINING = ("explorer", "action_noise", "replay_buffer_class", "replay_buffer", "rollout_buffer_class")
 _NOT_ARGUMENTS = ("policy_class", "observation_space", "action_space")
 
 
@@ -55,6 +59,8 @@ class Request:
     force_reset: bool
     allow_pickle: bool
     overrides: dict[str, Any]
+    # SB3's scripts load a model without its environment, and then give it observations from their own VecNormalize.
+    is_drop_in: bool = True
 
 
 class _Budget(TorchFunctionMode):
@@ -84,16 +90,19 @@ def any_model_from(file: ModelFile, env: Any, allow_pickle: bool, overrides: dic
     if cls is None:
         raise FileError(f"{file.name} was saved by {file.algorithm}. sb3_ext opens {', '.join(ALGORITHMS)}.")
     if file.header is not None and "subclass" in file.header:
-        subclass = f"{file.header['subclass']!s:.100}"
-        raise FileError(
-            f"{file.name} was saved by {subclass}, a subclass of {cls.__name__} that is not part of sb3_ext. Open it "
-            f"with `{subclass}.load(path, allow_pickle={allow_pickle})`, or with `{cls.__name__}.load` "
-            "if it acts the same."
-        )
+        with file.reading():
+            short = f"{file.header['subclass']!s:.100}"
+            try:
+                cls = classes.find(str(file.header.get("class", short)), cls, may_import=allow_pickle)
+            except classes.MissingClass as error:
+                raise FileError(
+                    f"{file.name} was saved by {short}, a subclass of {cls.__name__}: {error}, "
+                    f"or open it with `{cls.__name__}.load` if it acts the same."
+                ) from None
     device, force_reset = overrides.pop("device", "auto"), overrides.pop("force_reset", True)
     custom_objects = overrides.pop("custom_objects", None) or {}
-    check_names(cls, overrides, also=(*file.entries, *_NOT_ARGUMENTS))
-    return model_from(file, cls, Request(env, device, custom_objects, force_reset, allow_pickle, overrides))
+    request = Request(env, device, custom_objects, force_reset, allow_pickle, overrides, is_drop_in=False)
+    return model_from(file, cls, request)
 
 
 def make_expert(source: Any, observation_space: gym.Space, action_space: gym.Space, device: Any = "auto") -> Expert:
@@ -105,21 +114,22 @@ def make_expert(source: Any, observation_space: gym.Space, action_space: gym.Spa
 
 
 def _saved_expert(source: Source, observation_space: gym.Space, action_space: gym.Space, device: Any) -> Any:
-    overrides: dict[str, Any] = {"device": device, "seed": None}  # Its own seed would reseed the learner's process.
+    overrides: dict[str, Any] = {"device": device}
     with ModelFile(local(source)) as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Could not recover")  # Those settings only matter to further training.
         if file.is_stock:
             overrides.update(observation_space=observation_space, action_space=action_space)
         elif file.algorithm in ALGORITHMS:  # What only training needs gives way to the defaults.
             blank = ALGORITHMS[file.algorithm]("MlpPolicy", None, _init_setup_model=False)
-            unneeded = file.pickled_entries - {*_NOT_ARGUMENTS, "policy_kwargs"}
-            overrides.update({name: getattr(blank, name, None) for name in unneeded})
+            unneeded = {*file.pickled_entries, *_CLASSES_FOR_TRAINING} - {*_NOT_ARGUMENTS, "policy_kwargs"}
+            overrides["custom_objects"] = {name: getattr(blank, name, None) for name in unneeded}
         model = any_model_from(file, None, False, overrides)
     if model.observation_space.shape != observation_space.shape:
         raise ValueError(f"The expert `{source}` observes {model.observation_space}, not {observation_space}")
     return model
 
 
+@globals_kept()
 def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
     is_td3_too = file.is_stock and file.algorithm == "DDPG" and built_in_class(cls).__name__ == "TD3"  # As in SB3.
     if file.algorithm != built_in_class(cls).__name__ and not is_td3_too:
@@ -135,17 +145,18 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
     if not request.force_reset and isinstance(request.env, gym.Env) and not is_wrapped(request.env, Monitor):
         env.unwrapped.envs[0].needs_reset = False  # type: ignore[union-attr]  # The new Monitor joins mid-episode.
     model = cls(policy="MlpPolicy", env=None, device=request.device, _init_setup_model=False)
-    for name in request.overrides:
-        if not hasattr(model, name) and name not in (*file.entries, *option_names(cls), *state_keys.FORMAT_1):
-            warnings.warn(f"{cls.__name__} has no argument `{name}`.{nearest(name, option_names(cls))}", stacklevel=3)
+    _check_overrides(model, file, request)
 
     lost: list[str] = []
     weights = file.state_dict("policy")
     if file.is_stock:
         importer = stock.Importer(file, model, env, given, request.allow_pickle, lost)
         data = importer.attributes(weights, never_saved=model._excluded_save_params())
+        _check_normalized(file, (data | given).get("observation_space"), env, request.is_drop_in)
     else:
         data = _attributes(file, model, given, request.allow_pickle)
+    if "tensorboard_log" not in given:
+        _keep_log_folder(file, data, request)
     if hasattr(model, "auto_scale"):
         data.setdefault("auto_scale", False)  # It was trained without, whatever the class's default is now.
     saved_optimizer = _optimizer_class(data.get("policy_kwargs"))
@@ -162,7 +173,7 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
 
     try:
         # A user's class may build what it likes, such as a large stock network of which it keeps the front.
-        with _Budget(file) if has_built_in_networks(model) else nullcontext():
+        with nullcontext() if _has_own_networks(model) else _Budget(file):
             model._setup_model()
     except (ValueError, OSError):
         raise
@@ -171,10 +182,15 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
             raise
     with file.reading("data"):
         model._parts.set_state(states)  # Setting up seeded the generators and made the explorer.
-        if model.seed is not None and model.num_timesteps and "seed" not in given:
+        if (seed := model.seed) is not None and model.num_timesteps and "seed" not in given:
             # With its first seed, a run that goes on would meet the same episodes and noise again after each load.
-            entropy = [model.seed, model.num_timesteps, model._episode_num, model._n_updates]
-            BaseAlgorithm.set_random_seed(model, int(np.random.default_rng(entropy).integers(2**31)))
+            entropy = [seed, model.num_timesteps, model._episode_num, model._n_updates]
+            BaseAlgorithm.set_random_seed(model, seed := int(np.random.default_rng(entropy).integers(2**31)))
+        model._parts.generators.seed_next_run(seed, uses_cuda=model.device.type == "cuda")
+    if _holds_buffer(file) and "replay_buffer" not in given:  # Saved with `include=["replay_buffer"]`.
+        empty = model._empty_buffer()
+        model.replay_buffer = buffer_files.from_data(file.entries["replay_buffer"], file, empty, request.allow_pickle)
+        vars(model.replay_buffer).update({name: vars(empty)[name] for name in vars(empty).keys() & {"device", "env"}})
     _load_tensors(
         file,
         model,
@@ -186,10 +202,59 @@ def model_from(file: ModelFile, cls: Any, request: Request) -> Any:
         for group in getattr(recursive_getattr(model, name), "param_groups", []):
             group.update((given.get("policy_kwargs") or {}).get("optimizer_kwargs") or {})
     if lost:
+        advice = "" if request.allow_pickle else " If you trust the file, `allow_pickle=True` may recover more."
         warnings.warn(
-            f"Could not recover from {file.name}: {'; '.join(lost)}. None of this changes its actions.", stacklevel=3
+            f"Could not recover from {file.name}: {'; '.join(lost)}. None of this changes its actions.{advice}",
+            stacklevel=4,
         )
     return model
+
+
+def _check_overrides(model: Any, file: ModelFile, request: Request) -> None:
+    cls = type(model)
+    added = set(dir(cls)) - set(dir(built_in_class(cls)))
+    known = {*option_names(cls), *vars(model), *file.entries, *_NOT_ARGUMENTS, *added}
+    check_names(cls, request.overrides, also=known)
+    # As in SB3, `custom_objects` may have entries for other algorithms and versions.
+    for name in request.custom_objects.keys() - known - {"lr_schedule", "exploration_schedule"}:
+        for meant in difflib.get_close_matches(name, file.entries, n=1, cutoff=0.9):
+            raise TypeError(f"{file.name} has no entry `{name}` for `custom_objects`. Did you mean `{meant}`?")
+
+
+def _check_normalized(file: ModelFile, space: Any, env: Any, is_drop_in: bool) -> None:
+    """For a file of SB3's, which lacks the statistics that would let ``predict`` tell raw observations."""
+    if (env is None or unwrap_vec_normalize(env) is None) and stock.shows_vec_normalize(file, space):
+        text = f"{file.name} was trained under VecNormalize, whose statistics SB3 keeps in another file."
+        if env is not None or not is_drop_in:
+            raise FileError(f"{text} Pass an `env` that is wrapped with them: `VecNormalize.load(path, env)`.")
+        warnings.warn(f"{text} Give `predict` only observations that are normalised with them.", stacklevel=5)
+
+
+def _keep_log_folder(file: ModelFile, data: dict[str, Any], request: Request) -> None:
+    """A file that is not trusted must not choose where the program writes."""
+    saved = data.get("tensorboard_log")
+    if not request.allow_pickle:
+        data["tensorboard_log"] = None if logger.SummaryWriter is None else log_folder(saved)
+    had_one = saved is not None or (file.header or {}).get("had_tensorboard_log")
+    if had_one and data.get("tensorboard_log") is None and request.env is not None and logger.SummaryWriter is not None:
+        warnings.warn(
+            f"The `tensorboard_log` of {file.name} was outside the current folder, and is not kept. "
+            "Pass `tensorboard_log=` to go on logging.",
+            stacklevel=5,
+        )
+
+
+def _has_own_networks(model: Any) -> bool:
+    """Naming one of torch's or SB3's classes must not free a file from the budget."""
+    try:
+        (encoder := Encoder(names_classes=True)).encode([model.policy_class, model.policy_kwargs], "policy_kwargs")
+    except NotData:
+        return True
+    return any(map(classes.is_own, encoder.named))
+
+
+def _holds_buffer(file: ModelFile) -> bool:
+    return not file.is_stock and "replay_buffer" not in file.pickled_entries and bool(file.entries.get("replay_buffer"))
 
 
 def _attributes(file: ModelFile, model: Any, given: dict[str, Any], allow_pickle: bool) -> dict[str, Any]:
@@ -199,24 +264,35 @@ def _attributes(file: ModelFile, model: Any, given: dict[str, Any], allow_pickle
             f"{file.name} needs pickle for {', '.join(f'`{name:.80}`' for name in pickled[:20])}, and unpickling can "
             f"run any code. Pass `allow_pickle=True` if you trust the file, or override: `{pickled[0]:.80}=...`."
         )
-    decoder, data = Decoder(file.array), {}
+    decoder, data = Decoder(file.array, partial(classes.find, may_import=allow_pickle)), {}
+    # Of what `include=` adds, a file is believed only in what the user's own class left out, and in transitions.
+    unread = {*_NEVER_DATA, "replay_buffer", *file.pickled_entries, *given}
+    unread |= set() if allow_pickle else set(built_in_class(type(model))._excluded_save_params(model))
     for name, entry in file.entries.items():
-        if name in pickled:
-            with file.reading(name):
+        with file.reading(name):
+            if name in pickled:
                 data[name] = file.unpickle(name)
-        elif name not in file.pickled_entries and name not in _NEVER_DATA:
-            with file.reading(name):
+            elif name == "policy_kwargs" and name in given.keys() - file.pickled_entries and isinstance(entry, dict):
+                data[name] = _overridden_keywords(entry, keywords(given[name]), decoder)
+            elif name == "demonstrations" and name not in given:
+                data[name] = arrays if isinstance(arrays := decoder.decode(entry), dict) else None  # Never a path.
+            elif name not in unread:
                 if not _may_set(type(model), name):
                     raise ValueError("that is not an attribute that a file may set")
-                data[name] = decoder.decode(entry)
+                data[name] = decoder.decode(entry, name)
     with file.reading("data"):
         for name in ("policy_class", "observation_space", "action_space", "n_envs"):
             data[name] = given[name] if name in given else data[name]
-    if not allow_pickle:
-        data["tensorboard_log"] = None  # A folder of the file's choosing.
-        for name in set(model._excluded_save_params()) & data.keys():
-            del data[name]
     return data
+
+
+def _overridden_keywords(entry: dict[str, Any], given: dict[str, Any], decoder: Decoder) -> dict[str, Any]:
+    """The file's ``policy_kwargs``. The program need not have a class that it replaces."""
+    stored = dict.fromkeys(entry)
+    for key, value in entry.items():
+        with suppress(*([classes.MissingClass] if key in given else [])):
+            stored |= decoder.decode({key: value}, "policy_kwargs")
+    return stored
 
 
 def _optimizer_class(policy_kwargs: Any, default: Any = th.optim.Adam) -> Any:

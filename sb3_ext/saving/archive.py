@@ -15,12 +15,15 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import CodeType
 from typing import IO, Any, TypeAlias, TypeVar
 
+import cloudpickle
 import numpy as np
 import torch as th
 
 from sb3_ext._version import __version__
+from sb3_ext.saving.classes import MissingClass
 
 Source: TypeAlias = str | os.PathLike | IO[bytes] | io.BufferedIOBase
 SelfArchive = TypeVar("SelfArchive", bound="Archive")
@@ -46,6 +49,19 @@ _CONTENTS = {".zip": "a model", ".pkl": "a replay buffer or another pickle"}
 
 class FileError(ValueError):
     """A file that cannot be used. The message names it."""
+
+
+class Pickler(cloudpickle.Pickler):
+    """For what is not data. A script's classes and functions go along, without the folders that they were in."""
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, CodeType):
+            return self.dispatch_table[CodeType](value.replace(co_filename=os.path.basename(value.co_filename)))
+        reduced = super().reducer_override(value)
+        for names in self.globals_ref.values():
+            names.pop("__file__", None)
+            names.pop("__path__", None)
+        return reduced
 
 
 @contextmanager
@@ -192,6 +208,9 @@ class Archive:
             yield
         except FileError:
             raise
+        except MissingClass as error:
+            advice = f", or pass it in `{what:.80}=`" if what else ""
+            raise FileError(f"{self.name} cannot be opened yet: {error}{advice}.") from error
         except Exception as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
             place = f" in `{what:.80}`" if what else ""

@@ -1,22 +1,24 @@
-"""Replay buffers on disk: ours and SB3's own classes as arrays, and anything else pickled as SB3 does."""
+"""Replay buffers on disk: arrays and plain data. Only a buffer that holds anything else is pickled, as by SB3."""
 
 import io
 import json
 import pickle
+from functools import partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
 from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
+from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
 
 from sb3_ext._spaces import all_finite, map_observations
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS, oldest_first
 from sb3_ext.replay.buffer import COLUMNS, OPTIONS, ReplayBuffer
 from sb3_ext.replay.observations import check_array
-from sb3_ext.saving import archive
+from sb3_ext.saving import archive, classes, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
 from sb3_ext.saving.codec import Decoder, Encoder, NotData
+from sb3_ext.settings import cleaned
 
 _SUFFIX = ".pkl"  # What SB3's callbacks and the zoo look for.
 _HER_COLUMNS = ("ep_start", "ep_length")
@@ -26,26 +28,59 @@ _MUST_MATCH = ("n_envs", "observation_space", "action_space")
 def save(buffer: buffers.ReplayBuffer, target: Source) -> None:
     if buffer is None:
         raise ValueError("The model has no replay buffer to save")
-    encoder = Encoder()
+    encoder = Encoder(names_classes=True)
     try:
-        if type(buffer) not in (ReplayBuffer, HerReplayBuffer, *PLAIN_BUFFERS):
-            raise NotData
-        state = buffer.get_state() if isinstance(buffer, ReplayBuffer) else _stock_state(buffer)
-        if "her" in state:
-            # A line of JSON for each row, in an array: a million of them would not fit in `data`.
-            lines = (json.dumps(encoder.encode(list(row))) for row in state["her"]["infos"])
-            state["her"]["infos"] = np.frombuffer("\n".join(lines).encode(), np.uint8)
-        data = encoder.encode({**{name: getattr(buffer, name) for name in _MUST_MATCH}, "state": state})
+        data = as_data(buffer, encoder)
     except NotData:
         with archive.atomic_writer(target, _SUFFIX) as file:
-            cloudpickle.dump(buffer, file)  # As for a model, so that a class from `__main__` goes along.
+            archive.Pickler(file).dump(buffer)
         return
     with archive.write(target, _SUFFIX, {"content": "replay buffer"}, data, encoder.arrays):
         pass
 
 
+def as_data(buffer: Any, encoder: Encoder) -> dict[str, Any]:
+    """Raises ``NotData``, and then leaves none of the buffer's arrays in ``encoder``."""
+    kind, before = type(buffer), len(encoder.arrays)
+    data = {name: getattr(buffer, name) for name in _MUST_MATCH}
+    if isinstance(buffer, ReplayBuffer):
+        data["state"] = buffer.get_state()
+    elif kind in (HerReplayBuffer, *PLAIN_BUFFERS):
+        data["state"] = _stock_state(buffer)
+    if kind not in (ReplayBuffer, HerReplayBuffer, *PLAIN_BUFFERS):
+        data |= {"class": classes.name_of(kind), "attributes": _own_attributes(buffer)}
+    try:
+        if isinstance(buffer, HerReplayBuffer):
+            # A line of JSON for each row, in an array: a million of them would not fit in `data`.
+            holder = data["attributes"] if "class" in data else data["state"]["her"]
+            lines = (json.dumps(encoder.encode(list(row))) for row in holder["infos"])
+            holder["infos"] = np.frombuffer("\n".join(lines).encode(), np.uint8)
+        encoded = encoder.encode(data)
+        if "class" in data and len(json.dumps(encoded, indent=1)) > archive.MAX_JSON_BYTES // 2:
+            raise NotData  # Transitions in Python's lists.
+    except NotData:
+        encoder.forget_arrays(before)
+        raise
+    return encoded
+
+
+def _own_attributes(buffer: Any) -> dict[str, Any]:
+    """Of a subclass of ours, those that it adds. Of any other class, all."""
+    attributes = classes.state_of(buffer)
+    if attributes is None:
+        raise NotData
+    # The user's arrays may have a row for each of the buffer's, so it keeps its size.
+    left_out = _our_attributes(buffer) - {"buffer_size"} if isinstance(buffer, ReplayBuffer) else {"device"}
+    return {name: value for name, value in attributes.items() if name not in left_out}
+
+
+def _our_attributes(buffer: ReplayBuffer) -> set[str]:
+    """Compiled code trusts these, so only ``set_state`` may take them from a file."""
+    return {*vars(ReplayBuffer(1, buffer.observation_space, buffer.action_space, "cpu")), *vars(ReplayBuffer)}
+
+
 def load(source: Source, empty: Any, allow_pickle: bool) -> Any:
-    """Fill ``empty``, the buffer that the model would build, or return a pickled one of another class."""
+    """Fill ``empty``, the buffer that the model would build, or return one of the class that the file has."""
     with archive.opened(source, _SUFFIX) as (file, name):
         start = file.tell()
         is_zip = file.read(2) == b"PK"
@@ -55,31 +90,60 @@ def load(source: Source, empty: Any, allow_pickle: bool) -> Any:
         with Archive(file, _SUFFIX, name) as zipped:
             if zipped.header is None or zipped.header.get("content") != "replay buffer":
                 raise FileError(f"{name} is not a replay buffer. Open a model with `load`.")
-            entries, decoder = zipped.json("data"), Decoder(zipped.array)
-            with zipped.reading():
-                _check_fit({key: decoder.decode(entries[key]) for key in _MUST_MATCH}, empty, name)
-                state = decoder.decode(entries["state"])
-                if not (all_finite(state["rewards"]) and all_finite(state["actions"])):
-                    raise ValueError("it holds NaN or infinite values")
-                if "her" in state:
-                    lines = io.BytesIO(state["her"]["infos"].tobytes())
-                    state["her"]["infos"] = [decoder.decode(zipped.parse(line)) for line in lines]
-                _restore(empty, state, name)
-    return empty
+            return from_data(zipped.json("data"), zipped, empty, allow_pickle)
+
+
+def from_data(entries: dict[str, Any], file: Archive, empty: Any, may_import: bool) -> Any:
+    decoder = Decoder(file.array, partial(classes.find, may_import=may_import))
+
+    def infos(lines: np.ndarray) -> list[Any]:
+        return [decoder.decode(file.parse(line)) for line in io.BytesIO(lines.tobytes())]
+
+    with file.reading():
+        _check_fit({key: decoder.decode(entries[key]) for key in _MUST_MATCH}, empty, file.name)
+        buffer, attributes = empty, decoder.decode(entries.get("attributes"))
+        if "class" in entries:
+            buffer = _own_buffer(entries["class"], empty, may_import)
+            if not isinstance(buffer, ReplayBuffer):
+                if isinstance(buffer, HerReplayBuffer):
+                    attributes["infos"] = np.array(infos(attributes["infos"]), object)
+                    attributes["goal_selection_strategy"] = KEY_TO_GOAL_STRATEGY[attributes["goal_selection_strategy"]]
+                classes.set_state(buffer, attributes)
+                return buffer
+            rows, ours = cleaned("buffer_size", attributes["buffer_size"]), _our_attributes(empty)
+            attributes = {name: value for name, value in attributes.items() if name not in ours}
+            size = {"buffer_size": rows} if attributes else {}
+            classes.set_state(buffer, {**vars(empty), **attributes, **size})
+        state = decoder.decode(entries["state"])
+        if not (all_finite(state["rewards"]) and all_finite(state["actions"])):
+            raise ValueError("it holds NaN or infinite values")
+        if "her" in state:
+            state["her"]["infos"] = infos(state["her"]["infos"])
+        _restore(buffer, state, file.name)
+        if "class" in entries:  # Again, since filling the buffer may have reset them.
+            vars(buffer).update(attributes)
+    return buffer
+
+
+def _own_buffer(name: str, empty: Any, may_import: bool) -> Any:
+    """Without attributes."""
+    is_the_models = name.partition("#")[0] == classes.name_of(type(empty)).partition("#")[0]
+    kind = type(empty) if is_the_models else classes.find(name, buffers.BaseBuffer, may_import=may_import)
+    if issubclass(kind, ReplayBuffer) and not isinstance(empty, ReplayBuffer):
+        raise ValueError(f"it needs a model with `replay_buffer_class={kind.__name__}`")
+    return object.__new__(kind)
 
 
 def _load_pickled(file: Any, name: str, empty: Any, allow_pickle: bool) -> Any:
-    if not allow_pickle:
-        raise FileError(
-            f"{name} is damaged or pickled, and unpickling can run any code. Pass `allow_pickle=True` if you trust it."
-        )
     try:
-        buffer = pickle.load(file)
+        buffer = pickle.load(file) if allow_pickle else unpickling.load(file, name)
+    except FileError as error:
+        raise FileError(f"{error}. Unpickling can run any code: pass `allow_pickle=True` if you trust it.") from None
     except Exception as error:
         raise FileError(f"{name} is truncated, damaged or not a replay buffer ({error!r:.300})") from error
     if not isinstance(buffer, buffers.ReplayBuffer):
         raise FileError(f"{name} holds a {type(buffer).__name__}, not a replay buffer")
-    _check_fit({key: getattr(buffer, key) for key in _MUST_MATCH}, empty, name)
+    _check_fit({key: getattr(buffer, key, None) for key in _MUST_MATCH}, empty, name)
     if not hasattr(buffer, "timeouts"):  # Before SB3 1.1.
         buffer.handle_timeout_termination, buffer.timeouts = False, np.zeros_like(buffer.dones)
     if isinstance(empty, ReplayBuffer) and type(buffer) in PLAIN_BUFFERS:

@@ -3,8 +3,10 @@
 import copyreg
 import gc
 import inspect
+import pkgutil
 import sys
 import uuid
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,6 +21,10 @@ class MissingClass(ValueError):
 
 def is_own(cls: type) -> bool:
     return cls.__module__.partition(".")[0] not in _LIBRARIES
+
+
+def is_installed(cls: type) -> bool:
+    return "-packages" in str(getattr(sys.modules.get(cls.__module__), "__file__", ""))
 
 
 def _dotted(cls: type) -> str:
@@ -46,21 +52,27 @@ def _has_moved(cls: type, name: str) -> bool:
     module, _, short = name.rpartition(f".{cls.__qualname__}")
     if name == cls.__name__:  # All that format 1 has of an algorithm's subclass.
         return is_own(cls)
-    is_installed = "site-packages" in str(getattr(sys.modules.get(cls.__module__), "__file__", ""))
     return (
-        not short and is_own(cls) and not is_installed and bool({module, cls.__module__} & {"__main__", "__mp_main__"})
+        not short
+        and is_own(cls)
+        and not is_installed(cls)
+        and bool({module, cls.__module__} & {"__main__", "__mp_main__"})
     )
 
 
 def _candidates(name: str, mark: str, bases: tuple[type, ...]) -> list[type]:
     known = set().union(*map(_subclasses, bases))
     found = [cls for cls in known if _dotted(cls) == name] or [cls for cls in known if _has_moved(cls, name)]
-    return [cls for cls in found if _marks.get(cls) == mark] or [cls for cls in found if _is_current(cls)] or found
+    current = {_dotted(cls): cls for cls in found if _is_current(cls)}
+    return [cls for cls in found if _marks.get(cls) == mark] or list({current.get(_dotted(c), c) for c in found})
 
 
-def find(saved_name: str, *bases: type) -> Any:
-    """Nothing is imported."""
+def find(saved_name: str, *bases: type, may_import: bool = False) -> Any:
+    """Importing runs code, so ``may_import`` is for a trusted file."""
     name, _, mark = saved_name.partition("#")
+    if may_import and not _candidates(name, mark, bases):
+        with suppress(ImportError, AttributeError, ValueError):
+            pkgutil.resolve_name(name.partition(".<locals>")[0])
     if len(_candidates(name, mark, bases)) > 1:
         gc.collect()  # A dropped class lives until then.
     found, kinds = _candidates(name, mark, bases), " or ".join(base.__name__ for base in bases)
@@ -75,6 +87,16 @@ def find(saved_name: str, *bases: type) -> Any:
             "Import or define it first"
         )
     return found[0]
+
+
+class Named:
+    """Stands for a user's class or object where a file is only described."""
+
+    def __init__(self, saved_name: str):
+        self.name = saved_name.partition("#")[0]
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 def hides_code(cls: type, name: object) -> bool:

@@ -1,9 +1,12 @@
-"""Python values as JSON. What JSON lacks becomes ``{":kind:": ...}``, and only names from fixed lists come back."""
+"""Python values as JSON. What JSON lacks becomes ``{":kind:": ...}``, and nothing in it is ever called.
+
+A class comes back from a fixed list, or where ``BASES`` expects one, from among those that the program already has.
+"""
 
 import math
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import PurePath
 from typing import Any
 
@@ -19,9 +22,11 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from torch import nn
 
 from sb3_ext import schedules
+from sb3_ext.exploration.explorer import Explorer
 from sb3_ext.policies import continuous, discrete, extractors
 from sb3_ext.policies.base import Policy
 from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.saving import classes, unpickling
 
 KIND = ":kind:"
 MAX_DEPTH = 32
@@ -43,6 +48,21 @@ _ACTIVATIONS = (
 )
 _OPTIMIZERS = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 
+# What a class may be in an entry or under a key of each name, and in all that is inside it.
+BASES: dict[str, type] = {
+    "policy_class": stock_policies.BasePolicy,
+    "policy_kwargs": nn.Module,
+    "features_extractor_class": torch_layers.BaseFeaturesExtractor,
+    "optimizer_class": th.optim.Optimizer,
+    "replay_buffer_class": buffers.BaseBuffer,
+    "rollout_buffer_class": buffers.BaseBuffer,
+    "explorer": Explorer,
+    "action_noise": noise.ActionNoise,
+}
+_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+_FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set)}
+_GENERATORS: dict[str, Callable[[], Any]] = {"PCG64": np.random.default_rng, "MT19937": np.random.RandomState}
+
 
 class NotData(Exception):
     """A value that only pickle can store."""
@@ -52,7 +72,7 @@ class NotData(Exception):
 def known_classes() -> dict[str, type]:
     """Every class that a file can name. The names are part of the format."""
     own_policies = [value for module in (discrete, continuous) for value in vars(module).values()]
-    classes = [
+    listed = [
         *(getattr(nn, name) for name in _ACTIVATIONS.split()),
         *(getattr(th.optim, name) for name in _OPTIMIZERS.split()),
         RMSpropTFLike,
@@ -65,7 +85,7 @@ def known_classes() -> dict[str, type]:
         *(buffers.RolloutBuffer, buffers.DictRolloutBuffer),
         *(np.float16, np.float32, np.float64),
     ]
-    return {cls.__name__: cls for cls in classes} | {"sb3_ext.ReplayBuffer": ReplayBuffer}
+    return {cls.__name__: cls for cls in listed} | {"sb3_ext.ReplayBuffer": ReplayBuffer}
 
 
 def class_name(cls: type) -> str | None:
@@ -76,27 +96,44 @@ def _tagged(kind: str, value: Any, **more: Any) -> dict[str, Any]:
     return {KIND: kind, "value": value, **more}
 
 
+def _may_rebuild(cls: type, base: type | None) -> bool:
+    """Whether a file may give an object of this class its attributes. Another library's module might run them."""
+    if base is nn.Module:
+        is_users = classes.is_own(cls) and not classes.is_installed(cls)
+        return issubclass(cls, base) and (is_users or cls.__module__.startswith("torch.nn.modules."))
+    return base in (Explorer, noise.ActionNoise) and issubclass(cls, base)
+
+
 class Encoder:
-    """Turns values into JSON, and gathers their arrays in ``arrays`` by member name."""
+    """Turns values into JSON, and gathers their arrays in ``arrays`` by member name.
 
-    def __init__(self) -> None:
+    :param names_classes: Give a user's classes by name, and gather them in ``named``. Otherwise they are not data.
+    """
+
+    def __init__(self, names_classes: bool = False) -> None:
         self.arrays: dict[str, np.ndarray] = {}
+        self.names_classes = names_classes
+        self.named: set[type] = set()
+        self._shared: set[int] = set()
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: Any, entry: str = "") -> Any:
         """Raises ``NotData``, and then keeps none of the value's arrays."""
-        before = len(self.arrays)
+        before, self._shared = len(self.arrays), set()
         try:
-            return self._encode(value, 0)
+            return self._encode(value, 0, BASES.get(entry))
         except NotData:
-            self.arrays = dict(list(self.arrays.items())[:before])
+            self.forget_arrays(before)
             raise
 
-    def _encode(self, value: Any, depth: int) -> Any:
+    def forget_arrays(self, kept: int) -> None:
+        self.arrays = dict(list(self.arrays.items())[:kept])
+
+    def _encode(self, value: Any, depth: int, base: type | None) -> Any:
         if depth > MAX_DEPTH:
             raise NotData
 
-        def inner(item: Any) -> Any:
-            return self._encode(item, depth + 1)
+        def inner(item: Any, key: Any = None) -> Any:
+            return self._encode(item, depth + 1, BASES.get(key, base))
 
         kind = type(value)
         if value is None or kind in (bool, int, str):
@@ -105,15 +142,19 @@ class Encoder:
             return value if math.isfinite(value) else _tagged("float", repr(value))
         if kind is list:
             return [inner(item) for item in value]
-        if kind is tuple:
-            return _tagged("tuple", [inner(item) for item in value])
+        if kind in (tuple, set):
+            return _tagged(kind.__name__, [inner(item) for item in value])
+        if kind is bytes:
+            return _tagged("bytes", value.hex())
         if kind is deque:
             return _tagged("deque", [inner(item) for item in value], maxlen=value.maxlen)
         if kind is dict and all(type(key) is str and not key.startswith(":") for key in value):
-            return {key: inner(item) for key, item in value.items()}
-        if kind in (dict, OrderedDict):
-            pairs = [[inner(key), inner(item)] for key, item in value.items()]
-            return _tagged("dict" if kind is dict else "ordered_dict", pairs)
+            return {key: inner(item, key) for key, item in value.items()}
+        if kind in _MAPPINGS.values():
+            pairs = [[inner(key), inner(item, key)] for key, item in value.items()]
+            return _tagged(next(name for name in _MAPPINGS if _MAPPINGS[name] is kind), pairs)
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            return _tagged("default_dict", inner(dict(value)), factory=value.default_factory.__name__)
         if isinstance(value, np.str_ | PurePath):
             return str(value)
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
@@ -126,6 +167,16 @@ class Encoder:
             return _tagged("dtype", value.name)
         if isinstance(value, type) and (known_name := class_name(value)):
             return _tagged("class", known_name)
+        if kind is partial and isinstance(value.func, type) and value.func in _activations():
+            return _tagged("activation", inner([value.args, value.keywords]), type=value.func.__name__)
+        if kind is th.device:
+            return _tagged("device", str(value))
+        if kind is np.random.Generator and type(value.bit_generator) is np.random.PCG64:
+            return _tagged("generator", inner(value.bit_generator.state))
+        if kind is np.random.RandomState and (state := value.get_state(legacy=False))["bit_generator"] == "MT19937":
+            return _tagged("generator", inner(state))
+        if kind is schedules._Table:
+            return _tagged("table", inner([value.progress, value.values]))
         if kind in (schedules.linear, schedules.sigmoid):
             return _tagged("schedule", repr(value))
         if (kind.__module__, kind.__name__) == ("rl_zoo3.utils", "SimpleLinearSchedule"):
@@ -136,7 +187,32 @@ class Encoder:
             return value.name.lower()
         if kind in _OBJECTS:
             return _tagged("object", {name: inner(getattr(value, name)) for name in _OBJECTS[kind]}, type=kind.__name__)
-        return _tagged("space", {name: inner(part) for name, part in _space_parts(value).items()}, type=kind.__name__)
+        if isinstance(value, spaces.Space):
+            parts = _space_parts(value)
+            return _tagged("space", {name: inner(part) for name, part in parts.items()}, type=kind.__name__)
+        if not self.names_classes:
+            raise NotData
+        if isinstance(value, type) and base is not None and issubclass(value, base):
+            self.named.add(value)
+            return _tagged("own_class", classes.name_of(value))
+        if id(value) in self._shared:  # Such as tied weights, which would come back as two.
+            raise NotData
+        self._shared.add(id(value))
+        if kind in (th.Tensor, nn.Parameter) and (value.is_cpu or base is nn.Module):  # A policy moves its modules.
+            try:
+                numbers = value.detach().cpu().numpy()
+            except (TypeError, RuntimeError):
+                raise NotData from None
+            return _tagged("tensor", inner(numbers), is_parameter=kind is nn.Parameter, has_grad=value.requires_grad)
+        if _may_rebuild(kind, base) and (attributes := classes.state_of(value)) is not None:
+            self.named.add(kind)
+            return _tagged("own_object", inner(attributes), type=classes.name_of(kind))
+        raise NotData
+
+
+def _activations() -> list[type]:
+    """Those whose arguments cannot ask for memory."""
+    return [getattr(nn, name) for name in _ACTIVATIONS.split() if name != "PReLU"]
 
 
 def _space_parts(space: Any) -> dict[str, Any]:
@@ -181,35 +257,71 @@ def _number_type(name: str) -> np.dtype:
 
 
 class Decoder:
-    """:param read_array: Gives the array that is stored under a member name."""
+    """Turns that JSON back into values.
 
-    def __init__(self, read_array: Callable[[str], np.ndarray]):
-        self.read_array = read_array
+    :param read_array: Gives the array that is stored under a member name.
+    :param find_class: Gives the class for a name and a base. Without it, a user's class or object is only its name.
+    """
+
+    def __init__(self, read_array: Callable[[str], np.ndarray], find_class: Callable[[str, type], type] | None = None):
+        self.read_array, self.find_class = read_array, find_class
         self._space_entries = 0
 
-    def decode(self, value: Any, depth: int = 0) -> Any:
+    def decode(self, value: Any, entry: str = "") -> Any:
+        return self._decode(value, 0, BASES.get(entry))
+
+    def _decode(self, value: Any, depth: int, base: type | None) -> Any:
         if depth > MAX_DEPTH:
             raise ValueError(f"its nesting is past the limit of {MAX_DEPTH} levels")
 
-        def inner(item: Any) -> Any:
-            return self.decode(item, depth + 1)
+        def inner(item: Any, key: Any = None) -> Any:
+            return self._decode(item, depth + 1, BASES.get(key, base) if isinstance(key, str) else base)
 
         if isinstance(value, list):
             return [inner(item) for item in value]
         if not isinstance(value, dict):
             return value
         if KIND not in value:
-            return {key: inner(item) for key, item in value.items()}
+            return {key: inner(item, key) for key, item in value.items()}
         content = value["value"]
         match value[KIND]:
             case "float":
                 return float(content)
             case "tuple":
                 return tuple(map(inner, content))
+            case "set":
+                return set(map(inner, content))
+            case "bytes":
+                return bytes.fromhex(content)
             case "deque":
                 return deque(map(inner, content), value["maxlen"])
-            case "dict" | "ordered_dict" as kind:
-                return (dict if kind == "dict" else OrderedDict)((inner(key), inner(item)) for key, item in content)
+            case "dict" | "ordered_dict" | "counter" as kind:
+                return _MAPPINGS[kind]({inner(key): inner(item, key) for key, item in content})
+            case "default_dict":
+                return defaultdict(_named(_FACTORIES, value["factory"]), inner(content))
+            case "device":
+                return th.device(str(content))
+            case "generator":
+                generator = _named(_GENERATORS, content["bit_generator"])()
+                unpickling.set_generator_state(generator, inner(content))
+                return generator
+            case "tensor":
+                tensor, has_grad = th.from_numpy(inner(content)), bool(value["has_grad"])
+                return nn.Parameter(tensor, has_grad) if value["is_parameter"] else tensor.requires_grad_(has_grad)
+            case "activation":
+                arguments, keywords = inner(content)
+                return partial(_named({c.__name__: c for c in _activations()}, value["type"]), *arguments, **keywords)
+            case "table":
+                return schedules._Table(*inner(content))
+            case "own_class":
+                return self._own_class(content, base)
+            case "own_object":
+                if isinstance(cls := self._own_class(value["type"], base), classes.Named):
+                    return cls
+                if not _may_rebuild(cls, base):
+                    raise ValueError(f"it holds an object of {cls.__name__}, which a file may not make")
+                classes.set_state(instance := object.__new__(cls), inner(content))
+                return instance
             case "scalar":
                 return _number_type(value["dtype"]).type(inner(content))
             case "array":
@@ -226,12 +338,15 @@ class Decoder:
                 vars(instance).update({name: inner(content[name]) for name in _OBJECTS[cls]})
                 return instance
             case "space":
-                return self._space(
-                    _named(_SPACES, value["type"]), {name: inner(part) for name, part in content.items()}
-                )
+                return self.space(_named(_SPACES, value["type"]), {name: inner(part) for name, part in content.items()})
         raise ValueError(f"{value[KIND]!r:.100} is not a kind of value")
 
-    def _space(self, cls: type, parts: dict[str, Any]) -> spaces.Space:
+    def _own_class(self, name: str, base: type | None) -> Any:
+        if base is None:
+            raise ValueError(f"it names {name!r:.100} where no class belongs")
+        return classes.Named(name) if self.find_class is None else self.find_class(name, base)
+
+    def space(self, cls: type, parts: dict[str, Any]) -> spaces.Space:
         if cls is not spaces.Dict:
             sizes = np.array(
                 parts["shape" if cls is spaces.Box else "nvec" if cls is spaces.MultiDiscrete else "n"], float

@@ -1,5 +1,6 @@
 """Reading recorded transitions, in every accepted form, into a buffer of their own."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -278,15 +279,22 @@ def _open_minari(path: Path, dataset_id: str) -> Any:
             f"`demonstrations`: {dataset_id!r} is no file, and reading it as a Minari dataset needs "
             "the extra [minari]: `pip install '.[minari]'` in a checkout of sb3_ext"
         ) from None
-    if path.is_dir():
-        return minari.MinariDataset(path / "data" if (path / "data").is_dir() else path)
-    try:
-        return minari.load_dataset(dataset_id, download=False)
-    except FileNotFoundError:
+    folder = path if path.is_dir() else minari.storage.get_dataset_path(dataset_id)
+    if not folder.is_dir():
         raise FileNotFoundError(
             f"`demonstrations`: {dataset_id!r} is no file and no local Minari dataset. "
             f"To fetch a published one, run: minari download {dataset_id}"
-        ) from None
+        )
+    folder = folder / "data" if (folder / "data").is_dir() else folder
+    if not (folder / "metadata.json").is_file():
+        raise ValueError("it has no metadata.json")
+    # Minari would make the environment to learn a missing space, which calls whatever `env_spec` names.
+    if not {"observation_space", "action_space"} <= json.loads((folder / "metadata.json").read_bytes()).keys():
+        raise ValueError(
+            "its metadata lacks the spaces, and its `env_spec` could run any code. "
+            "If you trust it, open it with Minari and pass the dataset."
+        )
+    return minari.MinariDataset(folder)
 
 
 def _from_minari(dataset: Any) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """The members of a model's zip file."""
 
 import base64
+import io
+import os
+import warnings
 from collections import deque
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -11,12 +15,13 @@ import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.utils import get_system_info
 
-from sb3_ext.saving import archive, stock
+from sb3_ext.saving import archive, buffer_files, schedule_tables, stock, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
 from sb3_ext.saving.codec import Encoder, NotData
 
 PICKLED = ":serialized:"
 VARIABLES = "pytorch_variables"
+_ABOUT_THE_MACHINE = ("OS", "GPU Enabled")
 
 
 def plain(state: Any, copy: bool = False) -> Any:
@@ -37,25 +42,61 @@ def named_as_in(module: th.nn.Module, weights: dict[str, Any]) -> dict[str, Any]
     return weights if renamed.keys() == weights.keys() else renamed
 
 
-def write(target: Source, header: dict[str, str], attributes: dict[str, Any], tensors: dict[str, Any]) -> None:
-    encoder, entries = Encoder(), {}
-    for name, value in attributes.items():
+def log_folder(folder: object) -> str | None:
+    """A ``tensorboard_log`` as a file may have it: relative, and to a folder inside the current one, not hidden."""
+    try:
+        inside = Path(os.path.realpath(folder)).relative_to(Path.cwd())  # type: ignore[call-overload]
+    except (TypeError, ValueError, OSError):
+        return None
+    if any(part.startswith(".") for part in inside.parts):
+        return None
+    return inside.as_posix() if Path(str(folder)).is_absolute() else str(folder)
+
+
+def _pickled(value: object) -> dict[str, str]:
+    archive.Pickler(file := io.BytesIO()).dump(value)
+    return {":type:": str(type(value)), PICKLED: base64.b64encode(file.getvalue()).decode()}
+
+
+def _entry(name: str, attributes: dict[str, Any], encoder: Encoder) -> Any:
+    value = attributes[name]
+    try:
+        if name == "replay_buffer" and value is not None:
+            return buffer_files.as_data(value, encoder)
+        return encoder.encode(value, name)
+    except NotData:
+        pass
+    if name in ("ep_info_buffer", "ep_success_buffer"):  # Recent scores for the log are not worth a pickle.
+        return encoder.encode(deque(maxlen=value.maxlen))
+    if name not in schedule_tables.SETTINGS or not callable(value):
+        return _pickled(value)
+    run = attributes.get("num_timesteps", 0), attributes.get("_total_timesteps", 0)
+    table, is_faithful = schedule_tables.tabulate(value, *run)
+    if not is_faithful:
         try:
-            entries[name] = encoder.encode(value)
-        except NotData:
-            if name in ("ep_info_buffer", "ep_success_buffer"):  # Recent scores for the log are not worth a pickle.
-                entries[name] = encoder.encode(deque(maxlen=value.maxlen))
-            else:
-                entries[name] = {
-                    ":type:": str(type(value)),
-                    PICKLED: base64.b64encode(cloudpickle.dumps(value)).decode(),
-                }
+            return _pickled(value)
+        except Exception as error:  # An error here would lose what was trained.
+            warnings.warn(
+                f"`{name}` depends on more than the progress or fails at some, and cannot be pickled ({error}). "
+                f"The file has {table}: pass `{name}=` when loading it to train on.",
+                stacklevel=4,
+            )
+    return encoder.encode(table)
+
+
+def write(target: Source, header: dict[str, Any], attributes: dict[str, Any], tensors: dict[str, Any]) -> None:
+    if attributes.get("tensorboard_log") is not None:
+        attributes = {**attributes, "tensorboard_log": log_folder(attributes["tensorboard_log"])}
+        header = {**header, "had_tensorboard_log": True}
+    encoder = Encoder(names_classes=True)
+    entries = {name: _entry(name, attributes, encoder) for name in attributes}
+    versions = {name: text for name, text in get_system_info(False)[0].items() if name not in _ABOUT_THE_MACHINE}
     with archive.write(target, ".zip", {"content": "model", **header}, entries, encoder.arrays) as zip_file:
         for name, state in tensors.items():
             with zip_file.open(f"{name}.pth", "w", force_zip64=True) as member:
                 th.save(plain(state) if "optim" in name else state, member)
         zip_file.writestr("_stable_baselines3_version", sb3.__version__)
-        zip_file.writestr("system_info.txt", get_system_info(print_info=False)[1])
+        zip_file.writestr("system_info.txt", "".join(f"- {name}: {text}\n" for name, text in versions.items()))
 
 
 class ModelFile(Archive):
@@ -89,6 +130,11 @@ class ModelFile(Archive):
     def unpickle(self, name: str) -> Any:
         """Runs whatever code the entry holds."""
         return cloudpickle.loads(base64.b64decode(self.entries[name][PICKLED]))
+
+    def unpickle_data(self, name: str) -> Any:
+        """Runs none, and raises a ``FileError`` for an entry that would need to."""
+        with self.reading(name):
+            return unpickling.load(io.BytesIO(base64.b64decode(self.entries[name][PICKLED])), f"`{name:.80}`")
 
     def state_dict_names(self) -> list[str]:
         names = {member.removesuffix(".pth") for member in self.members if member.endswith(".pth")}

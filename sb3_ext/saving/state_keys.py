@@ -33,7 +33,7 @@ def as_entries(states: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 def take_states(entries: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The inverse, for every format. It removes what it takes, which leaves the model's attributes."""
-    states = {name.removeprefix(_PREFIX): entries.pop(name) for name in list(entries) if name.startswith(_PREFIX)}
+    states = {name.removeprefix(_PREFIX): entries.pop(name) or {} for name in [*entries] if name.startswith(_PREFIX)}
     taken = {name: entries.pop(name) for name in entries.keys() & {path.partition("/")[0] for path in FORMAT_1}}
     for path, (part, key) in FORMAT_1.items():
         outer, _, name = path.rpartition("/")

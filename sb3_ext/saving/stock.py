@@ -1,22 +1,27 @@
-"""Models saved by SB3 or sb3-contrib, from 1.0 on, read without unpickling.
+"""Models saved by SB3 or sb3-contrib, from 1.0 on, read without running their code.
 
-Next to each pickled entry SB3 writes the object's attributes as JSON or as text. That and the weights are enough.
+A pickled entry is read as data where it can be. Next to each, SB3 also writes the object's attributes as JSON or as
+text. Where a pickle is too old or holds code, that and the weights are mostly enough.
 """
 
+import base64
+import pickletools
 import re
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.vec_env import unwrap_vec_normalize
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS
+from sb3_ext.saving import classes
 from sb3_ext.saving.archive import FileError
-from sb3_ext.saving.codec import KIND, Decoder, known_classes
+from sb3_ext.saving.codec import BASES, KIND, Decoder, Encoder, known_classes
 from sb3_ext.schedules import linear
 
 _POLICY_MODULES = {
@@ -28,6 +33,7 @@ _POLICY_MODULES = {
 }
 # A decaying schedule ends near 0, or below it.
 _SMALLEST_USEFUL_RATE = 1e-6
+_SPACES = ("observation_space", "action_space")
 _COUNTERS = ("n_envs", "_n_calls", "exploration_rate")
 # Where the run stood, which a new run does not need.
 _TRANSIENT = ("_last_obs", "_last_original_obs", "_last_episode_starts", "ep_info_buffer", "ep_success_buffer")
@@ -66,14 +72,68 @@ def type_name(entry: dict[str, Any]) -> str:
     return str(entry.get(":type:")).rstrip("'>").rpartition(".")[2]
 
 
-def _from_text(text: str) -> Any:
-    """A known class, or a NumPy integer, from how SB3 prints what JSON cannot hold."""
+def _from_text(text: str, base: type) -> Any:
+    """A class, or a NumPy integer, from how SB3 prints what JSON cannot hold."""
     if text.isdecimal():
         return int(text)
     for cls in known_classes().values():
         if text == str(cls):
             return cls
+    if match := re.fullmatch(r"<class '(.*)'>", text):
+        with suppress(classes.MissingClass):
+            return classes.find(match[1], base)
     raise Unreadable
+
+
+def _copied(value: Any, name: str) -> Any:
+    """An unpickled value that has passed the checks of our own files, on its classes and its sizes."""
+    encoded = (encoder := Encoder(names_classes=True)).encode(value, name)
+    return Decoder(lambda member: encoder.arrays[member].copy(), classes.find).decode(encoded, name)
+
+
+def _bound(text: str, shape: tuple[int, ...], must_be_whole: bool) -> Any:
+    """NumPy prints only the corners of a long array. Those of an observation's bounds, such as an image's, will do."""
+    numbers = _numbers(text if must_be_whole else text.replace("...", " "))
+    if len(set(numbers)) > 1 and "..." in text:
+        raise Unreadable
+    return numbers[0].item() if "..." in text else numbers.reshape(shape)
+
+
+def _space(entry: dict[str, Any], name: str) -> spaces.Space:
+    kind, shape = type_name(entry), tuple(entry.get("_shape", entry.get("shape")) or ())
+    parts: dict[str, Any]
+    if kind == "Box":
+        dtype, parts = np.dtype(str(entry["dtype"])), {"shape": shape}
+        for key in ("low", "high"):
+            bound = _bound(entry[key], shape, must_be_whole=name == "action_space")
+            parts[key] = np.array(bound, dtype) if np.ndim(bound) else dtype.type(bound)
+        parts["dtype"] = dtype
+    elif kind == "Discrete":
+        parts = {"n": int(entry["n"]), "start": int(entry.get("start", 0))}
+    elif kind == "MultiDiscrete":
+        parts = {key: _numbers(entry[key]).astype(int).reshape(shape) for key in entry.keys() & {"nvec", "start"}}
+    elif kind == "MultiBinary":
+        parts = {"n": shape[0] if len(shape) == 1 else shape}
+    else:
+        raise Unreadable
+    return Decoder({}.__getitem__).space(getattr(spaces, kind), parts)
+
+
+def shows_vec_normalize(file: Any, space: spaces.Space) -> bool:
+    """Whether the policy's last observation was not what the environment gave. SB3 keeps no other trace of it."""
+    if file.algorithm == "A2C":
+        return file.entries.get("_last_original_obs") is not None
+    # The off-policy classes fill that entry either way: without VecNormalize, with the observation before.
+    try:
+        seen, raw = (file.unpickle_data(name) for name in ("_last_obs", "_last_original_obs"))
+        each = [(space[key], seen[key], raw[key]) for key in seen] if isinstance(seen, dict) else [(space, seen, raw)]
+        return any(_fits(box, raw) and not _fits(box, seen) for box, seen, raw in each if isinstance(box, spaces.Box))
+    except (FileError, LookupError, AttributeError, TypeError, ValueError):
+        return False
+
+
+def _fits(box: spaces.Box, batch: np.ndarray) -> bool:
+    return batch.dtype == box.dtype and bool(((box.low <= batch) & (batch <= box.high)).all())
 
 
 def _widths(weights: dict[str, Any], prefix: str) -> list[int]:
@@ -94,18 +154,16 @@ class Importer:
     def attributes(self, weights: dict[str, Any], never_saved: list[str]) -> dict[str, Any]:
         """Also brings the names in ``weights`` up to date."""
         model, data = self.model, {}
-        wanted = {*vars(model), *_COUNTERS, "observation_space", "action_space"}
-        if self.allow_pickle:  # With the file trusted, a user's own attributes come along, as in SB3.
-            wanted |= {name for name in self.entries if not hasattr(model, name)} - {"actor", "_last_dones"}
+        wanted = {*vars(model), *_COUNTERS, *_SPACES}
+        # A user's own attributes come along, as in SB3.
+        wanted |= {name for name in self.entries if not hasattr(model, name)} - {"actor", "_last_dones"}
         # An override of `policy_kwargs` is merged into the file's.
         wanted -= {*never_saved, *(self.given.keys() - {"policy_kwargs"})}
-        if not self.allow_pickle:
-            wanted -= {"tensorboard_log", *_TRANSIENT}
         for name in (name for name in self.entries if name in wanted):
             with self.file.reading(name):
                 data.update(self.recover(name))
         with self.file.reading("data"):
-            for name in ("observation_space", "action_space"):
+            for name in _SPACES:
                 if name in self.given:
                     self.given[name] = self._check_space(self.entries[name], self.given[name], name)
             self._adapt(data, weights)
@@ -123,24 +181,29 @@ class Importer:
             "replay_buffer_kwargs": self._buffer_kwargs,
             "rollout_buffer_class": self._buffer_class,
         }
-        if name.endswith("_space") and self.env is not None:
+        if name in _SPACES and self.env is not None:
             return {name: self._check_space(entry, getattr(self.env, name), name)}
         try:
             if name in readers:
                 return {name: readers[name](entry)}
         except Unreadable:
             pass
+        with suppress(Exception):
+            return {name: _copied(self.file.unpickle_data(name), name)}
         if self.allow_pickle:
-            try:
+            with suppress(Exception):  # Such as a missing `gym`. The readable part may still do.
                 value = self.file.unpickle(name)
-                return {name: _convert_space(value) if name.endswith("_space") else value}
-            except Exception:  # Such as a missing `gym`. The readable part may still do.
-                pass
+                return {name: _convert_space(value) if name in _SPACES else value}
         return self._make_do(name, entry)
 
     def _make_do(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
-        if name.endswith("_space"):
-            raise FileError(f"{self.file.name} was saved by SB3, which pickles the spaces. Pass `env=` to supply them.")
+        if name in _SPACES:
+            with suppress(Unreadable):
+                return {name: _space(entry, name)}
+            raise FileError(f"{self.file.name} does not show all of its `{name}` as data. Pass `env=` to supply it.")
+        if name.endswith("_class") and name in BASES:
+            with suppress(ValueError):
+                return {name: classes.find(self._name_of_copied_class(entry), BASES[name])}
         if name == "policy_kwargs":
             return {name: self._policy_kwargs(entry, last_resort=True)}
         if name == "policy_class":
@@ -154,10 +217,17 @@ class Importer:
             self.lost.append(f"`{name:.80}` (the default is used)")
         return {}
 
+    def _name_of_copied_class(self, entry: dict[str, Any]) -> str:
+        """A script's class is pickled whole. Its name follows those of cloudpickle's helper and of its metaclass."""
+        instructions = islice(pickletools.genops(base64.b64decode(entry[":serialized:"])), 40)
+        _, _, _, _, name, *_ = (text for opcode, text, _ in instructions if "UNICODE" in opcode.name)
+        return f"{entry.get('__module__')}.{name}"
+
     def _refusal(self, what: str, name: str) -> FileError:
         return FileError(
             f"{self.file.name} has {what}, which cannot be read without pickle and may decide its actions. "
-            f"Override it with `{name}=...`, or pass `allow_pickle=True` if you trust the file."
+            f"Import or define its class first, override it with `{name}=...`, "
+            "or pass `allow_pickle=True` if you trust the file."
         )
 
     def _policy_class(self, entry: dict[str, Any]) -> type:
@@ -175,7 +245,9 @@ class Importer:
             if name in (self.given.get("policy_kwargs") or ()):
                 continue
             try:
-                keywords[name] = _from_text(value) if isinstance(value, str) else value
+                keywords[name] = (
+                    _from_text(value, BASES.get(name, BASES["policy_kwargs"])) if isinstance(value, str) else value
+                )
             except Unreadable:
                 if not last_resort:
                     raise
@@ -265,12 +337,6 @@ class Importer:
             data["learning_rate"] = self._last_learning_rate()
             self.lost.append(f"`learning_rate` ({data['learning_rate']} is used)")
         if self.file.algorithm == "A2C":
-            normalized = self.entries.get("_last_original_obs") is not None
-            if normalized and not self.allow_pickle and (self.env is None or unwrap_vec_normalize(self.env) is None):
-                raise FileError(
-                    f"{self.file.name} was trained under VecNormalize, whose statistics SB3 keeps in another file. "
-                    "Pass an `env` that is wrapped with them."
-                )
             return
         if "train_freq" not in data.keys() | self.given.keys():
             data["train_freq"] = self._estimated_train_freq()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.utils import set_random_seed
 
 from sb3_ext.training.state import Stateful
 
@@ -21,21 +22,35 @@ class Generators(Stateful):
 
     def __init__(self) -> None:
         self.has_private = False
-        self.saved_globals: dict[str, Any] | None = None  # From a load until the next `learn`.
+        # From a load, which leaves the global generators alone, until the next `learn`.
+        self.saved_globals: dict[str, Any] | None = None
+        self._waiting_seed: tuple[int | None, bool] | None = None
 
     def seed(self, seed: int | None) -> None:
         """Without a seed they follow the global generator, as SB3's algorithms do."""
+        if seed is not None:
+            self.forget_load()
         entropy = np.random.randint(2**31, size=4) if seed is None else seed
         self.own, self.sb3, self.has_private = np.random.default_rng(entropy), np.random.RandomState(entropy), True
 
+    def seed_next_run(self, seed: int | None, uses_cuda: bool) -> None:
+        self._waiting_seed = seed, uses_cuda
+
+    def forget_load(self) -> None:
+        """A seed that the program gives after a load wins over the file."""
+        self.saved_globals = self._waiting_seed = None
+
     def start_run(self, carries_on: bool, is_seeded: bool) -> None:
         """The first run after a load takes up the saved streams if it carries on. New unseeded runs differ."""
-        saved, self.saved_globals = self.saved_globals, None
+        saved, waiting = self.saved_globals, self._waiting_seed
+        self.forget_load()
+        if waiting is not None and waiting[0] is not None:
+            set_random_seed(waiting[0], waiting[1])
         if saved is not None and carries_on:
             random.setstate(saved["python"])
             np.random.set_state(saved["numpy"])
             th.set_rng_state(th.from_numpy(saved["torch"]))
-        elif saved is not None and self.has_private and not is_seeded:
+        elif waiting is not None and self.has_private and not is_seeded:
             self.seed(None)
 
     def get_state(self) -> dict[str, Any]:

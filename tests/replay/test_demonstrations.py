@@ -1,4 +1,6 @@
+import json
 import sys
+from contextlib import nullcontext
 
 import gymnasium as gym
 import numpy as np
@@ -82,6 +84,26 @@ def test_minari(tmp_path, monkeypatch):
         (tmp_path / "test/shown-v0/data" / name).write_bytes(b"")
         with pytest.raises(ValueError, match="test/shown-v0 cannot be used as a Minari dataset"):
             small(DQN, "CartPole-v1", demonstrations="test/shown-v0")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("missing", [None, "observation_space", "action_space"])
+def test_a_minari_datasets_environment_is_never_made(tmp_path, monkeypatch, missing):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    episode = minari.data_collector.EpisodeBuffer(
+        observations=np.zeros((2, 4), np.float32), actions=[0], rewards=[1.0], terminations=[True], truncations=[False]
+    )
+    minari.create_dataset_from_buffers("test/made-v0", [episode], env=gym.make("CartPole-v1"))
+    path = tmp_path / "test/made-v0/data/metadata.json"
+    metadata = json.loads(path.read_text())
+    spec = json.loads(metadata["env_spec"]) | {"entry_point": "os:makedirs", "kwargs": {"name": str(tmp_path / "ran")}}
+    metadata |= dict.fromkeys(("env_spec", "eval_env_spec"), json.dumps(spec))
+    path.write_text(json.dumps({name: value for name, value in metadata.items() if name != missing}))
+    for source in ("test/made-v0", path.parent, path.parents[1]):
+        with pytest.raises(ValueError, match="lacks the spaces") if missing else nullcontext():
+            assert small(DQN, "CartPole-v1", demonstrations=source).replay_buffer.demonstrations.size() == 1
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

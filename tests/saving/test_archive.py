@@ -18,7 +18,9 @@ from tests.envs import Noise, small, weights
 
 
 class Pickled(ReplayBuffer):
-    pass
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.rule = lambda: None
 
 
 MODELS = {

@@ -3,6 +3,8 @@ import io
 import json
 import os
 import pickle
+import platform
+import random
 import signal
 import subprocess
 import sys
@@ -21,10 +23,10 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.save_util import load_from_zip_file
-from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.utils import LinearSchedule, set_random_seed
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
+from sb3_ext import A2C, C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
 from sb3_ext.policies import ImpalaCNN
 from sb3_ext.saving import archive as archive_module
 from sb3_ext.saving import codec, state_keys
@@ -152,25 +154,13 @@ def test_five_rounds_change_nothing():
     assert model.target_update_interval == 100 and texts[1] == texts[4]
 
 
-def test_a_users_function_is_pickled_and_can_be_overridden(tmp_path):
-    small(DQN, learning_rate=lambda progress: 0.5 * progress).save(tmp_path / "model")
-    with pytest.raises(
-        ValueError, match=r"needs pickle for `learning_rate`.*allow_pickle=True.*`learning_rate=\.\.\.`"
-    ):
-        load(tmp_path / "model")
-    assert load(tmp_path / "model", learning_rate=0.1).lr_schedule(1) == 0.1
-    assert (
-        load(tmp_path / "model", allow_pickle=True).lr_schedule(1) == DQN.load(tmp_path / "model").lr_schedule(1) == 0.5
-    )
-
-
 def test_a_pickled_entry_does_not_run(saved, tmp_path):
     mark = Mark(tmp_path / "mark")
     file = altered(saved, {"gamma": mark.entry()})
     with pytest.raises(ValueError, match="needs pickle for `gamma`"):
         load(file)
     with pytest.raises(ValueError, match="needs pickle"):
-        DQN.load(file, allow_pickle=False)
+        DQN.load(file)
     load(file, gamma=0.5)
     for legacy in (False, True):
         th.save({"weight": mark}, tensors := io.BytesIO(), _use_new_zipfile_serialization=not legacy)
@@ -188,12 +178,16 @@ def test_a_file_cannot_choose_what_is_opened_or_written(saved, tmp_path):
         "demonstrations": "a.npz",
         "env": "os:x",
     }
-    load(altered(saved, names), Noise()).learn(12)
+    with pytest.warns(UserWarning, match="`tensorboard_log`.*not kept"):
+        load(altered(saved, names), Noise()).learn(12)
     assert not (tmp_path / "logs").exists()
 
 
 def tagged(kind, value, **more):
     return {":kind:": kind, "value": value, **more}
+
+
+SOFTMAX = "torch.nn.modules.activation.Softmax"
 
 
 def nested(depth):
@@ -210,6 +204,10 @@ def nested(depth):
         ({"data": {"notes": nested(40)}}, "nesting is past the limit"),
         ({"data": {"policy_kwargs": {"net_arch": [10**5, 10**5]}}}, "too large for its weights"),
         ({"data": {"policy_kwargs": {"net_arch": [1] * 10**5}}}, "too large for its weights"),
+        (
+            {"data": {"policy_kwargs": {"net_arch": [10**5] * 2, "activation_fn": tagged("own_class", SOFTMAX)}}},
+            "too large for its weights",
+        ),
         ({"data": {"policy_kwargs": {"net_arch": [8, 9]}}}, "do not fit"),
         ({"data": {"n_envs": 10**9}}, "`n_envs`"),
         (
@@ -290,14 +288,6 @@ def test_missing_files_and_wrong_classes_say_so(saved, tmp_path):
         C51.load(tmp_path / "rainbow")
     with pytest.raises(ValueError, match="Observation spaces do not match"):
         load(saved, Counter())
-
-    class Mine(DQN):
-        pass
-
-    small(Mine).save(tmp_path / "mine")
-    with pytest.raises(ValueError, match="saved by Mine, a subclass of DQN"):
-        load(tmp_path / "mine")
-    assert type(Mine.load(tmp_path / "mine", allow_pickle=False)) is Mine
 
 
 def test_an_image_model_takes_no_buffer_memory_to_predict(tmp_path):
@@ -408,3 +398,63 @@ def test_any_part_and_key_can_be_saved():
     states = {"driver": {"steps": 3, "new": 1}, "new": {"key": (1, 2)}}
     entries = {"gamma": 0.5, **state_keys.as_entries(states)}
     assert state_keys.take_states(entries) == states and entries == {"gamma": 0.5}
+
+
+@pytest.mark.parametrize("loader", [load, DQN.load])
+def test_a_misspelt_override_raises(loader, saved):
+    with pytest.raises(TypeError, match=r"no argument `learning_rte`\. Did you mean `learning_rate`"):
+        loader(saved, learning_rte=0.5)
+    with pytest.raises(TypeError, match="Did you mean `learning_rate`"):
+        loader(saved, custom_objects={"learning_rte": 0.5})
+    assert loader(saved, custom_objects={"learning_rate": 0.5, "clip_range": 0, "lr_schedule": 0}).lr_schedule(1) == 0.5
+
+
+def draws():
+    return random.random(), np.random.random(), th.rand(1).item(), th.initial_seed()
+
+
+@pytest.mark.parametrize("how", ["seeded", "unseeded", "override", "expert", "refused"])
+def test_load_leaves_the_global_generators_alone(how, saved):
+    model = small(DQN)
+    set_random_seed(5)
+    expected = draws()
+    set_random_seed(5)
+    if how == "expert":
+        model.expert = saved
+    elif how == "refused":
+        with pytest.raises(ValueError, match="do not fit"):
+            load(saved, policy_kwargs={"net_arch": [3]})
+    else:
+        load(saved, Noise(), **{"seeded": {}, "unseeded": {"seed": None}, "override": {"seed": 1}}[how])
+    assert draws() == expected
+
+
+@pytest.mark.parametrize("algorithm", [A2C, DDPG])
+def test_a_seeded_model_trains_on_repeatably_whatever_was_drawn_since(algorithm):
+    noise = NormalActionNoise(np.zeros(2), np.ones(2))  # Like A2C, it draws from a global generator.
+    model = A2C("MlpPolicy", Noise(), seed=0) if algorithm is A2C else small(DDPG, action_noise=noise)
+    model.learn(15).save(file := io.BytesIO())
+    models = [load(file, Noise(action_space=model.action_space), **given) for given in ({}, {}, {"seed": 1})]
+    first, second, other = (weights(each.learn(15)) for each in models)
+    assert (first == second).all() and (first != other).any()
+
+
+def test_a_file_tells_nothing_of_the_machine(tmp_path):
+    small(DQN, tensorboard_log=str(tmp_path / "logs")).save(file := io.BytesIO())
+    assert not [text for text in (tmp_path.name, platform.release(), "GPU") if text.encode() in file.getvalue()]
+    (model := small(DQN)).rule = lambda: 1
+    model.save(pickled := io.BytesIO())
+    code = base64.b64decode(json.loads(members(pickled)["data"])["rule"][":serialized:"])
+    assert os.path.dirname(__file__).encode() not in code and load(pickled, allow_pickle=True).rule() == 1
+    assert np.__version__.encode() in members(file)["system_info.txt"]
+    with pytest.warns(UserWarning, match="Pass `tensorboard_log=`"):
+        assert load(file, Noise()).tensorboard_log is None
+
+
+def test_a_log_folder_inside_the_current_one_is_kept(tmp_path, monkeypatch):
+    pytest.importorskip("tensorboard")
+    monkeypatch.chdir(tmp_path)
+    for folder, kept in [("./logs/", "./logs/"), (tmp_path / "logs", "logs"), ("../logs", None), (".git/x", None)]:
+        small(DQN, tensorboard_log=folder).save(file := io.BytesIO())
+        assert DQN.load(file).tensorboard_log == kept
+        assert DQN.load(altered(file, {"tensorboard_log": str(folder)})).tensorboard_log == kept

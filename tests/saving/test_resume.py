@@ -26,7 +26,7 @@ import pathlib, pickle, sys, numpy, torch, sb3_ext
 torch.set_num_threads(1)
 for folder in pathlib.Path(sys.argv[1]).iterdir():
     model = sb3_ext.load(folder / "model", pickle.loads((folder / "env").read_bytes()), force_reset=False)
-    model.load_replay_buffer(folder / "buffer", allow_pickle=False)
+    model.load_replay_buffer(folder / "buffer")
     model.learn(110 - model.num_timesteps, reset_num_timesteps=False)
     numpy.save(folder / "weights", model.policy.parameters_to_vector())
 """
@@ -88,7 +88,7 @@ def test_her_resumes_bit_for_bit(tmp_path):
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")
     resumed = load(tmp_path / "model", model.get_env(), force_reset=False)
-    resumed.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False, allow_pickle=False)
+    resumed.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
     assert (weights(resumed.learn(19, reset_num_timesteps=False)) == whole).all()
 
 
@@ -133,11 +133,11 @@ class Mine(ReplayBuffer):
     pass
 
 
-@pytest.mark.parametrize("buffer_class, needs_pickle", [(StockBuffer, False), (Mine, True)])
-def test_other_buffer_classes(buffer_class, needs_pickle, tmp_path):
+@pytest.mark.parametrize("buffer_class", [StockBuffer, Mine])
+def test_other_buffer_classes(buffer_class, tmp_path):
     model, other = (small(DQN, replay_buffer_class=buffer_class, buffer_size=16) for _ in range(2))
     model.learn(20).save_replay_buffer(tmp_path / "buffer")
-    other.load_replay_buffer(tmp_path / "buffer", allow_pickle=needs_pickle)
+    other.load_replay_buffer(tmp_path / "buffer")
     assert type(other.replay_buffer) is buffer_class
     for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts", "pos", "full"):
         np.testing.assert_array_equal(getattr(other.replay_buffer, name), getattr(model.replay_buffer, name))
@@ -147,7 +147,7 @@ def test_bad_buffer_files(tmp_path):
     model, path = small(DQN).learn(12), tmp_path / "buffer.pkl"
     path.write_bytes(pickle.dumps(Mark(tmp_path / "mark")))
     with pytest.raises(ValueError, match="allow_pickle=True"):
-        model.load_replay_buffer(path, allow_pickle=False)
+        model.load_replay_buffer(path)
     assert not (tmp_path / "mark").exists()
     model.save_replay_buffer(path)
     with pytest.raises(ValueError, match="is not a model"):
@@ -176,7 +176,7 @@ def test_hers_infos_are_not_held_to_the_limit_of_data(tmp_path, monkeypatch):
     model = small(DQN, BitFlippingEnv(4), "MultiInputPolicy", learning_starts=999, **options).learn(300)
     before = [info["is_success"] for info in model.replay_buffer.infos[:300, 0]]
     model.save_replay_buffer(tmp_path / "buffer")
-    model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False, allow_pickle=False)
+    model.load_replay_buffer(tmp_path / "buffer", truncate_last_traj=False)
     assert [info["is_success"] for info in model.replay_buffer.infos[:300, 0]] == before and any(before)
 
 
@@ -249,10 +249,9 @@ def test_a_seeded_run_meets_new_episodes_after_each_load_and_still_repeats(algor
     assert len(set(first := first_observations())) == 3 and first == first_observations()
 
 
-def test_a_buffer_class_from_a_script_opens_elsewhere(tmp_path, monkeypatch):
+def test_a_buffer_keeps_its_class_in_a_model_of_another(tmp_path, monkeypatch):
     own = type("FromScript", (ReplayBuffer,), {"__module__": "__main__"})
     monkeypatch.setattr(sys.modules["__main__"], "FromScript", own, raising=False)
     small(DQN, replay_buffer_class=own).learn(12).save_replay_buffer(tmp_path / "buffer")
-    monkeypatch.undo()
     (model := small(DQN)).load_replay_buffer(tmp_path / "buffer")
     assert (type(model.replay_buffer).__name__, model.replay_buffer.size()) == ("FromScript", 12)

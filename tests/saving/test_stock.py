@@ -1,6 +1,8 @@
 """Files saved by SB3 and sb3-contrib."""
 
 import io
+import json
+import sys
 import zipfile
 from pathlib import Path
 
@@ -15,10 +17,12 @@ from gymnasium import spaces
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_ext import DDPG, DQN, QRDQN, TD3, evaluate, load
+from sb3_ext import A2C, DDPG, DQN, QRDQN, TD3, evaluate, load
 from tests.algorithms.test_drop_in import IMAGE, Normalised
 from tests.envs import Noise, box, weights
+from tests.saving.test_model_files import Mark, altered, members
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "published-agents"
 pytestmark = pytest.mark.filterwarnings("ignore:Could not recover")
@@ -90,7 +94,9 @@ def test_published_agents_play_as_published_and_train_on(name, algorithm, expect
     before = weights(model)
     assert (weights(model.learn(3)) != before).any()
     assert adam_steps(model) > 9000  # Adam carries on.
-    assert type(algorithm.load(PUBLISHED / name, env)) is algorithm
+    bare, again = algorithm.load(PUBLISHED / name), algorithm.load(PUBLISHED / name, env)
+    assert bare.action_space == env.action_space and bare.observation_space.shape == env.observation_space.shape
+    assert bare.predict(observation, deterministic=True)[0] == again.predict(observation, deterministic=True)[0]
 
 
 CASES = {
@@ -150,6 +156,7 @@ def stock_file(case, path, **more):
 @pytest.mark.parametrize("case", CASES)
 def test_todays_files_open_without_pickle(case, tmp_path, no_pickle):
     stock, env = stock_file(case, tmp_path / "stock")
+    assert load(tmp_path / "stock").observation_space == stock.observation_space
     model = load(tmp_path / "stock", env)
     for name in ("gamma", "n_steps", "train_freq", "num_timesteps", "batch_size"):
         assert getattr(model, name) == getattr(stock, name)
@@ -164,21 +171,24 @@ def test_todays_files_open_without_pickle(case, tmp_path, no_pickle):
     assert (weights(load(tmp_path / "ours")) == weights(model)).all()
 
 
-def test_what_could_change_the_actions_is_refused_or_supplied(tmp_path):
+def test_what_could_change_the_actions_is_found_refused_or_supplied(tmp_path):
     keywords = {"features_extractor_class": Normalised, "net_arch": [4]}
     stock, env = stock_file("dqn", tmp_path / "stock", policy_kwargs=keywords)
-    with pytest.raises(ValueError, match=r"features_extractor_class=.*Normalised.*allow_pickle=True"):
-        load(tmp_path / "stock", env)
-    for model in (load(tmp_path / "stock", env, policy_kwargs=keywords), DQN.load(tmp_path / "stock")):
-        assert (weights(model) == weights(stock)).all()
+    assert (weights(DQN.load(tmp_path / "stock")) == weights(stock)).all()
+    data = json.loads(members(tmp_path / "stock.zip")["data"])["policy_kwargs"]
+    data |= {":serialized:": "", "features_extractor_class": "<class 'absent.Normalised'>"}
+    absent = altered(tmp_path / "stock.zip", {"policy_kwargs": data})
+    with pytest.raises(ValueError, match=r"features_extractor_class=.*Normalised.*Import.*allow_pickle=True"):
+        load(absent, env)
+    assert (weights(load(absent, env, policy_kwargs=keywords)) == weights(stock)).all()
     stock_file("dqn", tmp_path / "lambda", policy_kwargs={"activation_fn": lambda: th.nn.LeakyReLU(0.5)})
     with pytest.raises(ValueError, match="activation_fn"):
         load(tmp_path / "lambda", env)
 
 
 def test_what_only_matters_to_training_is_reported(tmp_path):
-    class Own(th.optim.SGD):
-        pass
+    def Own(*args, **kwargs):
+        return th.optim.SGD(*args, **kwargs)
 
     _, env = stock_file("dqn", tmp_path / "stock", policy_kwargs={"optimizer_class": Own}, learning_rate=lambda _: 0.25)
     with pytest.warns(UserWarning, match=r"the optimiser.*Own.*`learning_rate` \(0.25.*starts afresh"):
@@ -188,7 +198,6 @@ def test_what_only_matters_to_training_is_reported(tmp_path):
 @pytest.mark.parametrize(
     "env, message",
     [
-        (None, "Pass `env=`"),
         (Noise(box(4), box(2, -1, 4)), "another `observation_space`"),
         (Noise(action_space=box(2, -1, 5)), "another `action_space`"),
         (Noise(action_space=spaces.Discrete(2)), "another `action_space`"),
@@ -242,7 +251,7 @@ def test_the_action_noise_of_several_environments(tmp_path):
     noise = sb3.common.noise.NormalActionNoise(np.zeros(1), np.full(1, 0.25))
     env = sb3.common.env_util.make_vec_env("Pendulum-v1", 2)
     sb3.DDPG("MlpPolicy", env, action_noise=noise, policy_kwargs={"net_arch": [2]}).learn(4).save(tmp_path / "stock")
-    assert repr(load(tmp_path / "stock", "Pendulum-v1").action_noise) == repr(noise)
+    assert repr(load(tmp_path / "stock", "Pendulum-v1").learn(1).action_noise) == repr(noise)
 
 
 def test_td3_opens_a_file_that_looks_like_ddpgs(tmp_path, no_pickle):
@@ -251,3 +260,52 @@ def test_td3_opens_a_file_that_looks_like_ddpgs(tmp_path, no_pickle):
     stock.save(tmp_path / "td3")
     for model in (TD3.load(tmp_path / "td3", "Pendulum-v1"), load(tmp_path / "td3", "Pendulum-v1")):
         np.testing.assert_array_equal(weights(model), weights(stock))
+
+
+def test_own_attributes_come_along_and_code_does_not_run(tmp_path):
+    stock = sb3.DQN("MlpPolicy", Noise())
+    stock.best, stock.note = np.arange(3), Mark(tmp_path / "mark")
+    stock.save(tmp_path / "stock")
+    with pytest.warns(UserWarning, match="`note`.*allow_pickle=True"):
+        assert DQN.load(tmp_path / "stock").best.tolist() == [0, 1, 2]
+    assert not (tmp_path / "mark").exists()
+
+
+def test_classes_pickled_whole_from_a_script_are_found_by_name(tmp_path, monkeypatch, no_pickle):
+    policy = type("ScriptPolicy", (sb3.dqn.MlpPolicy,), {"__module__": "__main__"})
+    extractor = type("ScriptExtractor", (Normalised,), {"__module__": "__main__"})
+    for cls in (policy, extractor):
+        monkeypatch.setattr(sys.modules["__main__"], cls.__name__, cls, raising=False)
+    sb3.DQN(policy, Noise(), policy_kwargs={"features_extractor_class": extractor}).save(tmp_path / "stock")
+    model = DQN.load(tmp_path / "stock")
+    assert (type(model.policy), type(model.q_net.features_extractor)) == (policy, extractor)
+
+
+@pytest.mark.parametrize(
+    "space", [IMAGE, spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.MultiBinary(4), spaces.Dict(a=box())]
+)
+def test_a_space_whose_pickle_is_unreadable_comes_from_its_text(space, tmp_path):
+    stock = sb3.DQN("MultiInputPolicy" if type(space) is spaces.Dict else "MlpPolicy", Noise(space), buffer_size=1)
+    stock.save(path := tmp_path / "stock.zip")
+    entry = json.loads(members(path)["data"])["observation_space"] | {":serialized:": ""}
+    file = altered(path, {"observation_space": entry})
+    if type(space) is spaces.Dict:
+        with pytest.raises(ValueError, match="Pass `env=`"):
+            load(file)
+    else:
+        assert load(file).observation_space == stock.observation_space
+
+
+@pytest.mark.parametrize("stock, algorithm", [(sb3.A2C, A2C), (sb3.DQN, DQN)])
+def test_a_file_that_shows_vec_normalize_does_not_act_on_raw_observations(stock, algorithm, tmp_path):
+    def bare():
+        return DummyVecEnv([lambda: Noise(box(3, 50, 60))])
+
+    env = VecNormalize(bare())
+    stock("MlpPolicy", env, seed=0).learn(5).save(path := tmp_path / "stock")
+    for call in (lambda: load(path), lambda: load(path, bare()), lambda: algorithm.load(path, bare())):
+        with pytest.raises(ValueError, match="trained under VecNormalize"):
+            call()
+    with pytest.warns(UserWarning, match="trained under VecNormalize"):  # SB3's own way, with the wrapper apart.
+        algorithm.load(path)
+    assert load(path, env).get_vec_normalize_env() is env

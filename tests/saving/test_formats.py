@@ -1,4 +1,4 @@
-"""Files written in format 1 must open, whole, for ever. They are never rewritten: a new format adds a folder."""
+"""Saved files must open, whole, for ever. The samples are never rewritten: a new format adds a folder."""
 
 import json
 import sys
@@ -10,10 +10,15 @@ import pytest
 
 from sb3_ext import load
 from tests.envs import Noise, weights
+from tests.saving import own_classes  # noqa: F401  A sample names them.
 
-FOLDER = Path(__file__).parent / "format_1"
+FOLDER = Path(__file__).parent
 # What each model and buffer gave in the process that saved it.
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+EXPECTED = {
+    f"{path.parent.name}/{name}": expected
+    for path in sorted(FOLDER.glob("format_*/expected.json"))
+    for name, expected in json.loads(path.read_text()).items()
+}
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -29,7 +34,8 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
     assert type(model).__name__ == expected["class"]
     assert {key: repr(getattr(model, key)) for key in expected["attributes"]} == expected["attributes"]
     observations = np.array(expected["observations"])
-    masks = {"action_masks": np.array(expected["action_masks"], bool)} if "action_masks" in expected else {}
+    allowed = np.array(expected.get("action_masks", np.ones((len(observations), 3))), bool)
+    masks = {"action_masks": allowed} if getattr(model, "use_masking", False) else {}
     actions, _ = model.predict(observations, deterministic=True, **masks)
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
     if "q_values" in expected:
@@ -55,5 +61,5 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
 
 
 def test_a_file_from_before_auto_scale_has_it_off():
-    assert "auto_scale" not in json.loads(zipfile.ZipFile(FOLDER / "naf.zip").read("data"))
-    assert [load(FOLDER / name).auto_scale for name in ("naf", "c51", "rainbow", "iqn")] == [False] * 4
+    assert "auto_scale" not in json.loads(zipfile.ZipFile(FOLDER / "format_1/naf.zip").read("data"))
+    assert [load(FOLDER / "format_1" / name).auto_scale for name in ("naf", "c51", "rainbow", "iqn")] == [False] * 4
