@@ -93,7 +93,8 @@ def with_fixed_statistics(model: Any, env: gym.Env | VecEnv) -> Iterator[Player]
             seen, clip = state["obs_rms"], state["clip_obs"]
             same = gym_statistics.moments(seen.mean, seen.var + state["epsilon"] - observations.epsilon, seen.count)
             stack.enter_context(observations.holding(gym_statistics.stacked([same])))
-            normalize = vars(player)["_normalize"] = partial(np.clip, a_min=-clip, a_max=clip)
+            normalize = partial(np.clip, a_min=-clip, a_max=clip) if clip < np.inf else None
+            vars(player)["_normalize"] = normalize
         elif observations:  # A new wrapper can only be meant to find its statistics as it goes.
             own = observations.read()
             stack.enter_context(observations.holding(own, is_frozen=np.min(own.count) >= 1))

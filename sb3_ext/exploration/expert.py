@@ -32,7 +32,7 @@ class Expert:
     ):
         self.observation_space = observation_space
         self.source, self.normalize = source, normalize
-        # Takes back what Gymnasium's wrapper did in the pupil's environment, before the expert's statistics apply.
+        # Takes back what Gymnasium's wrapper did in the pupil's environment.
         self.undo: Callable[[Any], Any] | None = None
         self.actions = actions_for(action_space)
         self.name = f"The expert `{name}`"
@@ -53,8 +53,10 @@ class Expert:
         observations = map_observations(
             lambda array, space: np.array(array).reshape(-1, *space.shape), observations, self.observation_space
         )
+        if self.undo is not None:
+            observations = self.undo(observations)
         if self.normalize is not None:
-            observations = self.normalize(observations if self.undo is None else self.undo(observations))
+            observations = self.normalize(observations)
         keywords = {"action_masks": masks} if masks is not None and self.takes_masks else {}
         if masks is None and getattr(self.source, "use_masking", False):
             raise ValueError(

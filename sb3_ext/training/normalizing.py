@@ -70,9 +70,11 @@ class GymWatch:
             self._live.write(state)
 
     def undone(self, observations: Any) -> Any:
-        """The environment's observations, as they were before the wrappers."""
+        """The environment's observations as they were before the wrappers, unless others have reshaped them since."""
         state = normalization.for_observations(normalization.joined(None, self.state()))
-        return observations if state is None else normalization.detached(state).unnormalize_obs(observations)
+        if state is None or np.shape(observations)[-len(shape := state["obs_rms"].mean.shape) :] != shape:
+            return observations
+        return np.asarray(normalization.detached(state).unnormalize_obs(observations), np.float32)
 
 
 class Intake:
@@ -118,7 +120,7 @@ class Intake:
             return given
         if isinstance(given, dict):
             return given | {key: wrapper.old_obs[key].reshape(np.shape(given[key])) for key in wrapper.obs_rms}
-        return wrapper.old_obs.reshape(np.shape(given))
+        return np.reshape(vars(wrapper)["old_obs"], np.shape(given))
 
     def _why_raw(self, given: Any, state: dict[str, Any]) -> str | None:
         # A multiple of the statistics' size is a stack of frames. What else was added to them is unknown.
@@ -185,5 +187,5 @@ def _gave(wrapper: Any, given: Any) -> bool:
         return False
     latest = wrapper.normalize_obs(wrapper.old_obs)
     if isinstance(latest, dict) and isinstance(given, dict):
-        return all(np.array_equal(latest[key].ravel(), np.ravel(given.get(key))) for key in wrapper.obs_rms)
+        return all(np.array_equal(latest[key].ravel(), np.ravel(given.get(key, ()))) for key in wrapper.obs_rms)
     return not isinstance(given, dict) and np.array_equal(np.ravel(latest), np.ravel(given))

@@ -267,6 +267,25 @@ def test_an_expert_applies_its_statistics_once(name, normalize):
     np.testing.assert_allclose(pupil.replay_buffer.actions[:10, 0], expected, atol=1e-3)
 
 
+def test_a_rule_sees_raw_observations_under_gymnasiums_wrapper_too():
+    def rule(observations):
+        return (observations[:, :1] - 300) / 200
+
+    pupil = small(NAF, wrapped(), expert=rule, expert_prob=1, learning_starts=99).learn(10)
+    np.testing.assert_allclose(
+        pupil.replay_buffer.actions[:10, 0], record(rule, Gauge(), 2, seed=0)["actions"], atol=1e-4
+    )
+
+
+def test_a_wrapper_further_out_may_make_a_dict_of_normalised_observations():
+    def make():
+        return TransformObservation(env := wrapped(), lambda x: {"x": x}, spaces.Dict(x=env.observation_space))
+
+    model = small(NAF, env := make(), "MultiInputPolicy").learn(60)
+    assert model.action_space.contains(model.predict(env.observation_space.sample())[0])
+    assert evaluate(load(saved(model)), make(), 1, seed=0) == evaluate(model, env, 1, seed=0)
+
+
 @pytest.mark.parametrize("wrap", [lambda env: VecNormalize(DummyVecEnv([lambda: env])), NormalizeObservation])
 def test_a_wrapper_of_the_users_gets_the_statistics_or_must_have_ones_that_fit(wrap):
     model = small(NAF, own := wrap(Gauge())).learn(100)
