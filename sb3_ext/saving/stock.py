@@ -116,10 +116,10 @@ def _space(entry: dict[str, Any], name: str) -> spaces.Space:
         parts = {"n": shape[0] if len(shape) == 1 else shape}
     else:
         raise Unreadable
-    return Decoder({}.__getitem__).space(getattr(spaces, kind), parts)
+    return Decoder(lambda _: np.empty(0)).space(getattr(spaces, kind), parts)
 
 
-def shows_vec_normalize(file: Any, space: spaces.Space) -> bool:
+def shows_vec_normalize(file: Any, space: Any) -> bool:
     """Whether the policy's last observation was not what the environment gave. SB3 keeps no other trace of it."""
     if file.algorithm == "A2C":
         return file.entries.get("_last_original_obs") is not None

@@ -79,7 +79,7 @@ def _scalars(items: Iterable[Any]) -> list[Any]:
 
 
 # What a call of each name gives.
-_BUILDERS: dict[str, Callable[..., object]] = {
+_BUILDERS: dict[str, Any] = {
     "numpy.dtype": lambda *arguments: _dtype(*_scalars(arguments)),
     "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
     "numpy.core.multiarray.scalar": lambda dtype, data: _from_bytes(data, dtype)[()],
@@ -163,7 +163,7 @@ def _build(target: Any, state: Any) -> None:
             raise ValueError("it holds an array without a shape")
         if math.prod(shape) * (1 if dtype.hasobject else dtype.itemsize) != len(data):
             raise ValueError("it holds an array of another size than it declares")
-        target.__setstate__((1, tuple(shape), dtype, bool(is_fortran), data))
+        target.__setstate__((1, tuple(shape), dtype, bool(is_fortran), data))  # type: ignore[arg-type]
     elif isinstance(target, np.random.BitGenerator | np.random.Generator | np.random.RandomState):
         set_generator_state(target, state[0] if type(state) is tuple else state)
     elif _is_plain(type(target)):
