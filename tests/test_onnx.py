@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 import torch as th
 from gymnasium import spaces
+from gymnasium.wrappers import NormalizeObservation
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.env_util import make_vec_env
@@ -21,7 +22,7 @@ from torch.nn import functional
 import sb3_ext
 from sb3_ext import A2C, D4PG, DQN, IQN, NAF, QRDQN, Rainbow, load
 from sb3_ext.cli import main
-from tests.envs import BRANCHES, Noise, box, small
+from tests.envs import BRANCHES, Noise, action_space_for, box, small
 
 WIDE, IMAGE = box(3, 200, 900), spaces.Box(0, 255, (36, 40, 3), np.uint8)
 MIXED = spaces.Dict(linear=WIDE, mode=spaces.Discrete(4, start=-1), dials=spaces.MultiDiscrete([2, 3]))
@@ -87,6 +88,29 @@ def test_the_file_answers_as_predict(name):
     assert len(seen) > 1 or space is IMAGE
 
 
+def answers(model, observations):
+    model.export_onnx(file := io.BytesIO())
+    return onnxruntime.InferenceSession(file.getvalue()).run(None, {"observation": observations})
+
+
+@pytest.mark.parametrize("algorithm, dtype", [(DQN, np.float64), (DQN, np.int64), (D4PG, np.float64)])
+def test_wide_observations_keep_their_precision(algorithm, dtype):
+    space = spaces.Box(10**10, 10**10 + 50, (2,), dtype, seed=0)
+    model = small(algorithm, Noise(space, action_space_for(algorithm)), auto_scale=True).learn(40)
+    raw = np.stack([space.sample() for _ in range(6)])
+    expected = model.q_values(raw) if algorithm is DQN else model.predict(raw)[0]
+    assert len(np.unique(expected, axis=0)) > 3  # In float32 they would all be one observation.
+    np.testing.assert_allclose(answers(model, raw)[-1], expected, atol=1e-4)
+
+
+def test_the_statistics_of_gymnasiums_wrapper_are_in_the_file():
+    env = NormalizeObservation(Noise(WIDE))
+    small(DQN, env).learn(40).save(saved := io.BytesIO())
+    raw = np.random.default_rng(0).uniform(200, 900, (6, 3)).astype(np.float32)
+    env.update_running_mean, model = False, load(saved, normalize=False)
+    np.testing.assert_allclose(answers(model, raw)[1], model.q_values(env.observation(raw)), atol=1e-4)
+
+
 def changed_in_opset_18(x):
     first, _, last = x.chunk(3, dim=1)
     grid = functional.interpolate(functional.pad(functional.mish(x), (1, 3)).reshape(-1, 1, 3, 4), scale_factor=2.0)
@@ -130,8 +154,14 @@ def test_what_the_file_cannot_hold_is_refused(tmp_path):
         def predict(self, observation, **options):
             return (0, None) if observation[0] > 75 else super().predict(observation, **options)
 
+    class Logarithmic(VecNormalize):
+        def normalize_obs(self, observations):
+            return np.arcsinh(observations)
+
     with pytest.raises(ValueError, match="predict` is code of your own"):
         small(Contrary).export_onnx(tmp_path / "model")
+    with pytest.raises(ValueError, match="normalize_obs` is code of your own"):
+        small(DQN, Logarithmic(make_vec_env(Noise))).export_onnx(tmp_path / "model")
     with pytest.raises(ValueError, match="'action'"):
         small(DQN, Noise(spaces.Dict(action=box())), "MultiInputPolicy").export_onnx(tmp_path / "model")
     assert not list(tmp_path.iterdir())

@@ -16,8 +16,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_ext._spaces import BoxActions, actions_for
+from sb3_ext.algorithms.inspection import observation_statistics
 from sb3_ext.policies.discrete import best_columns
-from sb3_ext.saving import normalization
 from sb3_ext.saving.archive import Source, atomic_writer
 from sb3_ext.training.behaviour import is_users
 
@@ -38,8 +38,7 @@ class _Predict(nn.Module):
             self.network = self.policy.get_submodule(next(iter(model._network_names)))
             scale = model._parts.scaling.scale
             self.centre_and_unit: list[float] = [0.0, 1.0] if scale is None else scale.centre_and_unit()
-        wrapper = model.get_vec_normalize_env()
-        self.normalization = model._normalization if wrapper is None else normalization.state_of(wrapper)
+        self.normalization = observation_statistics(model)
 
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
         parts: Any = {key: self._normalized(key, values) for key, values in zip(self.keys, inputs, strict=False)}
@@ -60,7 +59,7 @@ class _Predict(nn.Module):
 
     def _normalized(self, key: str | None, values: th.Tensor) -> th.Tensor:
         state = self.normalization
-        if state is None or not state["norm_obs"] or (key is not None and key not in state["obs_rms"]):
+        if state is None or (key is not None and key not in state["obs_rms"]):
             return values
         seen = state["obs_rms"] if key is None else state["obs_rms"][key]
         standard = (values.double() - th.tensor(seen.mean)) / th.tensor(np.sqrt(seen.var + state["epsilon"]))
@@ -137,6 +136,7 @@ def _quietly() -> Iterator[None]:
 def _refuse_own_choosing(model: Any) -> None:
     """Such code may hold a safety rule for rare states, which no trial would show the file to lack."""
     holders = [(model, ["predict"]), *((module, _CHOOSING) for module in model.policy.modules())]
+    holders.append((model.get_vec_normalize_env(), ["normalize_obs", "_normalize_obs"]))
     for holder, names in holders:
         for name in names:
             if hasattr(holder, name) and is_users(getattr(holder, name)):
