@@ -105,10 +105,11 @@ def build(algorithm, backend, **options):
         return A2C("MlpPolicy", Noise(action_space=box() if options.get("use_sde") else None), **{"seed": 0, **options})
     plain = {"backend": backend, "layer_norm": False, "learning_rate": 0.01, "target_update_interval": 5}
     plain["policy_kwargs"] = {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-4}}  # QRDQN's follows the batch size.
+    plain["auto_scale"] = False
     if algorithm in DISCRETE:
         plain |= {"exploration_fraction": 0.5, "exploration_initial_eps": 1, "noisy": False}
     if algorithm is D4PG:
-        plain |= {"auto_scale": False, "target_actor": True, "twin_objective": "first"}
+        plain |= {"target_actor": True, "twin_objective": "first"}
     if algorithm is Rainbow:
         plain |= {"double_q": False, "prioritized": False}
     return small(algorithm, make_env(algorithm), **{**plain, **options})

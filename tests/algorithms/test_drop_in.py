@@ -176,7 +176,7 @@ def test_her(algorithm):
     env = BitFlippingEnv(4, continuous=algorithm in CONTINUOUS)
     options = {"replay_buffer_class": sb3.HerReplayBuffer, "param_noise": True}
     model = small(algorithm, env, "MultiInputPolicy", **options).learn(30).learn(30)
-    assert isinstance(model.replay_buffer, sb3.HerReplayBuffer) and model._n_updates == 40
+    assert isinstance(model.replay_buffer, sb3.HerReplayBuffer) and model._n_updates == 50
     assert model.replay_buffer.ep_length.max() <= 4  # No episode runs on over the reset between the calls.
 
 

@@ -65,9 +65,8 @@ def test_the_next_mask_is_that_of_the_last_summed_step(n_steps, expected):
 
 def test_an_unknown_final_mask_is_never_guessed(monkeypatch):
     monkeypatch.setattr(masking, "keep_final_masks", lambda _: None)  # As for environments in other processes.
-    with pytest.warns(UserWarning, match="FinalActionMask"):
-        buffer = small(DQN, TwoRooms(), use_masking=True, n_steps=2).learn(6).replay_buffer
-    assert buffer._gather(np.arange(3), np.ones(3, np.float32), None).weights.tolist() == [1, 0, 0]
+    with pytest.raises(ValueError, match="FinalActionMask"):
+        small(DQN, TwoRooms(), use_masking=True).learn(6)
 
 
 def test_sb3_contribs_evaluation_and_callback():

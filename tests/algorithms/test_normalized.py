@@ -246,7 +246,8 @@ def test_a_model_that_takes_raw_observations_is_right_in_sb3s_way_too():
 @pytest.mark.filterwarnings("ignore:Training and eval env")
 @pytest.mark.parametrize("name, judged_on", [("VecNormalize",) * 2, ("single", "clipped"), ("single", None)])
 def test_the_evaluation_callback_applies_the_latest_statistics_once(name, judged_on):
-    model = load(saved(small(NAF, ENVS[name]()).learn(30)), ENVS[name](), normalize=True, gradient_steps=0)
+    file = saved(small(NAF, ENVS[name](), auto_scale=False).learn(30))  # A scale would move after the last callback.
+    model = load(file, ENVS[name](), normalize=True, gradient_steps=0)
     env = Monitor(clipped() if judged_on else Gauge())
     env = VecNormalize(make_vec_env(Gauge), training=False) if name == "VecNormalize" else env
     callback = EvalCallback(env, n_eval_episodes=1, eval_freq=40, verbose=0)

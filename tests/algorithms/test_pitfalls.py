@@ -271,7 +271,7 @@ def test_q_is_the_same_alone_or_in_a_batch(algorithm, dueling):
 @pytest.mark.parametrize("extreme", [0.0, 1e30, -1e30])
 @pytest.mark.parametrize("backend", ["torch", "fused"])
 def test_naf_stays_finite_and_peaks_at_its_action(size, covariance, extreme, backend):
-    model = small(NAF, Noise(action_space=box(size, -2, 3)), covariance=covariance, backend=backend)
+    model = small(NAF, Noise(action_space=box(size, -2, 3)), covariance=covariance, backend=backend, auto_scale=False)
     with th.no_grad():
         model.q_net.q_net[-1].bias[1 + size :] += extreme
     model.learn(20)
