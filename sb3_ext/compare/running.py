@@ -25,14 +25,16 @@ def train(study: Study, runs: list[Run], jobs: int, ray: str | None = None) -> I
 def complete(study: Study, jobs: int, ray: str | None) -> None:
     """Train what is missing, or with no jobs nothing, and write the reports beside the study's file."""
     folder = study.path.parent
-    for name in (RESULTS, SUMMARY, CURVES):
-        if (folder / name).exists() and not study.path.exists():
-            raise FileExistsError(f"{folder / name} is not from a study, and would be replaced. Give another folder.")
+    for name, sign in {RESULTS: ",".join(tables.COLUMNS), SUMMARY: tables.HEADER, CURVES: "Matplotlib"}.items():
+        if (path := folder / name).exists() and not (study.path.exists() and sign.encode() in path.read_bytes()):
+            raise FileExistsError(f"{path} is not from a study, and would be replaced. Give another folder.")
     folder.mkdir(parents=True, exist_ok=True)
     study.path.touch()
     for name in (SUMMARY, CURVES):  # After a kill, they would describe other runs than the table does.
         (folder / name).unlink(missing_ok=True)
     runs = study.missing()
+    if outdated := study.outdated():
+        print(f"Runs left out, since the code that they used has changed: {len(outdated)}")
     print(f"Runs to train: {len(runs)}", flush=True)
     try:
         _write(folder / RESULTS, tables.results(study))

@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-# A run's `score`, `steps`, `seconds`, `cpu_seconds` and `curve`; or the `error` of one that crashed.
+# A run's `score`, `steps`, `seconds`, `cpu_seconds`, `curve` and perhaps `code`; or the `error` of one that crashed.
 Result = dict[str, Any]
+_START = b'{"env":'
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +38,24 @@ Run = tuple[Case, int]
 
 
 class Study:
-    """The file is only ever appended to, so it also keeps the runs that these cases do not ask for."""
+    """The file is only ever appended to, so it also keeps the runs that these cases do not ask for.
 
-    def __init__(self, path: Path, cases: Iterable[Case]):
+    :param still_holds: Whether a stored run may be used.
+    """
+
+    def __init__(self, path: Path, cases: Iterable[Case], still_holds: Callable[[Result], bool] = lambda _: True):
         self.path, self.cases = path, list(cases)
         self._results: dict[tuple[str, int], Result] = {}
+        self._outdated: set[tuple[str, int]] = set()
         for line in path.read_bytes().splitlines() if path.exists() else ():
+            if not _START.startswith(line[: len(_START)]):
+                raise FileExistsError(f"{path} is not the file of a study. Give another folder.")
             with suppress(ValueError):  # A line that a kill cut short.
                 record = json.loads(line)
-                self._results[_identity(record), record["seed"]] = record
+                if still_holds(record):
+                    self._results[_identity(record), record["seed"]] = record
+                else:
+                    self._outdated.add((_identity(record), record["seed"]))
 
     def results(self, case: Case) -> dict[int, Result]:
         """By seed, crashes included."""
@@ -64,6 +74,10 @@ class Study:
             for seed in set(case.seeds) - self.finished(case).keys():
                 runs.setdefault((case.identity, seed), (case, seed))
         return sorted(runs.values(), key=lambda run: run[1])
+
+    def outdated(self) -> list[Run]:
+        """The missing runs that were trained before, and no longer hold."""
+        return [(case, seed) for case, seed in self.missing() if (case.identity, seed) in self._outdated]
 
     def add(self, case: Case, seed: int, result: Result) -> None:
         record = {"env": case.env, "algo": case.algo, "seed": seed, **result, "settings": case.settings}

@@ -9,7 +9,8 @@ import numpy as np
 from sb3_ext.compare import statistics
 from sb3_ext.compare.study import Case, Study
 
-_HEADER = """\
+COLUMNS = ("env", "algo", "variant", "seed", "score", "steps", "seconds")
+HEADER = """\
 | Id | Variant | Seeds | IQM | 95% interval | Worst seed | Against | Chance to beat it | Verdict |
 |---|---|---:|---:|---:|---:|---|---:|---|"""
 _METHOD = """\
@@ -22,7 +23,7 @@ Mann-Whitney test, which three seeds each cannot reach. Of rows that are in trut
 def results(study: Study) -> str:
     """A crashed run has a row with no score."""
     writer = csv.writer(text := io.StringIO())
-    writer.writerow(["env", "algo", "variant", "seed", "score", "steps", "seconds"])
+    writer.writerow(COLUMNS)
     for case in study.cases:
         # A spreadsheet would run a cell that starts with one of these.
         names = [re.sub(r"^(?=[=+\-@\s])", "'", name) for name in (case.env, case.algo, case.variant)]
@@ -35,7 +36,7 @@ def summary(study: Study) -> str:
     parts = []
     for env in dict.fromkeys(case.env for case in study.cases):
         cases = [case for case in study.cases if case.env == env]
-        parts += [f"## {_code(env)}", "\n".join([_HEADER, *(_row(study, case, cases) for case in cases)])]
+        parts += [f"## {_code(env)}", "\n".join([HEADER, *(_row(study, case, cases) for case in cases)])]
         crashes = [
             f"- {_code(str(case))}, seed {seed}: {_code(result['error'])}"
             for case in cases

@@ -9,17 +9,19 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_ext import evaluate, zoo
 from sb3_ext._checks import checked, integer, number
+from sb3_ext.compare import code
 from sb3_ext.compare.curve import Curve
 from sb3_ext.compare.study import Case, Result
 from sb3_ext.settings import DECLARED
@@ -67,7 +69,9 @@ def check(case: Case) -> None:
 
 def _described(entry: dict[str, Any], config: str | None) -> dict[str, Any]:
     """The entry as plain data, with a digest of each file that it depends on, such as an expert's."""
-    files = [value + suffix for value in entry.values() if isinstance(value, str) for suffix in ("", ".zip")]
+    files = [text + suffix for text in _texts(entry) for suffix in ("", ".zip")]
+    for folder in _texts(entry.get("demonstrations")):
+        files += map(str, sorted(Path(folder).rglob("*")))
 
     def name_of(value: object) -> str:
         if config:  # A name says nothing of what a function does.
@@ -75,8 +79,24 @@ def _described(entry: dict[str, Any], config: str | None) -> dict[str, Any]:
         return re.sub(r" at 0x\w+", "", repr(value))
 
     plain = json.loads(json.dumps(entry, default=name_of))
-    digests = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files if os.path.isfile(file)]
+    contents = (Path(file).read_bytes() for file in files if os.path.isfile(file))
+    digests = [hashlib.sha256(content).hexdigest() for content in contents if content]
     return {"hyperparams": plain, "files": digests}
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str | os.PathLike):
+        yield os.fspath(value)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _packages(env: str, entry: dict[str, Any], named: Sequence[str]) -> set[str]:
+    """Those that a run's environment and config come from, whose code counts even if it is installed."""
+    maker = gym.spec(env).entry_point
+    modules = [*named, getattr(maker, "__module__", str(maker)), *re.findall(r"""['"](\w+)[.:]\w""", repr(entry))]
+    return {re.split("[.:]", module)[0] for module in modules}
 
 
 def _train(
@@ -94,6 +114,7 @@ def _train(
         stack.callback(model.env.close)
         if only_build:
             return {}
+        code.in_use(sources := _packages(env, entry, packages))  # Now, since a file may be edited during the run.
         curve = Curve(manager.n_timesteps + getattr(manager, "offline_updates", 0))
         # Not `manager.learn`, after which an interrupted run looks like a finished one.
         learn = partial(manager.run_phases, model) if algo in zoo._IDS else model.learn
@@ -101,4 +122,4 @@ def _train(
         manager.eval_env_kwargs = manager.env_kwargs  # The zoo would leave out those of a config.
         scored = stack.enter_context(closing(manager.create_envs(1, eval_env=True)))
         score = float(evaluate(model, scored, episodes, seed=EVALUATION_SEED).mean())
-        return {"score": score, "steps": model.num_timesteps, "curve": curve.values}
+        return {"score": score, "steps": model.num_timesteps, "curve": curve.values, "code": code.in_use(sources)}
