@@ -1,10 +1,15 @@
 """The command itself, and the verbs `info`, `record` and `export`."""
 
+import getpass
 import json
+import os
+import platform
 import re
 import shlex
 import subprocess
 import sys
+import zipfile
+from fractions import Fraction
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,7 +22,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext import zoo
-from sb3_ext.cli import main
+from sb3_ext.cli import main, privacy
 
 SMALL = {"buffer_size": 100, "policy_kwargs": {"net_arch": [8]}, "device": "cpu", "seed": 0}
 
@@ -98,6 +103,9 @@ def test_help_lists_verbs_and_ids_and_imports_no_extra():
         ("export c51 -o out --env Acrobot-v1", 1, "do not match"),
         ("export c51 -o out --env CartPole-v1 --episodes 0", 1, "--episodes"),
         ("export c51 -o . --env CartPole-v1", 1, "holds other files"),
+        ("export c51 -o out.onnx --onnx --episodes 3", 2, "does nothing with --onnx"),
+        ("export c51 -o out --env CartPole-v1 --install-from /home/me/sb3_ext", 2, "git URL"),
+        ("export c51 -o out --env CartPole-v1 --description https://me:pw@example.org", 2, "password"),
         ("push c51 no-owner --env CartPole-v1", 1, "owner/repo"),
     ],
 )
@@ -120,7 +128,7 @@ def test_info(cli, model):
 
 def test_info_names_what_needs_pickle_and_runs_none_of_it(cli, model):
     model.note = LeavesAMark()
-    model.backend = "torch\nNeeds pickle:  no\x1b[2J"
+    vars(model)["num_timesteps"] = "12\nNeeds pickle:  no\x1b[2J"
     model.save("c51")
     out = cli("info c51")
     assert re.findall(r"^Needs pickle: +(.*)", out, re.M) == ["yes, for note"]
@@ -131,7 +139,8 @@ def test_info_names_what_needs_pickle_and_runs_none_of_it(cli, model):
     ("cls", "options", "verdict"),
     [
         (sb3.DQN, SMALL, "no with sb3_ext.load"),
-        (sb3.DQN, {**SMALL, "policy_kwargs": {"activation_fn": OwnActivation}}, "yes, for policy_kwargs"),
+        (sb3.DQN, {**SMALL, "policy_kwargs": {"activation_fn": OwnActivation}}, "no with sb3_ext.load"),
+        (sb3.DQN, {**SMALL, "policy_kwargs": {"activation_fn": lambda: th.nn.ELU()}}, "yes, for policy_kwargs"),
         (sb3.PPO, {"device": "cpu"}, "yes: sb3_ext.load does not open PPO"),
     ],
 )
@@ -180,17 +189,18 @@ def test_export_carries_the_statistics_and_the_card_repeats_the_score(cli, model
 
 def test_export_turns_a_stock_file_into_one_without_pickle(cli):
     sb3.DQN("MlpPolicy", "CartPole-v1", **SMALL).save("stock")
-    with pytest.warns(UserWarning, match="Could not recover"):
-        cli("export stock.zip --env CartPole-v1 --episodes 1 -o out")
+    cli("export stock.zip --env CartPole-v1 --episodes 1 -o out")
     assert type(sb3_ext.load("out/model.zip")) is sb3_ext.DQN
 
 
 def test_export_asks_before_it_unpickles_and_the_card_warns(cli):
-    sb3_ext.DQN("MlpPolicy", "CartPole-v1", learning_rate=lambda _: 1e-3, **SMALL).save("own")
+    model = sb3_ext.DQN("MlpPolicy", "CartPole-v1", **SMALL)
+    model.share = Fraction(1, 3)
+    model.save("own")
     assert "--allow-pickle" in cli("export own --env CartPole-v1 -o out", status=1)
     cli("export own --env CartPole-v1 --episodes 1 -o out --allow-pickle")
     assert "**Loading it runs pickle**" in Path("out/README.md").read_text()
-    assert score_of_card("out")["model"].learning_rate(1) == 1e-3
+    assert score_of_card("out")["model"].share == Fraction(1, 3)
 
 
 def test_export_of_a_zoo_run_rebuilds_its_environment(cli):
@@ -223,3 +233,123 @@ def test_a_users_text_stays_text_in_the_card(cli, model, monkeypatch):
     assert [token.content for token in description] == [" ".join(text.split())]
     assert shlex.split(block("out", "sh")) == ["pip", "install", "sb3-ext @ git+https://example.org/a b.git"]
     assert score_of_card("out")["env"].envs[0].spec.kwargs["note"] == text
+
+
+def test_export_replaces_only_what_it_wrote(cli, model):
+    line, theirs = "export c51 --env CartPole-v1 --episodes 1 -o", Path("project")
+    theirs.mkdir()
+    for name in ("model.zip", "results.json", "config.json", "README.md"):
+        (theirs / name).write_text("{}")
+    assert "other files" in cli(f"{line} project", status=1)
+    assert {path.read_text() for path in theirs.iterdir()} == {"{}"}
+
+    cli(f"{line} out")
+    for name in ("README.md", "vec_normalize.json"):
+        Path("out", name).write_text("mine")
+        assert name in cli(f"{line} out", status=1) and Path("out", name).read_text() == "mine"
+        Path("out", name).unlink()
+    Path("out/notes.txt").write_text("mine")
+    cli(f"{line} out")
+    assert Path("out/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [("export c51 --onnx", "policy.onnx"), ("record --expert c51 --env CartPole-v1 -n 1", "demos.npz")],
+)
+def test_a_file_is_replaced_only_by_the_command_that_wrote_it(cli, model, line, name):
+    pytest.importorskip("onnxscript")
+    Path(name).write_text("mine")
+    assert "would be lost" in cli(f"{line} -o {name}", status=1) and Path(name).read_text() == "mine"
+    Path(name).unlink()
+    cli(f"{line} -o {name}"), cli(f"{line} -o {name}")
+    assert not any(text.encode() in Path(name).read_bytes() for text in (os.getcwd(), sys.prefix, sb3_ext.__path__[0]))
+
+
+def exported(folder):
+    with zipfile.ZipFile(Path(folder, "model.zip")) as file:
+        return b"".join([*map(file.read, file.namelist()), *map(Path.read_bytes, Path(folder).iterdir())])
+
+
+@pytest.mark.parametrize("cls", [sb3_ext.DQN, sb3.DQN])
+def test_an_export_holds_no_secret_and_nothing_of_the_machine(cli, tmp_path, monkeypatch, cls):
+    def make(password, db, sensors, level, **unused):
+        assert (password, db["url"], sensors, level) == (4821, "db://me:hunter2@host", f"{tmp_path}/a.csv", "easy")
+        return gym.make("CartPole-v1")
+
+    monkeypatch.setitem(gym.registry, "Plant-v0", gym.envs.registration.EnvSpec("Plant-v0", make))
+    model = cls("MlpPolicy", "CartPole-v1", tensorboard_log=str(tmp_path), **SMALL)
+    model.api_token, model.notes, model.version = "hunter2", {"data": str(tmp_path)}, "second"
+    model.save("own")
+    kwargs = ["password:4821", "db:{'url': 'db://me:hunter2@host'}", f"sensors:'{tmp_path}/a.csv'", "level:'easy'"]
+    line = "export own --env Plant-v0 --episodes 1 -o out --install-from https://me:hunter2@example.org/a.git@v1"
+    assert "ENV_PASSWORD, ENV_URL, ENV_SENSORS" in cli(line, "--env-kwargs", *kwargs)
+    assert "ENV_PASSWORD" not in os.environ and "git+https://example.org/a.git@v1" in block("out", "sh")
+    for text in ("hunter2", ": 4821", str(tmp_path), platform.release(), f"/{getpass.getuser()}/"):
+        assert text.encode() not in exported("out")
+    for name, value in {"PASSWORD": "4821", "URL": "db://me:hunter2@host", "SENSORS": f"{tmp_path}/a.csv"}.items():
+        monkeypatch.setenv(f"ENV_{name}", value)
+    assert cls is sb3.DQN or score_of_card("out")["model"].version == "second"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_private"),
+    [
+        *(("apiKey", "abc", True), ("HF_TOKEN", "abc", True), ("auth", ("me", "abc"), True), ("pin", 1234, True)),
+        *(("headers", {"Authorization": "abc"}, True), ("service_key", "Ab1", True), ("user", "ada", True)),
+        *(("feed", "https://host/a?token=abc", True), ("feed", "https://abc@host", True), ("x", "0a" * 16, True)),
+        *(("map", "C:\\maps\\a", True), ("map", Path("/maps/a"), True), ("map", "~/a", True)),
+        *(("map", "maps/a.txt", False), ("feed", "https://host:80/a@b", False), ("map_name", "8x8", False)),
+        *(("n_tokens", 5, False), ("mask_key", "action_mask", False), ("filter_keys", ["a", "B1"], False)),
+        *(("use_auth", True, False), ("env_wrapper", [{"a.SecretDoor": {"side": "left"}}], False)),
+    ],
+)
+def test_what_is_private(name, value, is_private):
+    assert privacy.holds_private(name, value) == is_private
+
+
+def test_a_wrappers_secret_is_withheld_and_a_settings_is_refused(cli, tmp_path):
+    pytest.importorskip("rl_zoo3")
+    Path("cli_secret.py").write_text(
+        "import gymnasium as gym\nfrom stable_baselines3.common.torch_layers import FlattenExtractor\n"
+        "class Logs(gym.Wrapper):\n    def __init__(self, env, token): super().__init__(env)\n"
+        "class Reads(FlattenExtractor):\n    def __init__(self, space, weights): super().__init__(space)\n"
+    )
+    Path("a.yml").write_text(
+        "default: {policy: MlpPolicy, n_timesteps: 4, env_wrapper: [cli_secret.Logs: {token: hunter2}]}"
+    )
+    cli("train --algo c51 -conf a.yml")
+    cli("export logs/c51/CartPole-v1_1 --episodes 1 -o out --gym-packages cli_secret")
+    assert b"hunter2" not in exported("out") and "'token': os.environ['ENV_TOKEN']" in block("out", "python")
+
+    extractor = {"features_extractor_class": sys.modules["cli_secret"].Reads}
+    extractor["features_extractor_kwargs"] = {"weights": str(tmp_path)}
+    sb3_ext.DQN("MlpPolicy", "CartPole-v1", buffer_size=10, policy_kwargs=extractor).save("own")
+    line = "export own --env CartPole-v1 -o other --gym-packages cli_secret"
+    assert "`policy_kwargs` seems to hold" in cli(line, status=1) and not Path("other").exists()
+    del sys.modules["cli_secret"]
+
+
+def test_the_card_imports_the_models_own_classes(cli):
+    Path("cli_layers.py").write_text("import torch\nclass Own(torch.nn.ReLU): pass")
+    import cli_layers
+
+    class Local(th.nn.ReLU):
+        pass
+
+    for name, cls in {"own": cli_layers.Own, "local": Local}.items():
+        sb3_ext.DQN("MlpPolicy", "CartPole-v1", buffer_size=10, policy_kwargs={"activation_fn": cls}).save(name)
+    cli("export own --env CartPole-v1 --episodes 1 -o out")
+    assert "import cli_layers" in block("out", "python") and "Needs pickle:  no" in cli("info own")
+    assert "could not import the model's class `Local`" in cli("export local --env CartPole-v1 -o other", status=1)
+    del sys.modules["cli_layers"]
+
+
+def test_export_imports_nothing_from_the_current_folder(cli):
+    pytest.importorskip("rl_zoo3")
+    cli("train --algo c51 -n 4 --eval-freq -1")
+    for name in ("custom_envs", "minigrid", "rl_zoo3", "optuna"):
+        Path(f"{name}.py").write_text("open('mark', 'w')")
+    command = [sys.executable, "-m", "sb3_ext", "export", "logs/c51/CartPole-v1_1", "--episodes", "1", "-o", "out"]
+    subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": str(Path(sb3_ext.__file__).parents[1])})
+    assert not Path("mark").exists()

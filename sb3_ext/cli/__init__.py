@@ -2,9 +2,9 @@
 
 import importlib
 import os
+import re
 import sys
 import traceback
-import warnings
 from collections.abc import Sequence
 
 import gymnasium as gym
@@ -12,8 +12,7 @@ import gymnasium as gym
 from sb3_ext._checks import nearest
 from sb3_ext._version import __version__
 from sb3_ext.cli.parsing import UsageError
-from sb3_ext.saving.normalization import RAW_OBSERVATIONS_WARNING
-from sb3_ext.zoo import _IDS
+from sb3_ext.zoo import _IDS, imports
 
 __all__ = ["main"]
 
@@ -45,20 +44,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if verb in ("-h", "--help", "--version"):
         print(f"sb3-ext {__version__}" if verb == "--version" else _help())
         return 0
-    if os.getcwd() not in sys.path:  # As under `python -m`, a user's modules here can be named.
-        sys.path.append(os.getcwd())
     try:
         if verb not in _VERBS:
             hint = nearest(verb.removesuffix("_to_hub"), _VERBS)
             raise UsageError(f"There is no verb `{verb}`.{hint} See `sb3-ext --help`.")
-        module = importlib.import_module(f"{__name__}.{_VERBS[verb][0]}")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", RAW_OBSERVATIONS_WARNING)  # Every verb applies the statistics.
-            module.run(verb, arguments)
+        with imports.without_current_folder():
+            importlib.import_module(f"{__name__}.{_VERBS[verb][0]}").run(verb, arguments)
     except _INPUT_ERRORS as error:
         if os.environ.get("SB3_EXT_TRACEBACK") or _during_training(error):
             raise
-        print(f"sb3-ext: error: {str(error) or type(error).__name__}", file=sys.stderr)
+        message = (str(error) or type(error).__name__).replace("`allow_pickle=True`", "--allow-pickle")
+        message = re.sub(r"Import or define (it|its class) first", "Name its module with --gym-packages", message)
+        print(f"sb3-ext: error: {message}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     return 0
 

@@ -8,7 +8,19 @@ import string
 from dataclasses import dataclass, field
 from typing import Any
 
+from sb3_ext.cli import privacy
 from sb3_ext.cli.info import Summary
+
+
+@dataclass(frozen=True)
+class _Variable:
+    """A private value, which the card's program reads from the reader's environment."""
+
+    name: str
+    kind: type
+
+    def __repr__(self) -> str:
+        return f"int(os.environ[{self.name!r}])" if self.kind is int else f"os.environ[{self.name!r}]"
 
 
 @dataclass
@@ -22,10 +34,26 @@ class Recipe:
     env_wrapper: Any = None
     vec_env_wrapper: Any = None
     frame_stack: int | None = None
+    variables: list[str] = field(default_factory=list)
 
     @property
     def needs_zoo(self) -> bool:
         return bool(self.env_wrapper or self.vec_env_wrapper) or any(n.startswith("rl_zoo3") for n in self.packages)
+
+    def withhold(self) -> dict[str, str]:
+        """Put an environment variable in place of each private argument, and return the variables."""
+        variables: dict[str, str] = {}
+
+        def instead(key: str, value: str | int) -> _Variable:
+            name = re.sub(r"\W", "_", f"ENV_{key}".upper(), flags=re.ASCII)
+            name += f"_{len(variables) + 1}" * (name in variables)
+            variables[name] = str(value)
+            return _Variable(name, type(value))
+
+        for part in ("env_kwargs", "env_wrapper", "vec_env_wrapper"):
+            vars(self)[part] = privacy.withheld(vars(self)[part], instead)
+        self.variables = list(variables)
+        return variables
 
     def loading_code(self, source: str, allow_pickle: bool, normalization: dict[str, Any] | None) -> str:
         """A program that leaves the model in ``model``."""
@@ -33,7 +61,7 @@ class Recipe:
             if not all(part.isidentifier() for part in name.split(".")):
                 raise ValueError(f"{name!r} is not the name of a module")
         imports = [
-            *(f"import {name}" for name in ("sb3_ext", *self.packages)),
+            *(f"import {name}" for name in (*["os"] * bool(self.variables), "sb3_ext", *self.packages)),
             "from stable_baselines3.common.env_util import make_vec_env",
         ]
         arguments = [_literal(self.env_id), *([f"env_kwargs={_literal(self.env_kwargs)}"] if self.env_kwargs else [])]
@@ -46,7 +74,8 @@ class Recipe:
             lines.append(f"env = get_wrapper_class({_literal({'env_wrapper': self.vec_env_wrapper})})(env)")
         if self.frame_stack:
             imports.append("from stable_baselines3.common import vec_env")
-            if normalization:  # `load` fills in the statistics, but would put its own wrapper outside the stack.
+            # `load` fills in the statistics, but would put its own wrapper outside the stack.
+            if normalization and normalization.get("vec_normalize", True):
                 kept = {name: normalization[name] for name in ("norm_obs", "norm_obs_keys", "clip_obs", "epsilon")}
                 lines.append(f"env = vec_env.VecNormalize(env, training=False, norm_reward=False, **{_literal(kept)})")
             lines.append(f"env = vec_env.VecFrameStack(env, {_literal(self.frame_stack)})")
@@ -66,12 +95,20 @@ def scoring_code(episodes: int, seed: int) -> str:
 
 def install_command(origin: str, extras: list[str], also: list[str]) -> str:
     """:param origin: A git URL or a path, since the package is not on PyPI."""
-    suffix = f"[{','.join(extras)}]" if extras else ""
+    origin, suffix = privacy.without_credentials(origin), f"[{','.join(extras)}]" if extras else ""
     requirement = f"sb3-ext{suffix} @ git+{origin.removeprefix('git+')}" if "://" in origin else origin + suffix
     return shlex.join(["pip", "install", requirement, *also])
 
 
-def render(summary: Summary, results: dict[str, Any], description: str, install: str, code: str, local: bool) -> str:
+def render(
+    summary: Summary,
+    results: dict[str, Any],
+    description: str,
+    install: str,
+    code: str,
+    local: bool,
+    variables: list[str],
+) -> str:
     env_id, score = results["env"], f"{results['mean_reward']:.2f} +/- {results['std_reward']:.2f}"
     result = {
         "task": {"type": "reinforcement-learning"},
@@ -98,6 +135,7 @@ def render(summary: Summary, results: dict[str, Any], description: str, install:
         _block("sh", install),
         f"This repeats the evaluation{', from the folder that holds this card' * local}:",
         _block("python", code),
+        f"First set `{'`, `'.join(variables)}` to your own values: the author's are private." * bool(variables),
         "## Settings",
         _block("json", json.dumps(summary.settings, indent=2)),
     ]
@@ -105,11 +143,19 @@ def render(summary: Summary, results: dict[str, Any], description: str, install:
 
 
 def _literal(value: Any) -> str:
-    try:
-        ast.literal_eval(text := repr(value))
-    except (ValueError, SyntaxError):
-        raise ValueError(f"A model card can only build an environment from plain values, not {value!r:.200}") from None
-    return text
+    def check(part: Any) -> None:
+        if type(part) in (dict, list, tuple):
+            for item in part.items() if isinstance(part, dict) else part:
+                check(item)
+        elif not isinstance(part, _Variable):
+            try:
+                ast.literal_eval(repr(part))
+            except (ValueError, SyntaxError):
+                problem = f"A model card can only build an environment from plain values, not {part!r:.200}"
+                raise ValueError(problem) from None
+
+    check(value)
+    return repr(value)
 
 
 def _text(text: str) -> str:

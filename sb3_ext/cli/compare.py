@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from sb3_ext import zoo
 from sb3_ext._checks import checked, integer
 from sb3_ext.cli import parsing, zoo_flags
 from sb3_ext.cli.parsing import UsageError
-from sb3_ext.compare.study import Case, Study
+from sb3_ext.compare import code
+from sb3_ext.compare.study import Case, Result, Study
+from sb3_ext.zoo import imports
 
 
 def run(verb: str, arguments: list[str]) -> None:
@@ -23,8 +26,13 @@ def run(verb: str, arguments: list[str]) -> None:
     zoo.register()
     from sb3_ext.compare import running, zoo_cases
 
-    args = _parse(arguments)
-    study = Study(args.log_folder / running.RUNS, _cases(args))
+    imports.use_current_folder()
+    args, now = _parse(arguments), cache(code.fingerprint)
+
+    def still_holds(run: Result) -> bool:
+        return "error" in run or ("code" in run and all(now(name) == then for name, then in run["code"].items()))
+
+    study = Study(args.log_folder / running.RUNS, _cases(args), still_holds)
     for case in dict.fromkeys(case for case, _ in study.missing() if args.jobs):
         with _naming(str(case)):
             zoo_cases.check(case)

@@ -1,4 +1,4 @@
-"""``sb3-ext info``: what a model's file says of itself. Nothing is unpickled and no network is built."""
+"""``sb3-ext info``: what a model's file says of itself. None of its code is run, and no network is built."""
 
 import argparse
 import math
@@ -46,7 +46,7 @@ def run(verb: str, arguments: list[str]) -> None:
         elif summary.needs_pickle:
             verdict = f"yes, for {', '.join(summary.needs_pickle)}"
         elif file.is_stock:
-            verdict = "no with sb3_ext.load(path, env=...); SB3's own load unpickles"
+            verdict = "no with sb3_ext.load; SB3's own load unpickles"
         normalized = "not recorded in SB3's files" if file.is_stock else "yes" if summary.normalization else "no"
     rows = {
         "Algorithm": summary.algorithm,
@@ -54,7 +54,7 @@ def run(verb: str, arguments: list[str]) -> None:
         "Steps trained": summary.steps,
         "Observations": summary.observation_space,
         "Actions": summary.action_space,
-        "VecNormalize": normalized,
+        "Normalised": normalized,
         "Needs pickle": verdict,
         "Settings": "",
     }
@@ -74,7 +74,7 @@ def summarize(file: ModelFile) -> Summary:
         with file.reading(name):
             if name in file.pickled_entries:
                 return _pickled_space(file.entries[name]) if name in _SPACES else "(pickled)"
-            return decoder.decode(file.entries.get(name))
+            return decoder.decode(file.entries.get(name), name)
 
     names = {*option_names(cls), "policy_class", "n_envs"} if cls else set(file.entries)
     shown = sorted(name for name in file.entries.keys() & names - _NOT_SETTINGS if not name.startswith("_"))

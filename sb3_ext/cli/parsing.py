@@ -2,13 +2,14 @@
 
 import argparse
 import ast
-import importlib
 import re
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import gymnasium as gym
 
 from sb3_ext._checks import integer, nearest
+from sb3_ext.zoo import imports
 
 
 class UsageError(ValueError):
@@ -33,6 +34,14 @@ def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> a
     return args
 
 
+def refuse(parser: argparse.ArgumentParser, args: argparse.Namespace, flags: Iterable[str], reason: str) -> None:
+    """Flags that would be ignored. Those that the parser lacks are passed over."""
+    for flag in flags:
+        action = parser._option_string_actions.get(flag)
+        if action is not None and getattr(args, action.dest) != action.default:
+            raise UsageError(f"{flag} {reason}")
+
+
 def _whole_number(text: str) -> int:
     return integer(-(2**53), 2**53)(text)  # Also written as 1e5.
 
@@ -40,13 +49,24 @@ def _whole_number(text: str) -> int:
 def add_env_options(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument("--env", required=required, help="the environment's id")
     parser.add_argument(
-        "--env-kwargs", nargs="+", type=_keyword, default=[], metavar="NAME:VALUE", help="for its constructor"
+        "--env-kwargs",
+        nargs="+",
+        action="extend",
+        type=_keyword,
+        default=[],
+        metavar="NAME:VALUE",
+        help="for its constructor",
     )
     add_gym_packages(parser)
 
 
 def add_gym_packages(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gym-packages", nargs="+", default=[], metavar="MODULE", help="modules that register envs")
+    what = "modules to import, for your environments, wrappers and classes"
+    parser.add_argument("--gym-packages", nargs="+", action="extend", default=[], metavar="MODULE", help=what)
+
+
+def add_allow_pickle(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--allow-pickle", action="store_true", help="trust files whose pickles can run any code")
 
 
 def _keyword(text: str) -> tuple[str, Any]:
@@ -60,8 +80,8 @@ def _keyword(text: str) -> tuple[str, Any]:
 def env_spec(env_id: str, packages: list[str]) -> Any:
     """An environment's registration, once the modules that may hold it are imported."""
     for package in packages:
-        importlib.import_module(package)
+        imports.named_by_user(package)
     if env_id not in gym.registry:
-        hint = nearest(env_id, gym.registry) or " If a module registers it, name that with --gym-packages."
+        hint = nearest(env_id, gym.registry) + " If a module registers it, name that with --gym-packages."
         raise UsageError(f"There is no environment `{env_id}`.{hint}")
     return gym.registry[env_id]

@@ -1,13 +1,17 @@
 """``sb3-ext record``."""
 
 import argparse
+import tempfile
 from pathlib import Path
 
 import gymnasium as gym
 
 from sb3_ext import experts
-from sb3_ext.cli import parsing
-from sb3_ext.zoo.names import resolve
+from sb3_ext.cli import outputs, parsing
+from sb3_ext.saving import separate_statistics
+from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.zoo import imports
+from sb3_ext.zoo.names import is_model, resolve
 
 
 def run(verb: str, arguments: list[str]) -> None:
@@ -22,7 +26,24 @@ def run(verb: str, arguments: list[str]) -> None:
     path = args.output if args.output.suffix else args.output.with_suffix(".npz")
     if path.suffix != ".npz":
         raise parsing.UsageError(f"-o must be an .npz file, not {path}")
-    with gym.make(parsing.env_spec(args.env, args.gym_packages), **dict(args.env_kwargs)) as env:
-        rewards = experts.record(resolve("expert", args.expert), env, args.episodes, path, seed=args.seed)["rewards"]
+    outputs.check([path])
+    if not is_model(args.expert):
+        imports.use_current_folder()
+    spec = parsing.env_spec(args.env, args.gym_packages)
+    with gym.make(spec, **dict(args.env_kwargs)) as env, tempfile.TemporaryDirectory() as folder:
+        new, expert = Path(folder, path.name), _with_statistics(resolve("expert", args.expert), Path(folder))
+        rewards = experts.record(expert, env, args.episodes, new, seed=args.seed)["rewards"]
+        outputs.deliver({new: path})
     mean = rewards.sum() / args.episodes
     print(f"Saved {args.episodes} episodes ({len(rewards)} steps, mean return {mean:.2f}) to {path}")
+
+
+def _with_statistics(expert: object, scratch: Path) -> object:
+    """In the folder of a zoo run, those of an SB3 model lie beside it."""
+    if isinstance(expert, str):
+        folder = Path(expert).absolute().parent
+        if (statistics := folder / folder.name.rpartition("_")[0] / "vecnormalize.pkl").is_file():
+            with ModelFile(expert) as file:
+                if file.is_stock:
+                    return separate_statistics.join(expert, statistics, scratch / "expert.zip")
+    return expert

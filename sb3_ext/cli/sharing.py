@@ -1,69 +1,110 @@
 """``sb3-ext export`` and ``sb3-ext push``."""
 
 import argparse
+import base64
+import hashlib
+import importlib
+import io
 import json
+import os
+import pickletools
 import re
-import shutil
 import tempfile
-import warnings
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from sb3_ext import zoo
 from sb3_ext._checks import checked, integer
 from sb3_ext.algorithms import rebuild
-from sb3_ext.algorithms.inspection import ALGORITHMS
-from sb3_ext.cli import card, parsing
+from sb3_ext.algorithms.inspection import ALGORITHMS, option_names
+from sb3_ext.cli import card, outputs, parsing, privacy
 from sb3_ext.cli.info import Summary, as_data, summarize
 from sb3_ext.evaluation import MAX_EPISODE_STEPS
-from sb3_ext.saving import hub, normalization
-from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.saving import classes, hub, normalization, separate_statistics
+from sb3_ext.saving.archive import atomic_writer
+from sb3_ext.saving.codec import Decoder
+from sb3_ext.saving.model_files import PICKLED, ModelFile
+from sb3_ext.zoo import imports
 
-_STATISTICS, _RESULTS = "vec_normalize.json", "results.json"
+_CONFIG, _STATISTICS, _RESULTS, _CARD = "config.json", "vec_normalize.json", "results.json", "README.md"
+_FILES = (_CONFIG, hub.MODEL, _STATISTICS, _RESULTS, _CARD)
+# In the config: a digest of each other file, by which the next export knows what this one wrote.
+_DIGESTS = "sb3_ext_files"
+_FOR_THE_CARD = ("--episodes", "--seed", "--description", "--install-from", "--repo", "--overwrite")
 
 
 def run(verb: str, arguments: list[str]) -> None:
-    args = parsing.parse(_parser(verb), verb, arguments)
+    args = parsing.parse(parser := _parser(verb), verb, arguments)
     checked("--episodes", args.episodes, integer(1))
     checked("--seed", args.seed, integer(0, 2**32 - 1))
     repo = None if args.repo is None else hub.repo_id(args.repo)
-    if verb == "export" and args.onnx:
-        return _export_onnx(args)
-    if verb == "push":
-        hub.client()  # A missing extra shows before the evaluation.
-    elif args.output.exists() and any(args.output.iterdir()) and not _is_export(args.output):
-        raise FileExistsError(f"{args.output} holds other files. Give a new folder, or that of an earlier export.")
-    with tempfile.TemporaryDirectory() as folder:
-        _write(Path(folder), args, repo)
+    if privacy.holds_credentials(args.description):
+        raise parsing.UsageError("--description seems to hold a password or a token, which the card would publish")
+    if privacy.is_path(args.install_from):
+        raise parsing.UsageError("--install-from must be a git URL: a path on this machine is of no use to a reader")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
         if verb == "push":
-            print(f"Uploaded to {hub.upload(folder, str(repo), args.private, replaces=[_STATISTICS])}")
+            _check_replaceable(hub.files_in(str(repo), args.public, _FILES), str(repo), args.overwrite)
+            _write(folder, args, repo)
+            print(f"Uploaded to {hub.upload(folder, str(repo), args.public, replaces=[_STATISTICS])}")
+        elif args.onnx:
+            parsing.refuse(parser, args, _FOR_THE_CARD, "does nothing with --onnx")
+            _export_onnx(folder, args)
         else:
-            args.output.mkdir(parents=True, exist_ok=True)
-            (args.output / _STATISTICS).unlink(missing_ok=True)
-            for path in Path(folder).iterdir():
-                shutil.copyfile(path, args.output / path.name)
-            print(f"Exported to {args.output}")
+            _export(folder, args, repo)
 
 
-def _export_onnx(args: argparse.Namespace) -> None:
-    source, recipe, normalized = _model_and_recipe(args, needs_env=False)
-    summary = _checked_summary(source, normalized, args.allow_pickle)
-    with ModelFile(source) as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", normalization.RAW_OBSERVATIONS_WARNING)  # The ONNX file applies them.
-        if not file.is_stock:
+def _export(scratch: Path, args: argparse.Namespace, repo: str | None) -> None:
+    there = {path.name: path for path in args.output.iterdir()} if args.output.exists() else {}
+    if there and not args.overwrite and not _digests(there):  # They would be passed on with the model.
+        raise FileExistsError(f"{args.output} holds other files. Give a new folder, or that of an earlier export.")
+    _check_replaceable(there, str(args.output), args.overwrite)
+    _write(scratch, args, repo)
+    for name in _FILES:
+        if (scratch / name).exists():
+            with atomic_writer(args.output / name, Path(name).suffix) as file:
+                file.write((scratch / name).read_bytes())
+        else:
+            (args.output / name).unlink(missing_ok=True)
+    print(f"Exported to {args.output}")
+
+
+def _check_replaceable(there: dict[str, Path], place: str, overwrite: bool) -> None:
+    written = _digests(there)
+    for name in () if overwrite else sorted(there.keys() & _FILES):
+        if not (written and name == _CONFIG) and written.get(name) != _digest(there[name]):
+            raise FileExistsError(
+                f"{name} in {place} is not as an earlier export left it, and would be lost. "
+                "Choose another place, or pass --overwrite."
+            )
+
+
+def _digests(there: dict[str, Path]) -> dict[str, str]:
+    with suppress(LookupError, OSError, TypeError, ValueError):
+        return dict(json.loads(there[_CONFIG].read_bytes())[_DIGESTS])
+    return {}
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _export_onnx(scratch: Path, args: argparse.Namespace) -> None:
+    outputs.check([path := args.output if args.output.suffix == ".onnx" else args.output / "model.onnx"])
+    source, recipe = _model_and_recipe(scratch, args, scores=False)
+    summary = _checked_summary(source, args.allow_pickle)
+    with ModelFile(source) as file:
+        if not file.is_stock or recipe.env_id is None:
             model = rebuild.any_model_from(file, None, args.allow_pickle, {"device": "cpu"})
-        elif recipe.env_id is None:
-            raise parsing.UsageError("--env is needed for a file of SB3's, which holds its spaces only as pickles")
         else:
             parsing.env_spec(recipe.env_id, recipe.packages)
             model = _execute(recipe.loading_code(source, args.allow_pickle, summary.normalization))["model"]
-    model.export_onnx(path := args.output if args.output.suffix == ".onnx" else args.output / "model.onnx")
+    model.export_onnx(new := scratch / "model.onnx")
+    outputs.deliver({new: path})
     print(f"Exported to {path}")
-
-
-def _is_export(folder: Path) -> bool:
-    return (folder / hub.MODEL).is_file() and (folder / _RESULTS).is_file()
 
 
 def _parser(verb: str) -> argparse.ArgumentParser:
@@ -72,7 +113,9 @@ def _parser(verb: str) -> argparse.ArgumentParser:
     parser.add_argument("model", help="a saved model, or a zoo run's folder or a model in it, which gives --env")
     if verb == "push":
         parser.add_argument("repo", help="owner/repo, which is created if need be")
-        parser.add_argument("--private", action="store_true", help="create the repository as a private one")
+        visibility = parser.add_mutually_exclusive_group().add_argument
+        visibility("--public", action="store_true", help="publish: create a public repository, or upload to one")
+        visibility("--private", action="store_true", help="the default")
     else:
         parser.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
         only = "write only an ONNX file, which needs no environment: -o FILE.onnx, or model.onnx in a folder"
@@ -83,88 +126,146 @@ def _parser(verb: str) -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, default=0, help="seeds the evaluation (default: 0)")
     parser.add_argument("--description", default="", help="a paragraph of plain text for the card")
     parser.add_argument("--install-from", default=".", metavar="GIT_URL", help="where the card installs sb3_ext from")
-    parser.add_argument("--allow-pickle", action="store_true", help="trust a model that needs pickle")
+    parser.add_argument("--overwrite", action="store_true", help="also replace files that no export wrote")
+    parsing.add_allow_pickle(parser)
     return parser
 
 
 def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
-    source, recipe, normalized = _model_and_recipe(args)
-    spec = parsing.env_spec(recipe.env_id, recipe.packages)
-    if spec.max_episode_steps is None:
-        recipe.env_kwargs.setdefault("max_episode_steps", MAX_EPISODE_STEPS)
-    summary = _checked_summary(source, normalized, args.allow_pickle)
-    # Saving it again turns an SB3 file into ours, and drops the author's paths.
-    model = _execute(recipe.loading_code(source, args.allow_pickle, summary.normalization))["model"]
-    model.tensorboard_log, model.verbose = None, 0
-    model.save(saved := str(folder / hub.MODEL))
+    with tempfile.TemporaryDirectory() as scratch:
+        source, recipe = _model_and_recipe(Path(scratch), args)
+        spec = parsing.env_spec(recipe.env_id, recipe.packages)
+        if spec.max_episode_steps is None:
+            recipe.env_kwargs.setdefault("max_episode_steps", MAX_EPISODE_STEPS)
+        summary, private = _checked_summary(source, args.allow_pickle), recipe.withhold()
+        model = _execute(recipe.loading_code(source, args.allow_pickle, summary.normalization), private)["model"]
+    _save_for_others(model, saved := str(folder / hub.MODEL))
+    recipe.packages = list(dict.fromkeys([*recipe.packages, *_modules_needed(saved, type(model))]))
     summary = _summary(saved)
 
     def program(source: str) -> str:
         loads = recipe.loading_code(source, bool(summary.needs_pickle), summary.normalization)
         return f"{loads}\n{card.scoring_code(args.episodes, args.seed)}"
 
-    score = _execute(program(saved))
+    def write(name: str, content: dict[str, Any]) -> None:
+        (folder / name).write_text(json.dumps(as_data(content), indent=2) + "\n", encoding="utf-8")
+
+    score = _execute(program(saved), private)
     results = {"env": recipe.env_id, "mean_reward": float(score["mean"]), "std_reward": float(score["std"])}
     results.update(n_episodes=args.episodes, seed=args.seed, deterministic=True)
-    config = {name: value for name, value in vars(summary).items() if name != "normalization"}
-    files = {"config.json": {**config, "env": asdict(recipe)}, _RESULTS: results}
-    if summary.normalization:
-        files[_STATISTICS] = {name: _statistics(v) for name, v in summary.normalization.items() if name != "returns"}
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(as_data(content), indent=2) + "\n", encoding="utf-8")
+    write(_RESULTS, results)
+    if state := normalization.for_observations(summary.normalization) or summary.normalization:
+        internal = ("returns", "vec_normalize", normalization.GYMNASIUM)
+        write(_STATISTICS, {name: _statistics(value) for name, value in state.items() if name not in internal})
 
     extras = ["hub"] * bool(repo) + ["zoo"] * recipe.needs_zoo
     engines = [f"gymnasium[{name}]" for name in re.findall(r"^gymnasium\.envs\.(box2d|mujoco)", str(spec.entry_point))]
     engines += ["ale-py", "opencv-python-headless"] * str(spec.entry_point).startswith("ale_py")
     install = card.install_command(args.install_from, extras, engines)
     code = program(f"hf://{repo}" if repo else hub.MODEL)
-    text = card.render(summary, results, args.description, install, code, local=repo is None)
-    (folder / "README.md").write_text(text, encoding="utf-8")
+    text = card.render(summary, results, args.description, install, code, repo is None, recipe.variables)
+    (folder / _CARD).write_text(text, encoding="utf-8")
+    config = {name: value for name, value in vars(summary).items() if name != "normalization"}
+    write(_CONFIG, {**config, "env": vars(recipe), _DIGESTS: {p.name: _digest(p) for p in sorted(folder.iterdir())}})
+    if private:
+        print(f"Private arguments were left out. The card reads them from {', '.join(private)}.")
 
 
-def _checked_summary(source: str, normalized: bool, allow_pickle: bool) -> Summary:
+def _save_for_others(model: Any, path: str) -> None:
+    """Saving again turns an SB3 file into ours, and drops what an older file says of the machine."""
+    model.tensorboard_log, model.verbose = None, 0
+    model.save(whole := io.BytesIO())
+    with ModelFile(whole) as file:
+        private = {name for name in file.entries if privacy.holds_private(name, vars(model).get(name))}
+        private |= {name for name, entry in file.entries.items() if any(map(privacy.shows_itself, _texts(entry)))}
+    for name in sorted(private & {*option_names(type(model)), "policy_class", "observation_space", "action_space"}):
+        raise ValueError(
+            f"The model's `{name}` seems to hold a secret, or a path on this machine. "
+            f"Load the model with another `{name}`, save it, and export that file."
+        )
+    model.save(path, exclude=private)
+    if private:
+        print(f"Private attributes of the model were left out: {', '.join(sorted(private))}.")
+
+
+def _texts(entry: Any) -> Iterator[str]:
+    """All the text in a saved entry, also inside objects and pickles."""
+    if isinstance(entry, dict) and PICKLED in entry:
+        entry = [value for _, value, _ in pickletools.genops(base64.b64decode(entry[PICKLED]))]
+    if isinstance(entry, str):
+        yield entry
+    elif isinstance(entry, dict | list):
+        for part in (*entry, *entry.values()) if isinstance(entry, dict) else entry:
+            yield from _texts(part)
+
+
+def _modules_needed(path: str, algorithm: type) -> list[str]:
+    """A file gives the user's classes by name, so the card has to import them."""
+    found = [algorithm]
+
+    def find(name: str, base: type) -> type:
+        found.append(classes.find(name, base))
+        return found[-1]
+
+    with ModelFile(path) as file:
+        for name in file.entries.keys() - file.pickled_entries:
+            Decoder(file.array, find).decode(file.entries[name], name)
+    own = [cls for cls in found if classes.is_own(cls)]
+    for cls in (cls for cls in own if cls.__module__ == "__main__" or "#" in classes.name_of(cls)):
+        raise ValueError(
+            f"A reader could not import the model's class `{cls.__name__}`. Define it in a module, and name that with "
+            "--gym-packages. If the file holds a copy of the class, first load it with the module's, and save it."
+        )
+    return sorted({cls.__module__ for cls in own})
+
+
+def _checked_summary(source: str, allow_pickle: bool) -> Summary:
     summary = _summary(source)
     if summary.needs_pickle and summary.algorithm in ALGORITHMS and not allow_pickle:
         raise ValueError(
             f"{source} needs pickle for {', '.join(summary.needs_pickle)}, which can run any code. "
             "Pass --allow-pickle if you trust it; a model card will then warn its readers."
         )
-    if normalized and not summary.normalization:
-        raise ValueError(
-            f"{source} was trained under VecNormalize, but does not hold the statistics. "
-            "Load it with sb3_ext.load in an env that has them, save it, and export that file."
-        )
     return summary
 
 
-def _model_and_recipe(args: argparse.Namespace, needs_env: bool = True) -> tuple[str, card.Recipe, bool]:
-    """The model's path, its environment, and whether a zoo run says that it was normalised."""
+def _model_and_recipe(scratch: Path, args: argparse.Namespace, scores: bool = True) -> tuple[str, card.Recipe]:
+    """The path of the model, with its statistics in it, and its environment."""
     source = str(rebuild.local(args.model))
     folder = Path(source) if Path(source).is_dir() else Path(source).parent
-    # A run's YAML is trusted as code, so it is read only from a folder that was named or that is plainly a run's.
     in_run = not args.model.startswith("hf://") and any(
         folder.absolute().name.startswith(f"{path.parent.name}_") for path in folder.glob("*/args.yml")
     )
-    if not (in_run or Path(source).is_dir()):
-        if args.env is None and needs_env:
+    is_run = in_run or Path(source).is_dir()
+    if is_run:
+        zoo._require("rl_zoo3")
+        importlib.import_module("rl_zoo3.import_envs")  # It tries many names, so before the current folder is in reach.
+    for package in args.gym_packages:
+        imports.named_by_user(package)
+    recipe = card.Recipe(args.env, dict(args.env_kwargs), args.gym_packages)
+    if not is_run:
+        if args.env is None and scores:
             raise parsing.UsageError("--env is needed to score the model")
-        return source, card.Recipe(args.env, dict(args.env_kwargs), args.gym_packages), False
+        return source, recipe
 
-    zoo._require("rl_zoo3")
-    from sb3_ext.zoo.runs import Run
+    from sb3_ext.zoo import run_files, runs
 
-    run = Run(folder)
-    recipe = card.Recipe(
-        args.env or run.arguments["env"],
-        {**(run.arguments["env_kwargs"] or run.entry.get("env_kwargs", {})), **dict(args.env_kwargs)},
-        list(dict.fromkeys([*run.arguments["gym_packages"], *args.gym_packages])),
-        **{name: run.entry.get(name) for name in ("env_wrapper", "vec_env_wrapper", "frame_stack")},
+    run = runs.Run(folder)
+    source = str(run.final_model) if Path(source).is_dir() else source
+    if run.entry.get("normalize") and not runs.normalization_of(source):  # SB3 keeps the statistics apart.
+        source = separate_statistics.join(source, run.statistics, scratch / hub.MODEL)
+    with ModelFile(source) as file:
+        if not (scores or file.is_stock):
+            return source, recipe
+    saved = run.arguments["env_kwargs"] or run.entry.get("env_kwargs") or {}
+    entry = run_files.environment(
+        {**run.entry, "env_kwargs": {**saved, **recipe.env_kwargs}, "monitor_kwargs": None, "normalize": None}
     )
-    if needs_env:
-        spec = parsing.env_spec(recipe.env_id, [*recipe.packages, "rl_zoo3.import_envs"])
-        if not recipe.packages and not str(spec.entry_point).startswith("gymnasium."):
-            recipe.packages.append("rl_zoo3.import_envs")  # Such as Atari, which the zoo registers.
-    return str(run.final_model) if Path(source).is_dir() else source, recipe, bool(run.entry.get("normalize"))
+    recipe = card.Recipe(args.env or str(run.arguments.get("env")), packages=args.gym_packages, **entry)
+    spec = parsing.env_spec(recipe.env_id, [])
+    if not recipe.packages and not str(spec.entry_point).startswith("gymnasium."):
+        recipe.packages.append("rl_zoo3.import_envs")  # Such as Atari, which the zoo registers.
+    return source, recipe
 
 
 def _summary(path: str) -> Summary:
@@ -172,15 +273,27 @@ def _summary(path: str) -> Summary:
         return summarize(file)
 
 
-def _execute(code: str) -> dict[str, Any]:
+def _execute(code: str, environment: dict[str, str] | None = None) -> dict[str, Any]:
     """Run a program of the card's, which holds the user's values only as literals, and return its variables."""
     variables: dict[str, Any] = {}
     try:
-        exec(code, variables)
+        with _exported(environment or {}):
+            exec(code, variables)
     finally:
         if "env" in variables:
             variables["env"].close()
     return variables
+
+
+@contextmanager
+def _exported(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
 def _statistics(value: Any) -> Any:

@@ -1,24 +1,40 @@
 """The flags of rl_zoo3's scripts: what is added to them, and the mistakes that the scripts would not explain."""
 
 import argparse
-import os
-import re
-import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch as th
 
 from sb3_ext import zoo
-from sb3_ext._checks import nearest
+from sb3_ext._checks import flag, nearest
 from sb3_ext.cli import parsing
 from sb3_ext.cli.parsing import UsageError
+from sb3_ext.zoo import imports
 
-# How a run began, which its checkpoint and its saved config already reflect.
-_NOT_RESUMED = ("n_timesteps", "hyperparams", "trained_agent", "trial_id", "resume")
+# The flags that a resumed run keeps, with their types. The others say how it began, or would import or upload.
+_RESUMED = {
+    **dict.fromkeys(["algo", "env", "vec_env", "device", "tensorboard_log"], str),
+    **dict.fromkeys(["env_kwargs", "eval_env_kwargs"], dict),
+    **dict.fromkeys(["save_replay_buffer", "progress", "truncate_last_trajectory"], bool),
+    **dict.fromkeys(["eval_freq", "eval_episodes", "n_eval_envs", "save_freq", "seed"], int),
+    **dict.fromkeys(["verbose", "num_threads", "log_interval"], int),
+}
+_FROM_THE_RUN = (
+    *("--algo", "--env", "--env-kwargs", "--conf-file", "--trained-agent", "--trial-id"),
+    *("--log-folder", "--uuid", "--seed"),
+)
+_ONLY_IN_A_SEARCH = (
+    *("--n-trials", "--max-total-trials", "--n-jobs", "--sampler", "--pruner", "--n-startup-trials"),
+    *("--n-evaluations", "--no-optim-plots", "--optimization-log-path"),
+)
+_NOT_IN_A_SEARCH = (
+    *("--trained-agent", "--resume", "--save-freq", "--save-replay-buffer", "--tensorboard-log"),
+    *("--progress", "--log-interval"),
+)
+_TRACKING = ("--wandb-project-name", "--wandb-entity", "--wandb-group", "--wandb-tags")
 _COUNTS = ("n_envs", "n_eval_envs", "eval_episodes", "n_evaluations")
-_SHELL_SYNTAX = re.compile(rf"[^\w.,:+=@{re.escape(os.sep)}-]")
-_RECORDED = re.compile(r"(final-model|best-model|checkpoint-\d+)-.*\.mp4|training\.(mp4|gif)")
 
 
 def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> argparse.Namespace:
@@ -26,11 +42,13 @@ def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> a
     options = parser._option_string_actions
     if "--gym-packages" not in options:
         parsing.add_gym_packages(parser)
+    parsing.add_allow_pickle(parser)
     early = argparse.ArgumentParser(add_help=False)
     early.add_argument("--algo", nargs="?")
     early.add_argument("--resume", nargs="?", type=Path)
     first = early.parse_known_args(arguments)[0]
     if verb == "train":
+        options["--truncate-last-trajectory"].type = flag  # The zoo reads `False` as true.
         parser.add_argument("--resume", metavar="RUN_FOLDER", help="Go on with a run from its last checkpoint")
         if first.resume:
             parser.set_defaults(**_resumed_arguments(first.resume))
@@ -38,36 +56,97 @@ def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> a
     if ours:
         types: dict[str, Any] = {"--hyperparams": _as_python, "--env-kwargs": _python, "--eval-env-kwargs": _python}
         types.update({"--device": _device, "--storage": _storage})
-        for flag in types.keys() & options.keys():
-            options[flag].type = types[flag]
+        for name in types.keys() & options.keys():
+            options[name].type = types[name]
         if verb != "train":
             parser.set_defaults(folder="logs")  # The zoo's default is its published agents, which it would download.
 
-    args = parsing.parse(parser, verb, arguments)
+    args = _parse_adding_up(parser, verb, arguments)
+    if verb == "train" and (args.hyperparams or not args.resume):
+        imports.use_current_folder()  # For what the user's config names.
     parsing.env_spec(getattr(args.env, "gym_id", args.env), args.gym_packages)
     for name in _COUNTS if ours else ():
         if (count := getattr(args, name, None)) is not None and count < 1:
             raise UsageError(f"--{name.replace('_', '-')} must be at least 1, not {count}")
-    if verb == "train" and args.resume:
-        for name in ("algo", "env", "env_kwargs", "conf_file", "trained_agent"):
-            if getattr(args, name) != parser.get_default(name):
-                raise UsageError(f"--resume takes --{name.replace('_', '-')} from the run: leave it out")
-    if verb == "record_training":
-        # ffmpeg would read a relative path from inside the output folder.
-        args.output_folder = args.output_folder and os.path.abspath(args.output_folder)
-        _check_recording(args.output_folder, args.folder)
+    (_check_training if verb == "train" else _check_playing)(parser, args)
     return args
 
 
 def parse_for_plots(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> argparse.Namespace:
-    for flag in ("-i",) if verb == "plot_from_file" else ("-a", "-e", "-f"):
-        parser._option_string_actions[flag].required = True
-    args = parsing.parse(parser, verb, arguments)
+    for name in ("-i",) if verb == "plot_from_file" else ("-a", "-e", "-f"):
+        parser._option_string_actions[name].required = True
+    if verb == "plot_from_file":
+        parser.set_defaults(format=None)
+        parsing.add_allow_pickle(parser)
+    args = _parse_adding_up(parser, verb, arguments)
     if verb == "plot_train":
         _check_runs([args.exp_folder], [args.algo], args.env)
     elif verb == "all_plots":
         _check_runs(args.exp_folders, [algo.lower() for algo in args.algos], args.env)
+    else:
+        args.format = args.format or Path(args.output or "").suffix[1:] or "svg"  # The zoo writes SVG into a .png.
+        if not args.rliable:
+            parsing.refuse(parser, args, ("--versus", "--iqm", "--ci-size"), "does nothing without --rliable")
     return args
+
+
+def _parse_adding_up(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> argparse.Namespace:
+    """Of a list that is given twice, such as ``--hyperparams``, the zoo would keep only the second."""
+
+    def adding_up(cls: Any) -> type:
+        given: list[str] = []
+
+        def call(action: argparse.Action, parser: Any, args: Any, values: list[str], option: Any = None) -> None:
+            given.extend(values)
+            cls.__call__(action, parser, args, list(given), option)
+
+        return type(cls.__name__, (cls,), {"__call__": call})
+
+    for action in parser._actions:
+        if action.nargs == "+" and not isinstance(action, argparse._AppendAction):
+            action.__class__ = adding_up(type(action))
+    return parsing.parse(parser, verb, arguments)
+
+
+def _check_training(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """The zoo would ignore these flags, and train on something else than was asked for."""
+    from rl_zoo3 import ALGOS
+
+    refuse = partial(parsing.refuse, parser, args)
+    if args.resume:
+        refuse(_FROM_THE_RUN, "is taken from the run by --resume: leave it out")
+    if args.optimize_hyperparameters:
+        refuse(_NOT_IN_A_SEARCH, "cannot go with --optimize, whose trials start afresh and keep no logs or models")
+        refuse(["--eval-freq"] * (args.eval_freq > 0), "does nothing with --optimize: pass --n-evaluations")
+    else:
+        refuse(_ONLY_IN_A_SEARCH, "does nothing without --optimize")
+        if args.trial_id is None:
+            refuse(("--storage", "--study-name"), "needs --optimize to search, or --trial-id to train on a trial")
+    if args.trial_id is not None and not (args.storage and args.study_name):
+        raise UsageError("--trial-id needs --storage and --study-name")
+    if args.algo not in zoo._IDS and 0 in (args.trial_id, args.n_timesteps):
+        raise UsageError(f"The zoo ignores a --trial-id or an -n of 0 for its own `{args.algo}`")
+    if args.n_timesteps < -1:
+        raise UsageError(f"-n must be a number of steps, not {args.n_timesteps}")
+    if not args.track:
+        refuse(_TRACKING, "does nothing without --track")
+    if not hasattr(ALGOS[args.algo], "save_replay_buffer"):
+        refuse(["--save-replay-buffer"], f"does nothing for `{args.algo}`, which has no replay buffer")
+    for name in {"policy", "policy_kwargs"} & set(args.hyperparams or ()) if args.trained_agent else ():
+        raise UsageError(f"With -i, the model keeps its own `{name}`: leave it out of --hyperparams")
+
+
+def _check_playing(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    refuse = partial(parsing.refuse, parser, args)
+    refuse(["--norm-reward"], "does nothing: the zoo always reports the environment's own rewards")
+    if args.deterministic:
+        refuse(["--stochastic"], "cannot go with --deterministic")
+    if getattr(args, "load_best", False):
+        refuse(["--load-checkpoint", "--load-last-checkpoint"], "cannot go with --load-best")
+    if getattr(args, "load_checkpoint", None) is not None:
+        refuse(["--load-last-checkpoint"], "cannot go with --load-checkpoint")
+    if getattr(args, "reward_log", "") and any(Path(args.reward_log).glob("*.monitor.csv")):
+        raise FileExistsError(f"{args.reward_log} holds monitor files, which would be lost. Give a new --reward-log.")
 
 
 def _check_runs(folders: list[str], algos: list[str], envs: list[str]) -> None:
@@ -88,27 +167,18 @@ def _check_runs(folders: list[str], algos: list[str], envs: list[str]) -> None:
             raise UsageError(f"There are no runs of {', '.join(algos)} on `{env}` in {where}.{hint}")
 
 
-def _check_recording(output: str | None, logs: str) -> None:
-    if shutil.which("ffmpeg") is None:
-        raise OSError("record_training joins its videos with the program ffmpeg, which is not on the PATH")
-    folder = output or os.path.abspath(logs)
-    if found := _SHELL_SYNTAX.search(folder):
-        raise UsageError(
-            f"The zoo's record_training gives its folder to a shell unquoted, and {folder} has {found[0]!r} in it. "
-            "Give -o a full path of letters, digits, dots, dashes and underscores."
-        )
-    for path in Path(output).glob("*") if output else ():
-        if not _RECORDED.fullmatch(path.name):
-            raise FileExistsError(f"record_training empties its output folder, which holds {path}. Give a new folder.")
-
-
 def _resumed_arguments(folder: Path) -> dict[str, Any]:
-    from sb3_ext.zoo.runs import Run
+    from sb3_ext.zoo import run_files, runs
 
-    saved = Run(folder).arguments
-    if saved["algo"] not in zoo._IDS:
-        raise UsageError(f"--resume is for sb3_ext's ids, and {folder} is a run of the zoo's `{saved['algo']}`")
-    return {name: value for name, value in saved.items() if name not in _NOT_RESUMED}
+    saved = runs.Run(folder).arguments
+    if (algo := str(saved.get("algo"))) not in zoo._IDS:
+        raise UsageError(f"--resume is for sb3_ext's ids, and {folder} is a run of the zoo's `{algo}`")
+    kept = {name: saved[name] for name in _RESUMED if saved.get(name) is not None}
+    for name, value in kept.items():
+        with run_files.blaming(name):
+            if not isinstance(run_files.data(value), _RESUMED[name]):  # Text would be evaluated as if it were typed.
+                raise ValueError(f"it must be of type {_RESUMED[name].__name__}")
+    return kept
 
 
 def _device(text: str) -> str:

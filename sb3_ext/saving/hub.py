@@ -1,13 +1,21 @@
 """The Hugging Face Hub. Its endpoint, token and cache are those that ``huggingface_hub`` is set up with."""
 
+import hashlib
 import os
+import posixpath
 import re
 import warnings
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from sb3_ext.saving import separate_statistics
+from sb3_ext.saving.model_files import ModelFile
+
 MODEL = "model.zip"
+_ZOO_STATISTICS = "vec_normalize.pkl"
 
 
 def _library() -> Any:
@@ -18,7 +26,7 @@ def _library() -> Any:
     return huggingface_hub
 
 
-def client() -> Any:
+def _client() -> Any:
     return _library().HfApi()
 
 
@@ -39,34 +47,54 @@ def _reporting(action: str) -> Iterator[None]:
 
 
 def download(source: str) -> str:
-    """The local path of the model in ``hf://owner/repo[@revision][/file]``. Nothing else is fetched."""
+    """The local path of the model in ``hf://owner/repo[@revision][/file]``, with its statistics in it."""
     try:
         uri = _library().parse_hf_uri(source)
         if uri.type != "model":
             raise ValueError(f"It names a {uri.type}.")
     except ValueError as error:
         raise ValueError(f"{source!r} must be hf://owner/repo[@revision][/file.zip]. {error}") from None
-    api, repo, revision, name = client(), uri.id, uri.revision, uri.path_in_repo
+    api, repo, revision, name = _client(), uri.id, uri.revision, uri.path_in_repo
     if not name:
         usual = [MODEL, f"{repo.partition('/')[2]}.zip"]  # Ours, and the zoo's.
         try:
             with _reporting(f"open {source}"):
                 files = api.list_repo_files(repo, revision=revision)
         except OSError:
-            for cached in (_library().try_to_load_from_cache(repo, file, revision=revision) for file in usual):
-                if isinstance(cached, str):
-                    warnings.warn(f"Could not reach {source}, so the copy downloaded earlier is used.", stacklevel=4)
-                    return cached
-            raise
+            if not (name := next((file for file in usual if isinstance(_cached(repo, file, revision), str)), "")):
+                raise
+            warnings.warn(f"Could not reach {source}, so the copy downloaded earlier is used.", stacklevel=4)
+            return _with_statistics(_cached(repo, name, revision), repo, name, revision)
         name = next((file for file in usual if file in files), None) or _only_model(source, files)
-        if name != MODEL and "vec_normalize.pkl" in files:
-            warnings.warn(
-                f"{source} keeps VecNormalize statistics in vec_normalize.pkl, a pickle, which is not read. "
-                "The model plays as published only in an `env` that is wrapped with them.",
-                stacklevel=4,
-            )
     with _reporting(f"download {source}"):
-        return api.hf_hub_download(repo, name, revision=revision)
+        path = api.hf_hub_download(repo, name, revision=revision)
+    return _with_statistics(path, repo, name, revision)
+
+
+def _cached(repo: str, name: str, revision: str | None) -> Any:
+    """A path; None if nothing is known of the file; or another object if the repository is known to lack it."""
+    return _library().try_to_load_from_cache(repo, name, revision=revision)
+
+
+def _with_statistics(path: str, repo: str, name: str, revision: str | None) -> str:
+    """The zoo uploads an SB3 model's statistics as a file of their own."""
+    if not zipfile.is_zipfile(path):
+        return path  # Opening it will say so.
+    with ModelFile(path) as file:
+        if not file.is_stock:
+            return path
+    name = posixpath.join(posixpath.dirname(name), _ZOO_STATISTICS)
+    with _reporting(f"download {name} from {repo}, or learn that it has none"):
+        try:
+            statistics = _client().hf_hub_download(repo, name, revision=revision)
+        except _library().errors.RemoteEntryNotFoundError:
+            return path
+        except _library().errors.LocalEntryNotFoundError:  # Out of reach.
+            if _cached(repo, name, revision) is None:
+                raise
+            return path
+    folder = _library().cached_assets_path("sb3_ext", repo, hashlib.sha256(os.fsencode(path)).hexdigest()[:16])
+    return separate_statistics.join(path, statistics, folder / Path(path).name)
 
 
 def _only_model(source: str, files: list[str]) -> str:
@@ -78,15 +106,33 @@ def _only_model(source: str, files: list[str]) -> str:
     return models[0]
 
 
-def upload(folder: str | os.PathLike, repo: str, private: bool, replaces: list[str]) -> str:
+def files_in(repo: str, public: bool, names: Collection[str]) -> dict[str, Path]:
+    """Copies of those ``names`` that a repository to upload to holds already."""
+    api = _client()
+    with _reporting(f"upload to {repo}"):
+        if not api.repo_exists(repo):
+            return {}
+        _check_visibility(repo, public)
+        return {name: Path(api.hf_hub_download(repo, name)) for name in api.list_repo_files(repo) if name in names}
+
+
+def _check_visibility(repo: str, public: bool) -> None:
+    """It is never changed: that would publish or hide more than this upload."""
+    is_private = _client().model_info(repo).private
+    if not (is_private or public):
+        raise ValueError("it exists and is public. Pass --public to publish the model")
+    if is_private and public:
+        raise ValueError("it exists and is private. Make it public on the Hub, or leave out --public")
+
+
+def upload(folder: str | os.PathLike, repo: str, public: bool, replaces: list[str]) -> str:
     """Commit a folder's files, creating the repository if need be, and return its address.
 
     :param replaces: Files that an earlier upload may have left, to delete unless the folder has them.
     """
-    api = client()
+    api = _client()
     with _reporting(f"upload to {repo}"):
-        url = api.create_repo(repo, private=private or None, exist_ok=True)
-        if private and not api.model_info(repo).private:
-            raise ValueError("it exists and is public, although a private one was asked for")
+        url = api.create_repo(repo, private=not public, exist_ok=True)
+        _check_visibility(repo, public)
         api.upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload a model", delete_patterns=replaces)
     return str(url)

@@ -5,8 +5,10 @@ import os
 import shlex
 import shutil
 import uuid
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
+from pathlib import Path
 from pprint import pprint
 from types import SimpleNamespace
 from typing import Any
@@ -24,7 +26,7 @@ from sb3_ext.evaluation import evaluate
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.schedules import _value_at
 from sb3_ext.settings import DECLARED, cleaned
-from sb3_ext.zoo import runs, search, settings
+from sb3_ext.zoo import run_files, runs, search, settings
 from sb3_ext.zoo.names import resolve
 from sb3_ext.zoo.patches import OpenManager
 
@@ -35,6 +37,7 @@ class Manager(OpenManager):
         if not inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("config"):
             self.config = settings.shipped(self.algo)
         self._given = self.custom_hyperparams or {}
+        self._allow_pickle = getattr(self.args, "allow_pickle", False)
         folder = getattr(self.args, "resume", None)
         self._resumed = runs.Run(folder) if folder else None
         if self._resumed is not None:
@@ -55,7 +58,7 @@ class Manager(OpenManager):
     def _check_resume(self) -> None:
         if 0 < self.n_timesteps < self._resumed_step:
             raise ValueError(f"With --resume, -n is the run's new total, and it is at step {self._resumed_step}")
-        for name in self._given.keys() & {*settings.ZOO_KEYS, "policy"}:
+        for name in self._given.keys() & {*settings.ZOO_KEYS, "policy"} - {"callback"}:
             advice = "pass the new total as -n" if name == "n_timesteps" else "start a new run with -i to change it"
             raise ValueError(f"--resume takes `{name}` from the run: {advice}")
 
@@ -63,7 +66,10 @@ class Manager(OpenManager):
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         if self._resumed is not None:
-            entry = {"policy": "MlpPolicy", **self._resumed.entry}  # The checkpoint has the real one.
+            entry = self._resumed.resumed_entry(self._given, self.args.gym_packages)
+            entry["policy"] = "MlpPolicy"  # The checkpoint has the real one.
+            if state := runs.normalization_of(self.trained_agent):
+                entry["gamma"] = state["gamma"]  # For the new VecNormalize.
         else:
             entry = settings.entry_for(self.config, self.env_name.gym_id, self.is_atari(self.env_name.gym_id))
             if settings.is_shipped(self.config, self.algo):
@@ -71,7 +77,7 @@ class Manager(OpenManager):
         entry.update(self._given)
         if self.trial_id is not None:
             entry.update(search.Baseline(entry, self._given).changes(self._trial_options()))
-        if self.n_timesteps > 0 or (entry.get("offline_updates") and getattr(self.args, "n_timesteps", None) == 0):
+        if self.n_timesteps > 0 or getattr(self.args, "n_timesteps", None) == 0:
             entry["n_timesteps"] = self.n_timesteps
         if self.env_kwargs:
             entry["env_kwargs"] = self.env_kwargs
@@ -90,6 +96,8 @@ class Manager(OpenManager):
             if file.is_stock:
                 return
         saved, norm_obs = runs.normalization_of(self.trained_agent), settings.normalizes_observations(self._entry)
+        if saved is not None and not saved.get("vec_normalize", True):  # Only Gymnasium's, which are wrappers.
+            saved = None
         if saved is None and norm_obs:
             value = "False"
         elif saved is not None and not (self._entry.get("normalize") and norm_obs == saved["norm_obs"]):
@@ -175,7 +183,7 @@ class Manager(OpenManager):
     def _restore_evaluations(self, run: runs.Run, callback: EvalCallback) -> None:
         """Let a callback add to the evaluations so far, and replace the best model only with a better one."""
         if not run.restore_evaluations(callback, self._resumed_step) and (run.folder / "best_model.zip").is_file():
-            best = ALGOS[self.algo].load(run.folder / "best_model.zip", device=self.device)
+            best = self._load(run.folder / "best_model.zip", device=self.device)
             callback.best_mean_reward = evaluate(best, callback.eval_env, callback.n_eval_episodes).mean()
 
     def preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> Any:
@@ -191,7 +199,7 @@ class Manager(OpenManager):
         if "backend" not in option_names(cls) or hyperparams.get("backend") == "torch":
             return False
         if self.continue_training:
-            return cls.load(self.trained_agent, device="cpu").active_backend == "fused"
+            return self._load(self.trained_agent, device="cpu").active_backend == "fused"
         return cls(env=env, device="cpu", **hyperparams).active_backend == "fused"
 
     def maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
@@ -204,16 +212,23 @@ class Manager(OpenManager):
         finally:
             self.trained_agent = agent
 
+    def _load(self, path: str | Path, **options: Any) -> Any:
+        return ALGOS[self.algo].load(path, allow_pickle=self._allow_pickle, **options)
+
     def load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
         if self._resumed is None:
-            return super().load_pretrained_agent(hyperparams, env)
-        # No seed, so the generators carry on from the checkpoint.
-        unsaved = [name for name in setting_names(ALGOS[self.algo]) if not DECLARED[name].saved]
-        options = {name: value for name, value in hyperparams.items() if name in (*unsaved, *self._given)}
+            options = {name: hyperparams[name] for name in hyperparams.keys() - {"policy", "policy_kwargs"}}
+            options["seed"], buffer = self.seed, Path(self.trained_agent).with_name("replay_buffer.pkl")
+        else:  # No seed, so the generators carry on from the checkpoint.
+            unsaved = [name for name in setting_names(ALGOS[self.algo]) if not DECLARED[name].saved]
+            options = {name: value for name, value in hyperparams.items() if name in (*unsaved, *self._given)}
+            buffer = runs.buffer_path(self.save_path, self._resumed_step)
         options.update(tensorboard_log=self.tensorboard_log, verbose=self.verbose, device=self.device)
-        model: Any = ALGOS[self.algo].load(self.trained_agent, env, **options)
-        if (buffer := runs.buffer_path(self.save_path, self._resumed_step)).is_file():
-            model.load_replay_buffer(buffer)
+        model = self._load(self.trained_agent, env=env, **options)
+        if buffer.is_file():
+            model.load_replay_buffer(buffer, self.truncate_last_trajectory, allow_pickle=self._allow_pickle)
+        if self._resumed is None:
+            return model
         total = self.args.n_timesteps if self.args.n_timesteps > 0 else model._total_timesteps
         if total == self.offline_updates:  # It stopped before its first step in the environment.
             total += self._entry["n_timesteps"]
@@ -224,7 +239,11 @@ class Manager(OpenManager):
 
     def save_config(self, saved_hyperparams: dict[str, Any]) -> None:
         if self._resumed is None:
-            super().save_config(runs.readable(saved_hyperparams))
+            super().save_config(run_files.writable(saved_hyperparams))
+            try:
+                run_files.environment(run_files.read(self.params_path)["config.yml"])
+            except ValueError as error:
+                warnings.warn(f"enjoy, export and --resume will not open this run by themselves. {error}", stacklevel=1)
 
     # ---- Training
 

@@ -13,7 +13,7 @@ _DOTTED = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
 
 def resolve(option: str, value: Any, find: Callable[[str], Any] = pkgutil.resolve_name) -> Any:
     """The object that ``module.name`` stands for. An expert may also be a saved model, which stays a path."""
-    if not isinstance(value, str) or (option == "expert" and _is_model(value)):
+    if not isinstance(value, str) or (option == "expert" and is_model(value)):
         return value
     try:
         return find(value)
@@ -27,5 +27,5 @@ def nearest_attribute(error: Exception) -> str:
     return nearest(error.name or "", dir(error.obj)) if isinstance(error, AttributeError) else ""
 
 
-def _is_model(text: str) -> bool:
+def is_model(text: str) -> bool:
     return not _DOTTED.fullmatch(text) or text.endswith(".zip") or any(map(os.path.isfile, (text, f"{text}.zip")))

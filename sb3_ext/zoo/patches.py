@@ -5,7 +5,11 @@ tests/zoo/test_patches.py says which of them a new version of the zoo has moved.
 
 import argparse
 import glob
+import io
+import json
 import os
+import pickle
+import re
 import runpy
 import subprocess
 import warnings
@@ -13,18 +17,21 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import rl_zoo3
+import yaml
 from rl_zoo3 import exp_manager, utils
-from rl_zoo3.exp_manager import EvalCallback, ExperimentManager, TrialEvalCallback
-from rl_zoo3.utils import create_test_env, get_model_path
-from stable_baselines3.common import monitor
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
+from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import SimpleLinearSchedule, create_test_env, get_model_path
+from stable_baselines3.common import monitor, save_util
+from stable_baselines3.common.save_util import json_to_data
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, vec_normalize
 
-from sb3_ext.evaluation import Player
-from sb3_ext.saving import normalization
-from sb3_ext.zoo import runs
+from sb3_ext.algorithms.playing import Player, with_fixed_statistics
+from sb3_ext.saving import normalization, unpickling
+from sb3_ext.saving.archive import FileError
+from sb3_ext.zoo import run_files, runs
 
 
 def _calls(name: str) -> Any:
@@ -49,21 +56,10 @@ class OpenManager(ExperimentManager):
     given_eval_env_kwargs = property(lambda self: self._eval_env_kwargs_args)
 
 
-class _MaskedEvaluation(EvalCallback):
-    def init_callback(self, model: Any) -> None:
-        masked: Any = getattr(model, "use_masking", False) and Player(model, self.eval_env)
-        super().init_callback(masked or model)
-
-
-class _MaskedTrialEvaluation(_MaskedEvaluation, TrialEvalCallback):
-    pass
-
-
 def install(ids: Collection[str], manager: type, names: dict[str, Any]) -> None:
-    """For good: runs of ``ids`` get ``manager``, evaluations keep to masks, and configs can use ``names``."""
+    """For good: runs of ``ids`` get ``manager``, and configs can use ``names``."""
     for module in (exp_manager, utils):  # The zoo evaluates strings in the globals of these two.
         vars(module).update(names)
-    vars(exp_manager).update(EvalCallback=_MaskedEvaluation, TrialEvalCallback=_MaskedTrialEvaluation)
 
     def new(cls: type, args: Any = None, algo: str | None = None, *more: Any, **keywords: Any) -> Any:
         return object.__new__(_adapted(cls, manager) if algo in ids else cls)
@@ -82,15 +78,25 @@ def _adapted(cls: type, manager: type) -> type:
 def run_script(script: str, arguments: list[str], parse: Callable, ids: Collection[str]) -> None:
     """Run ``python -m rl_zoo3.<script>`` in this process, with ``parse(parser, verb, arguments)`` for its flags."""
     verb, call = script.rpartition(".")[2], subprocess.call
+    passed_on: list[str] = []
+    loading: dict[str, Any] = {}
 
     def parse_args(parser: argparse.ArgumentParser) -> argparse.Namespace:
         until_parsed.close()
-        return parse(parser, verb, arguments)
+        args = parse(parser, verb, arguments)
+        allow_pickle = getattr(args, "allow_pickle", False)
+        if not allow_pickle and (verb != "train" or args.trained_agent or args.resume):
+            until_done.enter_context(_pickles_as_data(everywhere=verb == "plot_from_file"))
+        if verb == "record_training":
+            passed_on.extend(["--allow-pickle"] * allow_pickle)
+        elif verb in ("enjoy", "record_video"):
+            loading["allow_pickle"] = allow_pickle
+        return args
 
     def record_here(command: list[str], **options: Any) -> int:
         if command[:3] != ["python", "-m", "rl_zoo3.record_video"]:
             return call(command, **options)
-        run_script("record_video", command[3:], parse, ids)  # A new process would not know the ids.
+        run_script("record_video", command[3:] + passed_on, parse, ids)  # A new process would not know the ids.
         return 0
 
     with ExitStack() as until_parsed, ExitStack() as until_done, warnings.catch_warnings():
@@ -101,7 +107,7 @@ def run_script(script: str, arguments: list[str], parse: Callable, ids: Collecti
         if verb == "record_training":
             until_done.enter_context(_replaced(subprocess, call=record_here))
         elif verb in ("enjoy", "record_video"):
-            until_done.enter_context(_playing(ids))
+            until_done.enter_context(_playing(ids, loading))
         warnings.filterwarnings("ignore", ".*found in sys.modules", RuntimeWarning)
         runpy.run_module(f"rl_zoo3.{script}", run_name="__main__")
 
@@ -113,22 +119,67 @@ def _in_folder(pattern: str) -> list[str]:
 
 
 @contextmanager
-def _playing(ids: Collection[str]) -> Iterator[None]:
-    """Scripts started in here play our models within their masks, and with the statistics saved in them.
+def _pickles_as_data(everywhere: bool) -> Iterator[None]:
+    """SB3 opens the models of the zoo's own ids, their buffers and every ``vecnormalize.pkl``.
+
+    :param everywhere: Not only in SB3. That is for a script that runs no environment of the user's.
+    """
+
+    def load(file: IO[bytes]) -> object:
+        try:
+            return unpickling.load(file, getattr(file, "name", "An entry of the model"))
+        except FileError as error:
+            raise FileError(
+                f"{error}. Pass --gym-packages for your classes, or --allow-pickle if you trust it."
+            ) from None
+
+    def entries(text: str, custom_objects: dict[str, Any] | None = None) -> dict[str, Any]:
+        # SB3 would import the `module:` of an id. The others are tensors that loading makes anew.
+        known: dict[str, Any] = dict.fromkeys(["env", "_last_lstm_states", "weights"])
+        for name, entry in json.loads(text).items():  # The zoo's `lin_X` is not on the list.
+            if rate := re.search(r"SimpleLinearSchedule.*initial_value(?:=|': )([\d.e+-]+)", str(entry)):
+                known[name] = SimpleLinearSchedule(rate[1])
+        return json_to_data(text, {**known, **(custom_objects or {})})
+
+    reader = SimpleNamespace(**{**vars(pickle), "load": load})
+    inside = SimpleNamespace(loads=lambda content: load(io.BytesIO(content)), dumps=save_util.cloudpickle.dumps)
+    with (
+        _replaced(save_util, pickle=reader, cloudpickle=inside, json_to_data=entries),
+        _replaced(vec_normalize, pickle=reader),
+        _replaced(pickle, load=load if everywhere else pickle.load),
+    ):
+        yield
+
+
+@contextmanager
+def _playing(ids: Collection[str], loading: dict[str, Any]) -> Iterator[None]:
+    """Scripts started in here read a run as data, and play our models within their masks and their own statistics.
 
     The zoo keeps one file of statistics for a run, which fits only the model saved last. A killed run may have none.
+
+    :param loading: Further arguments for our classes' ``load``.
     """
     state = env = None
 
     def find_model(exp_id: int, folder: str, algo: str, env_name: str, *more: Any) -> tuple[str, str, str]:
         nonlocal state
         found = get_model_path(exp_id, folder, algo, env_name, *more)
-        runs.saved_settings(os.path.join(found[2], env_name))  # The zoo's own errors would not name the file.
         state = runs.normalization_of(found[1]) if algo in ids else None
         return found
 
+    def saved_entry(folder: str, **unused: bool) -> tuple[dict[str, Any], str | None]:
+        saved = run_files.read(folder)
+        entry = saved.get("config.yml", {"normalize": os.path.isfile(os.path.join(folder, "obs_rms.pkl"))})
+        checked = {**entry, "normalize": False, **run_files.environment({**entry, "env_kwargs": None})}
+        checked.update(normalize_kwargs=checked["normalize"], replay_buffer_class=str(entry.get("replay_buffer_class")))
+        until_built.enter_context(_replaced(yaml, UnsafeLoader=run_files.Loader))  # The script goes on to args.yml.
+        return checked, folder if os.path.isdir(folder) else None
+
     def create_env(env_id: str, *, hyperparams: dict[str, Any], **options: Any) -> VecEnv:
         nonlocal env
+        until_built.close()
+        with run_files.blaming("env_kwargs"):
+            run_files.data(options["env_kwargs"])
         later = {} if state is None else {"normalize": False, "frame_stack": 0}
         env = create_test_env(env_id, hyperparams={**hyperparams, **later}, **options)
         if state is not None:
@@ -138,12 +189,18 @@ def _playing(ids: Collection[str]) -> Iterator[None]:
 
     def load(cls: Any, *args: Any, **keywords: Any) -> Player:
         assert env is not None
-        return Player(cls.load(*args, **keywords), env)
+        until_closed = ExitStack()
+        until_closed.callback(env.close)
+        player = until_closed.enter_context(with_fixed_statistics(cls.load(*args, **keywords, **loading), env))
+        env.close = until_closed.close  # type: ignore[method-assign]
+        return player
 
     algorithms = {**utils.ALGOS, **{algo: SimpleNamespace(load=partial(load, utils.ALGOS[algo])) for algo in ids}}
+    shared = {"ALGOS": algorithms, "create_test_env": create_env, "get_saved_hyperparams": saved_entry}
     with (
-        _replaced(utils, ALGOS=algorithms, create_test_env=create_env, get_model_path=find_model),
-        _replaced(rl_zoo3, ALGOS=algorithms, create_test_env=create_env),
+        _replaced(utils, get_model_path=find_model, **shared),
+        _replaced(rl_zoo3, **shared),
+        ExitStack() as until_built,
     ):
         yield
 

@@ -4,37 +4,62 @@ import glob
 import os
 import re
 import warnings
-from collections import OrderedDict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext.saving.codec import Decoder
 from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.zoo import imports, names, run_files
 
-# Without these, the zoo's verbs would build another environment and say nothing.
-_ENVIRONMENT = ("env_kwargs", "env_wrapper", "vec_env_wrapper")
-# A key that each YAML file holds, unless it was cut short.
-_KEYS = {"args.yml": "env_kwargs", "config.yml": "n_timesteps"}
+# A checkpoint holds the algorithm's other settings.
+_RESUMED_DATA = (
+    *("n_timesteps", "n_envs", "offline_updates", "demonstrations"),
+    *("stats_window_size", "rms_prop_eps", "use_rms_prop"),
+)
+_RESUMED_CODE = ("callback", "expert", "param_noise_metric", "make_env", "ray_options")
 
 
 class Run:
-    """A folder such as ``logs/c51/CartPole-v1_1``. Like the zoo, this trusts the YAML files in it."""
+    """A folder such as ``logs/c51/CartPole-v1_1``. Nothing that its files name is evaluated."""
 
     def __init__(self, folder: str | os.PathLike):
         self.folder = Path(folder)
         found = next(self.folder.glob("*/args.yml"), None)
         if found is None:
             raise ValueError(f"{folder} is not the folder of a zoo run, such as logs/c51/CartPole-v1_1")
-        saved = saved_settings(found.parent)
+        saved = run_files.read(found.parent)
         if "config.yml" not in saved:
             raise FileNotFoundError(f"There is no file {found.with_name('config.yml')}")
         self.arguments, self.entry = saved["args.yml"], saved["config.yml"]
+        self.statistics = found.with_name("vecnormalize.pkl")
         self.final_model = self.folder / f"{found.parent.name}.zip"
+
+    def resumed_entry(self, given: Collection[str], packages: Collection[str]) -> dict[str, Any]:
+        """What resuming takes from the saved config, apart from the ``given`` keys.
+
+        :param packages: The modules that the user has named.
+        """
+        entry = run_files.environment(self.entry)
+        for key in (*_RESUMED_DATA, *_RESUMED_CODE):
+            if key in given or (value := self.entry.get(key)) is None:
+                continue
+            with run_files.blaming(key, f". You can give it again, as --hyperparams {key}:..."):
+                if key in _RESUMED_DATA or (key == "expert" and isinstance(value, str) and names.is_model(value)):
+                    entry[key] = run_files.data(value)
+                elif key == "callback":
+                    entry[key] = run_files.classes(value, BaseCallback)
+                elif key != "ray_options":
+                    entry[key] = imports.saved_function(
+                        getattr(value, "name", None) or str(run_files.data(value)), packages
+                    )
+                elif value:
+                    raise ValueError("it can name a cluster, and programs to run there")
+        return entry
 
     def last_checkpoint(self) -> int:
         """The step to resume from."""
@@ -42,8 +67,8 @@ class Run:
             with ModelFile(self.final_model) as file:
                 if file.entries["num_timesteps"] >= file.entries["_total_timesteps"]:
                     raise ValueError(f"{self.folder} has finished. To train it further, pass -i {self.final_model}")
-        names = (re.fullmatch(r"rl_model_(\d+)_steps\.zip", path.name) for path in self.folder.iterdir())
-        steps = [int(name[1]) for name in names if name]
+        found = (re.fullmatch(r"rl_model_(\d+)_steps\.zip", path.name) for path in self.folder.iterdir())
+        steps = [int(name[1]) for name in found if name]
         if not steps:
             raise ValueError(f"{self.folder} has no checkpoint. They are written with --save-freq, and at Ctrl-C.")
         return max(steps)
@@ -75,37 +100,6 @@ class Run:
         callback.evaluations_length, callback.evaluations_successes = lengths, kept.get("successes", [])
         callback.best_mean_reward = best
         return True
-
-
-def saved_settings(folder: str | os.PathLike) -> dict[str, dict[str, Any]]:
-    """Those of a run's two YAML files that exist, by name."""
-    saved = {}
-    for path in filter(Path.is_file, (Path(folder, name) for name in _KEYS)):
-        try:
-            saved[path.name] = dict(yaml.unsafe_load(path.read_bytes()) or {})
-            if _KEYS[path.name] not in saved[path.name]:
-                raise ValueError(f"it lacks `{_KEYS[path.name]}`")
-        except Exception as error:
-            raise ValueError(f"{path} cannot be read: {error}") from error
-    return saved
-
-
-def readable(entry: dict[str, Any]) -> dict[str, Any]:
-    """The part of an entry to save. YAML writes a Python config's own functions, and then cannot read the file."""
-    kept = OrderedDict(entry)
-    for name, value in entry.items():
-        try:
-            yaml.unsafe_load(yaml.dump(value))
-        except Exception:
-            if name not in _ENVIRONMENT:
-                del kept[name]
-                continue
-            warnings.warn(
-                f"`{name}` holds code that cannot be imported, so enjoy, export and --resume will not open this run. "
-                "Define it in a module of its own.",
-                stacklevel=1,
-            )
-    return kept
 
 
 def normalization_of(path: str) -> dict[str, Any] | None:

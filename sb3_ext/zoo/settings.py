@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import runpy
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def entry_for(config: str, env_id: str, is_atari: bool) -> dict[str, Any]:
     if is_yaml:
         entries = yaml_files.read(config)
     elif config.endswith(".py"):
-        entries = runpy.run_path(config).get("hyperparams")
+        entries = runpy.run_path(config, run_name=_module_name(config)).get("hyperparams")
     elif os.path.isfile(config) or os.path.dirname(config):
         raise ValueError(f"A config is a .yml, .yaml or .py file or the name of a module, not {config}")
     else:
@@ -65,6 +66,12 @@ def entry_for(config: str, env_id: str, is_atari: bool) -> dict[str, Any]:
         raise ValueError(f"The entry `{name}` in {config} must hold indented `name: value` lines")
     print(f"Using the entry `{name}` of {config}")
     return keywords(yaml_files.unquoted(entries[name]) if is_yaml else entries[name])
+
+
+def _module_name(path: str) -> str | None:
+    """Under which the file can be imported, so that --gym-packages finds the classes that a run saves by name."""
+    spec = find_spec(name) if (name := Path(path).stem).isidentifier() else None
+    return name if spec and spec.origin and Path(spec.origin).resolve() == Path(path).resolve() else None
 
 
 def is_shipped(config: str, algo: str) -> bool:
@@ -170,6 +177,8 @@ def _split_noise(entry: dict[str, Any]) -> None:
     """Turn ``adaptive-param`` into parameter noise, and leave the zoo any action noise."""
     kind, std = entry.pop("noise_type", None), entry.pop("noise_std", None)
     if kind is None:
+        if std is not None:
+            raise ValueError("`noise_std` does nothing without `noise_type`")
         return
     kind = str(kind).strip()
     if kind not in _NOISES:

@@ -25,7 +25,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(f"{_DECIMAL}{_EXPONENT}$"), None)
 
 
-def read(path: str) -> Any:
+def read(path: str, loader: type[yaml.SafeLoader] = _Loader) -> Any:
     with open(path, "rb") as file:
         stream = io.BytesIO(file.read(MAX_SIZE + 1))
     stream.name = path  # For PyYAML's messages.
@@ -33,7 +33,7 @@ def read(path: str) -> Any:
         excess = f"is over {MAX_SIZE:,} bytes" if len(stream.getvalue()) > MAX_SIZE else _excess(stream)
         if excess is None:
             stream.seek(0)
-            return yaml.load(stream, _Loader)
+            return yaml.load(stream, loader)
     except Exception as error:  # A bad date or `!!bool` is not a YAMLError.
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     raise ValueError(f"{path} {excess}, the limit for a config")
@@ -80,6 +80,9 @@ def unquoted(entry: dict[str, Any]) -> dict[str, Any]:
             return value
         if option in _UNQUOTED:
             return meant
+        if value in _WORDS:  # Such text counts as true, and no error would follow.
+            written = "null" if meant is None else value.lower()
+            raise ValueError(f"`{name}` in `{option}` is the text {value!r}. Write {written}, without quotes.")
         warnings.warn(f"`{name}` in `{option}` is the text {value!r}, not the value {meant!r}.", stacklevel=1)
         return value
 

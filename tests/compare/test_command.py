@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 
 pytest.importorskip("rl_zoo3")
@@ -66,8 +67,7 @@ def test_the_score_is_that_of_the_model_that_train_gives(compare, trained):
     flags = "--env CartPole-v1 --algo c51 -n 300 --hyperparams learning_starts:100 normalize:true backend:torch"
     compare(f"{flags} --seeds 1 --first-seed 3")
     assert main(["train", *flags.split(), "--seed", "3"]) == 0
-    with pytest.warns(UserWarning, match="VecNormalize"):
-        model = sb3_ext.load("logs/c51/CartPole-v1_1/CartPole-v1.zip")
+    model = sb3_ext.load("logs/c51/CartPole-v1_1/CartPole-v1.zip")
     score = sb3_ext.evaluate(model, "CartPole-v1", 20, seed=10_000).mean()
     assert table("env", "algo", "variant", "seed", "score", "steps") == [
         ("CartPole-v1", "c51", "default", "3", str(score), "300")
@@ -115,6 +115,47 @@ def test_a_changed_function_is_another_setting(compare, trained):
     assert len(trained) == 2
 
 
+OWN_CODE = {
+    "changing_env": "import gymnasium as gym, compared_envs\n"
+    "def make(**unused):\n    import changing_rule\n    return compared_envs.Pays(changing_rule.PAY * %s)\n"
+    "gym.register('Changing-v0', make, max_episode_steps=2)",
+    "changing_rule": "PAY = %s",
+    "changing_wrapper": "import gymnasium as gym\nclass Bonus(gym.Wrapper): size = %s",
+}
+
+
+def test_runs_of_other_code_are_trained_again_and_kept_for_when_it_returns(compare, trained):
+    line = "--env Changing-v0 --gym-packages changing_env -conf tiny.yml --algo dqn --seeds 1 --eval-episodes 1"
+    line += " --hyperparams env_wrapper:changing_wrapper.Bonus"
+
+    def with_code(changed, flags=""):
+        for name, source in OWN_CODE.items():
+            Path(f"{name}.py").write_text(source % ("3.0" if name == changed else 1))
+            sys.modules.pop(name, None)
+        gym.registry.pop("Changing-v0", None)
+        printed = compare(f"{line} {flags}")
+        return printed if flags else (table("score")[0][0], len(trained))
+
+    assert with_code(None) == ("2.0", 1)
+    Path("unused.py").write_text("")
+    assert with_code(None) == ("2.0", 1)
+    assert "has changed: 1" in with_code("changing_env", "--jobs 0") and table("score") == []
+    assert [with_code(name) for name in OWN_CODE] == [("6.0", 2), ("6.0", 3), ("2.0", 4)]
+    assert with_code(None) == ("2.0", 4)
+    for name in OWN_CODE:
+        sys.modules.pop(name, None)
+
+
+def test_a_changed_file_among_the_arguments_or_another_library_version_counts(compare, trained, monkeypatch):
+    line = f"""{PAYS} --seeds 1 --hyperparams "env_kwargs:dict(trouble='map.txt')" """
+    for text in ("a", "a", "b"):
+        Path("map.txt").write_text(text)
+        compare(line)
+    assert len(trained) == 2
+    monkeypatch.setattr(gym, "__version__", "99")
+    assert "0 of 1" in compare(f"{line} --jobs 0")
+
+
 @pytest.mark.parametrize(
     "flags, status, message",
     [
@@ -154,7 +195,11 @@ def test_an_address_with_no_cluster_is_refused(compare):
 def test_other_peoples_files_are_not_replaced(compare):
     Path("summary.md").write_text("mine")
     assert "is not from a study" in compare(f"{PAYS} -f .", 1)
+    Path("runs.jsonl").touch()
+    assert "is not from a study" in compare(f"{PAYS} -f .", 1)
     assert Path("summary.md").read_text() == "mine"
+    Path("summary.md").rename("runs.jsonl")
+    assert "not the file of a study" in compare(f"{PAYS} -f .", 1) and Path("runs.jsonl").read_text() == "mine"
 
 
 TROUBLE = f"""{PAYS} --seeds 2 --vary "env_kwargs:dict(trouble='exit'),dict(trouble='raise'),dict(pay=4)" """

@@ -4,10 +4,12 @@ import base64
 import hashlib
 import io
 import json
+import pickle
 import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -19,6 +21,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import sb3_ext
 from sb3_ext.cli import main
 from sb3_ext.saving import hub
+from tests.test_cli import LeavesAMark
 
 constants = pytest.importorskip("huggingface_hub.constants")
 
@@ -51,6 +54,7 @@ class Handler(BaseHTTPRequestHandler):
         parts = re.match(r"/(?:api/models/)?([^/]+/[^/]+)/?([^/]*)/?([^/]*)/?(.*)", path).groups()
         repo, action, revision, name = map(unquote, parts)
         files = server.repos.get(repo if revision in ("", "main") else f"{repo}@{revision}")
+        commit = digest(b"".join((files or {}).values()))
         if files is None:
             self.reply({"error": "Repository not found"}, 404, X_Error_Code="RepoNotFound")
         elif action == "tree":
@@ -59,9 +63,9 @@ class Handler(BaseHTTPRequestHandler):
             self.reply({"id": repo, "private": repo in server.private})
         elif name in files:
             server.fetched.add(name)
-            self.reply(files[name], ETag=digest(files[name]), X_Repo_Commit=digest(b"".join(files.values())))
+            self.reply(files[name], ETag=digest(files[name]), X_Repo_Commit=commit)
         else:
-            self.reply({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound")
+            self.reply({"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
 
     do_HEAD = do_GET
 
@@ -111,6 +115,7 @@ def server(tmp_path, monkeypatch):
         "ENDPOINT": server.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
         "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_ASSETS_CACHE": str(tmp_path / "assets"),
         "HF_TOKEN_PATH": str(tmp_path / "token"),
         "HF_HUB_OFFLINE": False,
         "HF_HUB_DISABLE_XET": True,
@@ -141,7 +146,7 @@ def saved(model):
 def test_a_pushed_model_comes_back_by_its_cards_program(server, capsys):
     env = VecNormalize(make_vec_env("CartPole-v1"))
     sb3_ext.C51("MlpPolicy", env, **SMALL).learn(20).save("agent")
-    assert main([*PUSH, "--private"]) == 0
+    assert main(PUSH) == 0
     files = server.repos["me/agent"]
     assert set(files) == {"model.zip", "vec_normalize.json", "config.json", "results.json", "README.md"}
     assert server.private == {"me/agent"} and f"{server.url}/me/agent" in capsys.readouterr().out
@@ -162,9 +167,9 @@ def test_a_pushed_model_comes_back_by_its_cards_program(server, capsys):
 def test_a_push_that_cannot_be_done_as_asked_uploads_nothing(server, monkeypatch, capsys):
     sb3_ext.C51("MlpPolicy", "CartPole-v1", **SMALL).save("agent")
     server.repos["me/agent"] = {}
-    assert main([*PUSH, "--private"]) == 1 and "is public" in capsys.readouterr().err
+    assert main(PUSH) == 1 and "is public" in capsys.readouterr().err
     monkeypatch.setenv("HF_TOKEN", "another")
-    assert main(PUSH) == 1 and "Could not upload to me/agent" in capsys.readouterr().err
+    assert main([*PUSH, "--public"]) == 1 and "Could not upload to me/agent" in capsys.readouterr().err
     assert server.repos == {"me/agent": {}} and not server.blobs
 
 
@@ -175,11 +180,46 @@ def test_the_zoos_repositories_load(server, repo):
     server.repos[repo] = {"args.yml": b"", "train_eval_metrics.zip": b"", "dqn-CartPole-v1.zip": saved(stock)}
     model = sb3_ext.load(f"hf://{repo}", env="CartPole-v1")
     assert np.array_equal(model.policy.parameters_to_vector(), stock.policy.parameters_to_vector())
-
-    server.repos[repo]["vec_normalize.pkl"] = b""
-    with pytest.warns(UserWarning, match="vec_normalize.pkl"):
-        hub.download(f"hf://{repo}")
     assert server.fetched == {"dqn-CartPole-v1.zip"}
+
+
+@pytest.mark.filterwarnings("ignore:Could not")
+@pytest.mark.parametrize("cls", [sb3.DQN, sb3.A2C])
+@pytest.mark.parametrize("source", ["hf://sb3/agent", "hf://sb3/agent/agent.zip"])
+def test_the_zoos_statistics_come_with_the_model(server, monkeypatch, cls, source):
+    env = VecNormalize(make_vec_env("CartPole-v1", 2), clip_obs=2)
+    stock = cls("MlpPolicy", env, **(SMALL if cls is sb3.DQN else {"device": "cpu"})).learn(40)
+    server.repos["sb3/agent"] = {"agent.zip": saved(stock), "vec_normalize.pkl": pickle.dumps(env)}
+    raw = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        model = sb3_ext.load(source, env="CartPole-v1")
+        assert np.array_equal(model.get_env().normalize_obs(raw), env.normalize_obs(raw))
+
+
+def test_statistics_that_cannot_be_had_stop_the_load(server, monkeypatch):
+    files = server.repos["sb3/agent"] = {"agent.zip": saved(sb3.DQN("MlpPolicy", "CartPole-v1", **SMALL))}
+    files["vec_normalize.pkl"] = pickle.dumps(LeavesAMark())
+    with pytest.raises(ValueError, match=r"vec_normalize\.pkl"):
+        sb3_ext.load("hf://sb3/agent", env="CartPole-v1")
+    assert not Path("mark").exists()
+    next(Path("cache").rglob("vec_normalize.pkl")).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(OSError, match=r"vec_normalize\.pkl"):
+        sb3_ext.load("hf://sb3/agent/agent.zip", env="CartPole-v1")
+
+
+def test_a_push_is_public_only_when_told_and_replaces_only_its_own(server, capsys):
+    sb3_ext.C51("MlpPolicy", "CartPole-v1", **SMALL).save("agent")
+    assert main([*PUSH, "--public"]) == 0 and not server.private
+    files = server.repos["me/agent"]
+    files.update({"README.md": b"edited", "notes.txt": b"mine"})
+    assert main([*PUSH, "--public"]) == 1 and "README.md" in capsys.readouterr().err
+    assert files["README.md"] == b"edited"
+    assert main([*PUSH, "--public", "--overwrite"]) == 0
+    assert b"# C51" in files["README.md"] and files["notes.txt"] == b"mine"
+    server.private.add("me/agent")
+    assert main([*PUSH, "--public"]) == 1 and "is private" in capsys.readouterr().err
 
 
 def test_a_file_or_a_revision_can_be_named(server):

@@ -1,5 +1,6 @@
 """Config files as people write them."""
 
+import sys
 import time
 
 import pytest
@@ -24,10 +25,11 @@ def test_quoted_values_and_class_names_in_a_yaml_mapping(train):
     assert (saved["norm_reward"], saved["clip_obs"]) == (False, 2.5)
 
 
-def test_quoted_values_for_an_environment_stay_text_with_a_warning(train):
-    with pytest.warns(UserWarning, match="`sutton_barto_reward` in `env_kwargs` is the text 'false'"):
-        run = train(flags="-n 2", entry="env_kwargs: {sutton_barto_reward: 'false'}")
-    assert "'false'" in (run / "CartPole-v1/config.yml").read_text()
+def test_for_an_environment_a_quoted_number_stays_text_and_a_quoted_boolean_is_refused(train):
+    with pytest.warns(UserWarning, match="`sutton_barto_reward` in `env_kwargs` is the text '1'"):
+        run = train(flags="-n 2", entry="env_kwargs: {sutton_barto_reward: '1'}")
+    assert "'1'" in (run / "CartPole-v1/config.yml").read_text()
+    assert "Write false, without quotes" in train(entry="env_kwargs: {sutton_barto_reward: 'false'}", fails=True)
 
 
 def repeated(first, template, times):
@@ -68,17 +70,21 @@ def test_a_run_from_a_python_config_with_its_own_function_can_be_played(cli, tmp
     (tmp_path / "own.py").write_text(f"hyperparams = {{'default': dict({entry})}}")
     cli("train --algo c51 -conf own.py")
     cli("enjoy --algo c51 --no-render -n 1")
-    cli("export logs/c51/CartPole-v1_1 --episodes 1 -o out --allow-pickle")
+    cli("export logs/c51/CartPole-v1_1 --episodes 1 -o out")
 
 
 def test_a_wrapper_that_the_run_cannot_name_is_reported_at_once(cli, tmp_path):
     entry = "policy='MlpPolicy', n_timesteps=4, env_wrapper=Own"
     source = f"import gymnasium\nclass Own(gymnasium.Wrapper): pass\nhyperparams = {{'default': dict({entry})}}"
     (tmp_path / "own.py").write_text(source)
-    with pytest.warns(UserWarning, match="`env_wrapper`.* module of its own"):
+    with pytest.warns(UserWarning, match="`env_wrapper`.*--gym-packages own"):
         cli("train --algo c51 -conf own.py")
-    for line in ("enjoy --algo c51 --no-render -n 1", "export logs/c51/CartPole-v1_1 -o out"):
-        assert "cannot be read" in cli(line, fails=True)
+    lines = ("enjoy --algo c51 --no-render -n 1", "export logs/c51/CartPole-v1_1 --episodes 1 -o out")
+    for line in lines:
+        assert "--gym-packages own" in cli(line, fails=True)
+    for line in lines:
+        cli(f"{line} --gym-packages own")
+    del sys.modules["own"]
 
 
 @pytest.mark.parametrize("algo", [algo for algo, name in _IDS.items() if hasattr(getattr(sb3_ext, name), "auto")])

@@ -2,45 +2,51 @@
 
 import os
 import shutil
-import subprocess
-import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 SHORT = "--env-kwargs max_episode_steps:5"
-# Copies its input to its output, so the joined video is the list of its parts.
-FFMPEG = """#!/bin/sh
-for word; do
-    case $previous in -i) input=$word ;; copy) cp "$input" "$word" ;; esac
-    previous=$word
-done
-"""
 
 
-def test_record_video(cli, train):
+@pytest.fixture
+def frames(tmp_path, monkeypatch):
+    """Puts moviepy's ffmpeg on the path, and gives a way to count a video's frames."""
     pytest.importorskip("moviepy")
-    run = train("rainbow")
-    cli("record_video --algo rainbow --env CartPole-v1 -n 3 --no-render")
-    assert next(run.glob("videos/final-model-rainbow-*.mp4")).stat().st_size > 500
+    import imageio_ffmpeg
+
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/ffmpeg").symlink_to(imageio_ffmpeg.get_ffmpeg_exe())
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    return lambda path: imageio_ffmpeg.count_frames_and_secs(str(path))[0]
 
 
-@pytest.mark.parametrize(("flags", "folder"), [([], "logs/c51/CartPole-v1_1/videos"), (["-o", "films"], "films")])
-def test_record_training_films_each_checkpoint(train, tmp_path, flags, folder):
-    pytest.importorskip("moviepy")
+def test_record_video_replaces_only_its_own(cli, train, frames):
+    run, line = train("rainbow"), "record_video --algo rainbow --env CartPole-v1 -n 3 --no-render"
+    cli(line), cli(line)
+    (video,) = run.glob("videos/final-model-rainbow-*.mp4")
+    assert frames(video) == 4
+    video.write_text("edited")
+    assert video.name in cli(line, fails=True) and video.read_text() == "edited"
+
+
+@pytest.mark.parametrize(
+    ("flags", "folder"), [("", "logs/c51/CartPole-v1_1/videos"), ("-o 'my $films;'", "my $films;")]
+)
+def test_record_training_films_each_checkpoint_and_replaces_only_its_own(cli, train, frames, flags, folder):
     train(flags="--save-freq 40")
-    ffmpeg = tmp_path / "bin" / "ffmpeg"
-    ffmpeg.parent.mkdir()
-    ffmpeg.write_text(FFMPEG)
-    ffmpeg.chmod(0o755)
-    # A new process, as moviepy starts a program of its own when it is first imported.
-    command = [sys.executable, "-m", "sb3_ext", "record_training", "--algo", "c51", "-n", "2", *flags]
-    subprocess.run(command, check=True, env={**os.environ, "PATH": f"{ffmpeg.parent}:{os.environ['PATH']}"})
-    films = tmp_path / folder
+    line, films = f"record_training --algo c51 -n 2 {flags}", Path(folder)
+    films.mkdir()
+    for name in ("final-model-talk.mp4", "training.mp4"):
+        (films / name).write_text("mine")
+    assert "training.mp4" in cli(line, fails=True) and (films / "training.mp4").read_text() == "mine"
+    (films / "training.mp4").unlink()
+    cli(line), cli(line)
     names = sorted(path.name.split("-c51")[0] for path in films.iterdir())
-    assert names == ["checkpoint-40", "final-model", "training.mp4"]
-    # ffmpeg would read a relative path from the list's own folder.
-    listed = (films / "training.mp4").read_text().splitlines()
-    assert [line.split("-c51")[0] for line in listed] == [f"file {films}/checkpoint-40", f"file {films}/final-model"]
+    assert names == ["checkpoint-40", "final-model", "final-model-talk.mp4", "training.mp4"]
+    assert frames(films / "training.mp4") == 2 * 3 and (films / "final-model-talk.mp4").read_text() == "mine"
 
 
 def test_record_training_needs_ffmpeg(cli, monkeypatch):
@@ -49,15 +55,10 @@ def test_record_training_needs_ffmpeg(cli, monkeypatch):
     assert "ffmpeg" in cli("record_training --algo c51", fails=True)
 
 
-@pytest.mark.parametrize(
-    ("here", "flags"), [(".", "-o 'my films'"), (".", "-f 'a;b'"), (".", "-o '$HOME'"), ("my work", "")]
-)
-def test_record_training_gives_no_shell_a_path_that_it_would_misread(cli, tmp_path, monkeypatch, here, flags):
-    pytest.importorskip("moviepy")
-    monkeypatch.setattr(shutil, "which", lambda name: name)
-    (tmp_path / here).mkdir(exist_ok=True)
-    monkeypatch.chdir(tmp_path / here)
-    assert "to a shell" in cli(f"record_training --algo c51 {flags}", fails=True)
+def test_record_training_gives_no_shell_a_path_that_it_would_misread(cli, frames, tmp_path, monkeypatch):
+    (tmp_path / "a b").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "a b"))
+    assert "to a shell" in cli("record_training --algo c51", fails=True)
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg")
@@ -71,20 +72,14 @@ def test_plots(cli, train, tmp_path):
         cli("plot_train -a ext_dqn -e CartPole-v1 -f 'logs[1]' -w 2")
         assert [set(line.get_ydata()) for line in plt.gca().lines] == [{5}, {5}]
         assert "5 +/- 0" in cli("all_plots -a ext_dqn -e CartPole-v1 -f 'logs[1]' -o results --no-display")
-        cli("plot_from_file -i results.pkl -o figure.svg --skip-timesteps")
+        for name in ("figure.svg", "figure.svg", "figure.png"):
+            cli(f"plot_from_file -i results.pkl -o {name} --skip-timesteps")
     plt.close("all")
-    assert (tmp_path / "figure.svg").is_file()
+    assert ElementTree.parse("figure.svg").getroot().tag.endswith("svg") and plt.imread("figure.png").ndim == 3
 
-
-def test_record_training_does_not_empty_a_folder_of_other_files(cli, tmp_path, monkeypatch):
-    pytest.importorskip("moviepy")
-    monkeypatch.setattr(shutil, "which", lambda name: name)
-    monkeypatch.setattr(os, "system", lambda command: 0)
-    for folder in ("logs/c51/CartPole-v1_1", "films"):
-        (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / "films/holiday.mp4").touch()
-    assert "holiday.mp4" in cli("record_training --algo c51 -o films", fails=True)
-    assert (tmp_path / "films/holiday.mp4").exists()
+    Path("mine.pkl").write_text("mine")
+    for line in ("all_plots -a ext_dqn -e CartPole-v1 -f 'logs[1]' -o mine", "plot_from_file -i results -o mine.pkl"):
+        assert "would be lost" in cli(line, fails=True) and Path("mine.pkl").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -95,6 +90,7 @@ def test_record_training_does_not_empty_a_folder_of_other_files(cli, tmp_path, m
         ("all_plots -a rainbw -e CartPole-v1 -f logs --no-display", "Did you mean `rainbow`"),
         ("all_plots -a RAINBOW -e Cartpole-v1 -f logs --no-display", "Did you mean `CartPole-v1`"),
         ("all_plots -a rainbow", "required: -e/--env, -f/--exp-folders"),
+        ("plot_from_file -i results --iqm", "without --rliable"),
         ("plot_from_file", "required: -i"),
     ],
 )

@@ -1,5 +1,8 @@
 """Every verb shows a model the observations that it was trained on."""
 
+import json
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -24,8 +27,7 @@ def seen(monkeypatch):
 
 
 def first_observation(path):
-    with pytest.warns(UserWarning, match="VecNormalize"):
-        statistics = sb3_ext.load(path)._normalization["obs_rms"]
+    statistics = sb3_ext.load(path)._normalization["obs_rms"]
     raw = gym.make("CartPole-v1").reset(seed=0)[0]
     return pytest.approx((raw - statistics.mean) / np.sqrt(statistics.var + 1e-8), abs=1e-5)
 
@@ -84,3 +86,16 @@ def test_frames_are_stacked_before_they_are_normalised_for_a_replay_buffer(cli, 
     run = train(entry=f"{OBSERVATIONS}\n{advice}")
     assert "(2, 4)" in cli(f"info {run}/CartPole-v1.zip")
     train(entry="normalize: {norm_obs: false}\nframe_stack: 2")
+
+
+def test_gymnasiums_wrapper_gets_its_statistics_back_in_every_verb(cli, train, seen):
+    entry = "env_wrapper: gymnasium.wrappers.NormalizeObservation"
+    run = train(flags="--eval-freq 30 --eval-episodes 1", entry=entry)
+    cli(f"export {run} --episodes 1 -o out")
+    statistics = json.loads(Path("out/vec_normalize.json").read_text())["obs_rms"]
+    expected = (gym.make("CartPole-v1").reset(seed=0)[0] - statistics["mean"]) / np.sqrt(statistics["var"])
+    for line in ("enjoy --algo c51 --no-render -n 1", f"export {run} --episodes 1 -o out"):
+        seen.clear()
+        cli(line)
+        assert seen[0][0] == pytest.approx(expected, abs=1e-3)
+    assert train(flags=f"-i {run}/CartPole-v1.zip -n 4", entry=entry) != run

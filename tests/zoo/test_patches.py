@@ -19,24 +19,27 @@ RELIED_ON = {
     "rl_zoo3.exp_manager": [
         *(f"self.{name}(" for name in PRIVATE_STEPS),
         "self._eval_env_kwargs_args = eval_env_kwargs",
-        "= EvalCallback(",
-        "= TrialEvalCallback(",
         "eval(hyperparams[",
     ],
     "rl_zoo3.utils": ["import glob\n", "glob.glob(os.path.join(log_path, ", "eval(value)"],
     "rl_zoo3.train": ["parser.parse_args()", "= ExperimentManager(\n        args,\n        args.algo,"],
     "rl_zoo3.enjoy": [
         "parser.parse_args()",
-        "from rl_zoo3 import ALGOS, create_test_env",
+        "from rl_zoo3 import ALGOS, create_test_env, get_saved_hyperparams",
+        "yaml.load(f, Loader=yaml.UnsafeLoader)",
         "from rl_zoo3.utils import StoreDict, get_model_path",
         "ALGOS[algo].load(",
     ],
     "rl_zoo3.record_video": [
         "parser.parse_args()",
-        "from rl_zoo3.utils import ALGOS, StoreDict, create_test_env, get_model_path",
+        "from rl_zoo3.utils import ALGOS, StoreDict, create_test_env, get_model_path, get_saved_hyperparams",
+        "yaml.load(f, Loader=yaml.UnsafeLoader)",
         "ALGOS[algo].load(",
     ],
     "rl_zoo3.record_training": ["parser.parse_args()", 'subprocess.call(["python", "-m", "rl_zoo3.record_video"'],
+    "rl_zoo3.plots.plot_from_file": ["import pickle\n", "pickle.load(file_handler)"],
+    "stable_baselines3.common.save_util": ["cloudpickle.loads(", "= pickle.load(file)", "= json_to_data(json_data, "],
+    "stable_baselines3.common.vec_env.vec_normalize": ["= pickle.load(file_handler)"],
     "stable_baselines3.common.monitor": ["from glob import glob\n"],
 }
 

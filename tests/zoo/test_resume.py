@@ -82,6 +82,7 @@ def test_ctrl_c_leaves_a_checkpoint_without_being_asked(cli, train, stopper, alg
         ("--hyperparams n_timesteps:200", "`n_timesteps`"),
         ("--hyperparams noise_std:0.5", "`noise_std`"),
         ("--env-kwargs g:1", "--env-kwargs"),
+        ("-f elsewhere", "--log-folder"),
     ],
 )
 def test_a_resume_that_cannot_do_as_asked_leaves_the_run_as_it_was(cli, train, stopper, flags, message):

@@ -158,6 +158,26 @@ def test_hyperparams_mean_what_they_would_in_yaml(train):
     assert model.policy_kwargs["activation_fn"] is th.nn.ELU
 
 
+def test_a_list_that_is_given_twice_adds_up(train):
+    model = model_in(train(flags="-n 2 --hyperparams gamma:0.5 n_atoms:5 -params n_atoms:7"))
+    assert (model.gamma, model.n_atoms) == (0.5, 7)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--norm-reward", "does nothing"),
+        ("--deterministic --stochastic", "cannot go with"),
+        ("--load-best --load-checkpoint 2", "cannot go with"),
+        ("--load-checkpoint 2 --load-last-checkpoint", "cannot go with"),
+        ("--reward-log logs/c51/CartPole-v1_1", "would be lost"),
+    ],
+)
+def test_enjoy_refuses_what_it_would_ignore_or_overwrite(cli, train, flags, message):
+    train(flags="-n 2 --save-freq 2")
+    assert message in cli(f"enjoy --algo c51 --no-render -n 1 {flags}", fails=True)
+
+
 def test_our_names_are_in_scope_for_evaluated_text(cli):
     from sb3_ext.zoo import settings
 
@@ -215,7 +235,7 @@ def test_dotted_names(train, tmp_path):
     model.load_replay_buffer(run / "replay_buffer.pkl")
     assert model.replay_buffer.actions[:60].all()
     assert model_in(train(entry=f"expert: {run / 'CartPole-v1.zip'}"))._parts.imitation.had_expert
-    assert type(model_in(train(entry="explorer: my_zoo_parts.Rule"), allow_pickle=True).explorer).__name__ == "Rule"
+    assert type(model_in(train(entry="explorer: my_zoo_parts.Rule")).explorer).__name__ == "Rule"
     train(flags="-n 200 --hyperparams param_noise:True param_noise_metric:my_zoo_parts.metric train_freq:50")
     assert sys.modules["my_zoo_parts"].metric.calls
 
@@ -277,6 +297,21 @@ def test_frame_skip_repeats_each_action_and_sums_its_rewards(train, algo):
         ("--env-kwargs g=1", "", "NAME:VALUE"),
         ("--env-kwargs render_mode:rgb_array", "", "quotes"),
         ("--hyperparams gamma:1/0", "", "`gamma`"),
+        ("--storage s.log --study-name s", "", "--optimize to search, or --trial-id"),
+        ("--study-name s", "", "--optimize to search, or --trial-id"),
+        ("--algo dqn --storage s.log --study-name s", "", "--optimize to search, or --trial-id"),
+        ("--algo dqn --trial-id 1", "", "--storage"),
+        ("--algo dqn --storage s.log --study-name s --trial-id 0", "", "ignores"),
+        ("--n-trials 3", "", "without --optimize"),
+        ("--sampler random", "", "without --optimize"),
+        ("--optimize --n-trials 1 --save-freq 5", "", "--save-freq cannot go with --optimize"),
+        ("--optimize --n-trials 1 --eval-freq 5", "", "--n-evaluations"),
+        ("--wandb-entity me", "", "without --track"),
+        ("--algo ext_a2c --save-replay-buffer", "", "no replay buffer"),
+        ("-i model.zip --hyperparams policy_kwargs:{}", "", "keeps its own `policy_kwargs`"),
+        ("-n 0", "", "`n_timesteps`"),
+        ("-n -5", "", "-n must be"),
+        ("", "noise_std: 0.1", "without `noise_type`"),
         ("--resume ''", "", "not the folder of a zoo run"),
     ],
 )
