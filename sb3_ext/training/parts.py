@@ -16,6 +16,7 @@ from sb3_ext.training.scaling import Scaling
 from sb3_ext.training.state import Stateful
 from sb3_ext.training.units import UnitsWatch
 from sb3_ext.training.update_log import ClippingWatch, UpdateLog
+from sb3_ext.training.warm_up import WarmUp
 
 
 class Parts:
@@ -28,6 +29,7 @@ class Parts:
     scaling: Scaling
     units_watch: UnitsWatch
     update_log: UpdateLog
+    warm_up: WarmUp
     clipping: ClippingWatch
     open_rollout: OpenRollout
     env_spec: Any = None  # How the environment was made, if from an id.
