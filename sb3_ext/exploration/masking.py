@@ -34,7 +34,7 @@ def as_masks(values: Any, n: int, actions: Any, source: str) -> np.ndarray:
     masks, shape = joined(values, actions.sizes, source), (n, actions.n)
     if masks.shape[-1:] != shape[1:] or masks.size not in (shape[1], shape[0] * shape[1]):
         raise ValueError(f"{source} has shape {masks.shape} where {shape} is needed")
-    masks = np.broadcast_to(masks.reshape(-1, shape[1]), shape)
+    masks = masks.reshape(shape) if masks.size == n * shape[1] else np.tile(masks.ravel(), (n, 1))
     if not (possible := _possible(masks, actions)).all():
         env, entry = np.argwhere(~possible)[0]
         where = f"for entry {entry} of the action " * bool(actions.shape)
