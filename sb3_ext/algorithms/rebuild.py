@@ -339,7 +339,8 @@ def _attach(model: Any, env: Any, force_reset: bool) -> None:
 
 
 def _as_transposed(array: np.ndarray, space: gym.Space) -> np.ndarray:
-    return array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2) if is_image_space(space) else array
+    """With the collector's copy, which gives a single channel another stride."""
+    return np.array(array.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)) if is_image_space(space) else array
 
 
 def _load_tensors(file: ModelFile, model: Any, weights: Any, lost: list[str], keeps_optimizer: bool) -> None:

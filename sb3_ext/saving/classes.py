@@ -107,8 +107,8 @@ def hides_code(cls: type, name: object) -> bool:
 def state_of(instance: object) -> dict[str, Any] | None:
     """The attributes that pickle would store, if they are all that it would store."""
     try:
-        reduced: Any = instance.__reduce_ex__(4)
-        make, arguments, state, *items = (*reduced, None)
+        reduced: list[Any] = [*instance.__reduce_ex__(4), None]
+        make, arguments, state, *items = reduced
     except Exception:  # Its own way to say that it cannot be pickled.
         return None
     state = {} if state is None else state

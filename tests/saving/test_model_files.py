@@ -374,8 +374,8 @@ def test_a_users_own_vec_normalize(tmp_path):
     fresh, used = (VecNormalize(make_vec_env(Noise)) for _ in range(2))
     load(tmp_path / "model", fresh)
     assert fresh.clip_obs == 1 and (fresh.obs_rms.var == trained.obs_rms.var).all()
-    used.reset()
-    with pytest.warns(UserWarning, match="keeps its own"):
+    used.obs_rms.update(np.random.default_rng(0).normal(50, 1, (25, 3)))
+    with pytest.raises(ValueError, match="other statistics"):
         load(tmp_path / "model", used)
 
 

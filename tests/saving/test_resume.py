@@ -95,8 +95,7 @@ def test_her_resumes_bit_for_bit(tmp_path):
 def test_without_its_buffer_a_model_warms_up_again(tmp_path):
     small(DQN).learn(30).save(tmp_path / "model")
     model = load(tmp_path / "model", Noise())
-    with pytest.warns(UserWarning, match="empty replay buffer.*warm-up of 10"):
-        model.learn(6, reset_num_timesteps=False)
+    model.learn(6, reset_num_timesteps=False)
     assert model.learn(4, reset_num_timesteps=False)._n_updates == 20
     assert model.learn(3, reset_num_timesteps=False)._n_updates == 23
 
@@ -233,7 +232,6 @@ def test_a_cnn_resumes_bit_for_bit(algorithm, channels, in_dict):
 
 @pytest.mark.parametrize("algorithm", [DQN, A2C])
 @pytest.mark.parametrize("counts_on", [False, True])
-@pytest.mark.filterwarnings("ignore:Continuing with an empty")
 def test_a_seeded_run_meets_new_episodes_after_each_load_and_still_repeats(algorithm, counts_on):
     def first_observations():
         model, seen = A2C("MlpPolicy", Noise(), seed=0) if algorithm is A2C else small(DQN), []
