@@ -47,9 +47,10 @@ class Study:
         self.path, self.cases = path, list(cases)
         self._results: dict[tuple[str, int], Result] = {}
         self._outdated: set[tuple[str, int]] = set()
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            if not _START.startswith(line[: len(_START)]):
-                raise FileExistsError(f"{path} is not the file of a study. Give another folder.")
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        if lines and not _START.startswith(lines[0][: len(_START)]):
+            raise FileExistsError(f"{path} is not the file of a study. Give another folder.")
+        for line in lines:
             with suppress(ValueError):  # A line that a kill cut short.
                 record = json.loads(line)
                 if still_holds(record):
