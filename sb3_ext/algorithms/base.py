@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._as_trained import is_as_trained
 from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import Observations
+from sb3_ext._spaces import Observations, map_observations
 from sb3_ext._vec_envs import as_vec_env
 from sb3_ext.algorithms import onnx_export, playing, rebuild, spaces
 from sb3_ext.algorithms.inspection import (
@@ -290,7 +290,7 @@ class Algorithm(BaseAlgorithm):
         normalizer = self._vec_normalize_env
         with self._parts.collector.resetting(normalizer):
             yield
-            observations, self._last_obs = self._last_obs, None
+            observations, self._last_obs = map_observations(np.array, self._last_obs), None
             check_finite(self.num_timesteps, observations if normalizer is None else normalizer.old_obs)
         self._last_obs, self._last_episode_starts = observations, np.ones(self.n_envs, bool)
         self._begin_episodes()

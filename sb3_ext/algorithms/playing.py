@@ -33,7 +33,7 @@ class Player:
         venv: Any = as_vec_env(env)
         trained_on = get_obs_shape(model.observation_space)
         # Images that VecNormalize turned into floats were never transposed.
-        given = getattr(env, "single_observation_space", env.observation_space)
+        given = env.single_observation_space if isinstance(env, gym.vector.VectorEnv) else env.observation_space
         if get_obs_shape(given) == trained_on != get_obs_shape(venv.observation_space):
             venv = venv.venv
         masks = getattr(model, "use_masking", isinstance(model, MaskablePPO) and venv.has_attr("action_masks"))
@@ -67,7 +67,7 @@ class Player:
 
     def predict(self, observation: Any, *more: Any, **options: Any) -> Any:
         if self._masks and options.get("action_masks") is None:
-            options["action_masks"] = np.stack(self.venv.env_method("action_masks"))
+            options["action_masks"] = masking.read(self.venv)
         with as_trained(self.model):
             return self.model.predict(self.normalized(observation), *more, **options)
 

@@ -177,7 +177,8 @@ HOLDERS = {
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_mask_may_have_a_row_for_each_branch(form, holder):
     with closing(HOLDERS[holder](ROWS[form])) as env:
-        batch = sample(small(DQN, env, use_masking=True).learn(24), 200)
+        batch = sample(model := small(DQN, env, use_masking=True).learn(24), 200)
+        assert len(evaluate(model, env, 2)) == 2
     steps, size = batch.next_observations.astype(int), ROWS[form]().sizes[1]
     assert 5 in steps and (batch.next_masks == np.hstack([np.arange(n) == steps % n for n in (2, size)])).all()
 

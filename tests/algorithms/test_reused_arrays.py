@@ -155,6 +155,10 @@ class Batched(DummyVecEnv):
         super().__init__([Fresh])
         self.keep, self.counts = keep, np.zeros((1, 1), np.float32)
 
+    def reset(self):
+        self.counts[:] = 0
+        return self.counts
+
     def step_wait(self):
         self.counts += 1
         self.buf_rews[:], self.buf_dones[:] = 1, self.counts[:, 0] == 4

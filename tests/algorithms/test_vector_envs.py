@@ -160,7 +160,6 @@ class Batched(gym.vector.VectorEnv):
     """Counts to 3 and to 5 in one array. It follows one autoreset mode, and may state another."""
 
     num_envs, single_observation_space, single_action_space = 2, box(1, 0, 9), gym.spaces.Discrete(2)
-    observation_space = gym.spaces.Box(0, 9, (2, 1))
 
     def __init__(self, follows, states, key="final_obs", keep=np.copy):
         self.follows, self.key, self.keep = follows, key, keep
