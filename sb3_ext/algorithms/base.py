@@ -30,7 +30,7 @@ from sb3_ext.algorithms.inspection import (
     setting_names,
 )
 from sb3_ext.policies.base import Policy
-from sb3_ext.saving import model_files, normalization, state_keys
+from sb3_ext.saving import classes, model_files, normalization, state_keys
 from sb3_ext.saving.archive import Source
 from sb3_ext.settings import BUFFER, DECLARED, MAX_ENVS, NETWORKS
 from sb3_ext.training.collector import check_finite
@@ -190,6 +190,12 @@ class Algorithm(BaseAlgorithm):
 
     # ---- The frame of a run
 
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """As in SB3. After ``load``, it takes the place of the file's seed."""
+        super().set_random_seed(seed)
+        if seed is not None:
+            self._parts.generators.forget_load()
+
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         spaces.check_storable(getattr(env, "single_observation_space", getattr(env, "observation_space", None)))
@@ -267,9 +273,10 @@ class Algorithm(BaseAlgorithm):
         self._follow_settings()
         if not carries_on:
             parts.driver.drop_rollout()
+        # Before the reset, since an environment may draw from the global generators.
+        parts.generators.start_run(carries_on, is_seeded=parts.settings.seed is not None)
         with nullcontext() if carries_on else self._resetting():
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        parts.generators.start_run(carries_on, is_seeded=parts.settings.seed is not None)
         self._join(self.env, result[1])
         return result
 
@@ -363,7 +370,7 @@ class Algorithm(BaseAlgorithm):
         return entries | state_keys.as_entries(parts.get_state())
 
     def save(self, path: Source, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """Save the model as a zip file. Only your own classes and functions are pickled.
+        """Save the model as a zip file. Your classes are saved as names, and only what is not data is pickled.
 
         A save that fails or is killed leaves an earlier file whole; a kill leaves a hidden ``.partial`` file too.
         Ctrl-C waits for it to finish. If the earlier file cannot be replaced, as on Windows while it is open, an
@@ -378,10 +385,9 @@ class Algorithm(BaseAlgorithm):
         left_out = {*(exclude or ()), *self._excluded_save_params()} - set(include or ())
         left_out |= {name.split(".")[0] for name in state_dicts + variables}
         built_in = built_in_class(type(self))
-        header = {
-            "algorithm": built_in.__name__,
-            **({} if type(self) is built_in else {"subclass": type(self).__name__}),
-        }
+        header = {"algorithm": built_in.__name__}
+        if type(self) is not built_in:
+            header |= {"subclass": type(self).__name__, "class": classes.name_of(type(self))}
         tensors = self.get_parameters()
         tensors[model_files.VARIABLES] = {name: recursive_getattr(self, name) for name in variables}
         model_files.write(

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.remote import Actor, Request
 from sb3_ext.distributed import cluster
+from sb3_ext.saving import codec, schedule_tables
 from sb3_ext.training.interrupts import DeferredInterrupt
 
 # Next to no CPU, so that many workers can wait on one core. With none at all, Ray would place them at random.
@@ -124,6 +125,9 @@ def running(
     """
     ray, file = cluster.import_ray(), io.BytesIO()
     model.save(file)
+    # The file has only the names of the user's classes, which a worker's process may lack.
+    own = {name: value for name, value in vars(model).items() if name in {*codec.BASES, *schedule_tables.SETTINGS}}
+    overrides = {"custom_objects": own, **overrides}
     # From the generator that the model's seed has set, so that each `learn` and each replacement plays new episodes.
     seeds = np.random.default_rng(np.random.randint(2**31))
     with cluster.connection(n_workers):

@@ -28,8 +28,6 @@ class Generators(Stateful):
 
     def seed(self, seed: int | None) -> None:
         """Without a seed they follow the global generator, as SB3's algorithms do."""
-        if seed is not None:
-            self.forget_load()
         entropy = np.random.randint(2**31, size=4) if seed is None else seed
         self.own, self.sb3, self.has_private = np.random.default_rng(entropy), np.random.RandomState(entropy), True
 

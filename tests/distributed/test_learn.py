@@ -261,3 +261,10 @@ def test_without_ray_the_error_gives_the_install_command(monkeypatch):
         distributed.learn(DQN("MlpPolicy", Tagged()), Tagged, 100)
     with pytest.raises(ImportError, match=r"pip install '\.\[ray\]'"):
         A3C("MlpPolicy", Tagged()).learn(100)
+
+
+def test_a_worker_need_not_find_the_users_classes_by_name(in_process, monkeypatch):
+    own = type("Own", (th.nn.Tanh,), {})
+    model = DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"activation_fn": own})
+    monkeypatch.setattr("sb3_ext.saving.classes._candidates", lambda *_: [])  # As in another process.
+    assert distributed.learn(model, lambda: gym.make("CartPole-v1"), 20, 1).num_timesteps >= 20

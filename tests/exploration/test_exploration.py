@@ -114,8 +114,7 @@ def test_a_users_explorer_acts_and_resumes(tmp_path):
     model = small(C51, env, explorer=RoundRobin, learning_starts=0).learn(7)
     assert np.ravel(env.actions).tolist() == [1, 2, 0, 1, 2, 0, 1] and model.explorer.episodes == 2
     model.save(tmp_path / "model")
-    with pytest.raises(ValueError, match="needs pickle for `explorer`"):
-        load(tmp_path / "model")
+    assert load(tmp_path / "model").explorer.turn == 7
     assert load(tmp_path / "model", explorer=RoundRobin).explorer.turn == 7
     assert load(tmp_path / "model", explorer=None).explorer is None
 

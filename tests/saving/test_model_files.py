@@ -458,3 +458,24 @@ def test_a_log_folder_inside_the_current_one_is_kept(tmp_path, monkeypatch):
         small(DQN, tensorboard_log=folder).save(file := io.BytesIO())
         assert DQN.load(file).tensorboard_log == kept
         assert DQN.load(altered(file, {"tensorboard_log": str(folder)})).tensorboard_log == kept
+
+
+def test_a_seed_given_after_load_wins():
+    A2C("MlpPolicy", Counter(), seed=0).save(file := io.BytesIO())
+    models = [load(file, Counter()) for _ in range(2)]
+    first, second = (model.set_random_seed(seed) or weights(model.learn(15)) for seed, model in enumerate(models))
+    assert (first != second).any()
+
+
+def test_a_loaded_models_seed_comes_before_the_first_reset(saved):
+    class Global(Noise):
+        def reset(self, **options):
+            starts.append(np.random.random())
+            return super().reset(**options)
+
+    starts = []
+    for _ in range(2):
+        np.random.random()
+        load(saved, Global()).learn(0)
+        np.random.seed()
+    assert starts[0] == starts[1]

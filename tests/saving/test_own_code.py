@@ -279,3 +279,8 @@ def test_what_is_included_comes_back(buffer_class):
     assert (loaded.replay_buffer.rewards == model.replay_buffer.rewards).all() and loaded.replay_buffer.size() == 12
     assert loaded.seen == {1, 2} and loaded.best.equal(model.best)
     assert loaded.learn(3, reset_num_timesteps=False)._n_updates == 5
+
+
+def test_subclasses_of_one_name_are_told_apart():
+    other = type("Mine", (DQN,), {})
+    assert [type(load(saved(small(cls)))) for cls in (Mine, other)] == [Mine, other]
