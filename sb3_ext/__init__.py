@@ -1,6 +1,6 @@
 """Value-based methods, parameter noise and imitation for Stable-Baselines3."""
 
-from sb3_ext import distributed, offline
+from sb3_ext import _command_path, distributed, offline  # noqa: F401
 from sb3_ext._version import __version__
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.c51 import C51, Rainbow

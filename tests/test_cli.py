@@ -348,7 +348,7 @@ def test_the_card_imports_the_models_own_classes(cli):
 def test_export_imports_nothing_from_the_current_folder(cli):
     pytest.importorskip("rl_zoo3")
     cli("train --algo c51 -n 4 --eval-freq -1")
-    for name in ("custom_envs", "minigrid", "rl_zoo3", "optuna"):
+    for name in ("numpy", "yaml", "custom_envs", "minigrid", "rl_zoo3", "optuna"):
         Path(f"{name}.py").write_text("open('mark', 'w')")
     command = [sys.executable, "-m", "sb3_ext", "export", "logs/c51/CartPole-v1_1", "--episodes", "1", "-o", "out"]
     subprocess.run(command, check=True, env={**os.environ, "PYTHONPATH": str(Path(sb3_ext.__file__).parents[1])})
