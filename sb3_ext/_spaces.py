@@ -49,6 +49,16 @@ def all_finite(values: Observations) -> bool:
     return np.count_nonzero(np.isfinite(values)) == values.size
 
 
+def narrowest(rows: np.ndarray) -> np.ndarray:
+    """As float32, unless that would blur an entry's differences, as it does a Unix time's."""
+    narrow = rows.astype(np.float32, copy=False)
+    blurs = (
+        narrow is not rows
+        and (abs(narrow - rows).max(axis=0, initial=0) > 1e-3 * rows.std(axis=0))[np.ptp(rows, axis=0) > 0].any()
+    )
+    return rows.astype(np.float64) if blurs else narrow
+
+
 DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 

@@ -21,7 +21,7 @@ def load(
     """Open a model saved by this package, or by SB3's DQN, DDPG, TD3, A2C or sb3-contrib's QR-DQN. It runs no pickle.
 
     :param source: A path, a binary file object, or ``hf://owner/repo``.
-    :param env: The environment. SB3's files need it for their spaces. A bare one is wrapped with the model's
+    :param env: The environment; not needed to predict. A bare one is wrapped with the model's
         normalisation statistics, if it has any: ``model.get_env()`` gives the result.
     :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
     :param normalize: For a model trained under ``VecNormalize`` or Gymnasium's ``NormalizeObservation``. With ``True``,

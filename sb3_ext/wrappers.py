@@ -59,7 +59,9 @@ class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
 
     def _action(self, observation: Any) -> Any:
         if hasattr(self.policy, "predict"):
-            return self.policy.predict(observation, deterministic=True)[0]
+            is_masked = getattr(self.policy, "use_masking", False)
+            masks = {"action_masks": self.env.get_wrapper_attr("action_masks")()} if is_masked else {}
+            return self.policy.predict(observation, deterministic=True, **masks)[0]
         return masking.random_action(self.env) if self.policy is None else self.policy(observation)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -7,7 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_ext import DQN
 from sb3_ext.wrappers import DelayedStart, StartWhen
 from tests.algorithms.test_masking import Strict
-from tests.envs import Counter, small
+from tests.envs import BRANCHES, Counter, Noise, small
 
 
 def starts(env, seed, n=200):
@@ -62,3 +62,9 @@ def test_a_monitor_inside_does_not_score_the_delay():
 def test_the_spec_rebuilds_the_wrapper():
     env = gym.make(DelayedStart(gym.make("Pendulum-v1"), 3, min_steps=3).spec)
     assert env.reset()[1]["start_delay"] == 3
+
+
+def test_a_model_that_was_trained_with_masks_keeps_to_them_during_the_delay():
+    policy = small(DQN, Noise(action_space=BRANCHES), use_masking=True)
+    env = DelayedStart(Noise(action_space=BRANCHES, strict=True), 3, policy, min_steps=3)
+    assert [env.reset(seed=seed)[1]["start_delay"] for seed in range(20)] == [3] * 20

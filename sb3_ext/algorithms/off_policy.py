@@ -13,6 +13,7 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext._as_trained import as_trained
 from sb3_ext._spaces import Observations
 from sb3_ext.algorithms import offline, presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
@@ -48,7 +49,7 @@ class OffPolicy(OffPolicyAssembly):
         ``demonstrations`` and ``action_space``.
     :param learning_rate: The optimiser's step size (schedule).
     :param buffer_size: How many transitions the replay buffer keeps.
-    :param learning_starts: Random steps before the first update.
+    :param learning_starts: Transitions that the buffer must hold before the first update. They are taken at random.
     :param batch_size: Transitions in each gradient step.
     :param tau: How far the target network moves at each of its updates; 1 is a hard copy.
     :param gamma: The discount factor (schedule). One that rises learns quickly at first, and looks far ahead later.
@@ -66,11 +67,15 @@ class OffPolicy(OffPolicyAssembly):
     :param device: A torch device; ``"auto"`` takes a GPU if there is one.
     :param auto_scale: Standardise observations and scale returns inside the model, so that their units do not matter.
         ``None`` turns it on unless there is a ``VecNormalize`` or a given support, with which ``True`` is refused.
+        That is the default, except in DQN, QRDQN, and DDPG and TD3 without ``n_atoms``, which keep SB3's.
         Each entry of a ``Box``, also in a Dict, is scaled by its running mean and standard deviation, and clipped at
-        10 deviations; a constant one becomes 0. Images, and grids within [0, 1], stay as they are. Values are centred,
-        and divided so that the discounted returns seen fill three quarters of [-10, 10]; a categorical head widens
-        that range while its targets overflow it. The buffer keeps raw values. The statistics are saved with the
-        policy; collection and demonstrations update them, and ``predict`` does not.
+        10 deviations; a constant one becomes 0. Wild readings are not counted: up to 5% that lie ten times as far out
+        as all others. Images, and grids within [0, 1], stay as they are. Values are centred, and divided so that the
+        discounted returns seen fill three quarters of [-10, 10]; a categorical head widens that range while its
+        targets overflow it. When the range moves, the last layer is rewritten (van Hasselt et al. 2016) or refitted,
+        so that the values stay. With a head or value network of your own, the range moves at the learning rate.
+        The buffer keeps raw values. The statistics are saved with the policy; collection and demonstrations update
+        them, and ``predict`` does not.
     :param prioritized: Replay transitions in proportion to their last error.
     :param priority_alpha: How much priorities count (0.6); 0 is uniform.
     :param priority_beta: The importance weights' exponent at the start (0.4); it rises to 1. A schedule is used as
@@ -126,6 +131,7 @@ class OffPolicy(OffPolicyAssembly):
         """A model with settings that work untuned on a small task, in whatever units it has.
 
         ``auto_scale`` is on, the policy suits the observations, and action masks are used if there are any.
+        The warm-up takes at most a fifth of a short run.
 
         :param env: The environment, or its id. ``None`` needs ``demonstrations`` and ``action_space``.
         :param overrides: Any of the constructor's arguments. ``policy_kwargs`` add to those chosen here.
@@ -257,7 +263,8 @@ class OffPolicy(OffPolicyAssembly):
             actions = step.random_actions()
         elif parts.driver.user_code_may_run and is_users(type(self).predict) and behaviour.has_default_explorer():
             keywords: Any = {} if masks is None else {"action_masks": masks}  # SB3 collects through `predict`.
-            chosen = self.predict(self._last_obs, deterministic=False, **keywords)[0]
+            with as_trained(self):
+                chosen = self.predict(self._last_obs, deterministic=False, **keywords)[0]
             actions = behaviour.actions.from_env(chosen, n_envs, "`predict`")
         else:
             actions = behaviour.explore(step)
@@ -403,7 +410,8 @@ class OffPolicy(OffPolicyAssembly):
         building.check_buffer(buffer, self._parts.settings)
         if not carries_on or not any_buffer.leads_to(buffer, self._raw_observations()):
             self._cut_episodes()
-        self._parts.warm_up.start_run(buffer, self.num_timesteps, 0 if reset_num_timesteps else self.num_timesteps)
+        steps_now = 0 if reset_num_timesteps else self.num_timesteps
+        self._parts.warm_up.start_run(buffer, self.num_timesteps, steps_now, self._parts.conservatism.has_learned)
 
         noise = self._noise_for_envs()
         self.action_noise = None if carries_on else noise  # Hidden from SB3, which would reset it.
@@ -433,7 +441,6 @@ class OffPolicy(OffPolicyAssembly):
     def _before_first_step(self) -> None:
         parts, demonstrations = self._parts, getattr(self.replay_buffer, "demonstrations", None)
         parts.backend.refresh(self._plain_policy(), self._networks())
-        parts.behaviour.start_run()
         parts.scaling.catch_up(self.replay_buffer)
         parts.imitation.start_run(demonstrations is not None, self.num_timesteps, self._current_progress_remaining)
         if demonstrations is not None and parts.imitation.pretrained_steps < self.pretrain_steps:

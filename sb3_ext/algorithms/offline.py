@@ -143,7 +143,7 @@ def _set_up(
     parts.driver.drop_rollout()
     model._last_obs = None  # Nothing watches the environment meanwhile, so the next `learn` starts new episodes.
     if resets:
-        model.num_timesteps = parts.driver.refill_until = 0
+        model.num_timesteps = 0
     if resets or model.ep_info_buffer is None:
         model.ep_info_buffer, model.ep_success_buffer = (deque(maxlen=model._stats_window_size) for _ in range(2))
     model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps

@@ -23,6 +23,7 @@ from sb3_ext.learners import actor_critic
 from sb3_ext.saving import gym_statistics
 from sb3_ext.training.driver import Locals
 from sb3_ext.training.interrupts import DeferredInterrupt
+from sb3_ext.training.state import Stateful
 from sb3_ext.training.update_log import check_converging
 
 # An actor keeps this many transitions of its own, to measure parameter noise on.
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     num_timesteps: int
     total_timesteps: int
     weights: np.ndarray
+    warm_up: dict[str, Any]  # Its state, in an off-policy model.
     assigned: dict[str, bytes]  # The settings that have changed since the run began.
 
 
@@ -81,7 +83,8 @@ class Actor(ABC):
             changed = {name: value for name in first if (value := getattr(settings, name)) is not first[name]}
             first.update(dict.fromkeys(changed, ...))  # Also sent if it is changed back.
             assigned = {name: cloudpickle.dumps(_without_env(value)) for name, value in changed.items()}
-            return Request(model.num_timesteps, model._total_timesteps, _flatten(cls.weights_of(model)), assigned)
+            weights, warm_up = _flatten(cls.weights_of(model)), getattr(model._parts, "warm_up", Stateful()).get_state()
+            return Request(model.num_timesteps, model._total_timesteps, weights, warm_up, assigned)
 
         return request
 
@@ -93,6 +96,7 @@ class Actor(ABC):
         model.num_timesteps, model._total_timesteps = request[:2]
         model._update_current_progress_remaining(*request[:2])
         _assign(self.weights_of(model), request.weights)
+        model._parts.set_state({"warm_up": request.warm_up})
         with gym_statistics.training(model.env), model._parts.gym_watch.running(model.env):
             return self.work()
 

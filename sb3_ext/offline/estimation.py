@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from sb3_ext._as_trained import as_trained
 from sb3_ext._spaces import BoxActions, actions_for, take, to_tensors
 from sb3_ext.algorithms.inspection import discount_of, normalizer_of
 from sb3_ext.algorithms.off_policy import OffPolicy
@@ -136,7 +137,10 @@ def _read(model: Any, logs: Transitions, rows: np.ndarray) -> _Rows:
     for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
         observations = take(logs.observations, some) if normalize is None else normalize(take(logs.observations, some))
         masks = {} if logs.masks is None else {"action_masks": logs.masks[some, 0]}
-        chosen = actions.from_env(model.predict(observations, deterministic=True, **masks)[0], len(some), "`predict`")
+        with as_trained(model):
+            chosen = actions.from_env(
+                model.predict(observations, deterministic=True, **masks)[0], len(some), "`predict`"
+            )
         states = network.extract_features(to_tensors(observations, model.device), network.features_extractor)
         parts.append((states.cpu(), encoded(logs.actions[some]), encoded(chosen)))
     return _Rows(*map(th.cat, zip(*parts, strict=True)))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_ext._spaces import narrowest
 from sb3_ext.saving.demonstrations import TableTransitions
 
 Names = str | Sequence[Hashable]
@@ -80,7 +81,7 @@ def _transitions(
     if not len(rows):
         raise ValueError("it holds no step: an episode needs two rows, or one that is `terminated`")
     following = np.where(ends[rows], rows, next_rows[rows])
-    observed = np.stack([cells.numbers(name).astype(np.float32) for name in seen], axis=1)
+    observed = narrowest(np.stack([cells.numbers(name) for name in seen], axis=1))
     taken = np.stack([cells.numbers(name, is_step)[rows] for name in done], axis=1)
     transitions = TableTransitions(
         observations=observed[rows],

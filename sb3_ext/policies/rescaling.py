@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch as th
@@ -36,7 +37,7 @@ def is_known(network: nn.Module, head: Head | None) -> bool:
 
 
 @th.no_grad()
-def rewrite(network: nn.Module, ratio: float, shift: float) -> None:
+def rewrite(network: Any, ratio: float, shift: float) -> None:
     """Exactly, for means and quantiles (PopArt, van Hasselt et al. 2016)."""
     for mlp in _mlps(network):
         layer: Any = mlp[-1]
@@ -46,7 +47,7 @@ def rewrite(network: nn.Module, ratio: float, shift: float) -> None:
             gains[1 : 1 + 2 * size], gains[1 + 2 * size :] = 1, math.sqrt(ratio)
             offsets[1:], offsets[1 + size : 1 + 2 * size] = 0, math.log(ratio) / 2
         elif getattr(network, "dueling", None):  # Only the state's value is shifted.
-            offsets.view(-1, network.n_columns)[:, :-1] = 0  # type: ignore[arg-type]
+            offsets.view(-1, network.n_columns)[:, :-1] = 0
         for parameter in layer.parameters():
             parameter.view(len(gains), -1).mul_(gains[:, None])
         layer.bias += offsets
@@ -62,6 +63,9 @@ def refit(network: Any, head: CategoricalHead, ratio: float, shift: float, batch
         """``(distributions, K)``."""
         return outputs if isinstance(network, Critic) else network._per_action(outputs).transpose(1, 2).flatten(0, 1)
 
+    def loss_of(targets: th.Tensor, outputs: th.Tensor) -> th.Tensor:
+        return losses.categorical_loss(rows_of(outputs), targets)[0].mean()
+
     for mlp in _mlps(network):
         with th.no_grad():
             hidden = mlp[:-1](inputs)
@@ -69,7 +73,7 @@ def refit(network: Any, head: CategoricalHead, ratio: float, shift: float, batch
             ones = before.new_ones(len(before))
             moved = losses.categorical_projection(before, shift * ones, ratio * ones, head.v_min, head.v_max)[0]
             _move_rows(mlp[-1], (head.atoms - shift) / ratio, head)
-        _fit(mlp[-1], hidden, lambda outputs, moved=moved: losses.categorical_loss(rows_of(outputs), moved)[0].mean())
+        _fit(mlp[-1], hidden, partial(loss_of, moved))
 
 
 def _move_rows(layer: Any, origins: th.Tensor, head: CategoricalHead) -> None:

@@ -14,7 +14,7 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 
 from sb3_ext import _memory
 from sb3_ext._checks import nearest
-from sb3_ext._spaces import actions_for, all_finite, arrays_of, map_observations, take
+from sb3_ext._spaces import actions_for, all_finite, arrays_of, map_observations, narrowest, take
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import COLUMNS, ReplayBuffer
 from sb3_ext.saving.archive import Archive
@@ -109,8 +109,9 @@ def _inferred_space(values: Any) -> spaces.Box:
     array = _checked_array(values, None, "observations")
     if array.ndim < 2:
         raise ValueError("`demonstrations` has one number for each observation: pass `observation_space=`")
-    is_image = array.ndim == 4 and array.dtype == np.uint8
-    return spaces.Box(0, 255, array.shape[1:], np.uint8) if is_image else spaces.Box(-np.inf, np.inf, array.shape[1:])
+    if array.ndim == 4 and array.dtype == np.uint8:
+        return spaces.Box(0, 255, array.shape[1:], np.uint8)
+    return spaces.Box(-np.inf, np.inf, array.shape[1:], narrowest(array).dtype.type)
 
 
 def _columns(source: Any) -> dict[str, Any]:

@@ -17,8 +17,6 @@ from sb3_ext._spaces import Observations
 from sb3_ext.saving import gym_statistics
 from sb3_ext.saving.gym_statistics import OBSERVATIONS, REWARDS, moments, pooled
 
-# For those who apply the statistics, to filter out what `load` says.
-RAW_OBSERVATIONS_WARNING = "(?s).* was trained under VecNormalize, so `predict`"
 _SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 _STATISTICS = ("obs_rms", "ret_rms")
 # On a wrapper made by `attach`: the settings that apply only inside `learn`.

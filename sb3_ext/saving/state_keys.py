@@ -8,7 +8,7 @@ FORMAT_1 = {
     "_rollout_steps": ("driver", "steps"),
     "_rollout_episodes": ("driver", "episodes"),
     "_rollout_gaps": ("driver", "gaps"),
-    "_refill_until": ("driver", "refill_until"),
+    "_refill_until": ("driver", "refill_until"),  # No longer used.
     "_global_generators": ("generators", "global"),
     "_resumable/generators": ("generators", "private"),
     "_resumable/explorer": ("behaviour", "explorer_class"),

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 
 class Stateful:
-    """``sb3_ext.saving.state_keys`` says where each entry of a state goes in a file."""
+    """A part whose state is saved, under the part's name."""
 
     state_names: ClassVar[tuple[str, ...]] = ()
 

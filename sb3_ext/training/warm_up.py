@@ -15,10 +15,12 @@ class WarmUp(Stateful):
         self.head_start = 0  # The transitions that the buffer has been given, less the run's count of steps.
         self.chosen_by_auto: int | None = None  # A `learning_starts` that gives way in a short run.
 
-    def start_run(self, buffer: ReplayBuffer, steps_before: int, steps_now: int) -> None:
+    def start_run(self, buffer: ReplayBuffer, steps_before: int, steps_now: int, learned_from_logs: bool) -> None:
         """The count of steps may have been reset, and the buffer loaded or lost."""
         gaps = getattr(buffer, "gaps", None)
         held = buffer.size() * buffer.n_envs - (0 if gaps is None else int(np.count_nonzero(gaps)))
+        if learned_from_logs:  # Each of those updates counts as a step.
+            held = max(held, steps_now)
         # A full buffer may be smaller than the warm-up.
         self.head_start = (max(held, steps_before + self.head_start) if buffer.full else held) - steps_now
 

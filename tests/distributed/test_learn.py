@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 import sb3_ext
 from sb3_ext import A3C, C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, distributed
 from sb3_ext.algorithms.inspection import observation_statistics
+from sb3_ext.exploration import Explorer
 from tests.distributed.envs import AtStep, Tagged, assert_returns_stay_in_their_episodes
 from tests.envs import Counter
 
@@ -268,3 +269,14 @@ def test_a_worker_need_not_find_the_users_classes_by_name(in_process, monkeypatc
     model = DQN("MlpPolicy", "CartPole-v1", policy_kwargs={"activation_fn": own})
     monkeypatch.setattr("sb3_ext.saving.classes._candidates", lambda *_: [])  # As in another process.
     assert distributed.learn(model, lambda: gym.make("CartPole-v1"), 20, 1).num_timesteps >= 20
+
+
+def test_actors_take_no_second_warm_up(in_process):
+    class First(Explorer):
+        def act(self, step):
+            return np.zeros(1, int)
+
+    model = DQN("MlpPolicy", Counter(), explorer=First, **{**SMALL, "learning_starts": 30})
+    for _ in range(2):
+        distributed.learn(model, Counter, 40, 1, chunk_size=2)
+    assert model.replay_buffer.actions[:30].any() and not model.replay_buffer.actions[40:80].any()

@@ -1,12 +1,18 @@
 """`estimate_return`, on a chain whose values are a linear solve."""
 
+import io
+import warnings
+
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext import A2C, DQN, TD3
+from sb3_ext import A2C, DQN, TD3, load
+from sb3_ext.experts import record
 from sb3_ext.offline import estimate_return
-from tests.envs import box
+from tests.envs import Noise, box, small
 from tests.offline.test_learning import one_step_logs
 
 GAMMA, LENGTH = 0.9, 5
@@ -93,3 +99,13 @@ def test_what_is_refused():
         estimate_return(model_playing([0, 0, 0], logs), {name: values[order] for name, values in logs.items()})
     with pytest.raises(TypeError, match="off-policy"):
         estimate_return(A2C("MlpPolicy", "CartPole-v1"), logs)
+
+
+def test_a_model_that_takes_raw_observations_is_not_normalised_twice():
+    env = VecNormalize(make_vec_env(lambda: Noise(box(3, 90, 110), box(2))))
+    small(TD3, env).learn(30).save(file := io.BytesIO())
+    logs = record(lambda rows: np.zeros((len(rows), 2)), Noise(box(3, 90, 110), box(2)), 20, seed=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        plain, raw = (estimate_return(load(file, normalize=normalize), logs) for normalize in (None, True))
+    assert raw == plain

@@ -1,5 +1,6 @@
 """`read_table`."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from gymnasium import spaces
@@ -152,3 +153,12 @@ def test_a_step_never_joins_two_episodes(rows, random):
     assert len(found) == len(expected) and set(found) == expected
     goes_on = ~(logs["terminations"] | logs["truncations"])
     assert not goes_on[-1] and (logs["next_observations"][:-1] == logs["observations"][1:])[goes_on[:-1]].all()
+
+
+@pytest.mark.parametrize("offset, dtype", [(0, np.float32), (1.7e9, np.float64)])
+def test_a_column_with_a_large_offset_keeps_its_differences(offset, dtype):
+    frame = pd.DataFrame({"time": offset + np.arange(20.0), "constant": 0.1, "valve": 0, "profit": 1.0})
+    logs = read_table(frame, observations=["time", "constant"], actions=["valve"], reward="profit")
+    model = DQN.auto(None, action_space=spaces.Discrete(2), demonstrations=logs)
+    stored = model.replay_buffer.demonstrations.observations[:, 0, 0]
+    assert model.observation_space.dtype == dtype and (stored - offset).tolist() == list(range(19))

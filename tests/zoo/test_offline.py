@@ -12,7 +12,7 @@ def logs(cli):
     record(lambda observations: observations[:, 2] > 0, "CartPole-v1", 2, "logs.npz", seed=0)
 
 
-@pytest.mark.parametrize("steps, updates", [(0, 30), (60, 30 + 60 - 40)])
+@pytest.mark.parametrize("steps, updates", [(0, 30), (60, 80)])
 def test_updates_come_before_steps_and_are_counted_with_them(train, steps, updates):
     run = train("ext_dqn", f"--eval-freq 30 --eval-episodes 1 -n {steps}", ENTRY)
     model = load(run / "CartPole-v1.zip")
@@ -29,7 +29,7 @@ def test_a_run_that_stopped_among_its_updates_resumes(cli, train, tmp_path):
     assert "--hyperparams callback:" in cli(f"train --resume {run}", fails=True)  # A function, which could do anything.
     assert "Resuming at step 20 of 90" in cli(f"train --resume {run} --hyperparams callback:stopping.Stop")
     model = load(run / "CartPole-v1.zip")
-    assert (model.num_timesteps, model._n_updates) == (90, 30 + 60 - 40)  # The warm-up takes 40 of the steps.
+    assert (model.num_timesteps, model._n_updates) == (90, 80)
 
 
 @pytest.mark.parametrize(
