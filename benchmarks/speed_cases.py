@@ -1,6 +1,7 @@
 """What `speed.py` times. Run as a script, it is one library's process: a number for each request on standard input."""
 
 import importlib
+import math
 import resource
 import sys
 import time
@@ -35,6 +36,7 @@ class Case:
     shared: dict = field(default_factory=dict)
     ours: dict = field(default_factory=dict)
     kind: str = "learn"  # Or "callback", "full buffer", "vector" or "predict".
+    network: str = ""  # What `policy_kwargs` changes.
     # Untimed steps first. With Adam, speed changes until about a thousand updates have passed.
     warm_up: int = 4000
 
@@ -46,6 +48,10 @@ CASES = {
     "scale": Case("The same with `auto_scale`", "DQN", CART, 800, ("sb3", "unscaled"), ours={"auto_scale": True}),
     "extras": Case("The same with four extras, 10^6 stored", "DQN", CART, 800, ours=EXTRAS, kind="full buffer"),
     "vector": Case("The same on 64 environments", "DQN", CART, 20_480, kind="vector", warm_up=50_000),
+    "silu": Case("The same with SiLU", "DQN", CART, 800, network="SiLU"),
+    "adamw": Case("The same with AdamW", "DQN", CART, 800, network="AdamW"),
+    "extractor": Case("The same with a residual extractor of the user's own", "DQN", CART, 800, network="extractor"),
+    "a2c": Case("A2C CartPole, defaults", "A2C", CART, 400, warm_up=1000),
     "acrobot": Case("DQN Acrobot, zoo config", "DQN", ARM, 128, shared=ACROBOT, warm_up=1000),
     "qrdqn": Case("QR-DQN Acrobot, zoo's 170 quantiles", "QRDQN", ARM, 16, shared=QUANTILES, warm_up=100),
     "c51": Case("C51 CartPole, defaults", "C51", CART, 400, ()),
@@ -59,6 +65,30 @@ CASES = {
 }
 
 
+def policy_kwargs(network: str) -> dict:
+    import torch as th
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+    class Residual(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 32)
+            self.first, self.second, self.norm = (
+                th.nn.Linear(*space.shape, 32),
+                th.nn.Linear(32, 32),
+                th.nn.LayerNorm(32),
+            )
+
+        def forward(self, observations):
+            features = th.tanh(self.first(observations))
+            return self.norm(features + th.nn.functional.gelu(self.second(features)))
+
+    return {
+        "SiLU": {"activation_fn": th.nn.SiLU},
+        "AdamW": {"optimizer_class": th.optim.AdamW},
+        "extractor": {"features_extractor_class": Residual},
+    }[network]
+
+
 def build(case: Case, library: str):
     from stable_baselines3.common.env_util import make_vec_env
 
@@ -67,6 +97,8 @@ def build(case: Case, library: str):
         env = gym.make_vec(env, 64) if library == "ours" else make_vec_env(env, 64)
     module = "sb3_ext" if library != "sb3" else "sb3_contrib" if case.algorithm == "QRDQN" else "stable_baselines3"
     settings = case.shared | (case.ours if library == "ours" else {})
+    if case.network:
+        settings["policy_kwargs"] = policy_kwargs(case.network)
     return getattr(importlib.import_module(module), case.algorithm)("MlpPolicy", env, seed=0, **settings)
 
 
@@ -123,12 +155,18 @@ def rltools_runner(case: Case):
     return learn, None
 
 
+def multiplications(row) -> int:
+    """In one row of a recording."""
+    name, entries = getattr(row.kernel, "name", None) or row.kernel.__name__, row.entries
+    if name == "multiply_in_torch":
+        return math.prod(entries[0].shape) * entries[2].shape[1]
+    times, first = {"product": (1, 9), "chosen_outputs": (1, 5), "chosen_outputs_back": (2, 7)}.get(name, (0, 0))
+    return times and times * math.prod(entries[first : first + 3])
+
+
 def unavoidable_seconds(run, model, steps: int) -> float:
     """For each step: in the environment, and in matrix products at the rate of a large one."""
     import torch as th
-
-    from sb3_ext.fused.chosen import ChosenOutputs
-    from sb3_ext.fused.mlp import Pass
 
     seconds, work = 0.0, 0
 
@@ -142,26 +180,16 @@ def unavoidable_seconds(run, model, steps: int) -> float:
 
         return call
 
-    def counted(call, size: int):
-        def counting(*arguments):
+    def counting(size: int):
+        def count() -> None:
             nonlocal work
             work += size
-            return call(*arguments)
 
-        return counting
+        return count
 
-    def prepare(self, layers, flat, weights, shape, prepare=Pass.__init__):
-        prepare(self, layers, flat, weights, shape)
-        sizes = [shape[0] * layer.linear.weight.numel() for layer in layers]
-        self.forward, self.backward_to_inputs = (
-            counted(f, sum(sizes)) for f in (self.forward, self.backward_to_inputs)
-        )
-        self.backward = counted(self.backward, sum(sizes) + sum(sizes[1:]))
-
-    Pass.__init__, model._parts.backend.learner = prepare, None
-    if (chosen := getattr(model._learner(), "chosen", None)) is not None:
-        size = 3 * model.batch_size * chosen.layer()[0].size // chosen.n_actions
-        ChosenOutputs.forward = counted(ChosenOutputs.forward, size)
+    for recordings in model._rule().engine.recordings.values():
+        for program in (recording.program for recording in recordings):
+            program.steps.append(counting(sum(map(multiplications, program.rows))))
     env = getattr(model.env, "vector", None) or model.env.envs[0].env
     env.step = timed(env.step)
     taken, square, times = run(steps), th.ones(256, 256), []

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numba.extending
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -54,8 +55,9 @@ class _OptionalCache(FunctionCache):
         super().__init__(function)
         self._digest = _digest(Path(function.__code__.co_filename))  # Now, while the files are those imported.
 
-    def _index_key(self, *signature: Any) -> Any:
-        return super()._index_key(*signature), self._digest
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        # Numba's own key pickles a closure's cells, which differ from process to process.
+        return signature, codegen.magic_tuple(), self._digest
 
     def load_overload(self, *signature: Any) -> Any:
         self._asked_at = time.monotonic()
@@ -72,8 +74,25 @@ class _OptionalCache(FunctionCache):
             logging.getLogger("sb3_ext").warning(
                 "Compiling sb3_ext's kernels: up to half a minute, on the first run only."
             )
-        with suppress(Exception):
+        try:
             super().save_overload(*compiled)
+        except Exception:
+            _say_uncached()
+
+
+@cache
+def _say_uncached() -> None:
+    logging.getLogger("sb3_ext").warning(
+        "sb3_ext cannot write its kernels to disk, so each run compiles them again. Set NUMBA_CACHE_DIR to a folder "
+        "that can be written to."
+    )
+
+
+def _cache_on_disk(compiled: Any, function: Callable) -> None:
+    try:
+        compiled._cache = _OptionalCache(function)  # What `cache=True` sets.
+    except (RuntimeError, OSError):  # No source, or a read-only install and no writable user cache either.
+        _say_uncached()
 
 
 # Makes a function that compiled code can call from one that gives its signature and writes its LLVM code.
@@ -83,6 +102,13 @@ intrinsic: Callable[[Callable], Any] = numba.extending.intrinsic
 def kernel(function: Function) -> Function:
     """Compile ``function`` on first use, and cache the machine code on disk."""
     compiled = numba.njit(**_OPTIONS)(function)
-    with suppress(RuntimeError, OSError):  # No source, or a read-only install and no writable user cache either.
-        compiled._cache = _OptionalCache(function)  # What `cache=True` sets.
+    _cache_on_disk(compiled, function)
     return cast(Function, compiled)
+
+
+def c_function(function: Callable[..., int], signature: Any) -> CFunc:
+    """Compile a function that compiled code can call by its address. Its name must tell it from its like."""
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, _OPTIONS)
+    _cache_on_disk(compiled, function)
+    compiled.compile()
+    return compiled

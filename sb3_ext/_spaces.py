@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
+Tensors: TypeAlias = th.Tensor | dict[str, th.Tensor]
 # A model's own generator, or the ``numpy.random`` module where SB3 would use that.
 Random: TypeAlias = Any
 # For so few numbers, Python is quicker than a call to NumPy.

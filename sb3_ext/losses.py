@@ -18,7 +18,7 @@ MAX_SCALE = math.exp(MAX_LOG_SCALE)
 CLIP_TOLERANCE = 1e-3
 
 
-def _check_shapes(**arguments: tuple[th.Tensor, str]) -> None:
+def check_shapes(**arguments: tuple[th.Tensor, str]) -> None:
     """Refuse what would broadcast silently: each letter must stand for one size throughout."""
     sizes: dict[str, int] = {}
     for name, (tensor, letters) in arguments.items():
@@ -30,7 +30,7 @@ def _check_shapes(**arguments: tuple[th.Tensor, str]) -> None:
 
 def td_loss(values: th.Tensor, targets: th.Tensor, huber_delta: float | None) -> th.Tensor:
     """Huber loss (Mnih et al. 2015), or the squared error for ``None``. ``(B,), (B,) -> (B,)``."""
-    _check_shapes(values=(values, "B"), targets=(targets, "B"))
+    check_shapes(values=(values, "B"), targets=(targets, "B"))
     if huber_delta is None:
         return F.mse_loss(values, targets, reduction="none")
     return F.huber_loss(values, targets, reduction="none", delta=huber_delta)
@@ -38,7 +38,7 @@ def td_loss(values: th.Tensor, targets: th.Tensor, huber_delta: float | None) ->
 
 def dueling(value: th.Tensor, advantages: th.Tensor, mode: str) -> th.Tensor:
     """Join the two streams (Wang et al. 2016), atom by atom. ``(B, K), (B, A, K) -> (B, A, K)``."""
-    _check_shapes(value=(value, "BK"), advantages=(advantages, "BAK"))
+    check_shapes(value=(value, "BK"), advantages=(advantages, "BAK"))
     if mode == "avg":
         value = value - advantages.mean(dim=1)
     elif mode == "max":
@@ -55,7 +55,7 @@ def categorical_projection(
 
     ``(B, K), (B,), (B,)`` -> the projection ``(B, K)`` and the mass that fell outside the support ``(B,)``.
     """
-    _check_shapes(probabilities=(probabilities, "BK"), rewards=(rewards, "B"), discounts=(discounts, "B"))
+    check_shapes(probabilities=(probabilities, "BK"), rewards=(rewards, "B"), discounts=(discounts, "B"))
     last = probabilities.shape[1] - 1
     atoms = th.linspace(v_min, v_max, last + 1, dtype=probabilities.dtype, device=probabilities.device)
     shifted = (rewards[:, None] + discounts[:, None] * atoms - v_min) * (last / (v_max - v_min))
@@ -70,7 +70,7 @@ def categorical_projection(
 
 def categorical_loss(logits: th.Tensor, targets: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     """``(B, K), (B, K)`` -> the cross-entropy and, without gradient, the KL divergence, each ``(B,)``."""
-    _check_shapes(logits=(logits, "BK"), targets=(targets, "BK"))
+    check_shapes(logits=(logits, "BK"), targets=(targets, "BK"))
     cross_entropy = -(targets * logits.log_softmax(dim=1)).sum(dim=1)
     return cross_entropy, (cross_entropy.detach() + th.xlogy(targets, targets).sum(dim=1)).clamp(min=0)
 
@@ -80,7 +80,7 @@ def quantile_loss(quantiles: th.Tensor, targets: th.Tensor, fractions: th.Tensor
 
     ``(B, K), (B, M), (B, K) -> (B,)``. With ``kappa=0`` it is the plain quantile regression loss.
     """
-    _check_shapes(quantiles=(quantiles, "BK"), targets=(targets, "BM"), fractions=(fractions, "BK"))
+    check_shapes(quantiles=(quantiles, "BK"), targets=(targets, "BM"), fractions=(fractions, "BK"))
     errors = targets[:, None, :] - quantiles[:, :, None]
     size = errors.abs()
     if kappa > 0:
@@ -91,7 +91,7 @@ def quantile_loss(quantiles: th.Tensor, targets: th.Tensor, fractions: th.Tensor
 
 def cvar(values: th.Tensor, probabilities: th.Tensor, alpha: float) -> th.Tensor:
     """The mean of the worst ``alpha`` share of each distribution. ``(B, A, K), (B, A, K) -> (B, A)``."""
-    _check_shapes(values=(values, "BAK"), probabilities=(probabilities, "BAK"))
+    check_shapes(values=(values, "BAK"), probabilities=(probabilities, "BAK"))
     values, order = values.sort(dim=2)
     probabilities = probabilities.gather(2, order)
     mass_below = probabilities.cumsum(dim=2) - probabilities
@@ -106,14 +106,14 @@ def _soft_policy(scores: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
 
 def munchausen_bonus(scores: th.Tensor, actions: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
     """``alpha * clip(T log pi(a|s), -1, 0)`` (Vieillard et al. 2020). ``(B, A), (B,), (B, A) -> (B,)``."""
-    _check_shapes(scores=(scores, "BA"), actions=(actions, "B"))
+    check_shapes(scores=(scores, "BA"), actions=(actions, "B"))
     log_policy = _soft_policy(scores, masks).gather(1, actions[:, None]).squeeze(1)
     return MUNCHAUSEN_ALPHA * (MUNCHAUSEN_TEMPERATURE * log_policy).clamp(-1, 0)
 
 
 def soft_value(values: th.Tensor, scores: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
     """``sum_a pi(a) * (values(a) - T log pi(a))``, per quantile. ``(B, A, K), (B, A), (B, A) -> (B, K)``."""
-    _check_shapes(values=(values, "BAK"), scores=(scores, "BA"))
+    check_shapes(values=(values, "BAK"), scores=(scores, "BA"))
     policy = _soft_policy(scores, masks).exp()
     entropy = -th.xlogy(policy, policy).sum(dim=1, keepdim=True)
     return (policy[:, :, None] * values).sum(dim=1) + MUNCHAUSEN_TEMPERATURE * entropy
@@ -123,8 +123,8 @@ def margin_loss(
     q_values: th.Tensor, expert_actions: th.Tensor, margin: float, masks: th.Tensor | None = None
 ) -> th.Tensor:
     """How far the expert's action is from leading by ``margin`` (Hester et al. 2018). ``(B, A), (B,) -> (B,)``."""
-    _check_shapes(q_values=(q_values, "BA"), expert_actions=(expert_actions, "B"))
-    is_expert = F.one_hot(expert_actions, q_values.shape[1]).bool()
+    check_shapes(q_values=(q_values, "BA"), expert_actions=(expert_actions, "B"))
+    is_expert = th.zeros_like(q_values).scatter(1, expert_actions[:, None], 1.0).bool()
     rivals = q_values + margin * ~is_expert
     if masks is not None:
         rivals = rivals.masked_fill(~(masks | is_expert), -math.inf)
@@ -133,7 +133,7 @@ def margin_loss(
 
 def conservative_loss(q_values: th.Tensor, actions: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
     """The allowed actions' soft maximum less the logged one's value (Kumar et al. 2020). ``(B, A), (B,) -> (B,)``."""
-    _check_shapes(q_values=(q_values, "BA"), actions=(actions, "B"))
+    check_shapes(q_values=(q_values, "BA"), actions=(actions, "B"))
     return F.cross_entropy(
         q_values if masks is None else q_values.masked_fill(~masks, -math.inf), actions, reduction="none"
     )
@@ -141,7 +141,7 @@ def conservative_loss(q_values: th.Tensor, actions: th.Tensor, masks: th.Tensor 
 
 def cloning_loss(actions: th.Tensor, expert_actions: th.Tensor) -> th.Tensor:
     """Squared error to the expert's action, averaged over its entries. ``(B, D), (B, D) -> (B,)``."""
-    _check_shapes(actions=(actions, "BD"), expert_actions=(expert_actions, "BD"))
+    check_shapes(actions=(actions, "BD"), expert_actions=(expert_actions, "BD"))
     return (actions - expert_actions).square().mean(dim=1)
 
 
@@ -151,7 +151,7 @@ def quadratic_advantage(offsets: th.Tensor, entries: th.Tensor) -> th.Tensor:
     ``offsets`` is ``a - mu``. ``entries`` holds the logarithm of L's diagonal and then, unless L is diagonal,
     the entries below it row by row.
     """
-    _check_shapes(offsets=(offsets, "BD"), entries=(entries, "BE"))
+    check_shapes(offsets=(offsets, "BD"), entries=(entries, "BE"))
     size = offsets.shape[1]
     projected = offsets * entries[:, :size].clamp(-MAX_LOG_SCALE, MAX_LOG_SCALE).exp()
     if entries.shape[1] > size:

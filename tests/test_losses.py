@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sb3_contrib.common.utils import quantile_huber_loss
 
-from sb3_ext import losses
-from sb3_ext.kernels import autograd
+from sb3_ext import losses, operators
 
 seeds = st.integers(0, 10_000)
 
@@ -39,7 +38,7 @@ def test_dueling_reduces_over_actions_only(mode, first, second):
     close(joined.squeeze(2), [first, second])
 
 
-@pytest.mark.parametrize("project", [losses.categorical_projection, autograd.categorical_projection])
+@pytest.mark.parametrize("project", [losses.categorical_projection, operators.categorical_projection])
 @pytest.mark.parametrize(
     "reward, discount, expected, clipped",
     [
@@ -56,7 +55,7 @@ def test_projection_on_worked_numbers(project, reward, discount, expected, clipp
     close(outside, [clipped])
 
 
-@pytest.mark.parametrize("project", [losses.categorical_projection, autograd.categorical_projection])
+@pytest.mark.parametrize("project", [losses.categorical_projection, operators.categorical_projection])
 @given(seeds, st.integers(2, 30), st.floats(-20, 20), st.floats(0.5, 30))
 def test_projection_matches_the_triangle_formula(project, seed, n_atoms, v_min, width):
     rng = np.random.default_rng(seed)
@@ -77,7 +76,7 @@ def test_categorical_loss_and_its_priority():
     close(divergence, [math.log(4), 0])
 
 
-@pytest.mark.parametrize("loss", [losses.quantile_loss, autograd.quantile_loss])
+@pytest.mark.parametrize("loss", [losses.quantile_loss, operators.quantile_loss])
 @pytest.mark.parametrize(
     "kappa, expected",
     [  # The errors are (0.5, 3) at the fraction 1/4, and (-0.5, 2) at 3/4.
@@ -111,7 +110,7 @@ def assert_same_with_gradients(compiled, reference, inputs, *others):
 def test_compiled_quantile_loss_has_autograds_gradient(seed, n, m, kappa):
     rng = np.random.default_rng(seed)
     others = t(rng.normal(size=(5, m))), t(rng.random((5, n))), kappa
-    assert_same_with_gradients(autograd.quantile_loss, losses.quantile_loss, [t(rng.normal(size=(5, n)))], *others)
+    assert_same_with_gradients(operators.quantile_loss, losses.quantile_loss, [t(rng.normal(size=(5, n)))], *others)
 
 
 @given(seeds, st.integers(1, 6), st.booleans(), st.sampled_from([1, 10]))
@@ -119,7 +118,7 @@ def test_compiled_advantage_has_autograds_gradient(seed, size, full, spread):
     rng = np.random.default_rng(seed)
     entries = rng.normal(0, spread, (5, size * (size + 1) // 2 if full else size))
     inputs = [t(rng.uniform(-2, 2, (5, size))), t(entries)]
-    assert_same_with_gradients(autograd.quadratic_advantage, losses.quadratic_advantage, inputs)
+    assert_same_with_gradients(operators.quadratic_advantage, losses.quadratic_advantage, inputs)
 
 
 def test_quadratic_advantage_on_worked_numbers():

@@ -12,19 +12,22 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._spaces import Observations
 from sb3_ext.algorithms.base import Algorithm, arguments
 from sb3_ext.algorithms.inspection import register
-from sb3_ext.learners import actor_critic
 from sb3_ext.policies.layers import modules_in
+from sb3_ext.rules import actor_critic
+from sb3_ext.rules.actor_critic import ActorCriticRule
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import cleaned
+from sb3_ext.training.backend import Backend
 from sb3_ext.training.driver import Locals
 from sb3_ext.training.open_rollout import OpenRollout
 from sb3_ext.training.parts import Parts
+from sb3_ext.training.update_log import check_converging
 
 SelfA2C = TypeVar("SelfA2C", bound="A2C")
 
@@ -63,6 +66,8 @@ class A2C(Algorithm, sb3.A2C):
     :param exploration_eps: Each environment's probability of a uniformly random action: a list, or a number to spread
         them evenly from 0 up to it. A single environment gets the number itself. For a Discrete action space.
     :param exploration_eps_jitter: The standard deviation of Gaussian noise on each epsilon, drawn for each rollout.
+    :param backend: ``"auto"`` replays torch's work in compiled code where it can, ``"fused"`` insists on that, and
+        ``"torch"`` never does.
     """
 
     def __init__(
@@ -93,19 +98,24 @@ class A2C(Algorithm, sb3.A2C):
         *,
         exploration_eps: float | Sequence[float] | None = None,
         exploration_eps_jitter: float = 0.0,
+        backend: str = "auto",
     ):
         stock = arguments(locals())
-        del stock["exploration_eps"], stock["exploration_eps_jitter"]
+        del stock["exploration_eps"], stock["exploration_eps_jitter"], stock["backend"]
         for name in ("policy_kwargs", "rms_prop_eps", "use_rms_prop", "use_sde"):  # SB3's constructor uses these.
             stock[name] = cleaned(name, stock[name])
         super().__init__(**{**stock, "_init_setup_model": False})
-        self.exploration_eps, self.exploration_eps_jitter = exploration_eps, exploration_eps_jitter
+        self.exploration_eps, self.exploration_eps_jitter, self.backend = (
+            exploration_eps,
+            exploration_eps_jitter,
+            backend,
+        )
         if _init_setup_model:
             self._set_up_new_model()
 
     def _make_parts(self) -> Parts:
         parts = Parts()
-        parts.open_rollout = OpenRollout()
+        parts.open_rollout, parts.backend = OpenRollout(), Backend(parts.settings, ActorCriticRule)
         return parts
 
     def _setup_model(self) -> None:
@@ -115,6 +125,7 @@ class A2C(Algorithm, sb3.A2C):
             super()._setup_model()
             for parameter, values in zip(given, weights, strict=True):  # SB3 initialises all of an extractor anew.
                 parameter.data.copy_(values)
+        self._check_backend()
 
     def _complete_settings(self) -> None:
         self._apply_setting("max_grad_norm")
@@ -145,8 +156,8 @@ class A2C(Algorithm, sb3.A2C):
 
     def _to_env(self, actions: np.ndarray) -> np.ndarray:
         """SB3's policies count discrete actions from 0."""
-        start = getattr(self.action_space, "start", 0)
-        return np.asarray(actions + start) if np.any(start) else actions
+        start = getattr(self.action_space, "start", None)
+        return actions if start is None else np.asarray(actions + start)
 
     def predict(
         self,
@@ -156,8 +167,18 @@ class A2C(Algorithm, sb3.A2C):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As in SB3. ``exploration_eps`` applies only while training."""
-        actions, state = super().predict(self._observed(observation), state, episode_start, deterministic)
+        observation, rule, space = self._observed(observation), self._rule(), self.action_space
+        if rule.chooses_itself():
+            actions, state = super().predict(observation, state, episode_start, deterministic)
+        else:
+            actions, is_batch = rule.run_on(rule.choose, observation, bool(deterministic))
+            actions = self._within_bounds(actions.reshape((-1, *space.shape) if is_batch else space.shape))  # type: ignore[misc]
         return self._to_env(actions), state
+
+    def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
+        if not isinstance(space := self.action_space, spaces.Box):
+            return actions
+        return self.policy.unscale_action(actions) if self.policy.squash_output else actions.clip(space.low, space.high)
 
     def learn(
         self: SelfA2C,
@@ -187,7 +208,6 @@ class A2C(Algorithm, sb3.A2C):
         """Fill the buffer as SB3 does, with epsilon, and going on with a rollout that was stopped."""
         given, is_own_env = dict(locals()), env is self.env
         driver, settings, rollout = self._parts.driver, self._parts.settings, self._parts.open_rollout
-        self.policy.set_training_mode(False)
         if not rollout.open(rollout_buffer, self.policy, n_rollout_steps, driver.steps):
             driver.drop_rollout()
             rollout.epsilons = None
@@ -214,37 +234,34 @@ class A2C(Algorithm, sb3.A2C):
         return driver.rollout(callback, length, env.num_envs, take_step, self._store_step, finish).continue_training
 
     def _act(self, epsilons: np.ndarray | None) -> Locals:
-        space, obs_tensor = self.action_space, obs_as_tensor(self._last_obs, self.policy.device)
-        with th.no_grad():
-            actions, values, log_probs = self.policy(obs_tensor)
-        actions = clipped = actions.cpu().numpy()
+        rule = self._rule()
+        actions, values, log_probs = rule.engine.run(rule.act, self._last_obs)
         if epsilons is not None:
             explores = np.random.random(len(actions)) < epsilons
-            actions[explores] = np.random.randint(space.n, size=explores.sum())  # type: ignore[attr-defined]
-        elif isinstance(space, spaces.Box):
-            is_squashed = self.policy.squash_output
-            clipped = self.policy.unscale_action(actions) if is_squashed else np.clip(actions, space.low, space.high)
-        return dict(obs_tensor=obs_tensor, actions=actions, clipped_actions=clipped, values=values, log_probs=log_probs)  # noqa: C408
+            actions[explores] = np.random.randint(self.action_space.n, size=explores.sum())  # type: ignore[attr-defined]
+        step = {"actions": actions, "clipped_actions": self._within_bounds(actions)}
+        step["values"], step["log_probs"] = th.from_numpy(values), th.from_numpy(log_probs)
+        if self._parts.driver.user_code_may_run:
+            step["obs_tensor"] = obs_as_tensor(self._last_obs, self.policy.device)
+        return step
 
-    @th.no_grad()
     def _store_step(self, step: Locals) -> None:
         rewards, dones, infos = step["rewards"], step["dones"], step["infos"]
         self._update_info_buffer(infos, dones)
         for index in dones.nonzero()[0]:
             final = infos[index].get("terminal_observation")
             if final is not None and infos[index].get("TimeLimit.truncated"):
-                value = self.policy.predict_values(self.policy.obs_to_tensor(final)[0])[0]
-                rewards[index] += self._parts.settings.discount * value
+                rule = self._rule()
+                rewards[index] += self._parts.settings.discount * rule.run_on(rule.values, final)[0].item()
         step["rollout_buffer"].add(
             self._last_obs, step["actions"], rewards, self._last_episode_starts, step["values"], step["log_probs"]
         )
         self._last_obs, self._last_episode_starts = step["new_obs"], dones
 
-    @th.no_grad()
     def _last_values(self) -> th.Tensor:
         if self._last_obs is None:
             return th.zeros(self.n_envs, 1)
-        return self.policy.predict_values(obs_as_tensor(self._last_obs, self.policy.device))
+        return th.from_numpy((rule := self._rule()).engine.run(rule.values, self._last_obs))
 
     def _cut_episodes(self) -> None:
         if self._parts.driver.steps:
@@ -253,13 +270,22 @@ class A2C(Algorithm, sb3.A2C):
         self._last_episode_starts = np.ones(self.n_envs, bool)
 
     def train(self) -> None:
-        """SB3's gradient step, on advantages and returns that are corrected for the random actions."""
+        """One gradient step, on advantages and returns that are corrected for the random actions."""
+        buffer, policy, logger = self.rollout_buffer, self.policy, self.logger
         epsilons, normalizes = self._parts.open_rollout.epsilons, self._parts.settings.normalize_advantage
-        assigned = self.normalize_advantage
         if epsilons is not None:
-            actor_critic.correct_for_epsilon(self.rollout_buffer, self.policy, epsilons, normalizes)
-        vars(self)["normalize_advantage"] = normalizes and epsilons is None  # For SB3, which must not do it again.
-        try:
-            super().train()
-        finally:
-            vars(self)["normalize_advantage"] = assigned
+            actor_critic.correct_for_epsilon(buffer, policy, epsilons, normalizes)
+        self._update_learning_rate(policy.optimizer)
+        for samples in buffer.get(batch_size=None):
+            logged = {
+                name: float(value)
+                for name, value in self._rule().update(samples, normalizes and epsilons is None).items()
+            }
+        check_converging(sum(logged.values()), self.num_timesteps)
+        self._n_updates += 1
+        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        logged["explained_variance"] = explained_variance(buffer.values.ravel(), buffer.returns.ravel())
+        if "log_std" in policy._parameters:
+            logged["std"] = policy.log_std.exp().mean().item()
+        for name, value in logged.items():
+            logger.record(f"train/{name}", value)

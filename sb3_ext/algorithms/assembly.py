@@ -21,14 +21,12 @@ from sb3_ext.algorithms.inspection import check_names, setting_names
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.algorithms.spaces import UnsupportedSpaceError
 from sb3_ext.exploration.explorer import Explorer
-from sb3_ext.fused import support
-from sb3_ext.fused.prediction import Shortcut
-from sb3_ext.learners.base import Learner, TorchLearner, Trained
 from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
 from sb3_ext.policies.scale import V_MAX, V_MIN, Scale
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.rules.base import Rule, Trained
 from sb3_ext.saving import buffer_files
 from sb3_ext.saving.archive import Source
 from sb3_ext.saving.demonstrations import add_demonstrations
@@ -57,7 +55,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     _option_groups: ClassVar[tuple[type, ...]] = (OffPolicyOptions,)
     _action_space_classes: ClassVar[tuple[type, ...]]
     _advice_for_other_spaces: ClassVar[str]
-    _learner_classes: ClassVar[tuple[type[TorchLearner], type[Learner]]]  # On torch, and fused.
+    _rule_class: ClassVar[type[Rule]]
     # The policy's trained networks, the acting one first, each with SB3's name for its batch-norm statistics.
     _network_names: ClassVar[dict[str, str]] = {}
     # SB3's policy classes, and the names of ours that stand in for them.
@@ -117,7 +115,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     def _make_parts(self) -> Parts:
         parts = Parts()
-        parts.backend = Backend(parts.settings, *self._learner_classes)
+        parts.backend = Backend(parts.settings, self._rule_class)
         parts.scaling, parts.units_watch = Scaling(parts.settings), UnitsWatch()
         parts.behaviour = Behaviour(parts.settings, parts.generators, parts.backend, parts.scaling)
         parts.conservatism = Conservatism(parts.settings)
@@ -137,8 +135,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             self._create_aliases()
         self._parts.behaviour.actions = actions_for(self.action_space)
         self._apply_setting("explorer")
-        if self.backend == "fused":
-            self._learner()
+        self._check_backend()
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed SB3's generators and the model's own, which drive exploration and sampling."""
@@ -189,12 +186,6 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if "param_noise_metric" in names:  # Even None, which then asks for the usual distance.
             self._parts.behaviour.had_noise_metric = False
 
-    def _check_assigned(self, name: str) -> None:
-        super()._check_assigned(name)
-        insists, head = name == "backend" and self.backend == "fused", self._parts.backend.head
-        if insists and (obstacle := support.obstacle(self._plain_policy(), self._networks(), head)):
-            raise ValueError(f"`backend='fused'` cannot be used: {obstacle}")
-
     def _check_run(self, num_timesteps: int, progress_remaining: float) -> None:
         parts = self._parts
         if not parts.conservatism.is_offline:
@@ -220,8 +211,6 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             parts.behaviour.choose_explorer(self._networks()[0].online)
         elif name == "action_noise":
             self.action_noise = self._noise_for_envs()
-        elif name == "backend":
-            parts.backend.learner = None
         elif name == "device" and buffer is not None:
             buffer.device = self.device
         if name in _HEAD_SETTINGS or name in ("backend", "device"):
@@ -290,38 +279,16 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
                 vars(self)[name + end] = network = getattr(self.policy, name + end)
                 vars(self)[statistics + end] = get_parameters_by_name(network, ["running_"])
 
-    def _plain_policy(self) -> Any:
-        """``torch.compile`` only wraps a policy's ``forward``, which training never calls."""
-        return self.policy._modules.get("_orig_mod", self.policy)
-
     def _networks(self) -> list[Trained]:
-        (name,) = self._network_names
-        return [Trained(getattr(self.policy, name), getattr(self.policy, name + "_target"), self.policy.optimizer)]
+        return self._rule().networks
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
 
-    def _learner(self) -> Learner:
-        backend = self._parts.backend
-        if self._parts.driver.user_code_may_run or backend.learner is None:
-            backend.refresh(self._plain_policy(), self._networks())
-        return backend.learner
-
-    def _shortcut(self) -> Shortcut:
-        return self._parts.backend.shortcut(self._plain_policy(), next(iter(self._network_names)))
-
-    @property
-    def active_backend(self) -> str:
-        """``"fused"`` or ``"torch"``: what computes the next update."""
-        return "torch" if isinstance(self._learner(), TorchLearner) else "fused"
-
-    def _inspect(self, observation: Observations) -> tuple[TorchLearner, Any, bool]:
-        """A learner in evaluation mode, what ``_observed`` gave as a batch of tensors, and whether it was a batch."""
-        backend = self._parts.backend
+    def _inspect(self, observation: Observations) -> tuple[Rule, Any, bool]:
+        """The rule in evaluation mode, what ``_observed`` gave as a batch of tensors, and whether it was a batch."""
         self.policy.set_training_mode(False)
-        learner = backend.torch_class(self.policy, self._networks(), backend.head, self._parts.settings)
-        tensors, is_batch = self.policy.obs_to_tensor(observation)
-        return learner, tensors, is_batch
+        return self._rule(), *self.policy.obs_to_tensor(observation)
 
     # ---- The replay buffer
 

@@ -181,6 +181,24 @@ class Algorithm(BaseAlgorithm):
             raise ValueError("the networks are elsewhere. Save the model, and open it with `load(path, device=...)`.")
         self._check_settings()
         self._check_given([name])
+        if name == "backend":
+            self._check_backend()
+
+    def _check_backend(self) -> None:
+        if self.backend == "fused":
+            self._parts.backend.is_fused(self._plain_policy())  # It raises if not.
+
+    @property
+    def active_backend(self) -> str:
+        """``"fused"`` or ``"torch"``: what computes the next update."""
+        return "fused" if self._parts.backend.is_fused(self._plain_policy()) else "torch"
+
+    def _plain_policy(self) -> Any:
+        """``torch.compile`` only wraps a policy's ``forward``, which a replay has no use for."""
+        return self.policy._modules.get("_orig_mod", self.policy)
+
+    def _rule(self) -> Any:
+        return self._parts.backend.rule_for(self._plain_policy())
 
     def _observed(self, observation: Observations) -> Observations:
         """A caller's observations as the networks take them."""
@@ -243,7 +261,8 @@ class Algorithm(BaseAlgorithm):
                 with playing.in_evaluations(self, callback):
                     callback.on_training_start(variables, globals())
                     rounds = driver.rounds(lambda: self.num_timesteps < total_timesteps)
-                    yield callback, rounds if watch.state() is None else watch.noting(rounds)
+                    with self._parts.backend.running(self._plain_policy(), has_user_code):
+                        yield callback, rounds if watch.state() is None else watch.noting(rounds)
                     callback.on_training_end()
             finally:
                 self._parts.collector.note_position(self.num_timesteps)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from sb3_ext._spaces import BoxActions, Observations, count, to_tensors
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.learners.base import Learner, TorchLearner
+from sb3_ext.rules.base import Rule
 from sb3_ext.schedules import _value_at
 from sb3_ext.settings import cleaned
 
@@ -39,9 +39,9 @@ class ContinuousAlgorithm(OffPolicy):
         distance = self.param_noise_distance
         return _DEFAULT_DISTANCE if distance is None else _value_at(distance, self._current_progress_remaining)
 
-    def _after_update(self, learner: Learner) -> None:
+    def _after_update(self, rule: Rule) -> None:
         if self._n_updates % (self.target_update_interval * self._parts.settings.policy_delay) == 0:
-            learner.update_targets()
+            rule.update_targets()
 
     def predict(
         self,
@@ -57,11 +57,11 @@ class ContinuousAlgorithm(OffPolicy):
         :param episode_start: Unused; for SB3's interface.
         :param deterministic: Unused; for SB3's interface.
         """
-        observation, shortcut = self._observed(observation), self._shortcut()
-        if (quick := shortcut.outputs(observation)) is None:
+        observation, rule, shape = self._observed(observation), self._rule(), self.action_space.shape
+        if rule.chooses_itself():
             return super().predict(observation, state, episode_start, deterministic)
-        actions, shape = shortcut.network.actions_from(quick[0]).numpy(), self.action_space.shape
-        return shortcut.policy.unscale_action(actions.reshape((-1, *shape) if quick[1] else shape)), state
+        actions, is_batch = rule.outputs_for(observation)
+        return rule.policy.unscale_action(actions.reshape((-1, *shape) if is_batch else shape)), state
 
     def q_values(self, observation: Observations, actions: np.ndarray) -> np.ndarray:
         """The expected return: ``(B,)``, or a scalar array for a single observation.
@@ -69,15 +69,15 @@ class ContinuousAlgorithm(OffPolicy):
         :param observation: One observation or a batch, as for ``predict``.
         :param actions: One for each observation, in the environment's units.
         """
-        learner, inputs, is_batch = self._inspect_actions(observation, actions)
+        rule, inputs, is_batch = self._inspect_actions(observation, actions)
         with th.no_grad():
-            values = self._parts.scaling.in_env_units(learner.q_values(*inputs).cpu().numpy())
+            values = self._parts.scaling.in_env_units(rule.q_values(*inputs).cpu().numpy())
         return values if is_batch else values.reshape(())
 
-    def _inspect_actions(self, observation: Observations, actions: Any) -> tuple[TorchLearner, tuple[Any, Any], bool]:
-        learner, tensors, is_batch = self._inspect(self._observed(observation))
+    def _inspect_actions(self, observation: Observations, actions: Any) -> tuple[Rule, tuple[Any, Any], bool]:
+        rule, tensors, is_batch = self._inspect(self._observed(observation))
         actions, shape = np.asarray(actions), (count(tensors), *self.action_space.shape)
         if actions.size != np.prod(shape):
             raise ValueError(f"`actions` has shape {actions.shape} where {shape if is_batch else shape[1:]} is needed")
         scaled = to_tensors(BoxActions(self.action_space).scale(actions), self.policy.device)
-        return learner, (tensors, scaled), is_batch
+        return rule, (tensors, scaled), is_batch

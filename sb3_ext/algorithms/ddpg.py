@@ -15,12 +15,11 @@ from sb3_ext._spaces import Observations
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.inspection import register
-from sb3_ext.fused.continuous import FusedDDPG
-from sb3_ext.learners.base import Learner, Trained
-from sb3_ext.learners.continuous import DDPGLearner
 from sb3_ext.policies import continuous as policies
 from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
 from sb3_ext.policies.scale import V_MAX, V_MIN
+from sb3_ext.rules.base import Rule
+from sb3_ext.rules.continuous import DDPGRule
 from sb3_ext.schedules import ScheduleLike, _value_at
 from sb3_ext.settings import cleaned
 from sb3_ext.training.parts import Parts
@@ -53,7 +52,7 @@ class DDPG(ContinuousAlgorithm):
         "MultiInputPolicy": policies.DDPGMultiInputPolicy,
     }
     _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
-    _learner_classes = (DDPGLearner, FusedDDPG)
+    _rule_class = DDPGRule
     _network_names: ClassVar[dict[str, str]] = {name: f"{name}_batch_norm_stats" for name in ("actor", "critic")}
     _default_policy_kwargs: ClassVar[dict[str, Any]] = {"n_critics": 1}
 
@@ -129,19 +128,11 @@ class DDPG(ContinuousAlgorithm):
     def _policy_options(self) -> dict[str, Any]:
         return {**super()._policy_options(), "n_atoms": self.n_atoms}
 
-    def _networks(self) -> list[Trained]:
-        policy = self.policy
-        actor, critic = policy.actor, policy.critic
-        return [
-            Trained(actor, policy.actor_target, actor.optimizer),
-            Trained(critic, policy.critic_target, critic.optimizer),
-        ]
-
-    def _update_learning_rates(self, learner: Learner) -> None:
-        super()._update_learning_rates(learner)
+    def _update_learning_rates(self, rule: Rule) -> None:
+        super()._update_learning_rates(rule)
         if self.critic_learning_rate is not None:
             rate = _value_at(self.critic_learning_rate, self._current_progress_remaining)
-            update_learning_rate(learner.networks[1].optimizer, rate)
+            update_learning_rate(rule.networks[1].optimizer, rate)
             self.logger.record("train/critic_learning_rate", rate)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -153,8 +144,8 @@ class DDPG(ContinuousAlgorithm):
         :param observation: One observation or a batch, as for ``predict``.
         :param actions: One for each observation, in the environment's units.
         """
-        learner, inputs, is_batch = self._inspect_actions(observation, actions)
+        rule, inputs, is_batch = self._inspect_actions(observation, actions)
         with th.no_grad():
-            pair = learner.head.distribution(self.policy.critic.q1_forward(*inputs))
+            pair = rule.head.distribution(self.policy.critic.q1_forward(*inputs))
         values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
         return self._parts.scaling.in_env_units(values), probabilities

@@ -16,13 +16,11 @@ from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.param_noise import epsilon_distance
-from sb3_ext.fused.discrete import FusedDiscrete
-from sb3_ext.learners.base import Learner
-from sb3_ext.learners.discrete import DiscreteLearner
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.base import Policy
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
-from sb3_ext.policies.layers import noise_on
+from sb3_ext.rules.base import Rule
+from sb3_ext.rules.discrete import DiscreteRule
 from sb3_ext.schedules import ScheduleLike, _value_at, linear
 from sb3_ext.settings import DiscreteOptions, OffPolicyOptions
 from sb3_ext.training.behaviour import missing_start
@@ -58,7 +56,7 @@ class DiscreteAlgorithm(OffPolicy):
     _option_groups = (OffPolicyOptions, DiscreteOptions)
     _action_space_classes = DISCRETE_SPACES
     _advice_for_other_spaces = "Use D4PG, TD3, NAF or DDPG for a Box."
-    _learner_classes = (DiscreteLearner, FusedDiscrete)
+    _rule_class: ClassVar[type[Rule]] = DiscreteRule
     _network_names: ClassVar[dict[str, str]] = {"q_net": "batch_norm_stats"}
 
     _n_calls = 0
@@ -149,11 +147,11 @@ class DiscreteAlgorithm(OffPolicy):
         """Update the target network when it is due, and epsilon."""
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            self._learner().update_targets()
+            self._rule().update_targets()
         self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
-    def _after_update(self, learner: Learner) -> None:
+    def _after_update(self, rule: Rule) -> None:
         """Learning from logs takes no steps, so the interval counts the updates that as many steps would bring."""
         imitation, (frequency, unit) = self._parts.imitation, self._parts.settings.train_freq
         if imitation.is_pretraining or self._parts.conservatism.is_offline:
@@ -161,7 +159,7 @@ class DiscreteAlgorithm(OffPolicy):
             is_level = self.gradient_steps < 0 or unit == TrainFrequencyUnit.EPISODE
             updates_per_step = 1.0 if is_level else self.gradient_steps / (frequency * self.n_envs)
             if count % max(round(self.target_update_interval * updates_per_step), 1) == 0:
-                learner.update_targets()
+                rule.update_targets()
 
     def predict(
         self,
@@ -186,20 +184,13 @@ class DiscreteAlgorithm(OffPolicy):
                 "`action_masks=env.action_masks()`, or play it with `sb3_ext.evaluate` or sb3-contrib's "
                 "`evaluate_policy`."
             )
-        observation, shortcut, masks = self._observed(observation), self._shortcut(), None
-        policy, head, network = shortcut.policy, shortcut.head, shortcut.network
+        observation, rule, masks = self._observed(observation), self._rule(), None
         space: Any = self._parts.behaviour.actions
-        quick = None if self.noisy and not deterministic else shortcut.outputs(observation)
-        if quick is None and action_masks is None and (head.acts_as_sb3 or getattr(network, "head", None) is head):
-            actions, state = policy.predict(observation, state, episode_start, deterministic)
-            actions = np.asarray(actions + missing_start(policy, space))
+        if action_masks is None and rule.chooses_itself():
+            actions, state = rule.policy.predict(observation, state, episode_start, deterministic)
+            actions = np.asarray(actions + missing_start(rule.policy, space))
         else:
-            if quick is None:
-                learner, tensors, is_batch = self._inspect(observation)
-                with th.no_grad(), noise_on(network, None if deterministic else np.random):
-                    scores = learner.forward(tensors).cpu().numpy()
-            else:
-                scores, is_batch = network.scores_from(quick[0]).numpy(), quick[1]
+            scores, is_batch = rule.outputs_for(observation, None if deterministic else rule.draw_noise(np.random))
             if action_masks is not None:
                 masks = masking.as_masks(action_masks, len(scores), space, "`action_masks`")
             actions = space.choose(scores, masks).reshape((-1, *space.shape) if is_batch else space.shape)
@@ -216,9 +207,9 @@ class DiscreteAlgorithm(OffPolicy):
 
         :param observation: One observation or a batch, as for ``predict``.
         """
-        learner, tensors, is_batch = self._inspect(self._observed(observation))
+        rule, tensors, is_batch = self._inspect(self._observed(observation))
         with th.no_grad():
-            values = self._parts.scaling.in_env_units(learner.q_values(tensors).cpu().numpy())
+            values = self._parts.scaling.in_env_units(rule.q_values(tensors).cpu().numpy())
         return values if is_batch else values[0]
 
     def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
@@ -226,8 +217,8 @@ class DiscreteAlgorithm(OffPolicy):
 
         :param observation: One observation or a batch, as for ``predict``.
         """
-        learner, tensors, is_batch = self._inspect(self._observed(observation))
+        rule, tensors, is_batch = self._inspect(self._observed(observation))
         with th.no_grad():
-            pair = learner.head.distribution(learner.head.outputs(learner.networks[0].online, tensors))
+            pair = rule.head.distribution(rule.head.outputs(rule.networks[0].online, tensors))
         values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
         return self._parts.scaling.in_env_units(values), probabilities

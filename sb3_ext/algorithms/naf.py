@@ -9,9 +9,8 @@ from stable_baselines3.common.type_aliases import GymEnv
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.inspection import register
-from sb3_ext.fused.continuous import FusedNAF
-from sb3_ext.learners.continuous import NAFLearner
 from sb3_ext.policies import continuous as policies
+from sb3_ext.rules.continuous import NAFRule
 from sb3_ext.schedules import ScheduleLike, linear
 from sb3_ext.training.parts import Parts
 
@@ -47,7 +46,7 @@ class NAF(ContinuousAlgorithm):
         "CnnPolicy": policies.NAFCnnPolicy,
         "MultiInputPolicy": policies.NAFMultiInputPolicy,
     }
-    _learner_classes = (NAFLearner, FusedNAF)
+    _rule_class = NAFRule
     _network_names: ClassVar[dict[str, str]] = {"q_net": "batch_norm_stats"}
 
     def __init__(

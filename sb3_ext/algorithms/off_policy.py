@@ -19,9 +19,9 @@ from sb3_ext.algorithms import offline, presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
 from sb3_ext.algorithms.inspection import built_in_class, option_names
 from sb3_ext.exploration.explorer import Step
-from sb3_ext.learners.base import Clock, Learner
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.sampler import Sampler
+from sb3_ext.rules.base import Clock, Rule
 from sb3_ext.saving import normalization
 from sb3_ext.training.behaviour import is_users
 from sb3_ext.training.driver import Locals
@@ -249,10 +249,8 @@ class OffPolicy(OffPolicyAssembly):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Actions for the environments, and the same as the buffer stores them."""
         parts = self._parts
-        if parts.backend.learner is None or (
-            parts.driver.user_code_may_run and not parts.backend.can_act(self._plain_policy())
-        ):
-            self._learner()
+        if parts.driver.user_code_may_run:
+            self._rule()  # A callback may have replaced the policy.
         behaviour, masks = parts.behaviour, parts.collector.masks
         situation = self._last_obs, masks, n_envs, self.num_timesteps, self._current_progress_remaining
         private = behaviour, self.logger, self._noise_target, self._noise_probe
@@ -332,19 +330,18 @@ class OffPolicy(OffPolicyAssembly):
         if parts.driver.user_code_may_run:
             self._follow_settings()
             parts.scaling.catch_up(self.replay_buffer)
-        settings, imitation, rng, learner = parts.settings, parts.imitation, parts.generators.own, self._learner()
+        settings, imitation, rng, rule = parts.settings, parts.imitation, parts.generators.own, self._rule()
         sampler = Sampler(self.replay_buffer, self._vec_normalize_env, settings, progress, parts.generators.sb3)
         is_offline = parts.conservatism.is_offline
         is_from_logs = is_offline or imitation.is_pretraining
         if not settings.auto_scale and self._vec_normalize_env is None:
             parts.units_watch(sampler.demonstrations if is_offline else self.replay_buffer, settings.discount)
-        self._update_learning_rates(learner)
+        self._update_learning_rates(rule)
         if settings.auto_scale:
             parts.scaling.check_observations(self.replay_buffer)
             sample = partial(sampler.sample, only_demonstrations=is_from_logs)
-            values, head = learner.networks[-1], parts.backend.head
+            values, head = rule.networks[-1], parts.backend.head
             parts.scaling.follow_returns(values, head, sample, self._n_updates, gradient_steps)
-        learner.begin_updates()
         for _ in range(gradient_steps):
             batch = sampler.sample(batch_size, only_demonstrations=is_from_logs)
             parts.scaling.rescale(batch)
@@ -352,12 +349,12 @@ class OffPolicy(OffPolicyAssembly):
             if not is_offline and (imitation.expert is not None or sampler.demonstrations is not None):
                 imitation.mark(batch, progress, rng)
             clock = Clock(self._n_updates, self.num_timesteps, is_from_logs)
-            priorities, logged = learner.update(batch, clock, rng)
-            if settings.prioritized:
+            logged, priorities = rule.update(batch, clock, rng)
+            if priorities is not None:
                 check_converging(float(priorities.sum()), self.num_timesteps)
                 sampler.update_priorities(batch, priorities)
             self._n_updates += 1
-            self._after_update(learner)
+            self._after_update(rule)
             parts.update_log.unread.append(parts.scaling.logs_in_env_units(logged))
         logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if sampler.beta is not None:
@@ -367,11 +364,11 @@ class OffPolicy(OffPolicyAssembly):
             if parts.driver.user_code_may_run:  # Otherwise nothing looks before the next `dump_logs`.
                 parts.update_log.record(logger, self.num_timesteps)
 
-    def _update_learning_rates(self, learner: Learner) -> None:
-        self._update_learning_rate([trained.optimizer for trained in learner.networks])
+    def _update_learning_rates(self, rule: Rule) -> None:
+        self._update_learning_rate([trained.optimizer for trained in rule.networks])
 
     @abstractmethod
-    def _after_update(self, learner: Learner) -> None:
+    def _after_update(self, rule: Rule) -> None:
         """Update the target networks, if gradient steps make that due."""
 
     def dump_logs(self) -> None:
@@ -440,7 +437,6 @@ class OffPolicy(OffPolicyAssembly):
 
     def _before_first_step(self) -> None:
         parts, demonstrations = self._parts, getattr(self.replay_buffer, "demonstrations", None)
-        parts.backend.refresh(self._plain_policy(), self._networks())
         parts.scaling.catch_up(self.replay_buffer)
         parts.imitation.start_run(demonstrations is not None, self.num_timesteps, self._current_progress_remaining)
         if demonstrations is not None and parts.imitation.pretrained_steps < self.pretrain_steps:

@@ -153,7 +153,6 @@ def _set_up(
     if getattr(model, "exploration_initial_eps", None) == 1:  # That would be a random warm-up by another name.
         model.exploration_initial_eps = max(model.exploration_final_eps, _EPSILON_AFTER_LOGS)
     parts.generators.start_run(not resets, is_seeded=model.seed is not None)
-    parts.backend.refresh(model._plain_policy(), model._networks())
     parts.scaling.catch_up(model.replay_buffer)
     fit_normalizer(model, logs)
     parts.conservatism.measure(logs, model._vec_normalize_env)

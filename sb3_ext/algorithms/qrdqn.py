@@ -12,12 +12,14 @@ from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead
+from sb3_ext.rules.discrete import QuantileRule
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import cleaned
 
 
 class _QuantileAlgorithm(DiscreteAlgorithm):
     _network_names: ClassVar[dict[str, str]] = {"quantile_net": "batch_norm_stats"}
+    _rule_class = QuantileRule
     _head_class: ClassVar[type[QuantileHead]]
     _default_quantiles: ClassVar[int]
 

@@ -19,7 +19,7 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_ext._spaces import map_observations, take
 from sb3_ext.algorithms.inspection import setting_names
-from sb3_ext.learners import actor_critic
+from sb3_ext.rules import actor_critic
 from sb3_ext.saving import gym_statistics
 from sb3_ext.training.driver import Locals
 from sb3_ext.training.interrupts import DeferredInterrupt

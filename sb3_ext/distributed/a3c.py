@@ -13,7 +13,7 @@ from sb3_ext.algorithms import remote
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.inspection import check_names, register
 from sb3_ext.distributed import cluster, environments, workers
-from sb3_ext.learners import actor_critic
+from sb3_ext.rules import actor_critic
 from sb3_ext.schedules import ScheduleLike
 
 SelfA3C = TypeVar("SelfA3C", bound="A3C")

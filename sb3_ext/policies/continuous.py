@@ -24,10 +24,6 @@ class Actor(Network, stock_td3.Actor):
         if layer_norm:
             self.mu = with_layer_norm(self.mu)
 
-    def actions_from(self, outputs: th.Tensor) -> th.Tensor:
-        """From those of the last layer."""
-        return outputs
-
     def before_tanh(self, obs: Any) -> th.Tensor:
         return self.mu[:-1](self.extract_features(obs, self.features_extractor))
 
@@ -103,7 +99,7 @@ class QuadraticNetwork(Network, BasePolicy):
         layers = create_mlp(features_dim, 1 + size + n_entries, net_arch, activation_fn)
         self.q_net = with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
 
-    def forward(self, obs: Any, least_slope: float = 0.0) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    def forward(self, obs: Any, least_slope: th.Tensor | float = 0.0) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """V ``(B,)``, mu ``(B, D)``, and L's entries as ``sb3_ext.losses.quadratic_advantage`` takes them.
 
         ``least_slope`` is for the gradient of mu: see ``RecoveringTanh``.
@@ -112,9 +108,6 @@ class QuadraticNetwork(Network, BasePolicy):
         mu = outputs[:, 1 : 1 + self.action_dim]
         mu = RecoveringTanh.apply(mu, least_slope) if th.is_grad_enabled() else mu.tanh()
         return outputs[:, 0], mu, outputs[:, 1 + self.action_dim :]
-
-    def actions_from(self, outputs: th.Tensor) -> th.Tensor:
-        return outputs[:, 1 : 1 + self.action_dim].tanh()
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
         with th.no_grad():  # Also keeps the custom gradient out of a traced or exported policy.

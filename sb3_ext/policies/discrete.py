@@ -12,11 +12,11 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN, 
 from stable_baselines3.dqn import policies as stock_dqn
 from torch import nn
 
-from sb3_ext import losses
+from sb3_ext import losses, operators
 from sb3_ext._spaces import BranchedActions, DiscreteActions, actions_for, branch_sizes
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead, ScalarHead
-from sb3_ext.policies.layers import make_noisy, noise_on, with_layer_norm
+from sb3_ext.policies.layers import NoisyLinear, count_noise, draw_noise, make_noisy, noise_on, with_layer_norm
 
 _OPTIONS = ("head", "dueling", "noisy", "layer_norm")
 _COSINE_TERMS = 64
@@ -87,18 +87,33 @@ class ActionValueNetwork(Network):
         outputs = outputs.view(outputs.shape[0], -1, self.n_columns)
         if self.dueling is None:
             return outputs
-        value, advantages = outputs[:, :, -1], outputs[:, :, :-1].transpose(1, 2)
-        joined = [losses.dueling(value, part, self.dueling) for part in advantages.split(self.actions.sizes, dim=1)]
+        *branches, value = outputs.transpose(1, 2).contiguous().split([*self.actions.sizes, 1], dim=1)
+        joined = [losses.dueling(value.squeeze(1), advantages, self.dueling) for advantages in branches]
         return (th.cat(joined, dim=1) if self.actions.shape else joined[0]).transpose(1, 2)
 
-    def scores_from(self, outputs: th.Tensor) -> th.Tensor:
-        """The last layer's -> ``(B, A)``."""
-        if self.dueling is None and type(self.head) is ScalarHead:
-            return outputs
-        return self.head.scores(self._per_action(outputs).transpose(1, 2))
+    @property
+    def mlp(self) -> nn.Sequential:
+        return self.quantile_net if isinstance(self, QuantileNetwork) else self.q_net
+
+    def can_choose_early(self) -> bool:
+        is_plain = self.dueling is None and not self.actions.shape and "forward" not in vars(self)
+        if not (is_plain and type(self) in (QNetwork, QuantileNetwork) and type(self.mlp) is nn.Sequential):
+            return False
+        return (
+            type(last := self.mlp[-1]) in (nn.Linear, NoisyLinear)
+            and last.bias is not None
+            and "forward" not in vars(last)
+        )
+
+    def chosen_outputs(self, obs: Any, actions: th.Tensor) -> th.Tensor:
+        """``(B, K)``: those of one action for each sample, which spares most of the last layer's work."""
+        last, hidden = self.mlp[-1], self.mlp[:-1](self.extract_features(obs, self.features_extractor))
+        weight, bias = last.with_noise() if isinstance(last, NoisyLinear) else (last.weight, last.bias)
+        return operators.chosen_outputs(hidden, weight, bias, actions, self.n_columns)
 
     def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
-        with noise_on(self, np.random if self.noisy and not deterministic else None):
+        noise = th.from_numpy(draw_noise(count_noise(self), np.random)) if self.noisy and not deterministic else None
+        with noise_on(self, noise):
             best = best_columns(self.head.network_scores(self, observation), self.actions)
         return best + th.as_tensor(self.actions.start, device=best.device)
 

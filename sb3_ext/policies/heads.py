@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ext import losses
+from sb3_ext import losses, operators
 from sb3_ext._spaces import Random
-from sb3_ext.kernels import autograd
 
 _SPREAD = 0.5  # The usual width of a return's distribution, in the units of `auto_scale`.
 
@@ -58,13 +58,13 @@ class Head(nn.Module, ABC):
         return self.fits_sb3_networks and self.cvar_alpha == 1
 
     def draw(self, batch_size: int, rng: Random) -> dict[str, Any]:
-        """Random inputs for one pass of an update, which ``outputs`` and ``learn`` get as keywords."""
+        """Random arrays for one pass of an update, which ``outputs`` and ``learn`` get as tensors, by keyword."""
         return {}
 
     def outputs(self, network: nn.Module, observations: Any, rng: Random | None = None) -> th.Tensor:
         """``(B, A, K)``. Networks give ``(B, A)`` or ``(B, K, A)``, as SB3's and sb3-contrib's do."""
         outputs = network(observations)
-        return outputs.unsqueeze(2) if outputs.ndim == 2 else outputs.transpose(1, 2)
+        return outputs.unsqueeze(2) if outputs.ndim == 2 else outputs.transpose(1, 2).contiguous()
 
     @abstractmethod
     def q_values(self, outputs: th.Tensor) -> th.Tensor:
@@ -143,7 +143,7 @@ class CategoricalHead(Head):
         return self.atoms.to(outputs).expand_as(outputs), outputs.softmax(dim=-1)
 
     def learn(self, outputs: th.Tensor, next_outputs: th.Tensor, rewards: th.Tensor, discounts: th.Tensor) -> Learned:
-        project = autograd.categorical_projection if self.uses_kernels else losses.categorical_projection
+        project = (operators if self.uses_kernels else losses).categorical_projection
         targets, clipped = project(next_outputs.softmax(dim=1), rewards, discounts, self.v_min, self.v_max)
         return Learned(*losses.categorical_loss(outputs, targets), {"clipped_mass": clipped})
 
@@ -177,7 +177,7 @@ class QuantileHead(Head):
     ) -> Learned:
         fractions = (self.midpoints if fractions is None else fractions).to(outputs).expand_as(outputs)
         targets = rewards[:, None] + discounts[:, None] * next_outputs
-        loss_of = autograd.quantile_loss if self.uses_kernels else losses.quantile_loss
+        loss_of = (operators if self.uses_kernels else losses).quantile_loss
         loss = loss_of(outputs, targets, fractions, self.kappa)
         return Learned(loss, loss.detach())
 
@@ -186,7 +186,7 @@ class ImplicitQuantileHead(QuantileHead):
     """Quantiles at fractions that are inputs of the network (Dabney et al. 2018): drawn ones, or the midpoints."""
 
     def draw(self, batch_size: int, rng: Random) -> dict[str, Any]:
-        return {"fractions": th.from_numpy(rng.random((batch_size, self.n_outputs))).float()}
+        return {"fractions": rng.random((batch_size, self.n_outputs), np.float32)}
 
     def outputs(self, network: nn.Module, observations: Any, rng: Random = None, fractions: Any = None) -> th.Tensor:
         return network(observations, fractions).transpose(1, 2)

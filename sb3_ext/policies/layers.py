@@ -25,12 +25,15 @@ class NoisyLinear(nn.Linear):
         self.bias_sigma = nn.Parameter(th.empty(out_features).fill_(sigma))
         self.noise: th.Tensor | None = None
 
-    def forward(self, inputs: th.Tensor) -> th.Tensor:
+    def with_noise(self) -> tuple[th.Tensor, th.Tensor]:
+        """The weight and the bias."""
         if self.noise is None:
-            return super().forward(inputs)
+            return self.weight, self.bias
         noise_in, noise_out = self.noise.split([self.in_features, self.out_features])
-        weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
-        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
+        return self.weight + self.weight_sigma * th.outer(noise_out, noise_in), self.bias + self.bias_sigma * noise_out
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        return F.linear(inputs, *self.with_noise())
 
 
 def modules_in(arguments: Any) -> list[nn.Module]:
@@ -59,15 +62,21 @@ def draw_noise(size: int, rng: Random) -> np.ndarray:
     return np.copysign(np.sqrt(np.abs(normal)), normal)
 
 
+def _noisy_layers(network: nn.Module) -> dict[NoisyLinear, int]:
+    return {each: each.in_features + each.out_features for each in network.modules() if isinstance(each, NoisyLinear)}
+
+
+def count_noise(network: nn.Module) -> int:
+    return sum(_noisy_layers(network).values())
+
+
 @contextmanager
-def noise_on(network: nn.Module, rng: Random | None) -> Iterator[None]:
-    """Hold one draw of noise in the network's noisy layers; with no generator, leave them off."""
-    layers = [] if rng is None else [module for module in network.modules() if isinstance(module, NoisyLinear)]
-    if layers:
-        sizes = [layer.in_features + layer.out_features for layer in layers]
-        noise = th.from_numpy(draw_noise(sum(sizes), rng)).to(layers[0].weight)
-        for layer, part in zip(layers, noise.split(sizes), strict=True):
-            layer.noise = part
+def noise_on(network: nn.Module, noise: th.Tensor | None) -> Iterator[None]:
+    """Hold a draw of ``count_noise`` numbers in the network's noisy layers. None leaves them off."""
+    layers = {} if noise is None else _noisy_layers(network)
+    if noise is not None and layers:
+        for layer, part in zip(layers, noise.split(list(layers.values())), strict=True):
+            layer.noise = part.to(layer.weight)
     try:
         yield
     finally:
@@ -82,7 +91,7 @@ class RecoveringTanh(th.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, inputs: th.Tensor, least_slope: float) -> th.Tensor:
+    def forward(ctx: Any, inputs: th.Tensor, least_slope: th.Tensor | float) -> th.Tensor:
         outputs, ctx.least_slope = inputs.tanh(), least_slope
         ctx.save_for_backward(outputs)
         return outputs

@@ -9,6 +9,7 @@ import torch as th
 from torch import nn
 
 from sb3_ext import losses
+from sb3_ext._spaces import to_tensors
 from sb3_ext.policies.continuous import Critic, QuadraticNetwork
 from sb3_ext.policies.discrete import ImplicitQuantileNetwork, QNetwork, QuantileNetwork
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
@@ -23,7 +24,7 @@ _FITTING_STEPS = 100
 def _mlps(network: Any) -> list[nn.Sequential]:
     if isinstance(network, Critic):
         return network.q_networks  # type: ignore[return-value]
-    return [network.quantile_net if isinstance(network, QuantileNetwork) else network.q_net]
+    return [network.q_net if isinstance(network, QuadraticNetwork) else network.mlp]
 
 
 def is_known(network: nn.Module, head: Head | None) -> bool:
@@ -56,8 +57,12 @@ def rewrite(network: Any, ratio: float, shift: float) -> None:
 def refit(network: Any, head: CategoricalHead, ratio: float, shift: float, batch: Batch) -> None:
     """For a categorical head, whose logits have no such form: fit them to the moved distributions on a batch."""
     with th.no_grad():
-        inputs = network.extract_features(batch.observations, network.features_extractor)
-        inputs = th.cat([inputs, batch.actions], dim=1) if isinstance(network, Critic) else inputs
+        inputs = network.extract_features(to_tensors(batch.observations, network.device), network.features_extractor)
+        inputs = (
+            th.cat([inputs, to_tensors(batch.actions, network.device)], dim=1)
+            if isinstance(network, Critic)
+            else inputs
+        )
 
     def rows_of(outputs: th.Tensor) -> th.Tensor:
         """``(distributions, K)``."""

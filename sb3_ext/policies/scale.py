@@ -47,16 +47,6 @@ def _add_observations(rows: np.ndarray, moments: np.ndarray, rounding: float) ->
         moments[j, _COUNT], moments[j, _MEAN], moments[j, _VARIANCE] = count, mean, variance
 
 
-@kernel
-def _standardise(rows: np.ndarray, moments: np.ndarray, result: np.ndarray) -> None:
-    if rows.shape[1] != len(moments):
-        raise ValueError("The observations do not have the shape of the model's observation space")
-    for j in range(len(moments)):
-        mean, inverse = rows.dtype.type(moments[j, _MEAN]), rows.dtype.type(moments[j, _INVERSE])
-        for b in range(len(rows)):
-            result[b, j] = min(max((rows[b, j] - mean) * inverse, -_CLIP), _CLIP)
-
-
 def _usual(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Which readings are not wild, and for each entry whether enough of them vary to tell.
 
@@ -164,14 +154,6 @@ class Scale(nn.Module):
             mean, inverse = (moments[:, column].reshape(values.shape[1:]) for column in (_MEAN, _INVERSE))
             parts[key] = ((values - mean) * inverse).clamp(-_CLIP, _CLIP).float()
         return parts.get(None, parts)
-
-    def standardise(self, rows: np.ndarray) -> np.ndarray:
-        """As ``forward``, for flattened observations that are no Dict."""
-        rows = np.asarray(rows, self._precision(None))
-        if not self.spans:
-            return rows
-        _standardise(rows, self.arrays()[0], result := np.empty(rows.shape, np.float32))
-        return result
 
     def add_observations(self, observations: Observations) -> None:
         for key, span in self.spans.items():

@@ -102,7 +102,8 @@ def batch_from_samples(
     elif (largest := np.abs(stored).max()) > 1.001:
         raise ValueError(f"{source} gave an action of size {largest}, where a buffer's are scaled to [-1, 1]")
     indices, actions = getattr(samples, "indices", None), kind.for_networks(stored)
-    batch = Batch(raw, actions, rewards, next_raw, discounts, weights, indices, raw, next_raw)
+    batch = Batch(raw, actions, rewards, next_raw, discounts, weights)
+    batch.indices, batch.raw_observations, batch.raw_next_observations = indices, raw, next_raw
     if needs_raw and env is not None:
         batch.observations, batch.next_observations = env.normalize_obs(raw), env.normalize_obs(next_raw)
         batch.rewards = env.normalize_reward(rewards)

@@ -321,7 +321,8 @@ class ReplayBuffer(NStepReplayBuffer):
         last_slots, lengths, returns, discounts = self._follow(slots)
         raw, next_raw = self._observations_at(slots), self._observations_at(last_slots, is_next=True)
         actions = self._action_units.for_networks(self.actions.reshape(-1, self.action_dim).take(slots, axis=0))
-        batch = Batch(raw, actions, returns, next_raw, discounts, weights, slots, raw, next_raw)
+        batch = Batch(raw, actions, returns, next_raw, discounts, weights)
+        batch.indices, batch.raw_observations, batch.raw_next_observations = slots, raw, next_raw
         if env is not None:
             batch.observations, batch.next_observations = env.normalize_obs(raw), env.normalize_obs(next_raw)
             # Each reward is scaled and clipped by itself, before the sum.

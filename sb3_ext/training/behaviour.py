@@ -13,6 +13,7 @@ from sb3_ext.exploration import masking
 from sb3_ext.exploration.explorer import EpsilonGreedy, Explorer, Step
 from sb3_ext.exploration.param_noise import ParameterNoise
 from sb3_ext.policies.base import Policy
+from sb3_ext.rules.base import Rule
 from sb3_ext.schedules import Schedule, _value_at
 from sb3_ext.settings import Settings
 from sb3_ext.training.backend import Backend
@@ -37,7 +38,7 @@ class Behaviour(Stateful):
     state_names = ("had_noise_metric",)
     actions: DiscreteActions | BoxActions
 
-    def __init__(self, settings: Settings, generators: Generators, backend: Backend, scaling: Scaling):
+    def __init__(self, settings: Settings, generators: Generators, backend: Backend[Rule], scaling: Scaling):
         self.settings, self.generators, self.backend, self.scaling = settings, generators, backend, scaling
         self.default_noise_std: Schedule | None = None  # Action noise for when no other exploration is set.
         self.explorer: Any = None
@@ -92,28 +93,19 @@ class Behaviour(Stateful):
     # ---- What an explorer asks through its `Step`
 
     def outputs(self, observations: Observations, perturbation: np.ndarray | None = None) -> np.ndarray:
-        return self.backend.learner.outputs(observations, perturbation)
+        return self.backend.rule.outputs(observations, perturbation)
 
     def greedy_actions(self, step: Step) -> np.ndarray:
-        learner, masks = self.backend.learner, step.action_masks
-        if (
-            learner is self.backend.torch
-            and masks is None
-            and _chooses_itself(learner.policy, learner.networks[0].online)
-        ):
-            chosen = learner.policy.predict(step.observations, deterministic=False)[0]
-            return self.actions.from_env(
-                chosen + missing_start(learner.policy, self.actions), step.n_envs, "The policy"
-            )
+        rule, masks = self.backend.rule, step.action_masks
+        if masks is None and rule.chooses_itself():
+            chosen = rule.policy.predict(step.observations, deterministic=False)[0]
+            return self.actions.from_env(chosen + missing_start(rule.policy, self.actions), step.n_envs, "The policy")
         return self.actions.choose(
-            learner.outputs(step.observations, None, step.rng if self.settings.noisy else None), masks
+            rule.outputs(step.observations, None, rule.draw_noise(step.rng) if self.settings.noisy else None), masks
         )
 
-    @th.no_grad()
     def q_values(self, observations: Observations) -> np.ndarray:
-        learner = self.backend.torch
-        learner.evaluation_mode()
-        return self.scaling.in_env_units(learner.q_values(learner.policy.obs_to_tensor(observations)[0]).cpu().numpy())
+        return self.scaling.in_env_units(self.backend.rule.engine.run(self.backend.rule.q_values, observations))
 
     def get_state(self) -> dict[str, Any]:
         return {
@@ -126,9 +118,3 @@ class Behaviour(Stateful):
         super().set_state(state)
         if self.explorer is not None and state.get("explorer_class") == type(self.explorer).__name__:
             self.explorer.set_state(state["explorer_state"])
-
-
-def _chooses_itself(policy: Any, network: Any) -> bool:
-    """Whether a user's policy or network overrides a method that SB3 would choose actions through."""
-    kind = type(policy)
-    return any(map(is_users, (kind.predict, kind._predict, getattr(type(network), "_predict", kind._predict))))

@@ -43,6 +43,8 @@ class Conservatism(Stateful):
             self.last_update = n_updates
         if (
             self.last_update is not None
+            and self.settings.conservatism
             and (share := 0.5 ** ((n_updates - self.last_update) / _HALF_LIFE)) > _LEAST_SHARE
         ):
-            batch.conservatism, batch.value_unit = share * self.settings.conservatism, self.unit
+            batch.conservatism = np.array(share * self.settings.conservatism, np.float32)
+            batch.value_unit = np.array(self.unit, np.float32)

@@ -22,7 +22,7 @@ from sb3_ext.training.warm_up import WarmUp
 class Parts:
     """Every model has those made here. An algorithm adds the others that it needs."""
 
-    backend: Backend
+    backend: Backend[Any]
     behaviour: Behaviour
     imitation: Imitation
     conservatism: Conservatism

@@ -10,12 +10,12 @@ import numpy as np
 
 from sb3_ext._jit import kernel
 from sb3_ext._spaces import Observations
-from sb3_ext.learners.base import Trained
 from sb3_ext.policies import rescaling
 from sb3_ext.policies.heads import CategoricalHead, Head
 from sb3_ext.policies.scale import HALF_RANGE, V_MAX, Scale, add_rewards
 from sb3_ext.replay.any_buffer import oldest_first, samples_as_ours
 from sb3_ext.replay.batch import Batch
+from sb3_ext.rules.base import Trained
 from sb3_ext.settings import Settings
 from sb3_ext.training.state import Stateful
 
@@ -179,7 +179,7 @@ class Scaling(Stateful):
             for network in networks:
                 rescaling.rewrite(network, ratio, shift)
         elif is_known and isinstance(head, CategoricalHead) and abs(shift) + HALF_RANGE > V_MAX * ratio:
-            batch = sample(_REFIT_BATCH).to_torch(values.online.device)  # The returns have left the support.
+            batch = sample(_REFIT_BATCH)  # The returns have left the support.
             for network in networks:
                 network.set_training_mode(False)
                 rescaling.refit(network, head, ratio, shift, batch)

@@ -26,6 +26,7 @@ from sb3_ext.evaluation import evaluate
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.schedules import _value_at
 from sb3_ext.settings import DECLARED, cleaned
+from sb3_ext.training.backend import is_faster_on_the_cpu
 from sb3_ext.zoo import run_files, runs, search, settings
 from sb3_ext.zoo.names import resolve
 from sb3_ext.zoo.patches import OpenManager
@@ -199,8 +200,10 @@ class Manager(OpenManager):
         if "backend" not in option_names(cls) or hyperparams.get("backend") == "torch":
             return False
         if self.continue_training:
-            return self._load(self.trained_agent, device="cpu").active_backend == "fused"
-        return cls(env=env, device="cpu", **hyperparams).active_backend == "fused"
+            model = self._load(self.trained_agent, device="cpu")
+        else:
+            model = cls(env=env, device="cpu", **hyperparams)
+        return is_faster_on_the_cpu(model.policy) and model.active_backend == "fused"
 
     def maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
         agent = self.trained_agent

@@ -18,8 +18,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, load, losses
 from sb3_ext.experts import record
+from tests.compute.test_matches_torch import options_for
 from tests.envs import BRANCHES, DISCRETE, Bandit, Each, Noise, action_space_for, box, small, stop_at, weights
-from tests.fused.test_matches_torch import options_for
 
 ALL = [*DISCRETE, DDPG, TD3, D4PG]
 STATE = np.ones(1, np.float32)

@@ -14,7 +14,6 @@ import torch as th
 
 import sb3_ext
 from sb3_ext import DDPG, DQN, IQN, _jit, load
-from sb3_ext.fused.flat import FlatAdam, FlatParameters
 from tests.algorithms.test_drop_in import Normalised
 from tests.envs import FAMILIES, Each, small, stop_at, weights
 

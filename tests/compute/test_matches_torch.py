@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, TD3
-from sb3_ext.fused import live_units, matmul, tiles
-from sb3_ext.kernels.loss_kernels import softmax
+from sb3_ext.compute import products
 from sb3_ext.replay.uniform import integers
 from tests.algorithms.test_combinations import continuous_expert, expert
 from tests.envs import BRANCHES, CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
@@ -105,8 +104,8 @@ def test_branches(algorithm, data):
 
 @pytest.mark.parametrize("floor", [0.1, 0.95])
 def test_naf_below_its_first_slope_floor(floor, monkeypatch):
-    monkeypatch.setattr("sb3_ext.learners.continuous._RECOVERY_UPDATES", 1e-9)
-    monkeypatch.setattr("sb3_ext.learners.continuous._LAST_LEAST_SLOPE", floor)
+    monkeypatch.setattr("sb3_ext.rules.continuous._RECOVERY_UPDATES", 1e-9)
+    monkeypatch.setattr("sb3_ext.rules.continuous._LAST_LEAST_SLOPE", floor)
     assert_backends_agree(NAF, policy_kwargs={"net_arch": [], "optimizer_kwargs": {"eps": 1e-3}})
 
 
@@ -123,9 +122,7 @@ def test_observations_that_need_preprocessing(algorithm, space, auto_scale):
 def test_wide_networks_through_each_library(torch_multiplies, threads, activation, monkeypatch, request):
     th.set_num_threads(threads)
     request.addfinalizer(lambda: th.set_num_threads(1))
-    packed, pack = [], live_units._pack
-    monkeypatch.setattr(live_units, "_pack", lambda live, *arrays: packed.append(len(live)) or pack(live, *arrays))
-    monkeypatch.setattr(matmul, "_prefers_torch", lambda work: torch_multiplies)
+    monkeypatch.setattr(products, "_prefers_torch", lambda work: torch_multiplies)
     keywords = {"net_arch": [200, 150], "activation_fn": activation, "optimizer_kwargs": {"eps": 1e-3}}
     assert_backends_agree(DDPG, batch_size=128, policy_kwargs=keywords)
     assert bool(packed) == (activation is th.nn.ReLU)  # Dead units were left out.

@@ -1,0 +1,78 @@
+"""What a kernel is, and how it reads its row. Raw pointers compile faster than arrays, and vectorise better."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from sb3_ext._jit import c_function, intrinsic, kernel
+
+Pointer: TypeAlias = Any  # Only compiled code has them.
+f32 = np.float32
+
+
+class Kernel:
+    """A function of a row, compiled when it is first used. It returns 1 for an index out of range, and otherwise 0."""
+
+    def __init__(self, function: Callable[[Pointer], int], name: str | None = None):
+        function.__qualname__ = self.name = name or function.__qualname__
+        self._function = function
+
+    @cached_property
+    def _compiled(self) -> Any:
+        return c_function(self._function, types.int64(types.CPointer(types.int64)))
+
+    @property
+    def address(self) -> int:
+        return self._compiled.address
+
+
+def pointer_of(kind: types.Type) -> Callable[[int], Pointer]:
+    @intrinsic
+    def pointer(_: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(kind)(types.int64), generate
+
+    return pointer
+
+
+floats, doubles, longs = map(pointer_of, (types.float32, types.float64, types.int64))
+
+
+@intrinsic
+def number(_: Any, bits: Any) -> Any:
+    return types.float64(types.int64), lambda _, builder, __, values: builder.bitcast(values[0], ir.DoubleType())
+
+
+@intrinsic
+def _call(_: Any, function: Any, row: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(64), [values[1].type])
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), [values[1]])
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@kernel
+def _walk(table: np.ndarray) -> None:
+    at, first = 0, np.int64(table.ctypes.data)
+    while at < len(table):
+        if _call(table[at], first + 8 * (at + 2)):
+            raise IndexError("An index, such as an action or a discrete observation, is outside its range")
+        at += 2 + table[at + 1]
+
+
+Table: TypeAlias = Callable[[], None]
+
+
+def table(rows: list[tuple[Kernel, list[int | float]]]) -> Table:
+    """A call that runs the rows in turn. Whoever keeps it must keep the memory that they point to."""
+    entries = [entry for kernel, row in rows for entry in (kernel.address, len(row), *row)]
+    return partial(
+        _walk, np.array([np.float64(e).view(np.int64) if type(e) is float else e for e in entries], np.int64)
+    )

@@ -1,0 +1,175 @@
+"""From a trace to something that runs: less what is not needed, in as little memory as will do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch as th
+
+from sb3_ext.compute.kernels.rows import Kernel, table
+from sb3_ext.compute.lowering import LOWERINGS
+from sb3_ext.compute.rows import NoKernel, Row, Rows, require, size_of
+from sb3_ext.compute.tracing import Call, Memory, View
+
+aten = th.ops.aten
+# They read only their argument's shape.
+_LIKE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"}
+
+
+class Program:
+    """Its ``steps`` do the calls again, on whatever their inputs and weights hold by then. ``outputs`` are overwritten each time."""
+
+    def __init__(self, calls: list[Call], outputs: list[View]):
+        changed = {memory for call in calls for memory in call.changes}
+        calls, same = _simplified(calls, changed)
+        outputs = _replaced(outputs, same)
+        kept: set[Memory] = set()
+        for index, view in enumerate(outputs):  # The caller may write into them.
+            if view.memory.n_bytes and (view.memory in kept or not view.memory.is_made):
+                outputs[index] = own = Rows.new(view.shape, view.dtype)
+                calls.append(Call(aten.clone.default, (view,), {}, (own,), [view.memory], []))
+            kept.add(outputs[index].memory)
+        rows = _lowered(_with_fused_relus(_needed(calls, kept), kept, changed), changed)
+        _place(rows, kept)
+        self.rows = rows  # Tables have only addresses.
+        self.outputs = [_tensor(view) for view in outputs]
+        self.steps: list[Callable[[], object]] = []
+        for are_compiled, some in groupby(rows, lambda row: isinstance(row.kernel, Kernel)):
+            if are_compiled:
+                self.steps.append(table([(row.kernel, [_address(entry) for entry in row.entries]) for row in some]))
+            else:
+                self.steps += [partial(row.kernel, *_mapped(_tensor, row.entries)) for row in some]
+
+
+def _mapped(function: Callable[[View], object], value: Any) -> Any:
+    if type(value) is View:
+        return function(value)
+    if type(value) is dict:
+        return {name: _mapped(function, item) for name, item in value.items()}
+    return type(value)([_mapped(function, item) for item in value]) if type(value) in (tuple, list) else value
+
+
+def _replaced(value: Any, same: dict[Memory, Memory]) -> Any:
+    return _mapped(lambda view: view._replace(memory=same[view.memory]) if view.memory in same else view, value)
+
+
+def _name(call: Call) -> str:
+    return "" if isinstance(call.operator, Kernel) else call.operator.overloadpacket.__name__
+
+
+def _is_random(call: Call) -> bool:
+    return not isinstance(call.operator, Kernel) and th.Tag.nondeterministic_seeded in call.operator.tags
+
+
+def _written(call: Call) -> list[Memory]:
+    return [*call.changes, *(view.memory for view in call.results if view is not None)]
+
+
+def _simplified(calls: list[Call], changed: set[Memory]) -> tuple[list[Call], dict[Memory, Memory]]:
+    """Without the calls that give constants, or what an earlier one gave. Also which memory stands in for which."""
+    result, same, constants, earlier = [], {}, set(), {}
+    for call in calls:
+        if not same.keys().isdisjoint(call.reads):
+            args, kwargs = _replaced((call.args, call.kwargs), same)
+            call = call._replace(args=args, kwargs=kwargs, reads=[same.get(memory, memory) for memory in call.reads])
+        call = call._replace(reads=[]) if _name(call) in _LIKE else call
+        written = _written(call)
+        if _is_random(call) or not changed.isdisjoint(written) or not changed.isdisjoint(call.reads):
+            result.append(call)
+        elif constants.issuperset(call.reads):
+            constants.update(written)
+            for memory in written:
+                memory.is_made = False
+        else:
+            key = call.operator, call.args, *call.kwargs.items(), *(view and view[1:] for view in call.results)
+            if (first := earlier.setdefault(key, call)) is call:
+                result.append(call)
+            else:
+                same.update(zip(written, _written(first), strict=True))
+    return result, same
+
+
+def _needed(calls: list[Call], kept: set[Memory]) -> list[Call]:
+    result, needed = [], set(kept)
+    for call in reversed(calls):
+        if _is_random(call) or any(memory in needed or not memory.is_made for memory in _written(call)):
+            result.append(call)
+            needed.update(call.reads, call.changes)
+    return result[::-1]
+
+
+def _with_fused_relus(calls: list[Call], kept: set[Memory], changed: set[Memory]) -> list[Call]:
+    result: list[Call] = []
+    readers = Counter(memory for call in calls for memory in call.reads)
+    for call in calls:
+        if call.operator is aten.relu.default and result and (last := result[-1]).operator is aten.addmm.default:
+            (view,), memory = last.results, call.reads[0]
+            is_alone = readers[memory] == 1 and memory not in kept and memory not in changed
+            if is_alone and call.args[0] == view and call.results[0][1:] == view[1:]:  # type: ignore[index]
+                result[-1] = last._replace(kwargs={**last.kwargs, "rectifies": True}, results=call.results)
+                continue
+        result.append(call)
+    return result
+
+
+def _lowered(calls: list[Call], changed: set[Memory]) -> list[Row]:
+    rows = Rows(changed)
+    for call in calls:
+        if isinstance(call.operator, Kernel):
+            rows.rows.append(Row(call.operator, list(call.args), call.reads, call.changes))
+            continue
+        n_rows, copies = len(rows.rows), len(rows.copies)
+        try:
+            lower = LOWERINGS.get(_name(call).removesuffix("_"))
+            views = [value for value in (*call.results, *call.args) if type(value) is View]
+            require(lower and bool(call.changes) == _name(call).endswith("_") and all(map(size_of, views)))
+            lower(rows, call.results[0] if len(call.results) == 1 else call.results, *call.args, **call.kwargs)  # type: ignore[misc]
+        except (NoKernel, TypeError):  # The second for an overload with other arguments.
+            del rows.rows[n_rows:]
+            rows.copies = dict(list(rows.copies.items())[:copies])
+            # What it changes in place needs no copying.
+            results = [view if view and view.memory not in call.reads else None for view in call.results]
+            shapes = [call.args[0].memory] if _name(call) in _LIKE else []
+            entries = [call.operator, results, call.args, dict(call.kwargs)]
+            if entries[3].pop("rectifies", False):
+                entries[0] = aten._addmm_activation.default
+            rows.rows.append(Row(_in_torch, entries, call.reads + shapes, _written(call)))
+    return rows.rows
+
+
+def _in_torch(operator: Any, outs: list[th.Tensor | None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    results = operator(*args, **kwargs)
+    for out, result in zip(outs, results if isinstance(results, list | tuple) else (results,), strict=True):
+        if out is not None:
+            out.copy_(result)
+
+
+def _place(rows: list[Row], kept: Iterable[Memory]) -> None:
+    """Give each result room from its first use to its last. Room that was used lately is still in the cache."""
+    used = [[memory for memory in dict.fromkeys(row.writes + row.reads) if memory.is_made] for row in rows]
+    last = {memory: index for index, memories in enumerate(used) for memory in memories} | dict.fromkeys(kept, -1)
+    free: dict[int, list[th.Tensor | None]] = defaultdict(list)
+    placed: set[Memory] = set()
+    for index, memories in enumerate(used):
+        for memory in memories:
+            if memory not in placed:
+                placed.add(memory)
+                spare = free[memory.n_bytes]
+                memory.tensor = spare.pop() if spare else th.empty(memory.n_bytes, dtype=th.uint8)
+        for memory in memories:
+            if last[memory] == index:
+                free[memory.n_bytes].append(memory.tensor)
+
+
+def _address(entry: View | int | float) -> int | float:
+    if not isinstance(entry, View):
+        return entry
+    assert entry.memory.tensor is not None
+    return entry.memory.tensor.untyped_storage().data_ptr() + entry.offset * entry.dtype.itemsize
+
+
+def _tensor(view: View) -> th.Tensor:
+    assert view.memory.tensor is not None
+    return th.empty(0, dtype=view.dtype).set_(view.memory.tensor.untyped_storage(), *view[1:4])

@@ -1,1 +1,0 @@
-"""The losses as compiled kernels, for both backends. Private."""

@@ -1,1 +1,0 @@
-"""The updates in plain torch, and the protocol that the fused ones share with them. Private."""
