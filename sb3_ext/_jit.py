@@ -14,6 +14,8 @@ import numba
 import numba.extending
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
+from numba.core.codegen import CPUCodegen
+from numba.core.typing import Signature
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -55,19 +57,20 @@ class _OptionalCache(FunctionCache):
         super().__init__(function)
         self._digest = _digest(Path(function.__code__.co_filename))  # Now, while the files are those imported.
 
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
+    def _index_key(self, signature: object, codegen: CPUCodegen) -> tuple[object, ...]:
         # Numba's own key pickles a closure's cells, which differ from process to process.
         return signature, codegen.magic_tuple(), self._digest
 
-    def load_overload(self, *signature: Any) -> Any:
+    def load_overload(self, *signature: object) -> object:
         self._asked_at = time.monotonic()
         try:
             return super().load_overload(*signature)
         except Exception:
             with suppress(OSError):
                 self.flush()  # An empty index, so that the next save repairs it.
+            return None
 
-    def save_overload(self, *compiled: Any) -> None:
+    def save_overload(self, *compiled: object) -> None:
         before = _OptionalCache.seconds_compiling
         _OptionalCache.seconds_compiling += time.monotonic() - self._asked_at
         if before < _QUIET_SECONDS <= _OptionalCache.seconds_compiling:
@@ -106,7 +109,7 @@ def kernel(function: Function) -> Function:
     return cast(Function, compiled)
 
 
-def c_function(function: Callable[..., int], signature: Any) -> CFunc:
+def c_function(function: Callable[..., int], signature: Signature) -> CFunc:
     """Compile a function that compiled code can call by its address. Its name must tell it from its like."""
     compiled = CFunc(function, (signature.args, signature.return_type), {}, _OPTIONS)
     _cache_on_disk(compiled, function)

@@ -4,14 +4,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BaseModel
 
 from sb3_ext.compute import stepping
-from sb3_ext.compute.recording import MOVES, Input, Recording, Result, evaluate
+from sb3_ext.compute.recording import MOVES, Function, Input, Recording, Result, evaluate
 from sb3_ext.compute.tracing import is_tracing
 
 # A function whose recordings end this young, this often in a row, runs on torch for twice as long each time.
@@ -32,14 +32,18 @@ class Loss(NamedTuple):
     per_sample: th.Tensor | None = None
 
 
+class Switches(Protocol):
+    backend: str
+
+
 class Engine:
     """Puts ``root`` in evaluation mode for ``run``, and in training mode for ``descend``.
 
-    :param settings: Has ``backend``. The functions may read any attribute of this and of their ``owner``.
+    :param settings: The functions may read any attribute of this and of their ``owner``.
     :param report: Is told why a loss runs on torch although it should not.
     """
 
-    def __init__(self, root: BaseModel, settings: Any, owner: object, report: Callable[[str], None]):
+    def __init__(self, root: BaseModel, settings: Switches, owner: object, report: Callable[[str], None]):
         self._root, self._settings, self._owner, self._report = root, settings, owner, report
         self.is_watchful = True  # While this is false, the caller knows that no code of the user's has run.
         self.is_trial = False  # Then every call is watched anew, and none is replayed.
@@ -126,7 +130,7 @@ class Engine:
     def _call(
         self,
         name: str,
-        function: Callable[..., Any],
+        function: Function,
         inputs: Sequence[Input],
         optimizer: th.optim.Optimizer | None,
         replays: bool,
@@ -165,7 +169,7 @@ class Engine:
 
     def _record(
         self,
-        function: Callable[..., Any],
+        function: Function,
         inputs: Sequence[Input],
         optimizer: th.optim.Optimizer | None,
         earlier: Recording | None,

@@ -1,9 +1,10 @@
 """The Python values that a recording has built in, and whether they are still what they were."""
 
+import gc
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -47,7 +48,7 @@ _LIBRARIES = {
 _OTHER, _METHOD, _USERS = range(3)
 
 
-def _kind_of(code: CodeType, namespace: dict[str, Any]) -> int:
+def _kind_of(code: CodeType, namespace: dict[str, object]) -> int:
     package = str(namespace.get("__name__")).partition(".")[0]
     if package in _LIBRARIES:
         return _METHOD if code.co_varnames[:1] == ("self",) else _OTHER
@@ -78,24 +79,24 @@ class Guard:
     """Checks in a few microseconds that entries of dicts, lengths and tensors' addresses are as they were noted."""
 
     def __init__(self, has_hooks: Callable[[], bool]):
-        self._entries: list[tuple[dict[Any, Any], object, object]] = []
-        self._sized: list[Any] = []
+        self._entries: list[tuple[dict[str, object], str, object]] = []
+        self._sized: list[Sized] = []
         self._others: list[tuple[Callable[[], object], object]] = []
         self.tensors: list[th.Tensor] = []
         self.trained: list[th.Tensor] = []  # Whether they are frozen matters too.
         self._has_hooks, self._had_hooks, self._next_hook = has_hooks, False, 0
-        self._sizes: list[tuple[Any, int]] = []
+        self._sizes: list[tuple[Sized, int]] = []
         self._marks: list[int] = []
 
-    def entry(self, table: dict[Any, Any], key: object) -> None:
+    def entry(self, table: dict[str, object], key: str) -> None:
         self._entries.append((table, key, value := table[key]))
         if isinstance(value, th.Tensor):
             self.tensors.append(value)
 
-    def size(self, container: Any) -> None:
+    def size(self, container: Sized) -> None:
         self._sized.append(container)
 
-    def entries(self, table: dict[Any, Any]) -> None:
+    def entries(self, table: dict[str, object]) -> None:
         self.size(table)
         for key in table:
             self.entry(table, key)
@@ -153,9 +154,10 @@ class Witness:
         self._kinds: dict[CodeType, int] = {}
         self._names: set[str] = set()  # In the user's code.
         self._seen: dict[int, object] = {}
-        self._namespaces: dict[int, Mapping[str, Any]] = {}
+        self._namespaces: dict[int, Mapping[str, object]] = {}
         self._generators: list[tuple[Callable[[], object], object]] = []
         self._finds_modules = False
+        self.note_module(root)
         self._note_generator(random.getstate)
         self._note_generator(np.random.get_state)
 
@@ -166,11 +168,15 @@ class Witness:
     @contextmanager
     def watching(self, finds_modules: bool = True) -> Iterator[None]:
         earlier, self._finds_modules = sys.gettrace(), finds_modules
+        collects = gc.isenabled()
+        gc.disable()  # A finaliser would look like a part of the function.
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(earlier)
+            if collects:
+                gc.enable()
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
         if (kind := self._kinds.get(code := frame.f_code)) is None:
@@ -203,12 +209,12 @@ class Witness:
             if not isinstance(value, th.Tensor | np.ndarray | tuple | list | dict):  # Those come from the caller.
                 self._follow(value)
 
-    def _note_namespace(self, owner: object, namespace: Mapping[str, Any]) -> None:
+    def _note_namespace(self, owner: object, namespace: Mapping[str, object]) -> None:
         if id(owner) not in self._namespaces:
             self._namespaces[id(owner)] = namespace
             self._note_names(namespace, self._names)
 
-    def _note_names(self, namespace: Mapping[str, Any], names: set[str]) -> None:
+    def _note_names(self, namespace: Mapping[str, object], names: set[str]) -> None:
         for name in (names & namespace.keys()) - _IGNORED:
             if type(namespace) is dict:
                 self.guard.entry(namespace, name)
@@ -302,7 +308,7 @@ def _members(module: nn.Module) -> dict[str, object]:
     return {name: value for table in (vars(module), *tables) for name, value in table.items()}
 
 
-def _digest(state: Any) -> object:
+def _digest(state: object) -> object:
     """A generator's state, in a form that can be compared."""
     if isinstance(state, dict | tuple) and len(state) < 9:
         return [_digest(part) for part in (state.values() if isinstance(state, dict) else state)]

@@ -102,6 +102,12 @@ def _mul(rows: Rows, out: View, a: Operand, b: Operand) -> None:
     rows.apply("affine", out, a, p=b)
 
 
+@_lowers("logical_and")
+def _and(rows: Rows, out: View, a: View, b: View) -> None:
+    require(a.dtype == b.dtype == th.bool)
+    rows.apply("mul", out, a, b)
+
+
 @_lowers("div")
 def _div(rows: Rows, out: View, a: Operand, b: Operand, rounding_mode: str | None = None) -> None:
     require(rounding_mode is None)
@@ -142,8 +148,9 @@ def _elu(rows: Rows, out: View, a: View, alpha: float = 1, scale: float = 1, inp
 
 
 @_lowers("elu_backward")
-def _elu_backward(rows: Rows, out: View, grads: View, alpha: float, scale: float, *rest: Any) -> None:
-    input_scale, is_result, a = rest
+def _elu_backward(
+    rows: Rows, out: View, grads: View, alpha: float, scale: float, input_scale: float, is_result: bool, a: View
+) -> None:
     require(input_scale == 1 and not is_result)
     rows.apply("elu_back", out, grads, a, p=alpha * scale, q=scale)
 
@@ -206,13 +213,17 @@ def _around(shape: tuple[int, ...], reduced: Sequence[int] | int | None) -> tupl
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
 
-def _sum(averages: bool, rows: Rows, out: View, a: View, reduced: Any = None, *_: object, **__: object) -> None:
+def _sum(
+    averages: bool, rows: Rows, out: View, a: View, reduced: Sequence[int] | int | None = None, *_: object, **__: object
+) -> None:
     sizes = _around(a.shape, reduced)
     require(is_contiguous(out) and out.dtype == th.float32)
     rows.add(axes.add_up, 1, out, rows.contiguous(a), *sizes, 1 / sizes[1] if averages else 1.0)
 
 
-def _extreme(sign: int, rows: Rows, out: Any, a: View, reduced: Any = None, keeps: bool = False) -> None:
+def _extreme(
+    sign: int, rows: Rows, out: View | Results, a: View, reduced: Sequence[int] | int | None = None, keeps: bool = False
+) -> None:
     require(not isinstance(reduced, View))
     results = (out,) if isinstance(out, View) else out
     require(all(map(is_contiguous, results)))
@@ -262,8 +273,18 @@ def _layer_norm(rows: Rows, out: Results, a: View, shape: Sequence[int], gain: V
 
 
 @_lowers("native_layer_norm_backward")
-def _layer_norm_backward(rows: Rows, out: Results, grads: View, a: View, shape: Sequence[int], *rest: Any) -> None:
-    mean, inverse, gain, bias, _ = rest
+def _layer_norm_backward(
+    rows: Rows,
+    out: Results,
+    grads: View,
+    a: View,
+    shape: Sequence[int],
+    mean: View,
+    inverse: View,
+    gain: View,
+    bias: View,
+    _: object,
+) -> None:
     require(gain and bias)
     results = [given or rows.new(like.shape) for given, like in zip(out, (a, gain, gain), strict=True)]
     require(all(map(is_contiguous, results)))

@@ -52,7 +52,7 @@ def mm(rows: Rows, out: View, left: View, right: View, bias: View | None = None,
             idle = matmul.IDLE_COLUMNS
         elif _strides(left)[0] == 4 and bias is None:
             idle = matmul.IDLE_ROWS
-    matrices = [entry for view in (out, left, right) for entry in (view, *_strides(view))]
+    matrices: list[View | int] = [out, *_strides(out), left, *_strides(left), right, *_strides(right)]
     floor = 0.0 if rectifies else -math.inf
     rows.add(matmul.product, 1, *matrices, *sizes, 0 if bias is None else rows.contiguous(bias), floor, idle)
 

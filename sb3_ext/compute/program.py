@@ -1,10 +1,10 @@
 """From a trace to something that runs: less what is not needed, in as little memory as will do."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import torch as th
 
@@ -13,13 +13,14 @@ from sb3_ext.compute.lowering import LOWERINGS
 from sb3_ext.compute.rows import NoKernel, Row, Rows, require, size_of
 from sb3_ext.compute.tracing import Call, Memory, View
 
+Nested = TypeVar("Nested")
 aten = th.ops.aten
 # They read only their argument's shape.
 _LIKE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"}
 
 
 class Program:
-    """Its ``steps`` do the calls again, on whatever their inputs and weights hold by then. ``outputs`` are overwritten each time."""
+    """Its ``steps`` do the calls again, on whatever their inputs and weights hold by then, and fill ``outputs``."""
 
     def __init__(self, calls: list[Call], outputs: list[View]):
         changed = {memory for call in calls for memory in call.changes}
@@ -51,7 +52,7 @@ def _mapped(function: Callable[[View], object], value: Any) -> Any:
     return type(value)([_mapped(function, item) for item in value]) if type(value) in (tuple, list) else value
 
 
-def _replaced(value: Any, same: dict[Memory, Memory]) -> Any:
+def _replaced(value: Nested, same: dict[Memory, Memory]) -> Nested:
     return _mapped(lambda view: view._replace(memory=same[view.memory]) if view.memory in same else view, value)
 
 
@@ -69,7 +70,10 @@ def _written(call: Call) -> list[Memory]:
 
 def _simplified(calls: list[Call], changed: set[Memory]) -> tuple[list[Call], dict[Memory, Memory]]:
     """Without the calls that give constants, or what an earlier one gave. Also which memory stands in for which."""
-    result, same, constants, earlier = [], {}, set(), {}
+    result: list[Call] = []
+    same: dict[Memory, Memory] = {}
+    constants: set[Memory] = set()
+    earlier: dict[tuple[object, ...], Call] = {}
     for call in calls:
         if not same.keys().isdisjoint(call.reads):
             args, kwargs = _replaced((call.args, call.kwargs), same)
@@ -132,14 +136,20 @@ def _lowered(calls: list[Call], changed: set[Memory]) -> list[Row]:
             # What it changes in place needs no copying.
             results = [view if view and view.memory not in call.reads else None for view in call.results]
             shapes = [call.args[0].memory] if _name(call) in _LIKE else []
-            entries = [call.operator, results, call.args, dict(call.kwargs)]
-            if entries[3].pop("rectifies", False):
-                entries[0] = aten._addmm_activation.default
-            rows.rows.append(Row(_in_torch, entries, call.reads + shapes, _written(call)))
+            kwargs = dict(call.kwargs)
+            operator = aten._addmm_activation.default if kwargs.pop("rectifies", False) else call.operator
+            rows.rows.append(
+                Row(_in_torch, [operator, results, call.args, kwargs], call.reads + shapes, _written(call))
+            )
     return rows.rows
 
 
-def _in_torch(operator: Any, outs: list[th.Tensor | None], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _in_torch(
+    operator: Callable[..., th.Tensor | Sequence[th.Tensor]],
+    outs: list[th.Tensor | None],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> None:
     results = operator(*args, **kwargs)
     for out, result in zip(outs, results if isinstance(results, list | tuple) else (results,), strict=True):
         if out is not None:

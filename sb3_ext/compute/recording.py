@@ -15,6 +15,7 @@ from sb3_ext.compute.tracing import Tracer
 
 # What a function is given: an array, which it gets as a tensor; a dict of such values; or a constant such as None.
 Input: TypeAlias = Any
+Function: TypeAlias = Callable[..., "Result | th.Tensor | tuple[th.Tensor, ...]"]
 MOVES = "it changes a Python value, or draws random numbers outside torch"
 
 
@@ -25,16 +26,17 @@ class Result(NamedTuple):
     labels: Any = None
 
 
-def evaluate(function: Callable[..., Any], inputs: Sequence[Input], device: th.device, trains: bool) -> Result:
+def evaluate(function: Function, inputs: Sequence[Input], device: th.device, trains: bool) -> Result:
     """A function that trains gives its own ``Result``. Any other gives a tensor, or a tuple of them."""
     with th.set_grad_enabled(trains):
         result = function(*(_mapped(lambda array: th.as_tensor(array, device=device), value) for value in inputs))
-    if trains:
+    if isinstance(result, Result):
         return result
-    return Result(list(result), True) if isinstance(result, tuple) else Result([result], False)
+    tensors: Any = result
+    return Result(list(tensors), True) if isinstance(tensors, tuple) else Result([tensors], False)
 
 
-def _mapped(function: Callable[[Any], Any], value: Input) -> Input:
+def _mapped(function: Callable[..., object], value: Input) -> Input:
     if isinstance(value, dict):
         return {name: _mapped(function, item) for name, item in value.items()}
     return function(value) if isinstance(value, np.ndarray | th.Tensor) else value
@@ -86,14 +88,14 @@ class Recording:
         self.outputs: list[np.ndarray] = []
         self.labels: Any = None
         self.step: Step | None = None
-        # The calls that it has served, those for which it is still to stay on torch, and how many before it ended young.
+        # The calls that it has served, those for which it still stays on torch, and how many before it ended young.
         self.uses = self.rest = self.failures = 0
 
     def load(self, inputs: Sequence[Input]) -> bool:
         """Copy these in for the next replay, if they have the shapes that were recorded."""
         return _load(self.slots, inputs)
 
-    def record(self, function: Callable[..., Any], compiles: bool) -> Result | None:
+    def record(self, function: Function, compiles: bool) -> Result | None:
         """Gives the result of the run that was watched, if that has to stand because it cannot be replayed."""
         root, witness, trains = self._root, self._witness, self.optimizer is not None
         del self._witness
@@ -104,10 +106,14 @@ class Recording:
             return None
 
         with th.inference_mode(False), _unvalidated():
-            tracer, given = Tracer(), []
-            tensors = [
-                _mapped(lambda slot: given.append(th.from_numpy(slot)) or given[-1], each) for each in self.slots
-            ]  # type: ignore[func-returns-value]
+            tracer = Tracer()
+            given: list[th.Tensor] = []
+
+            def as_given(slot: np.ndarray) -> th.Tensor:
+                given.append(th.from_numpy(slot))
+                return given[-1]
+
+            tensors = [_mapped(as_given, slot) for slot in self.slots]
             with witness.watching(finds_modules=False):
                 root.set_training_mode(trains)
             device = root.device

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch as th
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -41,9 +42,9 @@ class View(NamedTuple):
 class Call(NamedTuple):
     """Of an ATen operator, or of a kernel on a row. Tensors are ``View``s, and lists are tuples."""
 
-    operator: Any
+    operator: OpOverload | Kernel
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: dict[str, object]
     results: tuple[View | None, ...]
     reads: list[Memory]
     changes: list[Memory]  # In place.
@@ -72,7 +73,7 @@ class Tracer(TorchDispatchMode):
             self.refuse("two of its tensors overlap")
         return View(memory, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype)  # type: ignore[arg-type]
 
-    def _noted(self, value: Any, reads: list[Memory]) -> Any:
+    def _noted(self, value: object, reads: list[Memory]) -> Any:
         if isinstance(value, th.Tensor):
             if not _is_plain(value):
                 return self.refuse(f"it has a tensor of the kind {value.type()}")
@@ -84,10 +85,16 @@ class Tracer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or each call would pass through its wrapper.
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        operator: OpOverload,
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         return _unwatched(self._dispatch, operator, args, kwargs or {})
 
-    def _dispatch(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _dispatch(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
         kind = _kind_of(operator)
         if self.obstacle is not None or kind.only_views:
             if kind.name == "lift_fresh" and _is_plain(args[0]):
@@ -104,7 +111,7 @@ class Tracer(TorchDispatchMode):
                 self.refuse("it changes a tensor that was made from Python's numbers")
             elif not memory.is_made and memory not in self._before:
                 self._before[memory] = memory.tensor.untyped_storage().clone()  # type: ignore[union-attr]
-        if obstacle := kind.obstacle or _obstacle_in(kind.name, noted):
+        if obstacle := kind.obstacle or _obstacle_in(kind.name, *noted):
             self.refuse(obstacle)
 
         result = operator(*args, **kwargs)
@@ -139,7 +146,7 @@ class Tracer(TorchDispatchMode):
             _active.tracer = None
 
 
-def _unwatched(function: Callable[..., Any], *arguments: Any) -> Any:
+def _unwatched(function: Callable[..., object], *arguments: object) -> object:
     """Our own work is nothing for a ``Witness`` to see, and is slow while one watches."""
     watcher = sys.gettrace()
     sys.settrace(None)
@@ -156,10 +163,10 @@ class _Kind(NamedTuple):
     obstacle: str | None
 
 
-_KINDS: dict[Any, _Kind] = {}
+_KINDS: dict[OpOverload, _Kind] = {}
 
 
-def _kind_of(operator: Any) -> _Kind:
+def _kind_of(operator: OpOverload) -> _Kind:
     if (kind := _KINDS.get(operator)) is None:
         name, tags, obstacle = operator.overloadpacket.__name__, operator.tags, None
         if th.Tag.data_dependent_output in tags:
@@ -180,10 +187,10 @@ def _kind_of(operator: Any) -> _Kind:
     return kind
 
 
-def _obstacle_in(name: str, noted: tuple[tuple[Any, ...], dict[str, Any]]) -> str | None:
-    if name == "index" and any(index is not None and index.dtype in (th.bool, th.uint8) for index in noted[0][1]):
+def _obstacle_in(name: str, args: tuple[Any, ...], kwargs: dict[str, object]) -> str | None:
+    if name == "index" and any(index is not None and index.dtype in (th.bool, th.uint8) for index in args[1]):
         return "the shape that indexing by a mask gives depends on the values"
-    return None if noted[1].get("generator") is None else "it draws from a generator of its own"
+    return None if kwargs.get("generator") is None else "it draws from a generator of its own"
 
 
 def _is_plain(value: object) -> bool:
@@ -201,7 +208,13 @@ class _AboveTheDispatcher(TorchFunctionMode):
         super().__init__()
         self.tracer = tracer
 
-    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if function in _READERS:
             self.tracer.refuse(READS_DATA)
         elif function is th.nn.functional.one_hot:

@@ -1,5 +1,8 @@
 """The operators' kernels. A row has what its operator passes to ``run_kernel``, in that order."""
 
+# Numba's numbers convert freely, as those of mypy do not.
+# mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
+
 import math
 
 import numpy as np

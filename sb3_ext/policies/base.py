@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 
-from sb3_ext._spaces import map_observations
+from sb3_ext._spaces import Tensors, map_observations
 from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, normalize_features
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.policies.scale import Scale
@@ -54,8 +54,9 @@ class Network(HasOptions):
         starts = {key: np.asarray(getattr(part, "start", 0)) for key, part in parts.items()}
         return starts.get(None, starts) if any(start.any() for start in starts.values()) else None
 
-    def extract_features(self, obs: Any, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
-        if self._is_image and type(features_extractor) in _CHANNELS_LAST and obs.dtype == th.uint8:
+    def extract_features(self, obs: Tensors, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
+        takes_any_layout = self._is_image and type(features_extractor) in _CHANNELS_LAST
+        if takes_any_layout and isinstance(obs, th.Tensor) and obs.dtype == th.uint8:
             # The layout that CPU convolutions work in, so that no layer has to convert its input or output.
             return features_extractor(obs.contiguous(memory_format=th.channels_last).float().div_(255.0))
         if (scale := self.options.get("auto_scale")) is not None:
@@ -82,7 +83,9 @@ class Policy(HasOptions):
         if "auto_scale" in self.options:
             self.auto_scale = self.options["auto_scale"]
 
-    def _network_arguments(self, arguments: dict[str, Any], extractor: Any = None) -> dict[str, Any]:
+    def _network_arguments(
+        self, arguments: dict[str, Any], extractor: BaseFeaturesExtractor | None = None
+    ) -> dict[str, Any]:
         arguments = self._update_features_extractor(arguments, extractor)
         extractor, spared = arguments["features_extractor"], modules_in(self.features_extractor_kwargs)
         if self.options.get("layer_norm"):

@@ -6,11 +6,12 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy, ContinuousCritic
 from stable_baselines3.common.preprocessing import get_action_dim
-from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN, create_mlp
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN, create_mlp
 from stable_baselines3.dqn import policies as stock_dqn
 from stable_baselines3.td3 import policies as stock_td3
 from torch import nn
 
+from sb3_ext._spaces import Tensors
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.layers import RecoveringTanh, with_layer_norm
 
@@ -24,7 +25,7 @@ class Actor(Network, stock_td3.Actor):
         if layer_norm:
             self.mu = with_layer_norm(self.mu)
 
-    def before_tanh(self, obs: Any) -> th.Tensor:
+    def before_tanh(self, obs: Tensors) -> th.Tensor:
         return self.mu[:-1](self.extract_features(obs, self.features_extractor))
 
 
@@ -47,10 +48,10 @@ class DDPGPolicy(Policy, stock_td3.TD3Policy):
 
     option_names = ("layer_norm", "n_atoms")
 
-    def make_actor(self, features_extractor: Any = None) -> Actor:
+    def make_actor(self, features_extractor: BaseFeaturesExtractor | None = None) -> Actor:
         return Actor(**self._network_arguments(self.actor_kwargs, features_extractor)).to(self.device)
 
-    def make_critic(self, features_extractor: Any = None) -> Critic:
+    def make_critic(self, features_extractor: BaseFeaturesExtractor | None = None) -> Critic:
         return Critic(**self._network_arguments(self.critic_kwargs, features_extractor)).to(self.device)
 
 
@@ -99,7 +100,7 @@ class QuadraticNetwork(Network, BasePolicy):
         layers = create_mlp(features_dim, 1 + size + n_entries, net_arch, activation_fn)
         self.q_net = with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
 
-    def forward(self, obs: Any, least_slope: th.Tensor | float = 0.0) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    def forward(self, obs: Tensors, least_slope: th.Tensor | float = 0.0) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """V ``(B,)``, mu ``(B, D)``, and L's entries as ``sb3_ext.losses.quadratic_advantage`` takes them.
 
         ``least_slope`` is for the gradient of mu: see ``RecoveringTanh``.
@@ -109,7 +110,7 @@ class QuadraticNetwork(Network, BasePolicy):
         mu = RecoveringTanh.apply(mu, least_slope) if th.is_grad_enabled() else mu.tanh()
         return outputs[:, 0], mu, outputs[:, 1 + self.action_dim :]
 
-    def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
+    def _predict(self, observation: Tensors, deterministic: bool = True) -> th.Tensor:
         with th.no_grad():  # Also keeps the custom gradient out of a traced or exported policy.
             return self(observation)[1]
 

@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch as th
@@ -13,7 +13,7 @@ from stable_baselines3.dqn import policies as stock_dqn
 from torch import nn
 
 from sb3_ext import losses, operators
-from sb3_ext._spaces import BranchedActions, DiscreteActions, actions_for, branch_sizes
+from sb3_ext._spaces import BranchedActions, DiscreteActions, Tensors, actions_for, branch_sizes
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.layers import NoisyLinear, count_noise, draw_noise, make_noisy, noise_on, with_layer_norm
@@ -62,7 +62,7 @@ class ActionValueNetwork(Network):
             make_noisy(self, getattr(self.features_extractor, "_given_by_user", ()))
 
     @property
-    def head(self) -> Any:
+    def head(self) -> Head:
         """Not a submodule, since it is the target network's too."""
         return self.options["head"]
 
@@ -93,7 +93,7 @@ class ActionValueNetwork(Network):
 
     @property
     def mlp(self) -> nn.Sequential:
-        return self.quantile_net if isinstance(self, QuantileNetwork) else self.q_net
+        return cast(nn.Sequential, self.quantile_net if isinstance(self, QuantileNetwork) else self.q_net)
 
     def can_choose_early(self) -> bool:
         is_plain = self.dueling is None and not self.actions.shape and "forward" not in vars(self)
@@ -105,13 +105,14 @@ class ActionValueNetwork(Network):
             and "forward" not in vars(last)
         )
 
-    def chosen_outputs(self, obs: Any, actions: th.Tensor) -> th.Tensor:
+    def chosen_outputs(self, obs: Tensors, actions: th.Tensor) -> th.Tensor:
         """``(B, K)``: those of one action for each sample, which spares most of the last layer's work."""
-        last, hidden = self.mlp[-1], self.mlp[:-1](self.extract_features(obs, self.features_extractor))
+        last = cast(nn.Linear, self.mlp[-1])
+        hidden = self.mlp[:-1](self.extract_features(obs, self.features_extractor))
         weight, bias = last.with_noise() if isinstance(last, NoisyLinear) else (last.weight, last.bias)
         return operators.chosen_outputs(hidden, weight, bias, actions, self.n_columns)
 
-    def _predict(self, observation: Any, deterministic: bool = True) -> th.Tensor:
+    def _predict(self, observation: Tensors, deterministic: bool = True) -> th.Tensor:
         noise = th.from_numpy(draw_noise(count_noise(self), np.random)) if self.noisy and not deterministic else None
         with noise_on(self, noise):
             best = best_columns(self.head.network_scores(self, observation), self.actions)
@@ -127,7 +128,7 @@ class QNetwork(ActionValueNetwork, stock_dqn.QNetwork):
     def _adapt_layers(self) -> None:
         self.q_net = self._adapted(self.q_net)
 
-    def forward(self, obs: Any) -> th.Tensor:
+    def forward(self, obs: Tensors) -> th.Tensor:
         outputs = self._per_action(super().forward(obs))
         return outputs.squeeze(1) if self.head.n_outputs == 1 else outputs  # ONNX squeezes only what has size 1.
 
@@ -141,7 +142,7 @@ class QuantileNetwork(ActionValueNetwork, stock_qrdqn.QuantileNetwork):
     def _adapt_layers(self) -> None:
         self.quantile_net = self._adapted(self.quantile_net)
 
-    def forward(self, obs: Any) -> th.Tensor:
+    def forward(self, obs: Tensors) -> th.Tensor:
         return self._per_action(self.quantile_net(self.extract_features(obs, self.features_extractor)))
 
 
@@ -164,10 +165,10 @@ class ImplicitQuantileNetwork(QuantileNetwork):
         self.embedding = nn.Sequential(nn.Linear(_COSINE_TERMS, width), nn.ReLU())
         self.quantile_net = with_layer_norm(top) if self.layer_norm else nn.Sequential(*top)
 
-    def forward(self, obs: Any, fractions: th.Tensor | None = None) -> th.Tensor:
+    def forward(self, obs: Tensors, fractions: th.Tensor | None = None) -> th.Tensor:
         """``fractions`` is ``(B, K)`` or ``(1, K)``; by default, the midpoints."""
         features = self.torso(self.extract_features(obs, self.features_extractor))
-        fractions = (self.head.midpoints[None] if fractions is None else fractions).to(features)
+        fractions = (cast(QuantileHead, self.head).midpoints[None] if fractions is None else fractions).to(features)
         frequencies = th.pi * th.arange(_COSINE_TERMS, device=features.device)
         embedded = self.embedding(th.cos(fractions[:, :, None] * frequencies))
         return self._per_action(self.quantile_net(features[:, None, :] * embedded))

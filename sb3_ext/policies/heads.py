@@ -8,7 +8,7 @@ import torch as th
 from torch import nn
 
 from sb3_ext import losses, operators
-from sb3_ext._spaces import Random
+from sb3_ext._spaces import Random, Tensors
 
 _SPREAD = 0.5  # The usual width of a return's distribution, in the units of `auto_scale`.
 
@@ -39,7 +39,7 @@ class Head(nn.Module, ABC):
     cvar_alpha = 1.0
     uses_kernels = False
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> "Head":
         # Here, for a subclass that calls `__init__` late or never, and for a head that format 1 pickled.
         head = super().__new__(cls)
         nn.Module.__init__(head)
@@ -61,7 +61,7 @@ class Head(nn.Module, ABC):
         """Random arrays for one pass of an update, which ``outputs`` and ``learn`` get as tensors, by keyword."""
         return {}
 
-    def outputs(self, network: nn.Module, observations: Any, rng: Random | None = None) -> th.Tensor:
+    def outputs(self, network: nn.Module, observations: Tensors, rng: Random | None = None) -> th.Tensor:
         """``(B, A, K)``. Networks give ``(B, A)`` or ``(B, K, A)``, as SB3's and sb3-contrib's do."""
         outputs = network(observations)
         return outputs.unsqueeze(2) if outputs.ndim == 2 else outputs.transpose(1, 2).contiguous()
@@ -95,7 +95,7 @@ class Head(nn.Module, ABC):
             return self.q_values(outputs)
         return losses.cvar(*self.distribution(outputs), self.cvar_alpha)
 
-    def network_scores(self, network: nn.Module, observations: Any, outputs: th.Tensor | None = None) -> th.Tensor:
+    def network_scores(self, network: nn.Module, observations: Tensors, outputs: th.Tensor | None = None) -> th.Tensor:
         """A network's scores; ``outputs`` are its outputs for these observations, if they are at hand."""
         return self.scores(self.outputs(network, observations) if outputs is None else outputs)
 
@@ -173,7 +173,7 @@ class QuantileHead(Head):
         next_outputs: th.Tensor,
         rewards: th.Tensor,
         discounts: th.Tensor,
-        fractions: Any = None,
+        fractions: th.Tensor | None = None,
     ) -> Learned:
         fractions = (self.midpoints if fractions is None else fractions).to(outputs).expand_as(outputs)
         targets = rewards[:, None] + discounts[:, None] * next_outputs
@@ -188,9 +188,11 @@ class ImplicitQuantileHead(QuantileHead):
     def draw(self, batch_size: int, rng: Random) -> dict[str, Any]:
         return {"fractions": rng.random((batch_size, self.n_outputs), np.float32)}
 
-    def outputs(self, network: nn.Module, observations: Any, rng: Random = None, fractions: Any = None) -> th.Tensor:
+    def outputs(
+        self, network: nn.Module, observations: Tensors, rng: Random = None, fractions: th.Tensor | None = None
+    ) -> th.Tensor:
         return network(observations, fractions).transpose(1, 2)
 
-    def network_scores(self, network: nn.Module, observations: Any, outputs: th.Tensor | None = None) -> th.Tensor:
+    def network_scores(self, network: nn.Module, observations: Tensors, outputs: th.Tensor | None = None) -> th.Tensor:
         # The worst share is the mean over fractions in [0, alpha], which the network can be asked for directly.
         return network(observations, self.midpoints[None] * self.cvar_alpha).mean(dim=1)

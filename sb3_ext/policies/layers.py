@@ -36,7 +36,7 @@ class NoisyLinear(nn.Linear):
         return F.linear(inputs, *self.with_noise())
 
 
-def modules_in(arguments: Any) -> list[nn.Module]:
+def modules_in(arguments: object) -> list[nn.Module]:
     """The modules that a user has built and passes in, such as a pretrained encoder. They stay as they are."""
     if isinstance(arguments, dict | list | tuple):
         values = arguments.values() if isinstance(arguments, dict) else arguments

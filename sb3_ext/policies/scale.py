@@ -10,7 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_ext._jit import kernel
-from sb3_ext._spaces import Observations
+from sb3_ext._spaces import Observations, Tensors
 
 # A categorical head's support. The returns seen fill three quarters of it, as values run ahead of behaviour.
 V_MIN, V_MAX = -10.0, 10.0
@@ -100,7 +100,7 @@ def _fit(returns: np.ndarray, growth: float) -> tuple[float, float]:
     return centre, half / HALF_RANGE + 1e-12 * (half == HALF_RANGE)  # Exactly (0, 1) stands for no range yet.
 
 
-def _is_measurement(space: Any) -> bool:
+def _is_measurement(space: spaces.Space) -> bool:
     """Pixels and grids are at unit scale already, and a convolution needs them all on the same one."""
     if not isinstance(space, spaces.Box) or is_image_space(space):
         return False
@@ -112,13 +112,13 @@ class Scale(nn.Module):
 
     moments: th.Tensor
     returns: th.Tensor
-    _shared: tuple[Any, Any, list[np.ndarray]] = None, None, []
+    _shared: tuple[object, object, list[np.ndarray]] = None, None, []
     # The keys of observations that float32 would round. They are standardised first. Absent in format 1's pickles.
     wide: tuple[str | None, ...] = ()
 
     def __init__(self, space: spaces.Space):
         super().__init__()
-        self.spans: dict[Any, slice] = {}  # By the key of a Dict, or under None.
+        self.spans: dict[str | None, slice] = {}  # By the key of a Dict, or under None.
         size = 0
         for key, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
             if _is_measurement(part):
@@ -128,7 +128,7 @@ class Scale(nn.Module):
         self.register_buffer("returns", th.zeros(7, dtype=th.float64))
         self.moments[:, _INVERSE] = self.returns[_UNIT] = 1
 
-    def _apply(self, *arguments: Any, **keywords: Any) -> Any:
+    def _apply(self, *arguments: object, **keywords: object) -> "Scale":
         return self  # Every step updates them, so they stay on the CPU, and in float64, which some devices lack.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -146,8 +146,8 @@ class Scale(nn.Module):
     def _precision(self, key: str | None) -> type[np.floating]:
         return np.float64 if key in self.wide else np.float32
 
-    def forward(self, observations: Any) -> Any:
-        parts = dict(observations) if isinstance(observations, dict) else {None: observations}
+    def forward(self, observations: Tensors) -> Any:
+        parts: dict[Any, Any] = dict(observations) if isinstance(observations, dict) else {None: observations}
         for key, span in self.spans.items():
             values = parts[key].double() if key in self.wide else parts[key].float()
             moments = self.moments[span].to(values.dtype).to(values.device)

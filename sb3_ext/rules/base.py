@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import get_parameters_by_name
 from torch import nn
 
-from sb3_ext._spaces import Observations, Tensors, actions_for, count
+from sb3_ext._spaces import Observations, Random, Tensors, actions_for, count
 from sb3_ext.compute.engine import Engine, Loss
 from sb3_ext.compute.recording import Input
 from sb3_ext.policies.heads import Head
@@ -115,7 +115,7 @@ class Replayed(ABC):
         for attributes in (policy.__dict__, network.__dict__):
             if "predict" in attributes or "_predict" in attributes or "obs_to_tensor" in attributes:
                 return True
-        return _overrides_choosing(type(policy), type(network))
+        return _overrides_choosing(type(policy), type(network))  # type: ignore[arg-type]
 
     def run_on(
         self, function: Callable[..., th.Tensor], observation: Observations, *inputs: Input
@@ -127,6 +127,8 @@ class Replayed(ABC):
             and observation.ndim < 3
         ):
             return self.engine.run(function, observation[None], *inputs), False
+        if isinstance(observation, tuple) and isinstance(observation[-1], dict):
+            self.policy.predict(observation)  # For SB3's error about all that `reset` gave.
         tensors, is_batch = self.policy.obs_to_tensor(observation)
         return self.engine.run(function, tensors, *inputs, replays=0 < count(tensors) <= _LARGEST_REPLAYED), is_batch
 
@@ -150,7 +152,7 @@ class Rule(Replayed):
         """The discrete actions' scores, or continuous actions in [-1, 1]."""
 
     @abstractmethod
-    def q_values(self, observations: Tensors, actions: Any = None) -> th.Tensor:
+    def q_values(self, observations: Tensors, actions: th.Tensor | None = None) -> th.Tensor:
         """``(B, A)`` for discrete actions. ``(B,)`` for continuous ``actions``, which are in [-1, 1]."""
 
     @abstractmethod
@@ -176,7 +178,7 @@ class Rule(Replayed):
         batch = Batch(observations, space.for_networks(space.random(rng, len(ones))), ones, observations, ones, ones)
         self.update(batch, Clock(self.settings.policy_delay - 1, 0, pretraining=True), rng)
 
-    def draw_noise(self, rng: Any) -> np.ndarray | None:
+    def draw_noise(self, rng: Random) -> np.ndarray | None:
         """For the noisy layers of the acting network, or of its target."""
         return draw_noise(self._n_noises, rng) if self._n_noises else None
 

@@ -1,7 +1,5 @@
 """The updates of NAF, and of DDPG, TD3 and D4PG."""
 
-from typing import Any
-
 import numpy as np
 import torch as th
 
@@ -18,7 +16,8 @@ _RECOVERY_UPDATES, _LAST_LEAST_SLOPE = 20_000, 0.1
 _ALPHA = 2.5  # Of TD3+BC (Fujimoto and Gu 2021).
 
 
-def _cloning_loss(actions: th.Tensor, batch: Batch[Any], chosen: th.Tensor | float = 1.0) -> th.Tensor:
+def _cloning_loss(actions: th.Tensor, batch: Batch[th.Tensor], chosen: th.Tensor | float = 1.0) -> th.Tensor:
+    assert batch.expert_actions is not None and batch.cloning_weights is not None
     return (batch.weights * batch.cloning_weights * chosen * losses.cloning_loss(actions, batch.expert_actions)).mean()
 
 
@@ -28,7 +27,7 @@ class NAFRule(Rule):
     def forward(self, observations: Tensors) -> th.Tensor:
         return self.policy.q_net(observations)[1]
 
-    def q_values(self, observations: Tensors, actions: Any = None) -> th.Tensor:
+    def q_values(self, observations: Tensors, actions: th.Tensor | None = None) -> th.Tensor:
         value, mu, entries = self.policy.q_net(observations)
         return value + losses.quadratic_advantage(actions - mu, entries)
 
@@ -61,7 +60,7 @@ class DDPGRule(Rule):
     def forward(self, observations: Tensors) -> th.Tensor:
         return self.policy.actor(observations)
 
-    def q_values(self, observations: Tensors, actions: Any = None) -> th.Tensor:
+    def q_values(self, observations: Tensors, actions: th.Tensor | None = None) -> th.Tensor:
         return self.head.q_values(self.policy.critic.q1_forward(observations, actions))
 
     def update(self, batch: Batch[np.ndarray], clock: Clock, rng: np.random.Generator) -> Update:

@@ -1,7 +1,7 @@
 """The update for discrete actions, with any head."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -22,7 +22,7 @@ Drawn = dict[str, th.Tensor]
 
 
 class DiscreteRule(Rule):
-    network_names: tuple[str, ...] = ("q_net",)  # type: ignore[misc]
+    network_names: ClassVar[tuple[str, ...]] = ("q_net",)
     head: Head
     actions: DiscreteActions
 
@@ -34,7 +34,7 @@ class DiscreteRule(Rule):
     def forward(self, observations: Tensors) -> th.Tensor:
         return self.head.network_scores(getattr(self.policy, self.network_names[0]), observations)
 
-    def q_values(self, observations: Tensors, actions: None = None) -> th.Tensor:
+    def q_values(self, observations: Tensors, actions: th.Tensor | None = None) -> th.Tensor:
         return self.head.q_values(self.head.outputs(self.networks[0].online, observations))
 
     def update(self, batch: Batch[np.ndarray], clock: Clock, rng: np.random.Generator) -> Update:
@@ -70,11 +70,11 @@ class DiscreteRule(Rule):
         with th.no_grad():
             logged = summary(loss, head.q_values(taken), rewards + batch.discounts * head.q_values(next_outputs))
             logged.update({name: values.mean() for name, values in (learned.logged or {}).items()})
-        if batch.expert_actions is not None:
+        if batch.expert_actions is not None and batch.cloning_weights is not None:
             margins = self._over_branches(self._margin, head.q_values(outputs), batch.expert_actions, batch.masks)
             logged["cloning_loss"] = (batch.weights * batch.cloning_weights * margins).mean()
             loss = loss + logged["cloning_loss"]
-        if pull is not None:
+        if pull is not None and batch.value_unit is not None:
             scaled = head.q_values(outputs) / batch.value_unit
             gaps = self._over_branches(losses.conservative_loss, scaled, batch.actions, batch.masks)
             logged["conservative_loss"] = (batch.weights * gaps).mean()

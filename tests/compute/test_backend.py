@@ -11,9 +11,11 @@ import numba
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import sb3_ext
-from sb3_ext import DDPG, DQN, IQN, _jit, load
+from sb3_ext import A2C, DDPG, DQN, TD3, _jit, load
+from sb3_ext.compute.stepping import Step
 from tests.algorithms.test_drop_in import Normalised
 from tests.envs import FAMILIES, Each, small, stop_at, weights
 
@@ -26,22 +28,31 @@ def test_auto_is_fused_and_a_seed_repeats_exactly(algorithm):
     assert (weights(first) != weights(other.learn(60))).any()
 
 
-@pytest.mark.parametrize(
-    "algorithm, keywords, reason",
-    [
-        (DQN, {"optimizer_class": th.optim.RMSprop}, "RMSprop"),
-        (DQN, {"optimizer_class": th.optim.AdamW}, "AdamW"),
-        (DQN, {"optimizer_kwargs": {"amsgrad": True}}, "amsgrad"),
-        (DDPG, {"activation_fn": th.nn.ELU}, "ELU"),
-        (DDPG, {"features_extractor_class": Normalised}, "Normalised"),
-        (IQN, {}, "ImplicitQuantileHead"),
-    ],
-)
-def test_anything_else_takes_the_torch_path_and_says_why(algorithm, keywords, reason, capsys):
-    model = small(algorithm, policy_kwargs={"net_arch": [4], **keywords}, verbose=1).learn(15)
-    assert model.active_backend == "torch" and capsys.readouterr().out.count(reason) == 1
-    with pytest.raises(ValueError, match=f"`backend='fused'`.*{reason}"):
-        small(algorithm, policy_kwargs=keywords, backend="fused")
+class Branching(FlattenExtractor):
+    def forward(self, observations):
+        return observations if observations.sum() > 0 else -observations
+
+
+@pytest.mark.parametrize("algorithm", [DQN, DDPG, A2C])
+def test_what_cannot_be_recorded_takes_the_torch_path_and_says_why(algorithm, capsys):
+    def build(**options):
+        env, keywords = "Pendulum-v1" if algorithm is DDPG else "CartPole-v1", {"features_extractor_class": Branching}
+        return algorithm("MlpPolicy", env, policy_kwargs={"net_arch": [4], **keywords}, **options)
+
+    assert build().active_backend == "torch"
+    model = build(verbose=1).learn(110)
+    assert model.active_backend == "torch" and capsys.readouterr().out.count("reads a tensor's values") == 1
+    with pytest.raises(ValueError, match=r"`backend='fused'`.*reads a tensor's values"):
+        build(backend="fused")
+
+
+def test_asking_for_the_backend_changes_nothing():
+    def run(asks):
+        model = small(TD3, policy_kwargs={"net_arch": [4], "features_extractor_class": Normalised})
+        assert not asks or model.active_backend == "fused"
+        return weights(model.learn(20))
+
+    np.testing.assert_array_equal(run(True), run(False))
 
 
 def layers(model):
@@ -60,15 +71,20 @@ EDITS = {
     "new optimiser": ("fused", lambda m: setattr(m.policy, "optimizer", th.optim.Adam(m.q_net.parameters(), eps=1e-2))),
     "cleared state": ("fused", lambda m: m.policy.optimizer.state.clear()),
     "emptied state": ("fused", lambda m: m.policy.optimizer.state.update({p: {} for p in m.q_net.parameters()})),
-    "new forward": ("torch", lambda m: setattr(layers(m)[1], "forward", th.tanh)),
+    "new forward": ("fused", lambda m: setattr(layers(m)[1], "forward", th.tanh)),
     "betas": ("fused", lambda m: m.policy.optimizer.param_groups[0].update(betas=(0.1, 0.5))),
     "new activation": ("fused", lambda m: layers(m).__setitem__(1, th.nn.Tanh())),
     "options": ("fused", lambda m: vars(m).update(gamma=0.1, huber_delta=0.01, double_q=True, max_grad_norm=0.01)),
-    "maximize": ("torch", lambda m: m.policy.optimizer.param_groups[0].update(maximize=True)),
-    "frozen": ("torch", lambda m: layers(m)[0].requires_grad_(False)),
+    "maximize": ("fused", lambda m: m.policy.optimizer.param_groups[0].update(maximize=True)),
+    "frozen": ("fused", lambda m: layers(m)[0].requires_grad_(False)),
+    "thawed": ("fused", lambda m: (layers(m)[0].requires_grad_(False), m.train(1), layers(m)[0].requires_grad_())),
+    "new weight": ("fused", lambda m: setattr(m.q_net_target.q_net[4], "bias", th.nn.Parameter(th.ones(3)))),
+    "new network": ("fused", lambda m: setattr(m.policy, "q_net_target", small(DQN, seed=5).q_net)),
+    "scheduler": ("fused", lambda m: th.optim.lr_scheduler.StepLR(m.policy.optimizer, 1)),
+    "tau": ("fused", lambda m: vars(m).update(tau=0.5, target_update_interval=1)),
     "module hook": ("torch", lambda m: layers(m)[0].register_forward_hook(lambda _, __, out: -out)),
     "gradient hook": ("torch", lambda m: layers(m)[0].weight.register_hook(lambda grad: -grad)),
-    "optimiser hook": ("torch", lambda m: m.policy.optimizer.register_step_pre_hook(lambda o, *_: o.zero_grad())),
+    "optimiser hook": ("fused", lambda m: m.policy.optimizer.register_step_pre_hook(lambda o, *_: o.zero_grad())),
     "backend": ("torch", lambda m: setattr(m, "backend", "torch")),
 }
 
@@ -120,14 +136,13 @@ def test_a_model_continues_on_the_other_backend(algorithm, first, second, tmp_pa
 
 
 def test_adams_moments_never_turn_denormal():
-    layer = th.nn.Linear(4, 4)
-    adam = FlatAdam(th.optim.Adam(layer.parameters(), betas=(0.5, 0.5)), FlatParameters(layer))
-    for step in range(160):
-        adam.flat.grads[:] = step == 0
-        adam.step(None)
-        assert not any(
-            ((moment > 0) & (moment < np.finfo(np.float32).tiny)).any() for moment in (adam.mean, adam.square)
-        )
+    weight, grad = th.nn.Parameter(th.ones(9)), th.zeros(9)
+    step = Step(optimizer := th.optim.Adam([weight], betas=(0.5, 0.5)), {weight: grad})
+    for count in range(160):
+        grad.fill_(count == 0)
+        step.take(None)
+        moments = th.cat([optimizer.state[weight][name] for name in ("exp_avg", "exp_avg_sq")])
+        assert not ((moments > 0) & (moments < np.finfo(np.float32).tiny)).any()
 
 
 def test_training_leaves_the_process_as_it_was():
@@ -137,19 +152,21 @@ def test_training_leaves_the_process_as_it_was():
     assert np.float32(1e-38) / np.float32(10) > 0  # Denormals are not flushed.
 
 
-def test_kernels_compile_where_nothing_can_be_cached():
+def test_kernels_compile_where_nothing_can_be_cached_and_that_is_said_once(caplog):
+    _jit._say_uncached.cache_clear()
     namespace = {}
     exec(compile("def twice(x): return 2 * x", "/nowhere/module.py", "exec"), namespace)
     with pytest.raises(RuntimeError, match="no locator"):
         numba.njit(cache=True)(namespace["twice"])
-    assert _jit.kernel(namespace["twice"])(4) == 8
+    assert _jit.kernel(namespace["twice"])(4) == _jit.kernel(namespace["twice"])(4) == 8
+    assert caplog.text.count("NUMBA_CACHE_DIR") == 1
 
 
 def test_a_second_process_compiles_nothing_even_from_a_read_only_install(tmp_path):
     package = shutil.copytree(
         Path(sb3_ext.__file__).parent, tmp_path / "sb3_ext", ignore=shutil.ignore_patterns("__pycache__")
     )
-    for folder in [package, *(path for path in package.iterdir() if path.is_dir())]:
+    for folder in [package, *(path for path in package.rglob("*") if path.is_dir())]:
         (folder / "__pycache__").touch()  # A file in the folder's place stops root too.
     code = "import sb3_ext; sb3_ext.DQN('MlpPolicy', 'CartPole-v1').learn(120)"
     environment = {**os.environ, "NUMBA_DEBUG_CACHE": "1", "XDG_CACHE_HOME": str(tmp_path / "cache")}

@@ -6,8 +6,11 @@ import torch as th
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
 
-from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, TD3
+from sb3_ext import A2C, C51, DDPG, DQN, IQN, NAF, QRDQN, TD3
 from sb3_ext.compute import products
 from sb3_ext.replay.uniform import integers
 from tests.algorithms.test_combinations import continuous_expert, expert
@@ -18,6 +21,18 @@ OBSERVATIONS = [
     spaces.Box(0, 9, (2, 2), np.int32),
     spaces.Box(0, 255, (1, 3, 3), np.uint8),
     spaces.Dict(a=box(2), b=spaces.Discrete(2)),
+]
+
+
+ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.SiLU, nn.GELU, nn.ELU, nn.SELU, nn.LeakyReLU, nn.Sigmoid, nn.Mish, nn.PReLU]
+# With the usual epsilon, rounding in a gradient that is truly 0 becomes a step of full size.
+OPTIMIZERS = [
+    (th.optim.Adam, {"eps": 1e-3}),
+    (th.optim.Adam, {"eps": 1e-3, "weight_decay": 0.1, "betas": (0.5, 0.9)}),
+    (th.optim.Adam, {"eps": 1e-3, "amsgrad": True}),
+    (th.optim.AdamW, {"eps": 1e-3, "weight_decay": 0.5}),
+    (th.optim.RMSprop, {"eps": 1e-2, "weight_decay": 0.1, "alpha": 0.9}),
+    (th.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1}),
 ]
 
 
@@ -33,10 +48,9 @@ def options_for(draw, algorithm, branches=False):
 
     keywords = {
         "net_arch": draw(st.lists(st.integers(3, 20), max_size=3)),
-        "activation_fn": pick(th.nn.ReLU, th.nn.Tanh),
-        # With Adam's usual epsilon, rounding in a gradient that is truly 0 becomes a step of full size.
-        "optimizer_kwargs": {"eps": 1e-3, "weight_decay": pick(0, 0.1), "betas": pick((0.9, 0.999), (0.5, 0.9))},
+        "activation_fn": pick(*ACTIVATIONS),
     }
+    keywords["optimizer_class"], keywords["optimizer_kwargs"] = pick(*OPTIMIZERS)
     options = {name: draw(st.booleans()) for name in ("prioritized", "layer_norm", "param_noise", "auto_scale")}
     options |= {
         "policy_kwargs": keywords,
@@ -68,7 +82,7 @@ def options_for(draw, algorithm, branches=False):
         if algorithm is not DQN:
             options["cvar_alpha"] = 1.0 if branches else pick(1.0, 0.4)
             support = {} if options["auto_scale"] else {"v_min": -3, "v_max": 4}
-            options |= {"kappa": pick(0, 0.5, 1)} if algorithm is QRDQN else support
+            options |= {"kappa": pick(0, 0.5, 1)} if algorithm in (QRDQN, IQN) else support
     return options
 
 
@@ -82,6 +96,9 @@ def assert_backends_agree(algorithm, space=None, policy="MlpPolicy", actions=Non
     reference, fused = models
     assert abs(weights(fused) - initial).max() > 1e-4
     np.testing.assert_allclose(weights(fused), weights(reference), atol=1e-5)
+    th.testing.assert_close(
+        dict(fused.policy.named_buffers()), dict(reference.policy.named_buffers()), atol=1e-4, rtol=1e-4
+    )
     np.testing.assert_allclose(fused.replay_buffer.actions, reference.replay_buffer.actions, atol=1e-4)
     assert fused.logger.name_to_value == pytest.approx(reference.logger.name_to_value, rel=1e-3, abs=1e-5)
     if fused.prioritized:
@@ -89,7 +106,7 @@ def assert_backends_agree(algorithm, space=None, policy="MlpPolicy", actions=Non
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("algorithm", [*FAMILIES, TD3])
+@pytest.mark.parametrize("algorithm", [*FAMILIES, TD3, IQN])
 @settings(max_examples=40)
 @given(st.data())
 def test_losses_priorities_and_weights(algorithm, data):
@@ -125,39 +142,67 @@ def test_wide_networks_through_each_library(torch_multiplies, threads, activatio
     monkeypatch.setattr(products, "_prefers_torch", lambda work: torch_multiplies)
     keywords = {"net_arch": [200, 150], "activation_fn": activation, "optimizer_kwargs": {"eps": 1e-3}}
     assert_backends_agree(DDPG, batch_size=128, policy_kwargs=keywords)
-    assert bool(packed) == (activation is th.nn.ReLU)  # Dead units were left out.
 
 
-@given(st.integers(0, 999))
-def test_products_without_dead_units_as_they_come_and_go(seed):
-    rng = np.random.default_rng(seed)
-    shapes = (6, 70), (70, 5), (6, 5), (6, 5), (70, 5)
-    d_outputs, weight, inputs, d_inputs, d_weight = arrays = [rng.normal(size=s).astype(np.float32) for s in shapes]
-    products = live_units.LiveProducts(*arrays)
-    for share in rng.permutation([0, 0.1, 0.3, 0.35, 0.6, 1]):
-        d_outputs[:] = rng.normal(size=(6, 70)) * (rng.random(70) < share) * (rng.random((6, 70)) < 0.7)
-        products()
-        np.testing.assert_allclose(d_inputs, d_outputs @ weight, atol=1e-5)
-        np.testing.assert_allclose(d_weight, d_outputs.T @ inputs, atol=1e-5)
+@pytest.mark.parametrize("space", [box(3), *OBSERVATIONS[::3]], ids=str)
+@pytest.mark.parametrize("actions", [spaces.Discrete(3), box(2), BRANCHES, spaces.MultiBinary(2)], ids=str)
+@settings(max_examples=3)
+@given(st.data())
+def test_a2c(space, actions, data):
+    def pick(*values):
+        return data.draw(st.sampled_from(values))
+
+    keywords = {"net_arch": [7], "activation_fn": pick(*ACTIVATIONS), "optimizer_kwargs": {"eps": 1e-3}}
+    keywords["optimizer_class"] = pick(th.optim.RMSprop, th.optim.Adam, RMSpropTFLike)
+    options = {"normalize_advantage": pick(False, True), "ent_coef": pick(0, 0.1), "policy_kwargs": keywords, "seed": 1}
+    options["use_sde"] = isinstance(actions, spaces.Box) and pick(False, True)
+    policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
+    reference, fused = (
+        A2C(policy, Noise(space, actions), backend=each, **options).learn(30) for each in ("torch", "fused")
+    )
+    np.testing.assert_allclose(weights(fused), weights(reference), atol=1e-5)
+    assert fused.logger.name_to_value == pytest.approx(reference.logger.name_to_value, rel=1e-3, abs=1e-4)
 
 
-@settings(max_examples=300)
-@given(st.tuples(*[st.integers(1, 40)] * 3), st.sampled_from("CF"), st.sampled_from("CF"))
-def test_our_product_is_numpys_and_writes_nowhere_else(sizes, left_order, right_order):
-    (height, depth, width), rng = sizes, np.random.default_rng(sizes)
-    left = rng.integers(-9, 9, (height, depth)).astype(np.float32, left_order)
-    right = rng.integers(-9, 9, (depth, width)).astype(np.float32, right_order)
-    framed = np.full((height + 2, width + 32), np.nan, np.float32)
-    tiles.multiply(*map(tiles.operand, (left, right, framed[1:-1, 16:-16])))
-    np.testing.assert_array_equal(framed, np.pad(left @ right, ((1, 1), (16, 16)), constant_values=np.nan))
+class Blocks(BaseFeaturesExtractor):
+    """A network of the user's, made of the named blocks."""
+
+    def __init__(self, space, names):
+        super().__init__(space, 6)
+        self.names, self.first = names, nn.Linear(3, 6)
+        self.blocks = nn.ModuleList(BLOCKS[name][0]() for name in names)
+
+    def forward(self, observations):
+        features = self.first(observations)
+        for name, block in zip(self.names, self.blocks, strict=True):
+            features = BLOCKS[name][1](block, features)
+        return features
 
 
-@pytest.mark.parametrize("shift", [-1e4, -3, 0, 1e4])
-def test_softmax(shift):
-    logits = np.random.default_rng(0).normal(shift, 5, (50, 3, 51)).astype(np.float32)
-    np.testing.assert_allclose(softmax(logits), th.tensor(logits).double().softmax(2), rtol=5e-6, atol=1e-13)
-    logits[0, 0, 7] = np.nan
-    assert np.isnan(softmax(logits)[0, 0]).all()
+BLOCKS = {
+    "residual": (lambda: nn.Linear(6, 6), lambda block, x: x + block(x).relu_()),
+    "gate": (lambda: nn.Linear(6, 12, bias=False), lambda block, x: nn.functional.glu(block(x))),
+    "batch norm": (lambda: nn.BatchNorm1d(6, eps=0.1), lambda block, x: block(x)),
+    "group norm": (lambda: nn.GroupNorm(2, 6, eps=0.1), lambda block, x: block(x)),
+    "rms norm": (lambda: nn.RMSNorm(6), lambda block, x: block(x)),
+    "dropout": (lambda: nn.Dropout(0.3), lambda block, x: block(x)),
+    "convolution": (lambda: nn.Conv1d(2, 2, 3, padding=1), lambda block, x: block(x.view(-1, 2, 3)).flatten(1)),
+    "recurrence": (lambda: nn.GRU(2, 6, batch_first=True), lambda block, x: block(x.view(-1, 3, 2))[0][:, -1]),
+    "attention": (
+        lambda: nn.MultiheadAttention(2, 1, batch_first=True),
+        lambda block, x: block(*[x.view(-1, 3, 2)] * 3)[0].flatten(1),
+    ),
+    "spectral norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)), lambda block, x: block(x)),
+    "shuffle": (nn.Identity, lambda block, x: th.cat([x[:, [4, 0, 5]].sin(), x[:, 1:4].cumsum(1)], 1) * th.tensor(0.5)),
+}
+
+
+@pytest.mark.parametrize("algorithm", [DQN, TD3])
+@given(st.lists(st.sampled_from(list(BLOCKS)), min_size=1, max_size=3), st.sampled_from(OPTIMIZERS))
+def test_networks_of_the_users(algorithm, names, optimizer):
+    keywords = {"features_extractor_class": Blocks, "features_extractor_kwargs": {"names": names}, "net_arch": [5]}
+    keywords |= {"optimizer_class": optimizer[0], "optimizer_kwargs": optimizer[1]}
+    assert_backends_agree(algorithm, policy_kwargs=keywords, tau=0.5, target_update_interval=2)
 
 
 @pytest.mark.parametrize("limit", [1, 2, 3, 64, 65, 10**6, 2**32 - 1, 2**32])

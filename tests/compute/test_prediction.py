@@ -1,4 +1,4 @@
-"""``predict`` takes a shortcut for an MLP, and still gives what the policy does."""
+"""``predict`` is replayed, and still gives what the policy does."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 import torch as th
+from gymnasium import spaces
 
-from sb3_ext import C51, D4PG, DQN, NAF, QRDQN, TD3, Rainbow
+from sb3_ext import A2C, C51, D4PG, DQN, NAF, QRDQN, TD3, Rainbow
 from tests.envs import BRANCHES, Noise, box, small
 
 OBSERVATIONS = np.random.default_rng(0).normal(0, 3, (40, 3))
@@ -17,7 +18,7 @@ OBSERVATIONS = np.random.default_rng(0).normal(0, 3, (40, 3))
 def assert_as_the_policy(model):
     for observation in (OBSERVATIONS, OBSERVATIONS[:1], *OBSERVATIONS[:10], OBSERVATIONS.astype(int)[::-1]):
         ours, theirs = (each.predict(observation, deterministic=True)[0] for each in (model, model.policy))
-        np.testing.assert_array_equal(ours, theirs, strict=True)
+        np.testing.assert_allclose(ours, theirs, atol=2e-6, strict=True)
         assert type(ours) is np.ndarray
 
 
@@ -34,10 +35,25 @@ def assert_as_the_policy(model):
         (D4PG, {}),
     ],
 )
-def test_the_actions_are_the_policys_bit_for_bit(algorithm, options):
+def test_the_actions_are_the_policys(algorithm, options):
     model = small(algorithm, **options).learn(20)
-    assert model._shortcut().outputs(OBSERVATIONS) is not None
     assert_as_the_policy(model)
+    assert all(recording.steps for recording in model._parts.backend.rule.engine.recordings["_outputs"])
+
+
+def test_a2cs_actions_are_the_policys_also_when_drawn():
+    for space in (box(2, -0.1, 0.1), spaces.Discrete(4), spaces.MultiBinary(2)):
+        model = A2C("MlpPolicy", Noise(action_space=space), seed=0)
+        assert_as_the_policy(model)
+        drawn = [th.manual_seed(0) and each.predict(OBSERVATIONS)[0] for each in (model, model.policy)]
+        np.testing.assert_allclose(*drawn, atol=2e-6, strict=True)
+
+
+def test_a_recording_made_in_inference_mode_serves_outside_it():
+    model = small(TD3, policy_kwargs={"activation_fn": th.nn.Mish})
+    with th.inference_mode():
+        first = model.predict(OBSERVATIONS)[0]
+    np.testing.assert_array_equal(model.predict(OBSERVATIONS)[0], first)
 
 
 EDITS = {

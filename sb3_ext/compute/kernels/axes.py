@@ -1,5 +1,8 @@
 """Kernels that work along one axis of contiguous float32 tensors: reductions, softmax, layer norm and indexing."""
 
+# Numba's numbers convert freely, as those of mypy do not.
+# mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
+
 import math
 from functools import cache
 

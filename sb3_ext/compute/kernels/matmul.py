@@ -4,15 +4,20 @@ The BLAS that Numba can reach, SciPy's, would bring a second thread pool, which 
 is level with this for large products, and slower for small ones.
 """
 
-from typing import Any
+# Numba's numbers convert freely, as those of mypy do not.
+# mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
+
+from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 
 from sb3_ext._jit import intrinsic, kernel
-from sb3_ext.compute.kernels.rows import Kernel, Pointer, f32, floats, number
+from sb3_ext.compute.kernels.rows import Intrinsic, Kernel, Pointer, f32, floats, number
 
 # The sums of a tile of 6 x 16 stay in registers, with AVX2 as with NEON.
 _WIDTH = 16
@@ -27,24 +32,24 @@ DENSE, IDLE_COLUMNS, IDLE_ROWS = range(3)
 Operand = tuple[int, int, int]
 
 
-def _offset(builder: Any, address: Any, count: int, size: Any) -> Any:
+def _offset(builder: ir.IRBuilder, address: ir.Value, count: int, size: ir.Value) -> ir.Value:
     return builder.add(address, builder.mul(size.type(count), size))
 
 
-def _vector_at(builder: Any, address: Any, size: int) -> Any:
+def _vector_at(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
     return builder.inttoptr(address, ir.VectorType(ir.FloatType(), size).as_pointer())
 
 
-def _load(builder: Any, address: Any, size: int) -> Any:
+def _load(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
     return builder.load(_vector_at(builder, address, size), align=4)
 
 
-def _spread(builder: Any, address: Any) -> Any:
+def _spread(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     one = _load(builder, address, 1)
     return builder.shuffle_vector(one, one, ir.VectorType(_INT, _WIDTH)(None))
 
 
-def _tile(height: int) -> Any:
+def _tile(height: int) -> Callable[[tuple[int, ...]], None]:
     """16 columns of ``height`` rows of the result, in vector types: left to itself, LLVM spills the sums.
 
     ``rows`` lists the addresses of those rows in the left matrix, and ``outs`` in the result. ``steps`` lists the
@@ -52,9 +57,9 @@ def _tile(height: int) -> Any:
     """
 
     @intrinsic
-    def tile(_: Any, addresses_and_depth: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            def entry(table: Any, index: Any) -> Any:
+    def tile(_: object, addresses_and_depth: types.Type) -> Intrinsic:
+        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
+            def entry(table: ir.Value, index: ir.Value) -> ir.Value:
                 return builder.load(builder.inttoptr(_offset(builder, table, 8, index), _LONG.as_pointer()))
 
             rows, outs, steps, panel, depth = cgutils.unpack_tuple(builder, values[0])
@@ -83,18 +88,18 @@ _tile_6, _tile_4, _tile_1 = _tile(6), _tile(4), _tile(1)
 
 
 @intrinsic
-def _copy_line(_: Any, source: Any, target: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+def _copy_line(_: object, source: types.Type, target: types.Type) -> Intrinsic:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
         builder.store(_load(builder, values[0], _WIDTH), _vector_at(builder, values[1], _WIDTH), align=4)
 
     return types.void(types.int64, types.int64), generate
 
 
 @intrinsic
-def _copy_columns(_: Any, source: Any, stride: Any, target: Any) -> Any:
+def _copy_columns(_: object, source: types.Type, stride: types.Type, target: types.Type) -> Intrinsic:
     """Four lines of a panel, from columns that are ``stride`` apart."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
         source, stride, target = values
         for first in range(0, _WIDTH, 4):
             parts = [_load(builder, _offset(builder, source, first + j, stride), 4) for j in range(4)]

@@ -3,6 +3,9 @@
 A row holds the parameter, its gradient and its size, the address of its group's settings, and those of its state.
 """
 
+# Numba's numbers convert freely, as those of mypy do not.
+# mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
+
 import math
 
 import numpy as np

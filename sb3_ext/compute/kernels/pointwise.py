@@ -1,5 +1,8 @@
 """Copies between layouts and types, and formulas that are applied entry by entry."""
 
+# Numba's numbers convert freely, as those of mypy do not.
+# mypy: disable-error-code="arg-type, assignment, dict-item, operator, return-value"
+
 import math
 from collections.abc import Callable
 from functools import cache

@@ -7,10 +7,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.ccallback import CFunc
+from numba.core.typing import Signature
 
 from sb3_ext._jit import c_function, intrinsic, kernel
 
 Pointer: TypeAlias = Any  # Only compiled code has them.
+# What an intrinsic gives: its signature, and what writes its LLVM code.
+Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
 f32 = np.float32
 
 
@@ -22,18 +27,20 @@ class Kernel:
         self._function = function
 
     @cached_property
-    def _compiled(self) -> Any:
+    def _compiled(self) -> CFunc:
         return c_function(self._function, types.int64(types.CPointer(types.int64)))
 
     @property
     def address(self) -> int:
-        return self._compiled.address
+        return self._compiled.address or 0
 
 
 def pointer_of(kind: types.Type) -> Callable[[int], Pointer]:
     @intrinsic
-    def pointer(_: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def pointer(_: object, address: types.Type) -> Intrinsic:
+        def generate(
+            context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]
+        ) -> ir.Value:
             return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
 
         return types.CPointer(kind)(types.int64), generate
@@ -41,17 +48,17 @@ def pointer_of(kind: types.Type) -> Callable[[int], Pointer]:
     return pointer
 
 
-floats, doubles, longs = map(pointer_of, (types.float32, types.float64, types.int64))
+floats, doubles, longs = pointer_of(types.float32), pointer_of(types.float64), pointer_of(types.int64)
 
 
 @intrinsic
-def number(_: Any, bits: Any) -> Any:
+def number(_: object, bits: types.Type) -> Intrinsic:
     return types.float64(types.int64), lambda _, builder, __, values: builder.bitcast(values[0], ir.DoubleType())
 
 
 @intrinsic
-def _call(_: Any, function: Any, row: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _call(_: object, function: types.Type, row: types.Type) -> Intrinsic:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> ir.Value:
         kind = ir.FunctionType(ir.IntType(64), [values[1].type])
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), [values[1]])
 
