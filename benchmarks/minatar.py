@@ -23,7 +23,7 @@ FRAMES, EPISODES, N_ENVS = 1_000_000, 48, 16
 SEEDS = (111, 112, 113)
 # Rainbow's means after 10M frames, read off published plots.
 PUBLISHED = {"asterix": 42, "breakout": 11, "freeway": 57, "seaquest": 10, "space_invaders": 92}
-# All that SB3's DQN can take. There is no convolution, so that ours runs on the fused backend.
+# All that SB3's DQN can take. There is no convolution, which would take most of the time.
 SHARED = {
     "learning_rate": 1e-3,  # It falls to 0.
     "buffer_size": 200_000,
