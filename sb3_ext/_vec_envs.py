@@ -1,27 +1,29 @@
 """Any environment as SB3's ``VecEnv``, Gymnasium's vector ones too. What a step gives is the caller's to keep."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
 from functools import cache
-from typing import Any
+from typing import Any, SupportsFloat, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorObservationWrapper, VectorWrapper
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
-from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from sb3_ext import _sb3
 from sb3_ext._spaces import Observations, arrays_of, branch_sizes, map_observations, take
 from sb3_ext.exploration import masking
 
 Info = dict[str, Any]
+Value = TypeVar("Value")
+VectorStep = tuple[Observations, np.ndarray, np.ndarray, np.ndarray, Info | list[Info]]
 _MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
-_ATOMS = {bool, int, float, str, np.bool_, np.float32, np.float64, np.int64}
+_ATOMS = {type(None), bool, int, float, str, np.bool_, np.float32, np.float64, np.int64}
 # One adapter for each environment, so that training knows when an evaluation has moved it.
 _ADAPTERS: WeakValueDictionary[int, "FromVectorEnv"] = WeakValueDictionary()
 # Without shared memory, a worker of an `AsyncVectorEnv` whose episode has ended still owes its gap after a reset.
@@ -32,7 +34,7 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
     """SB3's own vector environments are changed in place, so that they read an episode's end before they reset."""
     if isinstance(env, VectorEnv):
         env = _ADAPTERS.get(id(env)) or _ADAPTERS.setdefault(id(env), FromVectorEnv(env))
-    wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+    wrapped = _sb3.wrap_env(env, verbose, monitor_wrapper)
     wrapped.unwrapped.__class__ = _reading_ends(type(wrapped.unwrapped))
     return wrapped
 
@@ -66,9 +68,18 @@ def check_apart(observations: Observations, finals: Any, name: str) -> None:
         )
 
 
-def _copied(info: Info) -> Info:
-    """A deep copy takes as long as a small environment's step."""
-    return dict(info) if not info or _ATOMS.issuperset(map(type, info.values())) else deepcopy(info)
+def _copied(value: Any) -> Any:
+    """``deepcopy`` takes as long as a small environment's step, so the usual values go without it."""
+    kind = type(value)
+    if (kind is np.ndarray and value.dtype.kind != "O") or (
+        kind is dict and _ATOMS.issuperset(map(type, value.values()))
+    ):
+        return value.copy()
+    return deepcopy(value)
+
+
+def _copied_info(info: Info) -> Info:
+    return {name: value if type(value) in _ATOMS else _copied(value) for name, value in info.items()}
 
 
 class _ReadsEnds:
@@ -86,17 +97,17 @@ class _ReadsEnds:
 
 
 class InThisProcess(DummyVecEnv, _ReadsEnds):
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         rows, infos = self.buf_obs.get(None), self.buf_infos  # type: ignore[call-overload]
         for index, env in enumerate(self.envs):
             observation, self.buf_rews[index], terminated, truncated, info = env.step(self.actions[index])
             self.buf_dones[index] = done = terminated or truncated
-            infos[index] = info = _copied(info) if info else {}
+            infos[index] = info = _copied_info(info) if info else {}
             if "episode" in info:
                 self._drop_old_score(index, info, done)
             info["TimeLimit.truncated"] = truncated and not terminated
             if done:
-                info["terminal_observation"] = deepcopy(observation)
+                info["terminal_observation"] = _copied(observation)
                 if self.keeps_final_masks and not terminated:
                     info[masking.FINAL_KEY] = _mask_of(env)
                 observation, self.reset_infos[index] = env.reset()
@@ -116,7 +127,7 @@ class InOtherProcesses(SubprocVecEnv, _ReadsEnds):
             remote.send(("env_method", ("step", (action,), {})))
         self.waiting = True
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         results = [remote.recv() for remote in self.remotes]
         self.waiting = False
         observations, rewards, terminated, truncated, infos = map(list, zip(*results, strict=True))
@@ -133,7 +144,7 @@ class InOtherProcesses(SubprocVecEnv, _ReadsEnds):
                 infos[index]["terminal_observation"] = observations[index]
                 observations[index], reset_infos[index] = first
         self.reset_infos = reset_infos
-        return _stack_obs(observations, self.observation_space), np.stack(rewards), dones, infos
+        return _sb3.stack_observations(observations, self.observation_space), np.stack(rewards), dones, infos
 
 
 def _mask_of(env: gym.Env) -> np.ndarray:
@@ -146,7 +157,7 @@ class _StandIn:
     def __init__(self, env: Any):
         self.env = env
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.env, name)
 
 
@@ -156,20 +167,19 @@ class _Copying(_StandIn):
     def __init__(self, env: gym.Env, keeps_final_mask: bool):
         self.env, self.keeps_final_mask = env, keeps_final_mask
 
-    def reset(self, **arguments: Any) -> tuple[Any, Info]:
+    def reset(self, **arguments: object) -> tuple[object, Info]:
         observation, info = self.env.reset(**arguments)
-        return deepcopy(observation), info
+        return _copied(observation), info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, Info]:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated and self.keeps_final_mask:
             info = {**info, masking.FINAL_KEY: _mask_of(self.env)}
-        observation = observation.copy() if type(observation) is np.ndarray else deepcopy(observation)
-        return observation, reward, terminated, truncated, info
+        return _copied(observation), reward, terminated, truncated, info
 
 
 class _KeepingRewards(_StandIn):
-    def step(self, actions: np.ndarray) -> Any:
+    def step(self, actions: np.ndarray) -> VectorStep:
         result = self.env.step(actions)
         self.rewards = np.array(result[1])
         return result
@@ -199,7 +209,7 @@ def _final_in(info: Info) -> Any:
     return info.get("final_obs", info.get("final_observation"))
 
 
-def _equal_parts(first: Any, second: Any) -> list[bool]:
+def _equal_parts(first: object, second: object) -> list[bool]:
     return arrays_of(map_observations(np.array_equal, first, second))  # type: ignore[return-value]
 
 
@@ -247,6 +257,7 @@ class FromVectorEnv(VecEnv):
             if hasattr(layer, "episode_returns") or isinstance(layer, gym.wrappers.vector.NormalizeReward)
         ]
         self._scorer = scorers[-1] if scorers else None
+        self._needs_no_stand_in = not scorers and not isinstance(core, SyncVectorEnv)
         # A single environment's statistics are trusted: they know of whole games, where a life ends an episode.
         self._score_key = "episode" if self._inner_ones_have("get_episode_rewards") else None
         if self._score_key is None and self._inner_ones_have("_stats_key"):
@@ -259,7 +270,7 @@ class FromVectorEnv(VecEnv):
         self.waiting: np.ndarray | None = None  # The next step's gaps.
         self._returns, self._starts, self._steps = np.zeros(self.num_envs), [0] * self.num_envs, 0
 
-    def _call(self, method: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: Callable[..., Value], *args: object, **kwargs: object) -> Value:
         if not isinstance(self.core, SyncVectorEnv):
             return method(*args, **kwargs)
         envs, keeps_final_masks = self.core.envs, self.keeps_final_masks and self.mode == _SAME_STEP
@@ -269,7 +280,7 @@ class FromVectorEnv(VecEnv):
         finally:
             self.core.envs = envs
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         observations, info = self._call(self.vector.reset, seed=self._seeds[0], options=self._options[0] or None)
         self.reset_infos = self._unbatched(info)
         self._reset_seeds()
@@ -280,23 +291,26 @@ class FromVectorEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         self.actions = actions
 
-    def _step(self) -> tuple[Any, np.ndarray]:
-        """The step's results, and the rewards that count for the returns."""
+    def _step(self) -> VectorStep:
+        """With a scorer, it leaves the rewards that count for the returns in ``_scored``."""
         if self._scorer is None:
-            results = self._call(self.vector.step, self.actions)
-            return results, results[1]
+            return self._call(self.vector.step, self.actions)
         self._scorer.env = keeper = _KeepingRewards(self._scorer.env)
         try:
-            return self._call(self.vector.step, self.actions), keeper.rewards
+            step, self._scored = self._call(self.vector.step, self.actions), keeper.rewards
+            return step
         finally:
             self._scorer.env = keeper.env
 
-    def step_wait(self) -> Any:
-        (observations, rewards, terminated, truncated, info), scored = self._step()
+    def step_wait(self) -> VecEnvStepReturn:
+        step = self.vector.step(self.actions) if self._needs_no_stand_in else self._step()
+        observations, rewards, terminated, truncated, info = step
+        scored = rewards if self._scorer is None else self._scored
         dones = np.logical_or(terminated, truncated)
         if self.mode == _SAME_STEP and not self._is_mode_certain and isinstance(info, dict) and dones.any():
             check_apart(observations, _final_in(info), "`final_obs`")
-        observations = map_observations(np.array, observations)
+        is_array = type(observations) is np.ndarray  # The usual case, which is worth sparing a few calls.
+        observations = observations.copy() if is_array else map_observations(np.array, observations)
         infos = self._unbatched(info) if info else [{} for _ in range(self.num_envs)]
         self.gaps, self.waiting, ended = self.waiting, None, dones.nonzero()[0].tolist()
         if self._may_owe_gaps and not self._steps and (owed := _OWED_GAPS.get(self.core)) is not None:
@@ -307,10 +321,13 @@ class FromVectorEnv(VecEnv):
         # A wrapper may have shifted the reward of a gap.
         self._returns += scored if self.gaps is None else scored * ~self.gaps
         self._steps += 1
-        for index in np.flatnonzero(~dones) if info else ():  # An earlier episode's, in a dict that is used again.
+        for index in (
+            np.flatnonzero(~dones).tolist() if info else ()
+        ):  # An earlier episode's, in a dict that is used again.
             infos[index].pop("episode", None)
         for index in ended:
-            infos[index] = self._final_info(index, infos[index], take(observations, index), not terminated[index])
+            last = observations[index].copy() if is_array else _copied(take(observations, index))
+            infos[index] = self._final_info(index, infos[index], last, not terminated[index])
         rewards = np.array(rewards, np.float32)
         if ended and self.mode == _DISABLED:
             self._reset_some(observations, dones)
@@ -341,15 +358,15 @@ class FromVectorEnv(VecEnv):
         # A wrapper may have changed the other rows a second time.
         map_observations(lambda array, rows: array.__setitem__(dones, rows), observations, take(firsts, dones))
 
-    def _final_info(self, index: int, info: Info, observation: Any, is_truncated: bool) -> Info:
-        final = _final_in(info)
+    def _final_info(self, index: int, info: Info, observation: Observations, is_truncated: bool) -> Info:
+        final = _final_in(info) if info else None
         if self.mode == _SAME_STEP:
             if final is None:
                 raise self._wrong_mode("an episode ended without its last observation in `info['final_obs']`")
             if self._may_overwrite_finals and any(_equal_parts(final, observation)):
                 self._refuse_reused_array()
             kept = {name: info[name] for name in info.keys() & {masking.FINAL_KEY}}
-            info, observation = kept | (info.get("final_info") or {}), final
+            info, observation = kept | (info.get("final_info") or {}), _copied(final)
         elif final is not None and not all(_equal_parts(final, observation)):
             raise self._wrong_mode("it has reset in the step that ended an episode")
         elif is_truncated and self.keeps_final_masks:
@@ -360,7 +377,7 @@ class FromVectorEnv(VecEnv):
         elif self._score_key in info:
             info["episode"] = info[self._score_key]
         self._returns[index], self._starts[index] = 0, self._steps + (self.mode == _NEXT_STEP)
-        info["terminal_observation"], info["TimeLimit.truncated"] = deepcopy(observation), is_truncated
+        info["terminal_observation"], info["TimeLimit.truncated"] = observation, is_truncated
         return info
 
     def _refuse_reused_array(self) -> None:
@@ -376,7 +393,7 @@ class FromVectorEnv(VecEnv):
     def _unbatched(self, info: Info | list[Info]) -> list[Info]:
         """A key has a value for each environment, and the same key after "_" says which of them gave one."""
         if not isinstance(info, dict):
-            return list(map(_copied, info))
+            return list(map(_copied_info, info))
         infos: list[Info] = [{} for _ in range(self.num_envs)]
         for name, values in info.items():
             if not (isinstance(name, str) and name.startswith("_") and name[1:] in info):
@@ -409,13 +426,13 @@ class FromVectorEnv(VecEnv):
     def has_attr(self, attr_name: str) -> bool:
         return any(hasattr(layer, attr_name) for layer in self._layers()) or self._inner_ones_have(attr_name)
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if (owner := self._owner(attr_name)) is None:
             return self.env_method("get_wrapper_attr", attr_name, indices=indices)
         values = self._each(getattr(owner, attr_name))
         return [values[index] for index in self._get_indices(indices)]
 
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         if indices is not None:
             raise ValueError("A Gymnasium vector environment sets an attribute for all: leave out `indices`")
         if hasattr(self.core, "set_attr"):
@@ -423,7 +440,7 @@ class FromVectorEnv(VecEnv):
         else:
             setattr(self.core, attr_name, value)
 
-    def env_method(self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any) -> list[Any]:
+    def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list[Any]:
         """It is called in all the environments; ``indices`` only choose among the results."""
         owner = None if method_name == "get_wrapper_attr" else self._owner(method_name)
         if method_name == "action_masks":
@@ -448,10 +465,10 @@ class FromVectorEnv(VecEnv):
         masks = masks.reshape(shape)
         return list(masks if self.waiting is None else masks | self.waiting[:, None])  # An end may allow nothing.
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
-    def get_images(self) -> Any:
+    def get_images(self) -> Sequence[np.ndarray | None]:
         return self.vector.render()
 
     def close(self) -> None:

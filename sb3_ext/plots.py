@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +11,7 @@ from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import checked, integer, number
 from sb3_ext._spaces import DISCRETE_SPACES, Observations, branch_sizes, map_observations, take
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
+from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.playing import with_fixed_statistics
 from sb3_ext.policies.heads import CategoricalHead
 from sb3_ext.saving.archive import atomic_writer
@@ -32,7 +32,10 @@ _GRID_POINTS = 61
 
 
 def return_distribution(
-    model: Any, observation: Observations, action_names: Sequence[str] | None = None, ax: Axes | None = None
+    model: DiscreteAlgorithm,
+    observation: Observations,
+    action_names: Sequence[str] | None = None,
+    ax: Axes | None = None,
 ) -> Figure:
     """Draw each action's return distribution, with its mean as a dashed line.
 
@@ -49,7 +52,7 @@ def return_distribution(
 
 
 def episode_gif(
-    model: Any,
+    model: DiscreteAlgorithm,
     env: gym.Env | str,
     path: str | os.PathLike,
     action_names: Sequence[str] | None = None,
@@ -99,7 +102,7 @@ def episode_gif(
 
 
 def advantage_surface(
-    model: Any, observation: Observations, entries: Sequence[int] | None = None, ax: Axes | None = None
+    model: ContinuousAlgorithm, observation: Observations, entries: Sequence[int] | None = None, ax: Axes | None = None
 ) -> Figure:
     """Draw ``Q(s, a) - Q(s, policy(s))`` over one or two entries of the action, with the others at the policy's.
 
@@ -134,19 +137,13 @@ def advantage_surface(
     else:
         ax.figure.colorbar(ax.contourf(*grids, advantages, levels=20), ax=ax, label="advantage")
         ax.set_ylabel(f"action[{entries[1]}]")
-    ax.plot(
-        best[entries[0]],
-        best[entries[1]] if len(entries) == 2 else 0,
-        "r*",
-        markersize=12,
-        label="the policy's action",
-        clip_on=False,
-    )
+    height = best[entries[1]] if len(entries) == 2 else 0
+    ax.plot(best[entries[0]], height, "r*", markersize=12, label="the policy's action", clip_on=False)
     ax.legend()
     return ax.figure  # type: ignore[return-value]
 
 
-def _distribution(model: Any, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
+def _distribution(model: DiscreteAlgorithm, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
     values, probabilities = model.return_distribution(observation)
     if values.ndim == 3 and len(values) > 1:
         raise ValueError("`observation` must be a single observation, not a batch")
@@ -154,8 +151,8 @@ def _distribution(model: Any, observation: Observations) -> tuple[np.ndarray, np
 
 
 def _play(
-    model: Any, env: gym.Env, seed: int | None, max_steps: int, every: int
-) -> list[tuple[Any, np.ndarray, np.ndarray]]:
+    model: DiscreteAlgorithm, env: gym.Env, seed: int | None, max_steps: int, every: int
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     drawn = []
     with with_fixed_statistics(model, env) as player, as_trained(model):
         if seed is not None:
@@ -170,7 +167,7 @@ def _play(
     return drawn
 
 
-def _labels(model: Any, names: Sequence[str] | None) -> list[str]:
+def _labels(model: DiscreteAlgorithm, names: Sequence[str] | None) -> list[str]:
     space = model.action_space
     if not isinstance(space, DISCRETE_SPACES):
         raise TypeError(f"Return distributions need a C51, Rainbow, QRDQN or IQN model, not {type(model).__name__}")
@@ -179,15 +176,12 @@ def _labels(model: Any, names: Sequence[str] | None) -> list[str]:
         raise ValueError(f"`action_names` must have {sum(sizes)} names, not {len(names)}")
     starts = np.broadcast_to(getattr(space, "start", 0), len(sizes))
     entries = [f"action[{entry}] =" for entry in range(len(sizes))] if space.shape else ["action"]
-    names = (
-        names
-        if names is not None
-        else [f"{entries[i]} {starts[i] + j}" for i, size in enumerate(sizes) for j in range(size)]
-    )
+    if names is None:
+        names = [f"{entries[i]} {starts[i] + j}" for i, size in enumerate(sizes) for j in range(size)]
     return [str(name).replace("$", r"\$") for name in names]  # A name is text, never Matplotlib's mathematics.
 
 
-def _bin_edges(model: Any, values: np.ndarray) -> np.ndarray:
+def _bin_edges(model: DiscreteAlgorithm, values: np.ndarray) -> np.ndarray:
     """A bin for each atom, or equal bins over the quantiles' range."""
     if isinstance(model.make_head(), CategoricalHead):
         low, high, n_atoms = float(values.min()), float(values.max()), values.shape[-1]

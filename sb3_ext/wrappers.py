@@ -1,19 +1,23 @@
 """Gymnasium wrappers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.type_aliases import PolicyPredictor
 
 from sb3_ext._checks import checked, integer
 from sb3_ext._spaces import branch_sizes
 from sb3_ext.exploration import masking
 
 __all__ = ["DelayedStart", "FinalActionMask", "StartWhen"]
+
+# What acts during a delay. None acts at random.
+_Policy: TypeAlias = Callable[[Any], object] | PolicyPredictor | None
 
 _MAX_RESETS = 100
 
@@ -33,7 +37,7 @@ class FinalActionMask(gym.Wrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self)
         super().__init__(env)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, object]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
             mask = self.env.get_wrapper_attr("action_masks")()
@@ -44,27 +48,29 @@ class FinalActionMask(gym.Wrapper, RecordConstructorArgs):
 class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
     """Takes steps inside ``reset``, which the agent never sees. An episode that ends during them is started anew."""
 
-    def __init__(self, env: gym.Env, max_steps: int, policy: Any, **own: Any):
+    def __init__(self, env: gym.Env, max_steps: int, policy: _Policy, **own: object):
         RecordConstructorArgs.__init__(self, _disable_deepcopy=True, max_steps=max_steps, policy=policy, **own)
         super().__init__(env)
         self.max_steps = checked("max_steps", max_steps, integer(0))
         if policy is not None and not callable(policy) and not hasattr(policy, "predict"):
             raise ValueError(f"`policy` must be a function of one observation or have `predict`, not {policy!r:.200}")
-        self.policy = policy
+        self.policy: Any = policy
         self._rng = np.random.default_rng()
 
-    def _plan(self) -> Callable[[int, Any], bool]:
+    def _plan(self) -> Callable[[int, object], bool]:
         """For one episode: whether to hand over, given the steps taken and the observation."""
         raise NotImplementedError
 
-    def _action(self, observation: Any) -> Any:
+    def _action(self, observation: object) -> object:
         if hasattr(self.policy, "predict"):
             is_masked = getattr(self.policy, "use_masking", False)
             masks = {"action_masks": self.env.get_wrapper_attr("action_masks")()} if is_masked else {}
             return self.policy.predict(observation, deterministic=True, **masks)[0]
         return masking.random_action(self.env) if self.policy is None else self.policy(observation)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[object, dict[str, object]]:
         if seed is not None:
             self._rng = np.random.default_rng([seed, 1])  # Not the stream that the environment gets.
             self.action_space.seed(int(self._rng.integers(2**32)))
@@ -95,11 +101,11 @@ class DelayedStart(_UnrecordedStart):
     :param min_steps: The fewest steps to take.
     """
 
-    def __init__(self, env: gym.Env, max_steps: int, policy: Any = None, min_steps: int = 0):
+    def __init__(self, env: gym.Env, max_steps: int, policy: _Policy = None, min_steps: int = 0):
         super().__init__(env, max_steps, policy, min_steps=min_steps)
         self.min_steps = checked("min_steps", min_steps, integer(0, self.max_steps))
 
-    def _plan(self) -> Callable[[int, Any], bool]:
+    def _plan(self) -> Callable[[int, object], bool]:
         delay = int(self._rng.integers(self.min_steps, self.max_steps + 1))
         return lambda steps, _: steps == delay
 
@@ -113,11 +119,11 @@ class StartWhen(_UnrecordedStart):
     :param policy: Acts during the delay, as for ``DelayedStart``.
     """
 
-    def __init__(self, env: gym.Env, condition: Callable[[Any], bool], max_steps: int = 1000, policy: Any = None):
+    def __init__(self, env: gym.Env, condition: Callable[[Any], bool], max_steps: int = 1000, policy: _Policy = None):
         super().__init__(env, max_steps, policy, condition=condition)
         if not callable(condition):
             raise ValueError(f"`condition` must be a function of one observation, not {condition!r:.200}")
         self.condition = condition
 
-    def _plan(self) -> Callable[[int, Any], bool]:
+    def _plan(self) -> Callable[[int, object], bool]:
         return lambda _, observation: bool(self.condition(observation))

@@ -2,21 +2,23 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
+from sb3_ext import _extras
 from sb3_ext._spaces import BoxActions, actions_for
 from sb3_ext.algorithms.inspection import observation_statistics
+from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
 from sb3_ext.saving.archive import Source, atomic_writer
 from sb3_ext.training.behaviour import is_users
@@ -30,18 +32,23 @@ class _Predict(nn.Module):
     def __init__(self, model: Any):
         super().__init__()
         space, self.actions = model.observation_space, actions_for(model.action_space)
-        self.keys = list(space.keys()) if isinstance(space, spaces.Dict) else [None]
+        self.parts: dict[str | None, spaces.Space] = (
+            dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
+        )
         self.policy, self.head = deepcopy(getattr(model.policy, "_orig_mod", model.policy)).cpu(), None
         self.policy.set_training_mode(False)
         if not isinstance(self.policy, ActorCriticPolicy) and not isinstance(self.actions, BoxActions):
-            self.head = deepcopy(model._parts.backend.head).cpu()
-            self.network = self.policy.get_submodule(next(iter(model._network_names)))
-            scale = model._parts.scaling.scale
+            self.network = self.policy.quantile_net if hasattr(self.policy, "quantile_net") else self.policy.q_net
+            self.head = (self.network.options["head"] if isinstance(self.network, Network) else model.make_head()).cpu()
+            scale = getattr(self.policy, "auto_scale", None)
             self.centre_and_unit: list[float] = [0.0, 1.0] if scale is None else scale.centre_and_unit()
         self.normalization = observation_statistics(model)
 
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
-        parts: Any = {key: self._normalized(key, values) for key, values in zip(self.keys, inputs, strict=False)}
+        parts: Any = {
+            key: self._normalized(key, _as_stored(values, space))
+            for (key, space), values in zip(self.parts.items(), inputs, strict=False)
+        }
         observations, masks = parts.get(None, parts), inputs[-1] if len(inputs) > len(parts) else None
         if self.head is not None:
             outputs = self.head.outputs(self.network, observations)
@@ -78,9 +85,23 @@ class _Predict(nn.Module):
         return flat.reshape(-1, *space.shape).clamp(th.tensor(space.low).float(), th.tensor(space.high).float())
 
 
-def export(model: Any, path: Source) -> None:
-    if not all(map(find_spec, ("onnx", "onnxscript"))):
-        raise ImportError("Exporting to ONNX needs the extra [onnx]: `pip install '.[onnx]'` in a checkout of sb3_ext")
+def _has_two_layouts(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and is_image_space(space) and space.shape[0] != space.shape[2]
+
+
+def _as_stored(values: th.Tensor, space: spaces.Space) -> th.Tensor:
+    """Images may have their channels last, as in ``predict``. A model does not know its environment's layout."""
+    if not _has_two_layouts(space):
+        return values
+    (channels, *size), flat = space.shape or (), values.flatten(1)
+    is_last = th.scalar_tensor(values.shape[3]) == channels
+    return th.where(is_last, flat.reshape(-1, *size, channels).permute(0, 3, 1, 2), flat.reshape(-1, channels, *size))
+
+
+def export(model: BaseAlgorithm, path: Source) -> None:
+    _extras.require("onnx", "Exporting to ONNX", "onnx", "onnxscript")
+    from sb3_ext.algorithms import onnx_format
+
     module, space = _Predict(model), deepcopy(model.observation_space)
     parts: Any = dict(space.items()) if isinstance(space, spaces.Dict) else {"observation": space}
     outputs = ["action", "q_values"][: 1 + (module.head is not None)]
@@ -90,33 +111,21 @@ def export(model: Any, path: Source) -> None:
     probes = {name: np.stack([part.sample(), part.sample()]) for name, part in parts.items()}
     if getattr(model, "use_masking", False):
         probes["action_masks"] = np.ones((2, module.actions.n), bool)  # type: ignore[union-attr]
+    free = {name: range(1, 4) for name, part in parts.items() if _has_two_layouts(part)}
+    batch = {0: th.export.Dim("batch")}
     with _quietly(), th.no_grad():
-        program: Any = th.onnx.export(
+        program = th.onnx.export(
             module.eval(),
             tuple(map(th.from_numpy, probes.values())),
-            input_names=[f"input {index}" for index in range(len(probes))],
             output_names=outputs,
-            dynamic_shapes=(({0: th.export.Dim("batch")},) * len(probes),),
+            dynamic_shapes=(tuple(batch | dict.fromkeys(free.get(name, ()), th.export.Dim.AUTO) for name in probes),),
             opset_version=18,
             dynamo=True,
             verbose=False,
         )
-    import onnx
-
-    from sb3_ext.algorithms import onnx_format
-
-    # A key of the user's may be the name of a value inside, such as `linear`.
-    file_model = onnx.compose.add_prefix(program.model_proto, "inside/", rename_outputs=False)
-    for given, name in zip(file_model.graph.input, probes, strict=True):
-        _rename(file_model.graph, given.name, name)
-        given.name = name
-    for name, part in parts.items():
-        if is_image_space(part) and part.shape[0] != part.shape[2]:
-            _take_channels_last_too(file_model.graph, name, *part.shape)
-    file_model = onnx_format.portable(file_model)
-    onnx.checker.check_model(file_model, full_check=True)
+    assert program is not None
     with atomic_writer(path, ".onnx") as file:
-        file.write(file_model.SerializeToString())
+        file.write(onnx_format.portable(program.model, list(probes)).SerializeToString())
 
 
 @contextmanager
@@ -133,9 +142,12 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _refuse_own_choosing(model: Any) -> None:
+def _refuse_own_choosing(model: BaseAlgorithm) -> None:
     """Such code may hold a safety rule for rare states, which no trial would show the file to lack."""
-    holders = [(model, ["predict"]), *((module, _CHOOSING) for module in model.policy.modules())]
+    holders: list[tuple[object, Sequence[str]]] = [
+        (model, ["predict"]),
+        *((module, _CHOOSING) for module in model.policy.modules()),
+    ]
     holders.append((model.get_vec_normalize_env(), ["normalize_obs", "_normalize_obs"]))
     for holder, names in holders:
         for name in names:
@@ -144,36 +156,3 @@ def _refuse_own_choosing(model: Any) -> None:
                     f"`{type(holder).__name__}.{name}` is code of your own, which an ONNX file would lack. Export the "
                     "model without it, and apply your rule to the file's actions."
                 )
-
-
-def _rename(graph: Any, old: str, new: str) -> None:
-    for node in graph.node:
-        node.input[:] = [new if value == old else value for value in node.input]
-
-
-def _take_channels_last_too(graph: Any, name: str, channels: int, height: int, width: int) -> None:
-    """As ``predict`` does. A model does not know which layout its environment has, since SB3 transposes images."""
-    import onnx
-
-    # An image is a matrix to transpose: a row for each pixel if channels come last, and otherwise a single row.
-    nodes = onnx.parser.parse_graph(f"""layout () => () {{
-        last = Shape <start = 3> (given)
-        channels = Constant <value_ints = [{channels}]> ()
-        is_last = Equal(last, channels)
-        pixels = Constant <value_ints = [0, {height * width}, {channels}]> ()
-        one_row = Constant <value_ints = [0, 1, {channels * height * width}]> ()
-        matrix_shape = Where(is_last, pixels, one_row)
-        matrix = Reshape(given, matrix_shape)
-        transposed = Transpose <perm = [0, 2, 1]> (matrix)
-        shape = Constant <value_ints = [0, {channels}, {height}, {width}]> ()
-        image = Reshape(transposed, shape)
-    }}""").node
-    for node in nodes:
-        for values in (node.input, node.output):
-            values[:] = [name if value == "given" else f"{name}/{value}" for value in values]
-    _rename(graph, name, f"{name}/image")
-    for node in reversed(nodes):
-        graph.node.insert(0, node)
-    (given,) = (value for value in graph.input if value.name == name)
-    for axis in (1, 2, 3):
-        given.type.tensor_type.shape.dim[axis].dim_param = f"{name}_axis_{axis}"

@@ -3,21 +3,31 @@
 Torch writes opset 18 at the least, and onnx's converter knows no way down for Split, Pad, Resize or Mish.
 """
 
+from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
 
 import onnx
+from google.protobuf.message import Message
 from onnx import helper, numpy_helper
+from onnxscript import ir
 
 from sb3_ext._version import __version__
 
 _IR_VERSION, _OPSET = 8, 17
 
 
-def portable(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A network of the user's with an operator that opset 17 lacks, such as ``Col2Im``, stays at 18."""
-    _clear_notes(model)
+def portable(exported: ir.Model, input_names: list[str]) -> onnx.ModelProto:
+    for value, name in zip(exported.graph.inputs, input_names, strict=True):
+        value.name = name
+    ir.passes.common.NameFixPass()(exported)  # A key of the user's may be the name of a value inside, such as `linear`.
+    _clear_notes(model := ir.to_proto(exported))
     model.ir_version, model.producer_name, model.producer_version = _IR_VERSION, "sb3_ext", __version__
+    onnx.checker.check_model(model, full_check=True)
+    return _at_oldest_opset(model)
+
+
+def _at_oldest_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A network of the user's with an operator that opset 17 lacks, such as ``Col2Im``, stays at 18."""
     older, graph = deepcopy(model), model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     shapes = {value.name: value.type.tensor_type.shape.dim for value in (*graph.input, *graph.value_info)}
@@ -34,7 +44,7 @@ def portable(model: onnx.ModelProto) -> onnx.ModelProto:
     return older
 
 
-def _clear_notes(message: Any) -> None:
+def _clear_notes(message: Message) -> None:
     """They hold stack traces, with the author's paths."""
     for field, value in message.ListFields():
         if field.name in ("metadata_props", "doc_string"):
@@ -44,7 +54,11 @@ def _clear_notes(message: Any) -> None:
                 _clear_notes(child)
 
 
-def _lowered(node: onnx.NodeProto, constants: dict[str, Any], shapes: dict[str, Any]) -> list[onnx.NodeProto]:
+def _lowered(
+    node: onnx.NodeProto,
+    constants: dict[str, onnx.TensorProto],
+    shapes: dict[str, Sequence[onnx.TensorShapeProto.Dimension]],
+) -> list[onnx.NodeProto]:
     """The same in opset 17. The checker refuses whatever is left that only 18 has."""
     if node.domain or (schema := onnx.defs.get_schema(node.op_type, _OPSET + 1)).since_version <= _OPSET:
         return [node]

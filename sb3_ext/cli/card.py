@@ -5,11 +5,12 @@ import json
 import re
 import shlex
 import string
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from sb3_ext.cli import privacy
 from sb3_ext.cli.info import Summary
+from sb3_ext.saving.normalization import State
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,11 @@ class Recipe:
     """How to build a model's environment. It becomes source code, so that what is scored is what the card shows."""
 
     env_id: str
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    env_kwargs: dict[str, object] = field(default_factory=dict)
     packages: list[str] = field(default_factory=list)
     # As in a zoo config.
-    env_wrapper: Any = None
-    vec_env_wrapper: Any = None
+    env_wrapper: object = None
+    vec_env_wrapper: object = None
     frame_stack: int | None = None
     variables: list[str] = field(default_factory=list)
 
@@ -55,7 +56,7 @@ class Recipe:
         self.variables = list(variables)
         return variables
 
-    def loading_code(self, source: str, allow_pickle: bool, normalization: dict[str, Any] | None) -> str:
+    def loading_code(self, source: str, allow_pickle: bool, normalization: State | None) -> str:
         """A program that leaves the model in ``model``."""
         for name in self.packages:
             if not all(part.isidentifier() for part in name.split(".")):
@@ -102,14 +103,14 @@ def install_command(origin: str, extras: list[str], also: list[str]) -> str:
 
 def render(
     summary: Summary,
-    results: dict[str, Any],
+    results: Mapping[str, object],
     description: str,
     install: str,
     code: str,
     local: bool,
     variables: list[str],
 ) -> str:
-    env_id, score = results["env"], f"{results['mean_reward']:.2f} +/- {results['std_reward']:.2f}"
+    env_id, score = str(results["env"]), f"{results['mean_reward']:.2f} +/- {results['std_reward']:.2f}"
     result = {
         "task": {"type": "reinforcement-learning"},
         "dataset": {"name": env_id, "type": env_id},
@@ -142,9 +143,9 @@ def render(
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def _literal(value: Any) -> str:
-    def check(part: Any) -> None:
-        if type(part) in (dict, list, tuple):
+def _literal(value: object) -> str:
+    def check(part: object) -> None:
+        if type(part) is dict or type(part) is list or type(part) is tuple:
             for item in part.items() if isinstance(part, dict) else part:
                 check(item)
         elif not isinstance(part, _Variable):

@@ -4,12 +4,11 @@ import argparse
 import re
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from sb3_ext import zoo
@@ -22,7 +21,7 @@ from sb3_ext.zoo import imports
 
 
 def run(verb: str, arguments: list[str]) -> None:
-    zoo._require("scipy", "matplotlib")
+    zoo._require("scipy", "matplotlib", "pebble")
     zoo.register()
     from sb3_ext.compare import running, zoo_cases
 
@@ -50,12 +49,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description="Train environments x ids x variants x seeds, and compare the scores.")
     add = parser.add_argument
-    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    add("--env", required=True, help="the environments' ids", **many)
-    add("--algo", required=True, choices=list(ALGOS), metavar="ID", help="ours or the zoo's", **many)
-    add("--vary", metavar="NAME:A,B", help="a setting and its values, the baseline first; can be repeated", **many)
-    add("--ablate", metavar="NAME:VALUE", help="changes to try one at a time, beside no change", **many)
-    add("-params", "--hyperparams", metavar="NAME:VALUE", help="settings for every run", **many)
+    add_list = partial(add, nargs="+", default=[])
+    add_list("--env", required=True, help="the environments' ids")
+    add_list("--algo", required=True, choices=list(ALGOS), metavar="ID", help="ours or the zoo's")
+    add_list("--vary", metavar="NAME:A,B", help="a setting and its values, the baseline first; can be repeated")
+    add_list("--ablate", metavar="NAME:VALUE", help="changes to try one at a time, beside no change")
+    add_list("-params", "--hyperparams", metavar="NAME:VALUE", help="settings for every run")
     add("-conf", "--conf-file", help="a config in place of each id's own")
     parsing.add_gym_packages(parser)
     add("-n", "--n-timesteps", type=int, help="steps per run (default: the config's)")
@@ -99,9 +98,9 @@ def _cases(args: argparse.Namespace) -> Iterator[Case]:
     for env in args.env:
         parsing.env_spec(env, args.gym_packages)
     seeds = range(args.first_seed, args.first_seed + args.seeds)
-    axes: list[list[Any]] = [args.env, args.algo, *map(_choices, args.vary), [None, *args.ablate]]
+    axes: list[Sequence[str]] = [args.env, args.algo, *map(_choices, args.vary), ["", *args.ablate]]
     for env, algo, *chosen in product(*map(dict.fromkeys, axes)):
-        items = [item for item in chosen if item is not None]
+        items = [item for item in chosen if item]
         variant, changes = " ".join(items) or "default", dict(map(_setting, [*fixed, *items]))
         with _naming(f"{env} {algo} {variant}"):
             case = zoo_cases.from_config(
@@ -135,10 +134,10 @@ def _choices(text: str) -> list[str]:
     return [f"{name}:{value}" for value in values]
 
 
-def _setting(item: str) -> tuple[str, Any]:
+def _setting(item: str) -> tuple[str, object]:
     """Read as `train` reads it for this package's ids."""
     try:
-        name, _, value = zoo_flags._as_python(item).partition(":")
+        name, _, value = zoo_flags.as_python(item).partition(":")
     except argparse.ArgumentTypeError as error:
         raise UsageError(str(error)) from None
     return name, eval(value, {})

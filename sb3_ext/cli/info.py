@@ -12,8 +12,9 @@ from sb3_ext.algorithms.inspection import ALGORITHMS, option_names
 from sb3_ext.cli import parsing
 from sb3_ext.saving import stock
 from sb3_ext.saving.archive import FileError
-from sb3_ext.saving.codec import Decoder
+from sb3_ext.saving.codec import Decoder, Json
 from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.saving.normalization import State
 
 _SPACES = ("observation_space", "action_space")
 # Where and how loudly it ran says nothing of the model.
@@ -26,11 +27,11 @@ class Summary:
 
     algorithm: str
     saved_by: str
-    steps: Any
+    steps: Json
     observation_space: str
     action_space: str
-    settings: dict[str, Any]
-    normalization: dict[str, Any] | None
+    settings: dict[str, Json]
+    normalization: State | None
     # The entries that `sb3_ext.load` cannot do without unpickling.
     needs_pickle: list[str]
 
@@ -92,7 +93,7 @@ def summarize(file: ModelFile) -> Summary:
     return Summary(algorithm, saved_by, steps, observations, actions, settings, normalization, sorted(needed))
 
 
-def _recovered(file: ModelFile, cls: Any) -> tuple[dict[str, Any], set[str]]:
+def _recovered(file: ModelFile, cls: type) -> tuple[dict[str, object], set[str]]:
     """Of an SB3 file's pickled entries: those that can be read anyway, and those that loading would refuse."""
     importer = stock.Importer(file, cls("MlpPolicy", None, _init_setup_model=False), None, {}, False, [])
     values, refused = {}, set()
@@ -105,14 +106,17 @@ def _recovered(file: ModelFile, cls: Any) -> tuple[dict[str, Any], set[str]]:
     return values, refused
 
 
-def _pickled_space(entry: dict[str, Any]) -> str:
-    parts = [f"{name.lstrip('_')}={entry[name]}" for name in ("n", "nvec", "spaces") if name in entry] or [
-        f"{name.lstrip('_')}={entry[name]}" for name in ("shape", "_shape", "dtype", "low", "high") if name in entry
-    ]
+def _pickled_space(entry: stock.Entry) -> str:
+    names = (
+        ("n", "nvec", "spaces")
+        if entry.keys() & {"n", "nvec", "spaces"}
+        else ("shape", "_shape", "dtype", "low", "high")
+    )
+    parts = (f"{name.lstrip('_')}={entry[name]}" for name in names if name in entry)
     return f"{stock.type_name(entry)}({', '.join(parts)})"
 
 
-def as_data(value: Any) -> Any:
+def as_data(value: object) -> Json:
     """What JSON can hold. Anything else becomes its name or its text."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()

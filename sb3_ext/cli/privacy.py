@@ -5,7 +5,6 @@ import re
 from collections import deque
 from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any
 
 # These are matched against a name in lower case, with its words joined by underscores.
 _SECRET_NAME = re.compile(
@@ -42,7 +41,9 @@ def without_credentials(url: str) -> str:
     return re.sub(r"(?<=://)(?!git@)([^/]*@|[^/:]+:(?!\d+/)[^@]*@)", "", url).partition("?")[0]
 
 
-def withheld(value: Any, instead: Callable[[str, Any], Any], name: str = "", is_secret: bool = False) -> Any:
+def withheld(
+    value: object, instead: Callable[[str, str | int], object], name: str = "", is_secret: bool = False
+) -> object:
     """A copy of ``value`` with ``instead(name, part)`` for each private part of it."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
     is_secret = is_secret or bool(_SECRET_NAME.search(words))
@@ -58,7 +59,7 @@ def withheld(value: Any, instead: Callable[[str, Any], Any], name: str = "", is_
     return instead(name, value) if type(value) is int and _SECRET_NUMBER.search(words) else value
 
 
-def holds_private(name: str, value: Any) -> bool:
+def holds_private(name: str, value: object) -> bool:
     found: list[str] = []
     withheld(value, lambda inner, _: found.append(inner), name)
     return bool(found)

@@ -10,15 +10,18 @@ import os
 import pickletools
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+
 from sb3_ext import zoo
 from sb3_ext._checks import checked, integer
+from sb3_ext._nested import leaves
 from sb3_ext.algorithms import rebuild
-from sb3_ext.algorithms.inspection import ALGORITHMS, option_names
+from sb3_ext.algorithms.inspection import option_names
 from sb3_ext.cli import card, outputs, parsing, privacy
 from sb3_ext.cli.info import Summary, as_data, summarize
 from sb3_ext.evaluation import MAX_EPISODE_STEPS
@@ -95,13 +98,12 @@ def _digest(path: Path) -> str:
 def _export_onnx(scratch: Path, args: argparse.Namespace) -> None:
     outputs.check([path := args.output if args.output.suffix == ".onnx" else args.output / "model.onnx"])
     source, recipe = _model_and_recipe(scratch, args, scores=False)
-    summary = _checked_summary(source, args.allow_pickle)
     with ModelFile(source) as file:
         if not file.is_stock or recipe.env_id is None:
             model = rebuild.any_model_from(file, None, args.allow_pickle, {"device": "cpu"})
         else:
             parsing.env_spec(recipe.env_id, recipe.packages)
-            model = _execute(recipe.loading_code(source, args.allow_pickle, summary.normalization))["model"]
+            model = _execute(recipe.loading_code(source, args.allow_pickle, summarize(file).normalization))["model"]
     model.export_onnx(new := scratch / "model.onnx")
     outputs.deliver({new: path})
     print(f"Exported to {path}")
@@ -137,7 +139,7 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
         spec = parsing.env_spec(recipe.env_id, recipe.packages)
         if spec.max_episode_steps is None:
             recipe.env_kwargs.setdefault("max_episode_steps", MAX_EPISODE_STEPS)
-        summary, private = _checked_summary(source, args.allow_pickle), recipe.withhold()
+        summary, private = _summary(source), recipe.withhold()
         model = _execute(recipe.loading_code(source, args.allow_pickle, summary.normalization), private)["model"]
     _save_for_others(model, saved := str(folder / hub.MODEL))
     recipe.packages = list(dict.fromkeys([*recipe.packages, *_modules_needed(saved, type(model))]))
@@ -147,7 +149,7 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
         loads = recipe.loading_code(source, bool(summary.needs_pickle), summary.normalization)
         return f"{loads}\n{card.scoring_code(args.episodes, args.seed)}"
 
-    def write(name: str, content: dict[str, Any]) -> None:
+    def write(name: str, content: Mapping[str, object]) -> None:
         (folder / name).write_text(json.dumps(as_data(content), indent=2) + "\n", encoding="utf-8")
 
     score = _execute(program(saved), private)
@@ -171,7 +173,7 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
         print(f"Private arguments were left out. The card reads them from {', '.join(private)}.")
 
 
-def _save_for_others(model: Any, path: str) -> None:
+def _save_for_others(model: BaseAlgorithm, path: str) -> None:
     """Saving again turns an SB3 file into ours, and drops what an older file says of the machine."""
     model.tensorboard_log, model.verbose = None, 0
     model.save(whole := io.BytesIO())
@@ -188,15 +190,11 @@ def _save_for_others(model: Any, path: str) -> None:
         print(f"Private attributes of the model were left out: {', '.join(sorted(private))}.")
 
 
-def _texts(entry: Any) -> Iterator[str]:
+def _texts(entry: object) -> list[str]:
     """All the text in a saved entry, also inside objects and pickles."""
     if isinstance(entry, dict) and PICKLED in entry:
         entry = [value for _, value, _ in pickletools.genops(base64.b64decode(entry[PICKLED]))]
-    if isinstance(entry, str):
-        yield entry
-    elif isinstance(entry, dict | list):
-        for part in (*entry, *entry.values()) if isinstance(entry, dict) else entry:
-            yield from _texts(part)
+    return [part for part in leaves(entry) if isinstance(part, str)]
 
 
 def _modules_needed(path: str, algorithm: type) -> list[str]:
@@ -217,16 +215,6 @@ def _modules_needed(path: str, algorithm: type) -> list[str]:
             "--gym-packages. If the file holds a copy of the class, first load it with the module's, and save it."
         )
     return sorted({cls.__module__ for cls in own})
-
-
-def _checked_summary(source: str, allow_pickle: bool) -> Summary:
-    summary = _summary(source)
-    if summary.needs_pickle and summary.algorithm in ALGORITHMS and not allow_pickle:
-        raise ValueError(
-            f"{source} needs pickle for {', '.join(summary.needs_pickle)}, which can run any code. "
-            "Pass --allow-pickle if you trust it; a model card will then warn its readers."
-        )
-    return summary
 
 
 def _model_and_recipe(scratch: Path, args: argparse.Namespace, scores: bool = True) -> tuple[str, card.Recipe]:
@@ -276,27 +264,18 @@ def _summary(path: str) -> Summary:
 def _execute(code: str, environment: dict[str, str] | None = None) -> dict[str, Any]:
     """Run a program of the card's, which holds the user's values only as literals, and return its variables."""
     variables: dict[str, Any] = {}
-    try:
-        with _exported(environment or {}):
-            exec(code, variables)
-    finally:
-        if "env" in variables:
-            variables["env"].close()
+    with ExitStack() as undo:
+        for name, value in (environment or {}).items():
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
+            os.environ[name] = value
+            undo.callback(os.environ.pop, name, None)
+        undo.callback(lambda: "env" in variables and variables["env"].close())
+        exec(code, variables)
     return variables
 
 
-@contextmanager
-def _exported(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
-
-
-def _statistics(value: Any) -> Any:
+def _statistics(value: object) -> object:
     if isinstance(value, dict):
         return {key: _statistics(item) for key, item in value.items()}
     return vars(value) if hasattr(value, "var") else value

@@ -1,9 +1,9 @@
 """The flags of rl_zoo3's scripts: what is added to them, and the mistakes that the scripts would not explain."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch as th
 
@@ -39,7 +39,7 @@ _COUNTS = ("n_envs", "n_eval_envs", "eval_episodes", "n_evaluations")
 
 def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> argparse.Namespace:
     """For the verbs that train or play."""
-    options = parser._option_string_actions
+    options = parsing.options(parser)
     if "--gym-packages" not in options:
         parsing.add_gym_packages(parser)
     parsing.add_allow_pickle(parser)
@@ -54,14 +54,18 @@ def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> a
             parser.set_defaults(**_resumed_arguments(first.resume))
     ours = (first.algo or parser.get_default("algo")) in zoo._IDS
     if ours:
-        types: dict[str, Any] = {"--hyperparams": _as_python, "--env-kwargs": _python, "--eval-env-kwargs": _python}
+        types: dict[str, Callable[[str], str]] = {
+            "--hyperparams": as_python,
+            "--env-kwargs": _python,
+            "--eval-env-kwargs": _python,
+        }
         types.update({"--device": _device, "--storage": _storage})
         for name in types.keys() & options.keys():
             options[name].type = types[name]
         if verb != "train":
             parser.set_defaults(folder="logs")  # The zoo's default is its published agents, which it would download.
 
-    args = _parse_adding_up(parser, verb, arguments)
+    args = parsing.parse(parser, verb, arguments)
     if verb == "train" and (args.hyperparams or not args.resume):
         imports.use_current_folder()  # For what the user's config names.
     parsing.env_spec(getattr(args.env, "gym_id", args.env), args.gym_packages)
@@ -74,11 +78,11 @@ def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> a
 
 def parse_for_plots(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> argparse.Namespace:
     for name in ("-i",) if verb == "plot_from_file" else ("-a", "-e", "-f"):
-        parser._option_string_actions[name].required = True
+        parsing.options(parser)[name].required = True
     if verb == "plot_from_file":
         parser.set_defaults(format=None)
         parsing.add_allow_pickle(parser)
-    args = _parse_adding_up(parser, verb, arguments)
+    args = parsing.parse(parser, verb, arguments)
     if verb == "plot_train":
         _check_runs([args.exp_folder], [args.algo], args.env)
     elif verb == "all_plots":
@@ -88,24 +92,6 @@ def parse_for_plots(parser: argparse.ArgumentParser, verb: str, arguments: list[
         if not args.rliable:
             parsing.refuse(parser, args, ("--versus", "--iqm", "--ci-size"), "does nothing without --rliable")
     return args
-
-
-def _parse_adding_up(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> argparse.Namespace:
-    """Of a list that is given twice, such as ``--hyperparams``, the zoo would keep only the second."""
-
-    def adding_up(cls: Any) -> type:
-        given: list[str] = []
-
-        def call(action: argparse.Action, parser: Any, args: Any, values: list[str], option: Any = None) -> None:
-            given.extend(values)
-            cls.__call__(action, parser, args, list(given), option)
-
-        return type(cls.__name__, (cls,), {"__call__": call})
-
-    for action in parser._actions:
-        if action.nargs == "+" and not isinstance(action, argparse._AppendAction):
-            action.__class__ = adding_up(type(action))
-    return parsing.parse(parser, verb, arguments)
 
 
 def _check_training(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -167,7 +153,7 @@ def _check_runs(folders: list[str], algos: list[str], envs: list[str]) -> None:
             raise UsageError(f"There are no runs of {', '.join(algos)} on `{env}` in {where}.{hint}")
 
 
-def _resumed_arguments(folder: Path) -> dict[str, Any]:
+def _resumed_arguments(folder: Path) -> dict[str, object]:
     from sb3_ext.zoo import run_files, runs
 
     saved = runs.Run(folder).arguments
@@ -216,7 +202,7 @@ def _python(item: str) -> str:
     return item
 
 
-def _as_python(item: str) -> str:
+def as_python(item: str) -> str:
     """The zoo evaluates the value of ``name:value``. Quote all but plain data, so it means what it would in YAML."""
     name, value = _name_and_value(item)
     plain = {"true": True, "false": False, "null": None, "dict": dict, "int": int, "float": float}

@@ -2,16 +2,15 @@
 
 import hashlib
 import importlib
-import site
 import sys
-import sysconfig
 from collections.abc import Collection
-from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from weakref import WeakKeyDictionary
+
+from sb3_ext.saving.classes import is_library_file
 
 _BY_VERSION = ("sb3_ext", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium")
 _NEVER = ("torch", "numpy")
@@ -27,7 +26,7 @@ def in_use(packages: Collection[str]) -> dict[str, str]:
         package, file = name.partition(".")[0], vars(module).get("__file__") if type(module) is ModuleType else None
         if not file or package in (*_BY_VERSION, *_NEVER):
             continue
-        if package in packages or not (package in _SCRIPT or _is_installed(file)):
+        if package in packages or not (package in _SCRIPT or is_library_file(file)):
             # A module that was made on the fly cannot be looked for later.
             if module not in _DIGESTS and (package in _SCRIPT or _file_of(name) == file):
                 _DIGESTS[module] = _digest(file)
@@ -56,9 +55,3 @@ def _file_of(name: str) -> str | None:
 
 def _digest(file: str | None) -> str:
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else ""
-
-
-@cache
-def _is_installed(file: str) -> bool:
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return any(map(Path(file).is_relative_to, filter(lambda folder: folder != sys.prefix, libraries)))

@@ -28,9 +28,8 @@ def curves(study: Study, label: str = curve.LABEL) -> Figure:
         for case in study.cases:
             if case.env == env and (runs := study.finished(case).values()):
                 # A callback may have stopped a run early.
-                values = np.array(list(zip(*(run["curve"] for run in runs), strict=False)), float).reshape(
-                    -1, len(runs)
-                )
+                points = zip(*(run["curve"] for run in runs), strict=False)
+                values = np.array(list(points), float).reshape(-1, len(runs))
                 steps = np.linspace(0, min(run["steps"] for run in runs), len(values) + 1)[1:]
                 dashes, color = styles[case.algo, case.variant]
                 name = textwrap.fill(f"{case.algo} {case.variant}".removesuffix(" default"), 40)

@@ -1,14 +1,14 @@
 """What a few seeds can say, after Agarwal et al. (2021). The draws are seeded, so a summary repeats."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 from scipy import stats
 
 SIGNIFICANCE = 0.05
 
 
-def interquartile_mean(scores: Any, axis: int = 0) -> Any:
+def interquartile_mean(scores: Sequence[float] | np.ndarray, axis: int = 0) -> np.ndarray:
     return stats.trim_mean(scores, 0.25, axis)
 
 

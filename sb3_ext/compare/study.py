@@ -2,16 +2,27 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
-# A run's `score`, `steps`, `seconds`, `cpu_seconds`, `curve` and perhaps `code`; or the `error` of one that crashed.
-Result = dict[str, Any]
 _START = b'{"env":'
+
+
+class Result(TypedDict, total=False):
+    """Of a run. One that crashed has only the last two."""
+
+    score: float
+    steps: int
+    seconds: float
+    cpu_seconds: float
+    curve: list[float | None]
+    code: dict[str, str]
+    error: str
+    traceback: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +33,7 @@ class Case:
     algo: str
     variant: str
     seeds: Sequence[int]
-    settings: dict[str, Any]
+    settings: Mapping[str, object]
     train: Callable[[int], Result]
 
     @cached_property
@@ -88,8 +99,8 @@ class Study:
             file.write(end_of_torn_line + json.dumps(record, separators=(",", ":")).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        self._results[case.identity, seed] = record
+        self._results[case.identity, seed] = result
 
 
-def _identity(record: dict[str, Any]) -> str:
+def _identity(record: Mapping[str, object]) -> str:
     return json.dumps([record["env"], record["algo"], record["settings"]], sort_keys=True)

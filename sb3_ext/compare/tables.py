@@ -53,7 +53,7 @@ def figures(scores: list[float]) -> list[str]:
     if not scores:
         return ["", "", ""]
     interval = " to ".join(map(number, statistics.interval(scores))) if len(scores) > 1 else ""
-    return [number(statistics.interquartile_mean(scores)), interval, number(min(scores))]
+    return [number(float(statistics.interquartile_mean(scores))), interval, number(min(scores))]
 
 
 def number(value: float) -> str:

@@ -3,13 +3,12 @@
 import math
 import multiprocessing
 import os
-import signal
+import pickle
 import threading
 import time
 import traceback
 from collections.abc import Generator
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from concurrent.futures import Future, as_completed
 
 import cloudpickle
 import torch as th
@@ -22,31 +21,25 @@ Outcomes = Generator[tuple[Case, int, Result], None, None]
 
 def on_this_machine(runs: list[Run], jobs: int) -> Outcomes:
     """A ``ProcessPoolExecutor`` would fail every run when one process dies."""
-    context, waiting = multiprocessing.get_context("spawn"), runs[::-1]
-    processes: dict[Any, Any] = {}
-    busy: dict[Any, Run] = {}
-    pipe: Any
+    from pebble import ProcessExpired, ProcessPool
+
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPool(min(jobs, len(runs)), initializer=_end_with_the_parent, context=context)
     try:
-        while waiting or busy:
-            while waiting and len(busy) < jobs:
-                if (pipe := next(iter(processes.keys() - busy.keys()), None)) is None:
-                    pipe, other_end = context.Pipe()
-                    (process := context.Process(target=_serve, args=(other_end,))).start()
-                    processes[pipe] = process
-                    other_end.close()
-                busy[pipe] = waiting.pop()
-                pipe.send_bytes(cloudpickle.dumps(busy[pipe]))
-            for pipe in wait(busy):
-                try:
-                    result = pipe.recv()
-                except (EOFError, ConnectionError):
-                    (process := processes.pop(pipe)).join()
-                    result = {"error": f"Its process died with exit code {process.exitcode}"}
-                yield *busy.pop(pipe), result
+        pending: dict[Future[Result], Run] = {
+            pool.schedule(_attempt_pickled, [cloudpickle.dumps(run)]): run for run in runs
+        }
+        for done in as_completed(pending):
+            error = done.exception()
+            cause = (
+                f"Its process died with exit code {error.exitcode}"
+                if isinstance(error, ProcessExpired)
+                else repr(error)
+            )
+            yield *pending[done], done.result() if error is None else {"error": cause}
     finally:
-        for process in processes.values():
-            process.terminate()
-            process.join()
+        pool.stop()
+        pool.join()
 
 
 def on_ray(runs: list[Run], address: str) -> Outcomes:
@@ -63,15 +56,16 @@ def on_ray(runs: list[Run], address: str) -> Outcomes:
             yield *pending.pop(done), result
 
 
-def _serve(pipe: Connection) -> None:
-    def end_with_the_parent() -> None:
+def _end_with_the_parent() -> None:
+    def wait() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends its workers.
-    threading.Thread(target=end_with_the_parent, daemon=True).start()
-    while True:
-        pipe.send(_attempt(*pipe.recv()))
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _attempt_pickled(run: bytes) -> Result:
+    return _attempt(*pickle.loads(run))
 
 
 def _attempt(case: Case, seed: int) -> Result:

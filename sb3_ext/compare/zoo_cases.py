@@ -9,7 +9,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,12 @@ from stable_baselines3.common.utils import set_random_seed
 
 from sb3_ext import evaluate, zoo
 from sb3_ext._checks import checked, integer, number
+from sb3_ext._nested import leaves
 from sb3_ext.compare import code
 from sb3_ext.compare.curve import Curve
 from sb3_ext.compare.study import Case, Result
 from sb3_ext.settings import DECLARED
+from sb3_ext.zoo.yaml_files import Entry
 
 # Every model is scored from the same starts.
 EVALUATION_SEED = 10_000
@@ -40,7 +42,7 @@ def from_config(
     algo: str,
     variant: str,
     seeds: Sequence[int],
-    changes: dict[str, Any],
+    changes: Entry,
     episodes: int,
     config: str | None = None,
     packages: Sequence[str] = (),
@@ -67,7 +69,7 @@ def check(case: Case) -> None:
     case.train(0, only_build=True)  # type: ignore[call-arg]
 
 
-def _described(entry: dict[str, Any], config: str | None) -> dict[str, Any]:
+def _described(entry: Entry, config: str | None) -> dict[str, object]:
     """The entry as plain data, with a digest of each file that it depends on, such as an expert's."""
     files = [text + suffix for text in _texts(entry) for suffix in ("", ".zip")]
     for folder in _texts(entry.get("demonstrations")):
@@ -84,15 +86,11 @@ def _described(entry: dict[str, Any], config: str | None) -> dict[str, Any]:
     return {"hyperparams": plain, "files": digests}
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str | os.PathLike):
-        yield os.fspath(value)
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+def _texts(value: object) -> list[str]:
+    return [os.fspath(part) for part in leaves(value, with_keys=False) if isinstance(part, str | os.PathLike)]
 
 
-def _packages(env: str, entry: dict[str, Any], named: Sequence[str]) -> set[str]:
+def _packages(env: str, entry: Entry, named: Sequence[str]) -> set[str]:
     """Those that a run's environment and config come from, whose code counts even if it is installed."""
     maker = gym.spec(env).entry_point
     modules = [*named, getattr(maker, "__module__", str(maker)), *re.findall(r"""['"](\w+)[.:]\w""", repr(entry))]
@@ -100,7 +98,7 @@ def _packages(env: str, entry: dict[str, Any], named: Sequence[str]) -> set[str]
 
 
 def _train(
-    env: str, algo: str, entry: dict, packages: Sequence[str], episodes: int, seed: int, only_build: bool = False
+    env: str, algo: str, entry: Entry, packages: Sequence[str], episodes: int, seed: int, only_build: bool = False
 ) -> Result:
     zoo.register()
     for package in packages:

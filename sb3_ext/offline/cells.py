@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Hashable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,11 +20,11 @@ _WORDS = dict.fromkeys(["true", "yes", "y", "t"], "1") | dict.fromkeys(["false",
 _DECIMAL_COMMA, _THOUSANDS = r"\s*[-+]?\d*,\d+(?:[eE][-+]?\d+)?\s*", r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"
 
 
-def _plain(name: Any) -> str:
+def _plain(name: object) -> str:
     return " ".join(str(name).replace("_", " ").split()).casefold()
 
 
-def _position(name: Hashable, header: list[Any]) -> int:
+def _position(name: Hashable, header: Sequence[Hashable]) -> int:
     """Case and spaces count only where they tell two columns apart."""
     found = [index for index, each in enumerate(header) if each == name]
     found = found or [index for index, each in enumerate(header) if _plain(each) == _plain(name)]
@@ -56,7 +55,7 @@ class Cells:
     :param labels: The column among ``names`` that is never read as numbers.
     """
 
-    def __init__(self, source: Any, names: Sequence[Hashable], labels: Hashable | None):
+    def __init__(self, source: object, names: Sequence[Hashable], labels: Hashable | None):
         self.has_decimal_commas = False
         if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in (".parquet", ".pq"):
             source = pd.read_parquet(Path(source).expanduser())
@@ -76,7 +75,7 @@ class Cells:
         options.update(skip_blank_lines=False, skipinitialspace=True, keep_default_na=False, na_values=[""])
         options.update(low_memory=False, dtype=None if labels is None else {self.positions[labels]: str})
 
-        def parse(**more: Any) -> pd.DataFrame:
+        def parse(**more: object) -> pd.DataFrame:
             with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
                 for _ in range(line + 1):  # pandas would skip records, which a title's line breaks do not end.
                     file.readline(_LONGEST_LINE)
@@ -104,13 +103,13 @@ class Cells:
     def column(self, name: Hashable) -> pd.Series:
         return self.frame.iloc[:, self.positions[name]]
 
-    def refuse(self, name: Hashable, is_wrong: Any, needed: str) -> None:
+    def refuse(self, name: Hashable, is_wrong: np.ndarray | pd.Series, needed: str) -> None:
         for index in np.flatnonzero(is_wrong)[:1]:
             value = self.column(name).iloc[index]
             holds = "is blank or NaN" if pd.isna(value) else f"holds {str(value)!r:.100}"
             raise ValueError(f"row {self.frame.index[index]}, column `{name}` {holds} where {needed} is needed")
 
-    def numbers(self, name: Hashable, is_used: Any = True, is_flag: bool = False) -> np.ndarray:
+    def numbers(self, name: Hashable, is_used: bool | np.ndarray = True, is_flag: bool = False) -> np.ndarray:
         """A cell that is not used is NaN unless it holds a number. Yes and no are 1 and 0 where there is no other."""
         column = self.column(name)
         if pd.api.types.is_numeric_dtype(column):
@@ -126,7 +125,7 @@ class Cells:
         self.refuse(name, is_used & ~np.isfinite(values), f"a number with a decimal {point} and no thousands separator")
         return values
 
-    def flags(self, name: Hashable, is_used: Any = True) -> np.ndarray:
+    def flags(self, name: Hashable, is_used: bool | np.ndarray = True) -> np.ndarray:
         values = self.numbers(name, is_used=False, is_flag=True)
         self.refuse(name, is_used & (values != 0) & (values != 1), "true or false, yes or no, or 1 or 0")
         return values == 1

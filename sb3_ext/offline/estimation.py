@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -38,7 +38,7 @@ class Estimate:
     unsupported: float
 
 
-def estimate_return(model: Any, demonstrations: Any) -> Estimate:
+def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
     """Judge a model by logs alone. It warns if the model leaves the logged actions too far for that.
 
     :param model: An off-policy model. Its latest ``gamma`` discounts the returns.
@@ -126,7 +126,7 @@ class _Rows(NamedTuple):
 
 
 @th.no_grad()
-def _read(model: Any, logs: Transitions, rows: np.ndarray) -> _Rows:
+def _read(model: OffPolicy, logs: Transitions, rows: np.ndarray) -> _Rows:
     actions, normalize, parts = actions_for(model.action_space), normalizer_of(model), []
     network = next(each for each in model.policy.modules() if getattr(each, "features_extractor", None))
 

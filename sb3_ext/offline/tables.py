@@ -3,19 +3,24 @@
 import csv
 import os
 from collections.abc import Hashable, Sequence
-from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from sb3_ext import _extras
 from sb3_ext._spaces import narrowest
 from sb3_ext.saving.demonstrations import TableTransitions
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from sb3_ext.offline.cells import Cells
 
 Names = str | Sequence[Hashable]
 
 
 def read_table(
-    source: Any,
+    source: "DataFrame | str | os.PathLike",
     *,
     observations: Names,
     actions: Names,
@@ -39,8 +44,7 @@ def read_table(
     :param time: The column of numbers or times that puts rows in order. Without it, they are in order already.
     :param action_masks: A column for each discrete action, which is true where it was allowed.
     """
-    if find_spec("pandas") is None:
-        raise ImportError("`read_table` needs the extra [offline]: `pip install '.[offline]'` in a checkout of sb3_ext")
+    _extras.require("offline", "`read_table`", "pandas")
     from sb3_ext.offline.cells import Cells
 
     seen, done = _listed("observations", observations), _listed("actions", actions)
@@ -51,9 +55,8 @@ def read_table(
             raise ValueError(f"`{argument}` must be the name of one column, not {name!r:.200}")
     where = os.fspath(source) if isinstance(source, str | os.PathLike) else "The table"
     try:
-        cells = Cells(
-            source, [*seen, *done, *allowed, *(name for name in single.values() if name is not None)], episode
-        )
+        named = [name for name in single.values() if name is not None]
+        cells = Cells(source, [*seen, *done, *allowed, *named], episode)
         return _transitions(cells, seen, done, allowed, **single)
     except UnicodeError:
         raise ValueError(f"{where} is not UTF-8 text. Save it as CSV UTF-8, or pass a DataFrame.") from None
@@ -61,15 +64,22 @@ def read_table(
         raise ValueError(f"{where}: {str(error).strip()}") from None
 
 
-def _listed(argument: str, names: Any) -> list[Hashable]:
-    listed = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
+def _listed(argument: str, names: Names) -> list[Hashable]:
+    listed: list[Hashable] = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
     if not listed or not all(isinstance(name, Hashable) for name in listed):
         raise ValueError(f"`{argument}` must name one column or more, not {names!r:.200}")
     return listed
 
 
 def _transitions(
-    cells: Any, seen: list, done: list, allowed: list, reward: Any, episode: Any, terminated: Any, time: Any
+    cells: "Cells",
+    seen: list[Hashable],
+    done: list[Hashable],
+    allowed: list[Hashable],
+    reward: Hashable,
+    episode: Hashable,
+    terminated: Hashable,
+    time: Hashable,
 ) -> TableTransitions:
     order, next_rows = _sequence(cells, episode, time)
     is_last = next_rows < 0
@@ -98,7 +108,7 @@ def _transitions(
     return transitions
 
 
-def _sequence(cells: Any, episode: Any, time: Any) -> tuple[np.ndarray, np.ndarray]:
+def _sequence(cells: "Cells", episode: Hashable, time: Hashable) -> tuple[np.ndarray, np.ndarray]:
     """The rows by episode and time, and each row's next one in its episode, or -1."""
     size = len(cells.frame)
     episodes = np.zeros(size, int) if episode is None else cells.groups(episode, in_order=time is not None)

@@ -12,11 +12,11 @@ import threading
 import uuid
 import warnings
 import zipfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import CodeType
-from typing import IO, Any, TypeAlias, TypeVar
+from typing import IO, Any, TypeAlias, TypeVar, cast
 
 import cloudpickle
 import numpy as np
@@ -65,10 +65,11 @@ class Pickler(cloudpickle.Pickler):
 
 
 @contextmanager
-def atomic_writer(target: Source, suffix: str) -> Iterator[Any]:
+def atomic_writer(target: Source, suffix: str) -> Iterator[IO[bytes]]:
     """A binary file that replaces the one at a path only once it is complete. A file object is used as it is."""
-    with _uninterrupted(), ExitStack() as stack:
-        yield stack.enter_context(_replacing(Path(target), suffix)) if isinstance(target, str | os.PathLike) else target
+    opening = _replacing(Path(target), suffix) if isinstance(target, str | os.PathLike) else nullcontext(target)
+    with _uninterrupted(), opening as file:
+        yield cast(IO[bytes], file)
 
 
 @contextmanager
@@ -88,7 +89,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
-def _replacing(path: Path, suffix: str) -> Iterator[Any]:
+def _replacing(path: Path, suffix: str) -> Iterator[IO[bytes]]:
     path = Path(os.path.realpath(path if path.suffix else f"{path}{suffix}"))
     if path.is_dir():  # As in SB3: an error here would lose what was trained.
         warnings.warn(f"Path '{path}' is a folder. Saving to {path}_2 instead.", stacklevel=2)
@@ -117,18 +118,19 @@ def _replacing(path: Path, suffix: str) -> Iterator[Any]:
         raise type(error)(f"Could not replace {path} ({error.strerror}). The new file is kept as {partial}") from error
 
 
-def _suffix_by_content(path: Path) -> Any:
+def _suffix_by_content(path: Path) -> str | None:
     """``.zip`` for a model and ``.pkl`` for a buffer, ours or SB3's. A name with a dot in it gets neither."""
     with suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile), path.open("rb") as file:
         if re.match(b"\x80[\x02-\x05]", file.read(2)):
             return ".pkl"
         members = zipfile.ZipFile(file).namelist()
         return ".zip" if "policy.pth" in members else ".pkl" if HEADER in members else None
+    return None
 
 
 @contextmanager
 def write(
-    target: Source, suffix: str, header: dict[str, Any], data: dict[str, Any], arrays: dict[str, np.ndarray]
+    target: Source, suffix: str, header: Mapping[str, object], data: Mapping[str, object], arrays: dict[str, np.ndarray]
 ) -> Iterator[zipfile.ZipFile]:
     """Write the header, ``data`` and the arrays that it refers to, and let the caller add members."""
     text = json.dumps(data, indent=1)
@@ -138,17 +140,21 @@ def write(
     with atomic_writer(target, suffix) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(HEADER, json.dumps({"format": FORMAT_VERSION, "version": __version__, **header}))
         archive.writestr("data", text)
-        for name, array in arrays.items():
-            with archive.open(name, "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
+        add_arrays(archive, arrays)
         yield archive
 
 
+def add_arrays(archive: zipfile.ZipFile, arrays: dict[str, np.ndarray]) -> None:
+    for name, array in arrays.items():
+        with archive.open(name, "w", force_zip64=True) as member:
+            np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
+
+
 @contextmanager
-def opened(source: Source, suffix: str) -> Iterator[tuple[Any, str]]:
+def opened(source: Source, suffix: str) -> Iterator[tuple[IO[bytes], str]]:
     """A binary file and what to call it. As in SB3, a path may leave its suffix out."""
     if not isinstance(source, str | os.PathLike):
-        yield source, str(getattr(source, "name", "The file object"))
+        yield cast(IO[bytes], source), str(getattr(source, "name", "The file object"))
         return
     path = Path(source)
     candidates = [path] if path.suffix == suffix else [path, Path(f"{path}{suffix}")]
@@ -216,7 +222,7 @@ class Archive:
             place = f" in `{what:.80}`" if what else ""
             raise FileError(f"{self.name} is damaged or cannot be used{place}: {reason:.600}") from error
 
-    def _read_header(self) -> dict[str, Any]:
+    def _read_header(self) -> Mapping[str, object]:
         header = self.json(HEADER)
         version = header.get("format")
         if type(version) is not int or version < 1:
@@ -236,7 +242,7 @@ class Archive:
             with self.zip.open(member) as file:
                 return file.read(size + 1)
 
-    def parse(self, text: bytes) -> Any:
+    def parse(self, text: bytes) -> object:
         if len(text) > MAX_JSON_BYTES:
             raise ValueError(f"its JSON is past the limit of {MAX_JSON_BYTES:,} bytes")
         self._count_text(len(text))

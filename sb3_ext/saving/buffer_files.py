@@ -3,21 +3,24 @@
 import io
 import json
 import pickle
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
 
-from sb3_ext._spaces import all_finite, map_observations
+from sb3_ext import _sb3
+from sb3_ext._nested import leaves
+from sb3_ext._spaces import DISCRETE_SPACES, actions_for, all_finite, map_observations
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS, oldest_first
 from sb3_ext.replay.buffer import COLUMNS, OPTIONS, ReplayBuffer
 from sb3_ext.replay.observations import check_array
 from sb3_ext.saving import archive, classes, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
-from sb3_ext.saving.codec import Decoder, Encoder, NotData
+from sb3_ext.saving.codec import Decoder, Encoder, Json, NotData
 from sb3_ext.settings import cleaned
 
 _SUFFIX = ".pkl"  # What SB3's callbacks and the zoo look for.
@@ -39,7 +42,7 @@ def save(buffer: buffers.ReplayBuffer, target: Source) -> None:
         pass
 
 
-def as_data(buffer: Any, encoder: Encoder) -> dict[str, Any]:
+def as_data(buffer: buffers.ReplayBuffer, encoder: Encoder) -> dict[str, Json]:
     """Raises ``NotData``, and then leaves none of the buffer's arrays in ``encoder``."""
     kind, before = type(buffer), len(encoder.arrays)
     data = {name: getattr(buffer, name) for name in _MUST_MATCH}
@@ -55,7 +58,7 @@ def as_data(buffer: Any, encoder: Encoder) -> dict[str, Any]:
             holder = data["attributes"] if "class" in data else data["state"]["her"]
             lines = (json.dumps(encoder.encode(list(row))) for row in holder["infos"])
             holder["infos"] = np.frombuffer("\n".join(lines).encode(), np.uint8)
-        encoded = encoder.encode(data)
+        encoded = {name: encoder.encode(value) for name, value in data.items()}
         if "class" in data and len(json.dumps(encoded, indent=1)) > archive.MAX_JSON_BYTES // 2:
             raise NotData  # Transitions in Python's lists.
     except NotData:
@@ -64,7 +67,7 @@ def as_data(buffer: Any, encoder: Encoder) -> dict[str, Any]:
     return encoded
 
 
-def _own_attributes(buffer: Any) -> dict[str, Any]:
+def _own_attributes(buffer: buffers.ReplayBuffer) -> dict[str, object]:
     """Of a subclass of ours, those that it adds. Of any other class, all."""
     attributes = classes.state_of(buffer)
     if attributes is None:
@@ -74,12 +77,12 @@ def _own_attributes(buffer: Any) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if name not in left_out}
 
 
-def _our_attributes(buffer: ReplayBuffer) -> set[str]:
+def _our_attributes(buffer: buffers.ReplayBuffer) -> set[str]:
     """Compiled code trusts these, so only ``set_state`` may take them from a file."""
     return {*vars(ReplayBuffer(1, buffer.observation_space, buffer.action_space, "cpu")), *vars(ReplayBuffer)}
 
 
-def load(source: Source, empty: Any, allow_pickle: bool) -> Any:
+def load(source: Source, empty: buffers.ReplayBuffer, allow_pickle: bool) -> buffers.ReplayBuffer:
     """Fill ``empty``, the buffer that the model would build, or return one of the class that the file has."""
     with archive.opened(source, _SUFFIX) as (file, name):
         start = file.tell()
@@ -93,10 +96,12 @@ def load(source: Source, empty: Any, allow_pickle: bool) -> Any:
             return from_data(zipped.json("data"), zipped, empty, allow_pickle)
 
 
-def from_data(entries: dict[str, Any], file: Archive, empty: Any, may_import: bool) -> Any:
+def from_data(
+    entries: dict[str, Any], file: Archive, empty: buffers.ReplayBuffer, may_import: bool
+) -> buffers.ReplayBuffer:
     decoder = Decoder(file.array, partial(classes.find, may_import=may_import))
 
-    def infos(lines: np.ndarray) -> list[Any]:
+    def infos(lines: np.ndarray) -> list[object]:
         return [decoder.decode(file.parse(line)) for line in io.BytesIO(lines.tobytes())]
 
     with file.reading():
@@ -115,8 +120,7 @@ def from_data(entries: dict[str, Any], file: Archive, empty: Any, may_import: bo
             size = {"buffer_size": rows} if attributes else {}
             classes.set_state(buffer, {**vars(empty), **attributes, **size})
         state = decoder.decode(entries["state"])
-        if not (all_finite(state["rewards"]) and all_finite(state["actions"])):
-            raise ValueError("it holds NaN or infinite values")
+        _check_values(state, buffer)
         if "her" in state:
             state["her"]["infos"] = infos(state["her"]["infos"])
         _restore(buffer, state, file.name)
@@ -125,7 +129,7 @@ def from_data(entries: dict[str, Any], file: Archive, empty: Any, may_import: bo
     return buffer
 
 
-def _own_buffer(name: str, empty: Any, may_import: bool) -> Any:
+def _own_buffer(name: str, empty: buffers.ReplayBuffer, may_import: bool) -> buffers.ReplayBuffer:
     """Without attributes."""
     is_the_models = name.partition("#")[0] == classes.name_of(type(empty)).partition("#")[0]
     kind = type(empty) if is_the_models else classes.find(name, buffers.BaseBuffer, may_import=may_import)
@@ -134,7 +138,7 @@ def _own_buffer(name: str, empty: Any, may_import: bool) -> Any:
     return object.__new__(kind)
 
 
-def _load_pickled(file: Any, name: str, empty: Any, allow_pickle: bool) -> Any:
+def _load_pickled(file: IO[bytes], name: str, empty: buffers.ReplayBuffer, allow_pickle: bool) -> buffers.ReplayBuffer:
     try:
         buffer = pickle.load(file) if allow_pickle else unpickling.load(file, name)
     except FileError as error:
@@ -147,7 +151,11 @@ def _load_pickled(file: Any, name: str, empty: Any, allow_pickle: bool) -> Any:
     if not hasattr(buffer, "timeouts"):  # Before SB3 1.1.
         buffer.handle_timeout_termination, buffer.timeouts = False, np.zeros_like(buffer.dones)
     if isinstance(empty, ReplayBuffer) and type(buffer) in PLAIN_BUFFERS:
-        empty.set_state(_stock_state(buffer))
+        try:
+            _check_values(state := _stock_state(buffer), empty)
+            empty.set_state(state)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise FileError(f"{name} is damaged or cannot be used: {error!s:.600}") from error
         return empty
     if isinstance(buffer, ReplayBuffer) and isinstance(empty, ReplayBuffer):  # The model's options apply.
         state = buffer.get_state()
@@ -156,21 +164,31 @@ def _load_pickled(file: Any, name: str, empty: Any, allow_pickle: bool) -> Any:
     return buffer
 
 
-def _check_fit(saved: dict[str, Any], buffer: buffers.ReplayBuffer, name: str) -> None:
+def _check_fit(saved: Mapping[str, object], buffer: buffers.ReplayBuffer, name: str) -> None:
     for key, value in saved.items():
         if value != getattr(buffer, key):
             raise FileError(f"{name} was filled with `{key}` {value!s:.300}, and this model has {getattr(buffer, key)}")
 
 
-def _stock_state(buffer: Any) -> dict[str, Any]:
+def _check_values(state: dict[str, Any], buffer: buffers.ReplayBuffer) -> None:
+    """SB3 stores whatever it is given, and compiled code takes a discrete action as an index."""
+    if not all(all_finite(part) for part in leaves(state) if isinstance(part, np.ndarray)):
+        raise ValueError("it holds NaN or infinite values")
+    for part in filter(None, (state, state.get("demonstrations"))):
+        taken = part["actions"][~part["gaps"]] if "gaps" in part else part["actions"]
+        if isinstance(buffer.action_space, DISCRETE_SPACES) and len(rows := taken.reshape(-1, buffer.action_dim)):
+            actions_for(buffer.action_space).from_env(rows, len(rows), "it")
+
+
+def _stock_state(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
     """One of SB3's buffers in the layout of ``ReplayBuffer.get_state``."""
-    rows: Any = slice(buffer.size())
+    rows: slice | np.ndarray = slice(buffer.size())
     pos, next_source, next_rows = buffer.pos, getattr(buffer, "next_observations", None), rows
     if next_source is None:  # Only then must the rows move. HER's refer to each other by position.
         rows, next_source, next_rows = oldest_first(buffer)
         pos = len(rows)
     state = {name: getattr(buffer, name)[rows] for name in COLUMNS}
-    state["actions"] = state["actions"].astype(buffer._maybe_cast_dtype(buffer.action_space.dtype), copy=False)
+    state["actions"] = state["actions"].astype(_sb3.stored_dtype(buffer.action_space.dtype), copy=False)
     state["pos"] = pos
     state["observations"] = map_observations(
         lambda current, after: {"current": current[rows], "following": after[next_rows]},
@@ -180,12 +198,12 @@ def _stock_state(buffer: Any) -> dict[str, Any]:
     if isinstance(buffer, HerReplayBuffer):
         state["her"] = {name: getattr(buffer, name)[rows] for name in _HER_COLUMNS}
         state["her"].update(
-            open_since=buffer._current_ep_start, infos=buffer.infos[rows] if buffer.copy_info_dict else []
+            open_since=_sb3.episode_starts(buffer), infos=buffer.infos[rows] if buffer.copy_info_dict else []
         )
     return state
 
 
-def _restore(buffer: Any, state: dict[str, Any], name: str) -> None:
+def _restore(buffer: buffers.ReplayBuffer, state: dict[str, Any], name: str) -> None:
     if isinstance(buffer, HerReplayBuffer) and "her" not in state:
         raise FileError(f"{name} was not filled by HerReplayBuffer, which this model uses")
     if isinstance(buffer, ReplayBuffer):
@@ -195,7 +213,7 @@ def _restore(buffer: Any, state: dict[str, Any], name: str) -> None:
     if filled > buffer.buffer_size or (pos != filled and filled != buffer.buffer_size):
         raise FileError(f"{name} needs a model with `buffer_size={filled * buffer.n_envs}`")
 
-    def fill(array: np.ndarray, saved: np.ndarray, rows: Any = slice(filled)) -> None:
+    def fill(array: np.ndarray, saved: np.ndarray, rows: slice | np.ndarray = slice(filled)) -> None:
         array[rows] = check_array(saved, (filled, *array.shape[1:]), array.dtype, "arrays")
 
     if hasattr(buffer, "next_observations"):
@@ -211,6 +229,6 @@ def _restore(buffer: Any, state: dict[str, Any], name: str) -> None:
     if isinstance(buffer, HerReplayBuffer):
         for column in _HER_COLUMNS:
             fill(getattr(buffer, column), state["her"][column])
-        buffer._current_ep_start[:] = state["her"]["open_since"]
+        _sb3.episode_starts(buffer)[:] = state["her"]["open_since"]
         if state["her"]["infos"]:
             buffer.infos[:filled] = state["her"]["infos"]

@@ -5,9 +5,11 @@ import gc
 import inspect
 import pkgutil
 import sys
+import sysconfig
 import uuid
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 _LIBRARIES = ("torch", "stable_baselines3", "sb3_contrib", "sb3_ext")
@@ -23,8 +25,15 @@ def is_own(cls: type) -> bool:
     return cls.__module__.partition(".")[0] not in _LIBRARIES
 
 
-def is_installed(cls: type) -> bool:
-    return "-packages" in str(getattr(sys.modules.get(cls.__module__), "__file__", ""))
+@cache
+def is_library_file(file: str) -> bool:
+    path = Path(file)
+    return bool({"site-packages", "dist-packages"} & {*path.parts}) or path.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def is_users(cls: type) -> bool:
+    """Whether it is of the user's own project, and not of any library."""
+    return is_own(cls) and not is_library_file(str(getattr(sys.modules.get(cls.__module__), "__file__", "")))
 
 
 def _dotted(cls: type) -> str:
@@ -52,12 +61,7 @@ def _has_moved(cls: type, name: str) -> bool:
     module, _, short = name.rpartition(f".{cls.__qualname__}")
     if name == cls.__name__:  # All that format 1 has of an algorithm's subclass.
         return is_own(cls)
-    return (
-        not short
-        and is_own(cls)
-        and not is_installed(cls)
-        and bool({module, cls.__module__} & {"__main__", "__mp_main__"})
-    )
+    return not short and is_users(cls) and bool({module, cls.__module__} & {"__main__", "__mp_main__"})
 
 
 def _candidates(name: str, mark: str, bases: tuple[type, ...]) -> list[type]:
@@ -67,7 +71,7 @@ def _candidates(name: str, mark: str, bases: tuple[type, ...]) -> list[type]:
     return [cls for cls in found if _marks.get(cls) == mark] or list({current.get(_dotted(c), c) for c in found})
 
 
-def find(saved_name: str, *bases: type, may_import: bool = False) -> Any:
+def find(saved_name: str, *bases: type, may_import: bool = False) -> type:
     """Importing runs code, so ``may_import`` is for a trusted file."""
     name, _, mark = saved_name.partition("#")
     if may_import and not _candidates(name, mark, bases):
@@ -104,10 +108,10 @@ def hides_code(cls: type, name: object) -> bool:
     return not isinstance(name, str) or name.startswith("__") or inspect.isfunction(getattr(cls, name, None))
 
 
-def state_of(instance: object) -> dict[str, Any] | None:
+def state_of(instance: object) -> dict[str, object] | None:
     """The attributes that pickle would store, if they are all that it would store."""
     try:
-        reduced: list[Any] = [*instance.__reduce_ex__(4), None]
+        reduced: list[object] = [*instance.__reduce_ex__(4), None]
         make, arguments, state, *items = reduced
     except Exception:  # Its own way to say that it cannot be pickled.
         return None
@@ -116,7 +120,7 @@ def state_of(instance: object) -> dict[str, Any] | None:
     return state if is_plain and type(state) is dict and not any(hides_code(type(instance), n) for n in state) else None
 
 
-def set_state(instance: object, state: dict[str, Any]) -> None:
+def set_state(instance: object, state: dict[str, object]) -> None:
     if type(state) is not dict or any(hides_code(type(instance), name) for name in state):
         raise ValueError(f"it sets more than the attributes of a {type(instance).__name__}")
     if hasattr(type(instance), "__setstate__"):

@@ -5,10 +5,10 @@ A class comes back from a fixed list, or where ``BASES`` expects one, from among
 
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch as th
@@ -27,6 +27,9 @@ from sb3_ext.policies import continuous, discrete, extractors
 from sb3_ext.policies.base import Policy
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.saving import classes, unpickling
+
+Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
+Value = TypeVar("Value")
 
 KIND = ":kind:"
 MAX_DEPTH = 32
@@ -49,7 +52,7 @@ _ACTIVATIONS = (
 _OPTIMIZERS = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 
 # What a class may be in an entry or under a key of each name, and in all that is inside it.
-BASES: dict[str, type] = {
+BASES: dict[Hashable, type] = {
     "policy_class": stock_policies.BasePolicy,
     "policy_kwargs": nn.Module,
     "features_extractor_class": torch_layers.BaseFeaturesExtractor,
@@ -61,7 +64,10 @@ BASES: dict[str, type] = {
 }
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set)}
-_GENERATORS: dict[str, Callable[[], Any]] = {"PCG64": np.random.default_rng, "MT19937": np.random.RandomState}
+_GENERATORS: dict[str, Callable[[], unpickling.Generator]] = {
+    "PCG64": np.random.default_rng,
+    "MT19937": np.random.RandomState,
+}
 
 
 class NotData(Exception):
@@ -92,15 +98,14 @@ def class_name(cls: type) -> str | None:
     return next((name for name, known in known_classes().items() if known is cls), None)
 
 
-def _tagged(kind: str, value: Any, **more: Any) -> dict[str, Any]:
+def _tagged(kind: str, value: Json, **more: Json) -> Json:
     return {KIND: kind, "value": value, **more}
 
 
 def _may_rebuild(cls: type, base: type | None) -> bool:
     """Whether a file may give an object of this class its attributes. Another library's module might run them."""
     if base is nn.Module:
-        is_users = classes.is_own(cls) and not classes.is_installed(cls)
-        return issubclass(cls, base) and (is_users or cls.__module__.startswith("torch.nn.modules."))
+        return issubclass(cls, base) and (classes.is_users(cls) or cls.__module__.startswith("torch.nn.modules."))
     return base in (Explorer, noise.ActionNoise) and issubclass(cls, base)
 
 
@@ -116,7 +121,7 @@ class Encoder:
         self.named: set[type] = set()
         self._shared: set[int] = set()
 
-    def encode(self, value: Any, entry: str = "") -> Any:
+    def encode(self, value: object, entry: str = "") -> Json:
         """Raises ``NotData``, and then keeps none of the value's arrays."""
         before, self._shared = len(self.arrays), set()
         try:
@@ -128,11 +133,11 @@ class Encoder:
     def forget_arrays(self, kept: int) -> None:
         self.arrays = dict(list(self.arrays.items())[:kept])
 
-    def _encode(self, value: Any, depth: int, base: type | None) -> Any:
+    def _encode(self, value: Any, depth: int, base: type | None) -> Json:
         if depth > MAX_DEPTH:
             raise NotData
 
-        def inner(item: Any, key: Any = None) -> Any:
+        def inner(item: object, key: Hashable = None) -> Json:
             return self._encode(item, depth + 1, BASES.get(key, base))
 
         kind = type(value)
@@ -151,7 +156,7 @@ class Encoder:
         if kind is dict and all(type(key) is str and not key.startswith(":") for key in value):
             return {key: inner(item, key) for key, item in value.items()}
         if kind in _MAPPINGS.values():
-            pairs = [[inner(key), inner(item, key)] for key, item in value.items()]
+            pairs: list[Json] = [[inner(key), inner(item, key)] for key, item in value.items()]
             return _tagged(next(name for name in _MAPPINGS if _MAPPINGS[name] is kind), pairs)
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
             return _tagged("default_dict", inner(dict(value)), factory=value.default_factory.__name__)
@@ -215,25 +220,21 @@ def _activations() -> list[type]:
     return [getattr(nn, name) for name in _ACTIVATIONS.split() if name != "PReLU"]
 
 
-def _space_parts(space: Any) -> dict[str, Any]:
-    def compact(bound: np.ndarray) -> Any:
+def _space_parts(space: spaces.Space) -> dict[str, object]:
+    def compact(bound: np.ndarray) -> float | np.ndarray:
         return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() and bound.dtype != bool else bound
 
-    kind = type(space)
-    if kind is spaces.Box:
+    if type(space) is spaces.Box:
         return {"low": compact(space.low), "high": compact(space.high), "shape": space.shape, "dtype": space.dtype}
-    if kind is spaces.Discrete:
+    if type(space) is spaces.Discrete:
         # Gymnasium takes a dtype only from 1.2 on, and before that has no other.
-        return {
-            "n": int(space.n),
-            "start": int(space.start),
-            **({} if space.dtype == np.int64 else {"dtype": space.dtype}),
-        }
-    if kind is spaces.MultiDiscrete:
+        dtype = {} if space.dtype == np.int64 else {"dtype": space.dtype}
+        return {"n": int(space.n), "start": int(space.start), **dtype}
+    if type(space) is spaces.MultiDiscrete:
         return {"nvec": space.nvec, "start": space.start, "dtype": space.dtype}
-    if kind is spaces.MultiBinary:
+    if type(space) is spaces.MultiBinary:
         return {"n": space.n}
-    if kind is spaces.Dict:
+    if type(space) is spaces.Dict:
         return {"spaces": list(space.spaces.items())}  # Pairs, since Gymnasium would sort a dict's keys.
     raise NotData
 
@@ -243,7 +244,7 @@ _SPACES = {
 }
 
 
-def _named(table: dict[str, Any], name: Any) -> Any:
+def _named(table: Mapping[str, Value], name: str) -> Value:
     if name not in table:
         raise ValueError(f"it names {name!r:.100}, which is not on the list of what a file may name")
     return table[name]
@@ -267,14 +268,14 @@ class Decoder:
         self.read_array, self.find_class = read_array, find_class
         self._space_entries = 0
 
-    def decode(self, value: Any, entry: str = "") -> Any:
+    def decode(self, value: object, entry: str = "") -> Any:
         return self._decode(value, 0, BASES.get(entry))
 
-    def _decode(self, value: Any, depth: int, base: type | None) -> Any:
+    def _decode(self, value: object, depth: int, base: type | None) -> object:
         if depth > MAX_DEPTH:
             raise ValueError(f"its nesting is past the limit of {MAX_DEPTH} levels")
 
-        def inner(item: Any, key: Any = None) -> Any:
+        def inner(item: object, key: object = None) -> Any:
             return self._decode(item, depth + 1, BASES.get(key, base) if isinstance(key, str) else base)
 
         if isinstance(value, list):
@@ -320,7 +321,8 @@ class Decoder:
                     return cls
                 if not _may_rebuild(cls, base):
                     raise ValueError(f"it holds an object of {cls.__name__}, which a file may not make")
-                classes.set_state(instance := object.__new__(cls), inner(content))
+                instance: object = object.__new__(cls)
+                classes.set_state(instance, inner(content))
                 return instance
             case "scalar":
                 return _number_type(value["dtype"]).type(inner(content))
@@ -335,18 +337,18 @@ class Decoder:
             case "object":
                 cls = _named({cls.__name__: cls for cls in _OBJECTS}, value["type"])
                 instance = object.__new__(cls)
-                vars(instance).update({name: inner(content[name]) for name in _OBJECTS[cls]})
+                classes.set_state(instance, {name: inner(content[name]) for name in _OBJECTS[cls]})
                 return instance
             case "space":
                 return self.space(_named(_SPACES, value["type"]), {name: inner(part) for name, part in content.items()})
         raise ValueError(f"{value[KIND]!r:.100} is not a kind of value")
 
-    def _own_class(self, name: str, base: type | None) -> Any:
+    def _own_class(self, name: str, base: type | None) -> type | classes.Named:
         if base is None:
             raise ValueError(f"it names {name!r:.100} where no class belongs")
         return classes.Named(name) if self.find_class is None else self.find_class(name, base)
 
-    def space(self, cls: type, parts: dict[str, Any]) -> spaces.Space:
+    def space(self, cls: type, parts: Mapping[str, object]) -> spaces.Space:
         if cls is not spaces.Dict:
             sizes = np.array(
                 parts["shape" if cls is spaces.Box else "nvec" if cls is spaces.MultiDiscrete else "n"], float

@@ -2,22 +2,40 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common import buffers
 from stable_baselines3.common.preprocessing import maybe_transpose
 
-from sb3_ext import _memory
+from sb3_ext import _extras, _memory
 from sb3_ext._checks import nearest
-from sb3_ext._spaces import actions_for, all_finite, arrays_of, map_observations, narrowest, take
+from sb3_ext._nested import leaves
+from sb3_ext._spaces import (
+    Actions,
+    DiscreteActions,
+    Observations,
+    actions_for,
+    all_finite,
+    arrays_of,
+    map_observations,
+    narrowest,
+    take,
+)
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import COLUMNS, ReplayBuffer
 from sb3_ext.saving.archive import Archive
+
+if TYPE_CHECKING:
+    from minari import MinariDataset
+
+# As a source gave them, and not yet checked: arrays, dicts of arrays, and perhaps the spaces.
+Columns: TypeAlias = dict[str, Any]
 
 _REQUIRED = ("observations", "actions", "rewards", "next_observations")
 _MASKS = ("action_masks", "next_action_masks")
@@ -34,36 +52,42 @@ _SYNONYMS = {
 class TableTransitions(dict):
     """``rows`` has the label of each transition's row in its table, for errors."""
 
-    rows: Any = None
+    rows: Sequence[object] | None = None
 
 
 class Transitions(NamedTuple):
     """A row for each. Actions are as a buffer stores them."""
 
-    observations: Any
+    observations: Observations
     actions: np.ndarray
     rewards: np.ndarray
-    next_observations: Any
+    next_observations: Observations
     terminated: np.ndarray
     truncated: np.ndarray
     masks: np.ndarray | None  # Before and after the step.
-    n_breaks: Any  # How often the next row does not carry on, though no episode ended.
+    n_breaks: int  # How often the next row does not carry on, though no episode ended.
 
 
-def add_demonstrations(buffer: ReplayBuffer, source: Any) -> None:
+def add_demonstrations(buffer: buffers.ReplayBuffer, source: object) -> None:
     """A buffer that has the same ones keeps its own, with their priorities."""
     if source is not None:
+        assert isinstance(buffer, ReplayBuffer)  # The settings refuse any other.
         new, held = demonstration_buffer(source, buffer), buffer.demonstrations
-        same = held and all(np.array_equal(getattr(new, name), getattr(held, name)) for name in ("actions", "rewards"))
-        buffer.demonstrations = held if same else new
+        if held is None or not _hold_the_same(new, held):
+            buffer.demonstrations = new
 
 
-def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
+def _hold_the_same(*pair: ReplayBuffer) -> bool:
+    first, second = ([part for part in leaves(_from_buffer(each)) if isinstance(part, np.ndarray)] for each in pair)
+    return len(first) == len(second) and all(map(np.array_equal, first, second))
+
+
+def demonstration_buffer(source: object, like: ReplayBuffer) -> ReplayBuffer:
     """Check ``source`` against the spaces of ``like``, and store it in a buffer that samples the same way."""
     logs = checked_transitions(source, like.observation_space, like.action_space, like.use_masking)
     buffer = like._empty_demonstrations(size := len(logs.rewards))
     columns = logs.actions, logs.rewards, logs.terminated | logs.truncated, logs.truncated & ~logs.terminated
-    state: dict[str, Any] = {"pos": 0, **({} if logs.masks is None else {"masks": logs.masks[:, None]})}
+    state: dict[str, object] = {"pos": 0, **({} if logs.masks is None else {"masks": logs.masks[:, None]})}
     for name, values in zip(COLUMNS, columns, strict=True):
         state[name] = values.astype(getattr(buffer, name).dtype).reshape(getattr(buffer, name).shape)
     state["observations"] = map_observations(
@@ -78,7 +102,9 @@ def demonstration_buffer(source: Any, like: ReplayBuffer) -> ReplayBuffer:
     return buffer
 
 
-def checked_transitions(source: Any, observation_space: Any, action_space: Any, use_masking: bool) -> Transitions:
+def checked_transitions(
+    source: object, observation_space: spaces.Space, action_space: spaces.Space, use_masking: bool
+) -> Transitions:
     columns = _columns(source)
     with _naming(source):
         return _checked(
@@ -86,7 +112,9 @@ def checked_transitions(source: Any, observation_space: Any, action_space: Any, 
         )
 
 
-def spaces_of(source: Any, observation_space: Any, action_space: Any) -> tuple[Any, Any, bool]:
+def spaces_of(
+    source: object, observation_space: spaces.Space | None, action_space: spaces.Space | None
+) -> tuple[spaces.Space, spaces.Space, bool]:
     """The spaces given, or else those that ``source`` brings, and whether that of observations had to be inferred."""
     columns = _columns(source)
     action_space = columns.get("action_space") if action_space is None else action_space
@@ -101,11 +129,11 @@ def spaces_of(source: Any, observation_space: Any, action_space: Any) -> tuple[A
     return spaces.Dict(inferred) if isinstance(inferred, dict) else inferred, action_space, True
 
 
-def has_masks(source: Any) -> bool:
+def has_masks(source: object) -> bool:
     return _MASKS[0] in _columns(source)
 
 
-def _inferred_space(values: Any) -> spaces.Box:
+def _inferred_space(values: object) -> spaces.Box:
     array = _checked_array(values, None, "observations")
     if array.ndim < 2:
         raise ValueError("`demonstrations` has one number for each observation: pass `observation_space=`")
@@ -114,26 +142,28 @@ def _inferred_space(values: Any) -> spaces.Box:
     return spaces.Box(-np.inf, np.inf, array.shape[1:], narrowest(array).dtype.type)
 
 
-def _columns(source: Any) -> dict[str, Any]:
+def _columns(source: object) -> Columns:
     return {_SYNONYMS.get(name, name): values for name, values in _read(source).items()}
 
 
 @contextmanager
-def _naming(source: Any) -> Iterator[None]:
+def _naming(source: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
         raise ValueError(f"{source}: {error}" if isinstance(source, str | os.PathLike) else error) from None
 
 
-def _require(columns: dict[str, Any], names: Iterable[str]) -> None:
+def _require(columns: Columns, names: Iterable[str]) -> None:
     for name in names:
         if name not in columns:
             held = sorted(each for each in columns if not each.endswith("_space"))
             raise ValueError(f"`demonstrations` has no `{name}`, only {held}.{nearest(name, held)}")
 
 
-def _checked(columns: dict[str, Any], observation_space: Any, units: Any, use_masking: bool, rows: Any) -> Transitions:
+def _checked(
+    columns: Columns, observation_space: spaces.Space, units: Actions, use_masking: bool, rows: Sequence[object] | None
+) -> Transitions:
     ending = "dones" if "dones" in columns and "terminations" not in columns else "terminations"
     _require(columns, (*_REQUIRED, ending, *(_MASKS if use_masking else ())))
     size = np.size(columns["rewards"])
@@ -156,16 +186,17 @@ def _checked(columns: dict[str, Any], observation_space: Any, units: Any, use_ma
     # A return must also stop where the next row does not carry on from this one.
     for starts, ends in zip(arrays_of(observations), arrays_of(next_observations), strict=True):
         truncated[:-1] |= (starts[1:] != ends[:-1]).any(axis=tuple(range(1, starts.ndim)))
-    truncated[-1], n_breaks = True, np.count_nonzero((terminated | truncated)[:-1]) - n_marked
-    masks = np.stack([column(name, (units.n,)) for name in _MASKS], axis=1) != 0 if use_masking else None
-    if masks is not None:
+    truncated[-1], n_breaks = True, int(np.count_nonzero((terminated | truncated)[:-1]) - n_marked)
+    masks = None
+    if use_masking and isinstance(units, DiscreteActions):
+        masks = np.stack([column(name, (units.n,)) for name in _MASKS], axis=1) != 0
         allowed = masks[np.arange(size)[:, None], 0, units.for_networks(actions).reshape(size, -1)].all(axis=1)
         for row in np.flatnonzero(~allowed)[:1]:
             raise ValueError(f"`demonstrations` holds an action that its `action_masks` forbid, in row {rows[row]}")
     return Transitions(observations, actions, rewards, next_observations, terminated, truncated, masks, n_breaks)
 
 
-def _checked_array(values: Any, shape: tuple[int, ...] | None, name: str) -> np.ndarray:
+def _checked_array(values: object, shape: tuple[int, ...] | None, name: str) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError:
@@ -178,35 +209,35 @@ def _checked_array(values: Any, shape: tuple[int, ...] | None, name: str) -> np.
     return array.reshape(shape)
 
 
-def _checked_observations(values: Any, space: Any, size: int, name: str) -> Any:
+def _checked_observations(values: object, space: spaces.Space, size: int, name: str) -> Any:
     if isinstance(space, spaces.Dict):
         if not isinstance(values, Mapping) or set(values) != set(space.spaces):
             raise ValueError(f"`demonstrations`: `{name}` must be a dict with the keys {list(space.spaces)}")
         return {key: _checked_observations(values[key], space[key], size, f"{name}/{key}") for key in space.spaces}
     if isinstance(values, np.ndarray) and values.ndim == 4:
         values = maybe_transpose(values, space)
-    array = _checked_array(values, (size, *space.shape), name)
+    array = _checked_array(values, (size, *(space.shape or ())), name)
     # Float observations may leave their bounds, as those of many environments do at the last step.
-    if space.dtype.kind != "f":
+    if np.dtype(space.dtype).kind != "f":
         low, high = _integer_bounds(space)
         if ((array < low) | (array > high)).any() or (array.dtype.kind == "f" and (array % 1).any()):
             raise ValueError(f"`demonstrations`: `{name}` holds values outside {space}")
     return array.astype(space.dtype, copy=False)
 
 
-def _integer_bounds(space: Any) -> tuple[Any, Any]:
+def _integer_bounds(space: spaces.Space) -> tuple[ArrayLike, ArrayLike]:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
     return (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
 
 
-def _read(source: Any) -> dict[str, Any]:
+def _read(source: object) -> Columns:
     if isinstance(source, buffers.ReplayBuffer):
         return _from_buffer(source)
     if isinstance(source, Mapping):
         return _nested(source)
     if hasattr(source, "iterate_episodes"):
-        return _from_minari(source)
+        return _from_minari(cast("MinariDataset", source))
     if not isinstance(source, str | os.PathLike):
         raise ValueError(
             f"`demonstrations` must be a dict of arrays ({', '.join(_REQUIRED)}, terminations), an .npz file, "
@@ -244,9 +275,9 @@ class _NpzFile(Archive):
             raise ValueError(f"it is not an .npz file of plain arrays ({error})") from None
 
 
-def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+def _nested(flat: Mapping[str, object]) -> Columns:
     """Gather ``observations/key`` entries into dicts."""
-    columns: dict[str, Any] = {}
+    columns: Columns = {}
     for full_name, values in flat.items():
         name, _, key = str(full_name).partition("/")
         if key:
@@ -256,12 +287,12 @@ def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def _from_buffer(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
+def _from_buffer(buffer: buffers.ReplayBuffer) -> Columns:
     rows, next_source, next_rows = oldest_first(buffer)
     gaps = getattr(buffer, "gaps", None)
     kept = slice(None) if gaps is None else ~gaps[rows].T.ravel()
 
-    def by_environment(source: Any, rows: np.ndarray = rows) -> Any:
+    def by_environment(source: Observations, rows: np.ndarray = rows) -> Any:
         return map_observations(lambda array: array[rows].swapaxes(0, 1).reshape(-1, *array.shape[2:])[kept], source)
 
     columns = {name: by_environment(getattr(buffer, name)) for name in ("observations", "rewards", "dones", "timeouts")}
@@ -272,14 +303,10 @@ def _from_buffer(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
     return {**columns, "observation_space": buffer.observation_space, "action_space": buffer.action_space}
 
 
-def _open_minari(path: Path, dataset_id: str) -> Any:
-    try:
-        import minari
-    except ImportError:
-        raise ImportError(
-            f"`demonstrations`: {dataset_id!r} is no file, and reading it as a Minari dataset needs "
-            "the extra [minari]: `pip install '.[minari]'` in a checkout of sb3_ext"
-        ) from None
+def _open_minari(path: Path, dataset_id: str) -> "MinariDataset":
+    _extras.require("minari", f"`demonstrations`: {dataset_id!r} is no file, and a Minari dataset", "minari")
+    import minari
+
     folder = path if path.is_dir() else minari.storage.get_dataset_path(dataset_id)
     if not folder.is_dir():
         raise FileNotFoundError(
@@ -298,7 +325,7 @@ def _open_minari(path: Path, dataset_id: str) -> Any:
     return minari.MinariDataset(folder)
 
 
-def _from_minari(dataset: Any) -> dict[str, Any]:
+def _from_minari(dataset: "MinariDataset") -> Columns:
     observed = dataset.observation_space
     for space in (dataset.action_space, *(observed.values() if isinstance(observed, spaces.Dict) else [observed])):
         if isinstance(space, spaces.Dict | spaces.Tuple | spaces.Text):

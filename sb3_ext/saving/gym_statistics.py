@@ -3,9 +3,9 @@
 Each environment's wrapper has its own. As data they are one of SB3's ``RunningMeanStd``, with a row for each wrapper.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -13,8 +13,11 @@ from gymnasium import wrappers
 from gymnasium.wrappers.utils import RunningMeanStd as GymMeanStd
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 OBSERVATIONS, REWARDS = "obs_rms", "return_rms"
+# Statistics and settings, by the names of the wrapper's attributes that hold them.
+State: TypeAlias = dict[str, Any]
 
 
 class VecNormalizeObservation(VecEnvWrapper):
@@ -28,8 +31,8 @@ class VecNormalizeObservation(VecEnvWrapper):
     def normalize_obs(self, observations: np.ndarray) -> np.ndarray:
         return ((observations - self.obs_rms.mean) / np.sqrt(self.obs_rms.var + self.epsilon)).astype(np.float32)
 
-    def _observe(self, observations: Any) -> np.ndarray:
-        self.old_obs = observations
+    def _observe(self, observations: VecEnvObs) -> np.ndarray:
+        self.old_obs = observations = np.asarray(observations)
         if self.training and np.isfinite(observations).all():
             self.obs_rms.update(observations)
         return self.normalize_obs(observations)
@@ -37,7 +40,7 @@ class VecNormalizeObservation(VecEnvWrapper):
     def reset(self) -> np.ndarray:
         return self._observe(self.venv.reset())
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
         observations = self._observe(observations)
         for info in infos:
@@ -59,9 +62,9 @@ class _Frozen(GymMeanStd):
         pass
 
 
-def _layers(env: VecEnv | None) -> list[Any]:
+def _layers(env: VecEnv | None) -> list[object]:
     """Every environment and wrapper that lives in this process, from the outside in."""
-    layers: list[Any] = [] if env is None else [env]
+    layers: list[object] = [] if env is None else [env]
     for layer in layers:
         inner = [vars(layer).get(name) for name in ("venv", "vector", "env")]
         inner += several if isinstance(several := vars(layer).get("envs"), list | tuple) else []
@@ -75,7 +78,7 @@ class Wrappers:
     def __init__(self, env: VecEnv | None, name: str = OBSERVATIONS):
         layers, self.name = _layers(env), name
         self.local = [layer for layer in layers if isinstance(layer, CLASSES[name])]
-        self.remote: Any = None
+        self.remote: SubprocVecEnv | gym.vector.AsyncVectorEnv | None = None
         for layer in () if self.local else layers:
             if isinstance(layer, SubprocVecEnv) and not layer.closed and all(layer.env_is_wrapped(CLASSES[name][0])):
                 self.remote = layer
@@ -88,7 +91,7 @@ class Wrappers:
     def _get(self, name: str) -> list[Any]:
         return [getattr(each, name) for each in self.local] if self.remote is None else list(self.remote.get_attr(name))
 
-    def _set(self, values: list[Any]) -> None:
+    def _set(self, values: list[GymMeanStd]) -> None:
         if isinstance(self.remote, gym.vector.AsyncVectorEnv):
             self.remote.set_attr(self.name, values)
             return
@@ -141,7 +144,7 @@ def moments(mean: np.ndarray, var: np.ndarray, count: Any) -> RunningMeanStd:
     return result
 
 
-def stacked(each: list[Any]) -> RunningMeanStd:
+def stacked(each: Sequence[RunningMeanStd | GymMeanStd]) -> RunningMeanStd:
     return moments(*(np.array([getattr(one, name) for one in each]) for name in ("mean", "var", "count")))
 
 
@@ -162,13 +165,13 @@ class Statistics:
     def __bool__(self) -> bool:
         return bool(self.observations)
 
-    def read(self) -> dict[str, Any] | None:
+    def read(self) -> State | None:
         if not self:
             return None
         state = {each.name: each.read() for each in (self.observations, self.rewards) if each}
         return {**state, "epsilon": self.observations.epsilon}
 
-    def write(self, state: dict[str, Any]) -> None:
+    def write(self, state: State) -> None:
         for each in (self.observations, self.rewards):
             if each and each.name in state:
                 each.write(state[each.name])

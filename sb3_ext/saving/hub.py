@@ -9,8 +9,9 @@ import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
+from sb3_ext import _extras
 from sb3_ext.saving import separate_statistics
 from sb3_ext.saving.model_files import ModelFile
 
@@ -18,16 +19,11 @@ MODEL = "model.zip"
 _ZOO_STATISTICS = "vec_normalize.pkl"
 
 
-def _library() -> Any:
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise ImportError("This needs the hub extra. In a checkout of sb3_ext, run: pip install '.[hub]'") from None
+def _library() -> ModuleType:
+    _extras.require("hub", "The Hugging Face Hub", "huggingface_hub")
+    import huggingface_hub
+
     return huggingface_hub
-
-
-def _client() -> Any:
-    return _library().HfApi()
 
 
 def repo_id(text: str) -> str:
@@ -54,7 +50,7 @@ def download(source: str) -> str:
             raise ValueError(f"It names a {uri.type}.")
     except ValueError as error:
         raise ValueError(f"{source!r} must be hf://owner/repo[@revision][/file.zip]. {error}") from None
-    api, repo, revision, name = _client(), uri.id, uri.revision, uri.path_in_repo
+    api, repo, revision, name = _library().HfApi(), uri.id, uri.revision, uri.path_in_repo
     if not name:
         usual = [MODEL, f"{repo.partition('/')[2]}.zip"]  # Ours, and the zoo's.
         try:
@@ -64,14 +60,14 @@ def download(source: str) -> str:
             if not (name := next((file for file in usual if isinstance(_cached(repo, file, revision), str)), "")):
                 raise
             warnings.warn(f"Could not reach {source}, so the copy downloaded earlier is used.", stacklevel=4)
-            return _with_statistics(_cached(repo, name, revision), repo, name, revision)
+            return _with_statistics(str(_cached(repo, name, revision)), repo, name, revision)
         name = next((file for file in usual if file in files), None) or _only_model(source, files)
     with _reporting(f"download {source}"):
         path = api.hf_hub_download(repo, name, revision=revision)
     return _with_statistics(path, repo, name, revision)
 
 
-def _cached(repo: str, name: str, revision: str | None) -> Any:
+def _cached(repo: str, name: str, revision: str | None) -> object:
     """A path; None if nothing is known of the file; or another object if the repository is known to lack it."""
     return _library().try_to_load_from_cache(repo, name, revision=revision)
 
@@ -86,7 +82,7 @@ def _with_statistics(path: str, repo: str, name: str, revision: str | None) -> s
     name = posixpath.join(posixpath.dirname(name), _ZOO_STATISTICS)
     with _reporting(f"download {name} from {repo}, or learn that it has none"):
         try:
-            statistics = _client().hf_hub_download(repo, name, revision=revision)
+            statistics = _library().HfApi().hf_hub_download(repo, name, revision=revision)
         except _library().errors.RemoteEntryNotFoundError:
             return path
         except _library().errors.LocalEntryNotFoundError:  # Out of reach.
@@ -108,7 +104,7 @@ def _only_model(source: str, files: list[str]) -> str:
 
 def files_in(repo: str, public: bool, names: Collection[str]) -> dict[str, Path]:
     """Copies of those ``names`` that a repository to upload to holds already."""
-    api = _client()
+    api = _library().HfApi()
     with _reporting(f"upload to {repo}"):
         if not api.repo_exists(repo):
             return {}
@@ -118,7 +114,7 @@ def files_in(repo: str, public: bool, names: Collection[str]) -> dict[str, Path]
 
 def _check_visibility(repo: str, public: bool) -> None:
     """It is never changed: that would publish or hide more than this upload."""
-    is_private = _client().model_info(repo).private
+    is_private = _library().HfApi().model_info(repo).private
     if not (is_private or public):
         raise ValueError("it exists and is public. Pass --public to publish the model")
     if is_private and public:
@@ -130,7 +126,7 @@ def upload(folder: str | os.PathLike, repo: str, public: bool, replaces: list[st
 
     :param replaces: Files that an earlier upload may have left, to delete unless the folder has them.
     """
-    api = _client()
+    api = _library().HfApi()
     with _reporting(f"upload to {repo}"):
         url = api.create_repo(repo, private=not public, exist_ok=True)
         _check_visibility(repo, public)

@@ -5,6 +5,7 @@ import io
 import os
 import warnings
 from collections import deque
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,27 +16,27 @@ import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.utils import get_system_info
 
-from sb3_ext.saving import archive, buffer_files, schedule_tables, stock, unpickling
+from sb3_ext.saving import archive, buffer_files, schedule_tables, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
-from sb3_ext.saving.codec import Encoder, NotData
+from sb3_ext.saving.codec import KIND, Encoder, Json, NotData
 
 PICKLED = ":serialized:"
 VARIABLES = "pytorch_variables"
 _ABOUT_THE_MACHINE = ("OS", "GPU Enabled")
 
 
-def plain(state: Any, copy: bool = False) -> Any:
+def plain(state: object, copy: bool = False) -> Any:
     """An optimiser's state without NumPy values, which ``weights_only`` would refuse to read back."""
     if isinstance(state, dict):
         return {key: plain(value, copy) for key, value in state.items()}
-    if type(state) in (list, tuple):
+    if type(state) is list or type(state) is tuple:
         return type(state)(plain(value, copy) for value in state)
     if isinstance(state, np.generic | np.ndarray):
         return state.tolist()
     return state.clone() if copy and isinstance(state, th.Tensor) else state
 
 
-def named_as_in(module: th.nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+def named_as_in(module: th.nn.Module, weights: dict[str, th.Tensor]) -> dict[str, th.Tensor]:
     """``torch.compile`` adds to the names of the weights, on the side that saved them or on this one."""
     names = {name.replace("_orig_mod.", ""): name for name in module.state_dict()}
     renamed = {names.get(name.replace("_orig_mod.", ""), name): value for name, value in weights.items()}
@@ -53,12 +54,12 @@ def log_folder(folder: object) -> str | None:
     return inside.as_posix() if Path(str(folder)).is_absolute() else str(folder)
 
 
-def _pickled(value: object) -> dict[str, str]:
+def _pickled(value: object) -> Json:
     archive.Pickler(file := io.BytesIO()).dump(value)
     return {":type:": str(type(value)), PICKLED: base64.b64encode(file.getvalue()).decode()}
 
 
-def _entry(name: str, attributes: dict[str, Any], encoder: Encoder) -> Any:
+def _entry(name: str, attributes: Mapping[str, Any], encoder: Encoder) -> Json:
     value = attributes[name]
     try:
         if name == "replay_buffer" and value is not None:
@@ -84,7 +85,9 @@ def _entry(name: str, attributes: dict[str, Any], encoder: Encoder) -> Any:
     return encoder.encode(table)
 
 
-def write(target: Source, header: dict[str, Any], attributes: dict[str, Any], tensors: dict[str, Any]) -> None:
+def write(
+    target: Source, header: Mapping[str, object], attributes: Mapping[str, object], tensors: Mapping[str, object]
+) -> None:
     if attributes.get("tensorboard_log") is not None:
         attributes = {**attributes, "tensorboard_log": log_folder(attributes["tensorboard_log"])}
         header = {**header, "had_tensorboard_log": True}
@@ -97,6 +100,19 @@ def write(target: Source, header: dict[str, Any], attributes: dict[str, Any], te
                 th.save(plain(state) if "optim" in name else state, member)
         zip_file.writestr("_stable_baselines3_version", sb3.__version__)
         zip_file.writestr("system_info.txt", "".join(f"- {name}: {text}\n" for name, text in versions.items()))
+
+
+def _stock_algorithm(entries: Mapping[str, object]) -> str:
+    """SB3 does not store its name, but each algorithm has attributes of its own."""
+    if isinstance(policy := entries.get("policy_class"), dict) and KIND in policy:
+        raise ValueError("it lacks its header")
+    if "exploration_fraction" in entries:
+        return "QRDQN" if "n_quantiles" in entries else "DQN"
+    if "policy_delay" in entries and "target_entropy" not in entries:
+        return "DDPG" if entries["policy_delay"] == 1 and entries.get("target_noise_clip") == 0 else "TD3"
+    markers = {"top_quantiles_to_drop_per_net": "TQC", "target_entropy": "SAC", "clip_range": "PPO"}
+    markers |= {"cg_max_steps": "TRPO", "gae_lambda": "A2C"}
+    return next((name for marker, name in markers.items() if marker in entries), "an unknown algorithm")
 
 
 class ModelFile(Archive):
@@ -121,13 +137,13 @@ class ModelFile(Archive):
     @property
     def algorithm(self) -> str:
         with self.reading():
-            return stock.algorithm_name(self.entries) if self.header is None else str(self.header["algorithm"])[:100]
+            return _stock_algorithm(self.entries) if self.header is None else str(self.header["algorithm"])[:100]
 
     @cached_property
     def pickled_entries(self) -> set[str]:
         return {name for name, entry in self.entries.items() if isinstance(entry, dict) and PICKLED in entry}
 
-    def unpickle(self, name: str) -> Any:
+    def unpickle(self, name: str) -> object:
         """Runs whatever code the entry holds."""
         return cloudpickle.loads(base64.b64decode(self.entries[name][PICKLED]))
 

@@ -7,7 +7,7 @@ which come first; ``"vec_normalize": False`` then says that the rest only stands
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, VecTransposeI
 
 from sb3_ext._spaces import Observations
 from sb3_ext.saving import gym_statistics
-from sb3_ext.saving.gym_statistics import OBSERVATIONS, REWARDS, moments, pooled
+from sb3_ext.saving.gym_statistics import OBSERVATIONS, REWARDS, State, moments, pooled
 
 _SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon", "norm_obs_keys")
 _STATISTICS = ("obs_rms", "ret_rms")
@@ -29,21 +29,23 @@ _NO_VEC_NORMALIZE = {
 }
 # A wrapper that has seen no more than this from each environment was only reset or checked.
 _UNUSED_COUNT = 20
+# Objects' attributes, each with the values to put back.
+Snapshot: TypeAlias = list[tuple[dict[str, object], dict[str, object]]]
 
 
-def state_of(env: VecNormalize) -> dict[str, Any]:
+def state_of(env: VecNormalize) -> State:
     """It shares the wrapper's statistics, and so follows them."""
     state = {name: vars(env)[name] for name in (*_SETTINGS, *_STATISTICS, "returns") if name in vars(env)}
     return {**state, **vars(env).get(_WHILE_LEARNING, {})}
 
 
-def joined(wrapper: VecNormalize | None, gymnasium: dict[str, Any] | None) -> dict[str, Any] | None:
+def joined(wrapper: VecNormalize | None, gymnasium: State | None) -> State | None:
     if wrapper is None and gymnasium is None:
         return None
     return {**(_NO_VEC_NORMALIZE if wrapper is None else state_of(wrapper)), GYMNASIUM: gymnasium}
 
 
-def for_observations(state: dict[str, Any] | None) -> dict[str, Any] | None:
+def for_observations(state: State | None) -> State | None:
     """The state of one ``VecNormalize`` that would do all that was done to observations. None if nothing was."""
     if state is None:
         return None
@@ -59,7 +61,7 @@ def for_observations(state: dict[str, Any] | None) -> dict[str, Any] | None:
     return {**merged, "obs_rms": moments(*both, then.count)}
 
 
-def checked(state: Any) -> dict[str, Any]:
+def checked(state: State) -> State:
     """A state from a file."""
     if not {*_SETTINGS, "returns"} <= state.keys() or not all(type(m) is RunningMeanStd for m in running_means(state)):
         raise ValueError("that is not the state of a VecNormalize")
@@ -70,12 +72,12 @@ def checked(state: Any) -> dict[str, Any]:
     return state
 
 
-def running_means(holder: dict[str, Any]) -> list[RunningMeanStd]:
+def running_means(holder: State) -> list[RunningMeanStd]:
     observed = holder.get("obs_rms", {})
     return [*(observed.values() if isinstance(observed, dict) else [observed]), holder["ret_rms"]]
 
 
-def attach(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
+def attach(env: VecEnv, state: State, resets: bool) -> VecEnv:
     """Wrap a bare ``env`` with saved statistics. A wrapper of the user's gets them, unless its own will do."""
     inner, wrappers, wrapper = state.get(GYMNASIUM), gym_statistics.Statistics(env), unwrap_vec_normalize(env)
     if wrappers and inner is None and GYMNASIUM in state:  # Older files do not tell.
@@ -95,7 +97,7 @@ def attach(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
     return _attach_vec_normalize(env, state, resets) if state.get("vec_normalize", True) else env
 
 
-def _attach_vec_normalize(env: VecEnv, state: dict[str, Any], resets: bool) -> VecEnv:
+def _attach_vec_normalize(env: VecEnv, state: State, resets: bool) -> VecEnv:
     wrapper = unwrap_vec_normalize(env)
     if wrapper is None:
         # SB3 would have put the transposition outside.
@@ -168,14 +170,14 @@ def training(env: VecEnv | None) -> Iterator[None]:
         attributes.update(frozen)
 
 
-def detached(state: dict[str, Any]) -> VecNormalize:
+def detached(state: State) -> VecNormalize:
     """A wrapper around nothing, which can normalise."""
     wrapper = object.__new__(VecNormalize)
     vars(wrapper).update(state, venv=None)
     return wrapper
 
 
-def snapshot(env: VecNormalize | None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+def snapshot(env: VecNormalize | None) -> Snapshot:
     """For ``roll_back``. Cheap, since an update replaces the arrays and never writes into them."""
     if env is None:
         return []
@@ -183,7 +185,7 @@ def snapshot(env: VecNormalize | None) -> list[tuple[dict[str, Any], dict[str, A
     return [(vars(env), {"returns": env.returns}), *((mean, dict(mean)) for mean in means)]
 
 
-def roll_back(snapshot: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+def roll_back(snapshot: Snapshot) -> None:
     for attributes, before in snapshot:
         attributes.update(before)
 

@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.saving import normalization, unpickling
-from sb3_ext.saving.archive import FileError, atomic_writer
+from sb3_ext.saving.archive import FileError, add_arrays, atomic_writer
 from sb3_ext.saving.codec import Encoder
 from sb3_ext.saving.model_files import ModelFile
 
@@ -30,7 +30,5 @@ def join(model: str | Path, statistics: str | Path, target: Path) -> str:
     with atomic_writer(target, ".zip") as copy, zipfile.ZipFile(copy, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-        for name, array in encoder.arrays.items():
-            with archive.open(name, "w") as member:
-                np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
+        add_arrays(archive, encoder.arrays)
     return str(target)

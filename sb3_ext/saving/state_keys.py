@@ -1,5 +1,6 @@
 """Where the state of a model's parts stands among the entries of a file."""
 
+from collections.abc import Mapping
 from typing import Any
 
 _PREFIX = "_state."  # And then the part's name.
@@ -27,7 +28,7 @@ FORMAT_1 = {
 }
 
 
-def as_entries(states: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def as_entries(states: Mapping[str, object]) -> dict[str, object]:
     return {_PREFIX + part: state for part, state in states.items()}
 
 

@@ -7,22 +7,31 @@ text. Where a pickle is too old or holds code, that and the weights are mostly e
 import base64
 import pickletools
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import buffers
-from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
-from stable_baselines3.common.vec_env.patch_gym import _convert_space
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_ext import _sb3
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS
 from sb3_ext.saving import classes
 from sb3_ext.saving.archive import FileError
-from sb3_ext.saving.codec import BASES, KIND, Decoder, Encoder, known_classes
-from sb3_ext.schedules import linear
+from sb3_ext.saving.codec import BASES, Decoder, Encoder, known_classes
+from sb3_ext.saving.model_files import PICKLED, ModelFile
+from sb3_ext.schedules import Schedule, linear
+
+# What SB3 writes for an object: its pickle, its type, and each of its attributes as JSON or as text.
+Entry: TypeAlias = dict[str, Any]
+Weights: TypeAlias = dict[str, th.Tensor]
 
 _POLICY_MODULES = {
     "DQN": "stable_baselines3.dqn.policies",
@@ -43,20 +52,7 @@ class Unreadable(Exception):
     """An entry whose readable part does not say enough."""
 
 
-def algorithm_name(entries: dict[str, Any]) -> str:
-    """SB3 does not store it, but each algorithm has attributes of its own."""
-    if isinstance(entries.get("policy_class"), dict) and KIND in entries["policy_class"]:
-        raise ValueError("it lacks its header")
-    if "exploration_fraction" in entries:
-        return "QRDQN" if "n_quantiles" in entries else "DQN"
-    if "policy_delay" in entries and "target_entropy" not in entries:
-        return "DDPG" if entries["policy_delay"] == 1 and entries.get("target_noise_clip") == 0 else "TD3"
-    markers = {"top_quantiles_to_drop_per_net": "TQC", "target_entropy": "SAC", "clip_range": "PPO"}
-    markers |= {"cg_max_steps": "TRPO", "gae_lambda": "A2C"}
-    return next((name for marker, name in markers.items() if marker in entries), "an unknown algorithm")
-
-
-def _numbers(text: Any) -> np.ndarray:
+def _numbers(text: object) -> np.ndarray:
     """An array from how NumPy prints it."""
     try:
         return np.array(re.sub(r"[\[\],]", " ", str(text)).split(), dtype=float)
@@ -64,15 +60,15 @@ def _numbers(text: Any) -> np.ndarray:
         raise Unreadable from None
 
 
-def _readable(entry: dict[str, Any]) -> dict[str, Any]:
+def _readable(entry: Entry) -> Entry:
     return {name: value for name, value in entry.items() if not name.startswith(":")}
 
 
-def type_name(entry: dict[str, Any]) -> str:
+def type_name(entry: Entry) -> str:
     return str(entry.get(":type:")).rstrip("'>").rpartition(".")[2]
 
 
-def _from_text(text: str, base: type) -> Any:
+def _from_text(text: str, base: type) -> int | type:
     """A class, or a NumPy integer, from how SB3 prints what JSON cannot hold."""
     if text.isdecimal():
         return int(text)
@@ -85,13 +81,13 @@ def _from_text(text: str, base: type) -> Any:
     raise Unreadable
 
 
-def _copied(value: Any, name: str) -> Any:
+def _copied(value: object, name: str) -> object:
     """An unpickled value that has passed the checks of our own files, on its classes and its sizes."""
     encoded = (encoder := Encoder(names_classes=True)).encode(value, name)
     return Decoder(lambda member: encoder.arrays[member].copy(), classes.find).decode(encoded, name)
 
 
-def _bound(text: str, shape: tuple[int, ...], must_be_whole: bool) -> Any:
+def _bound(text: str, shape: tuple[int, ...], must_be_whole: bool) -> float | np.ndarray:
     """NumPy prints only the corners of a long array. Those of an observation's bounds, such as an image's, will do."""
     numbers = _numbers(text if must_be_whole else text.replace("...", " "))
     if len(set(numbers)) > 1 and "..." in text:
@@ -99,9 +95,9 @@ def _bound(text: str, shape: tuple[int, ...], must_be_whole: bool) -> Any:
     return numbers[0].item() if "..." in text else numbers.reshape(shape)
 
 
-def _space(entry: dict[str, Any], name: str) -> spaces.Space:
+def _space(entry: Entry, name: str) -> spaces.Space:
     kind, shape = type_name(entry), tuple(entry.get("_shape", entry.get("shape")) or ())
-    parts: dict[str, Any]
+    parts: dict[str, object]
     if kind == "Box":
         dtype, parts = np.dtype(str(entry["dtype"])), {"shape": shape}
         for key in ("low", "high"):
@@ -119,7 +115,7 @@ def _space(entry: dict[str, Any], name: str) -> spaces.Space:
     return Decoder(lambda _: np.empty(0)).space(getattr(spaces, kind), parts)
 
 
-def shows_vec_normalize(file: Any, space: Any) -> bool:
+def shows_vec_normalize(file: ModelFile, space: Any) -> bool:
     """Whether the policy's last observation was not what the environment gave. SB3 keeps no other trace of it."""
     if file.algorithm == "A2C":
         return file.entries.get("_last_original_obs") is not None
@@ -136,7 +132,7 @@ def _fits(box: spaces.Box, batch: np.ndarray) -> bool:
     return batch.dtype == box.dtype and bool(((box.low <= batch) & (batch <= box.high)).all())
 
 
-def _widths(weights: dict[str, Any], prefix: str) -> list[int]:
+def _widths(weights: Weights, prefix: str) -> list[int]:
     return [len(w) for name, w in weights.items() if re.fullmatch(rf"{prefix}\.\d+\.weight", name) and w.ndim == 2]
 
 
@@ -146,12 +142,20 @@ class Importer:
     :param model: One that is not set up, for its defaults.
     """
 
-    def __init__(self, file: Any, model: Any, env: Any, given: dict[str, Any], allow_pickle: bool, lost: list[str]):
+    def __init__(
+        self,
+        file: ModelFile,
+        model: BaseAlgorithm,
+        env: VecEnv | None,
+        given: dict[str, Any],
+        allow_pickle: bool,
+        lost: list[str],
+    ):
         self.file, self.model, self.env, self.given = file, model, env, given
         self.allow_pickle, self.lost = allow_pickle, lost
-        self.entries: dict[str, Any] = file.entries
+        self.entries = file.entries
 
-    def attributes(self, weights: dict[str, Any], never_saved: list[str]) -> dict[str, Any]:
+    def attributes(self, weights: Weights, never_saved: list[str]) -> dict[str, Any]:
         """Also brings the names in ``weights`` up to date."""
         model, data = self.model, {}
         wanted = {*vars(model), *_COUNTERS, *_SPACES}
@@ -169,11 +173,11 @@ class Importer:
             self._adapt(data, weights)
         return data
 
-    def recover(self, name: str) -> dict[str, Any]:
+    def recover(self, name: str) -> dict[str, object]:
         entry = self.entries[name]
         if name not in self.file.pickled_entries:
             return {name: Decoder(self.file.array).decode(entry)}
-        readers: dict[str, Any] = {
+        readers: dict[str, Callable[[Entry], object]] = {
             "policy_class": self._policy_class,
             "policy_kwargs": self._policy_kwargs,
             "learning_rate": self._schedule,
@@ -183,20 +187,18 @@ class Importer:
         }
         if name in _SPACES and self.env is not None:
             return {name: self._check_space(entry, getattr(self.env, name), name)}
-        try:
-            if name in readers:
+        if name in readers:
+            with suppress(Unreadable):
                 return {name: readers[name](entry)}
-        except Unreadable:
-            pass
         with suppress(Exception):
             return {name: _copied(self.file.unpickle_data(name), name)}
         if self.allow_pickle:
             with suppress(Exception):  # Such as a missing `gym`. The readable part may still do.
                 value = self.file.unpickle(name)
-                return {name: _convert_space(value) if name in _SPACES else value}
+                return {name: _sb3.convert_space(value) if name in _SPACES else value}
         return self._make_do(name, entry)
 
-    def _make_do(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+    def _make_do(self, name: str, entry: Entry) -> dict[str, object]:
         if name in _SPACES:
             with suppress(Unreadable):
                 return {name: _space(entry, name)}
@@ -209,17 +211,15 @@ class Importer:
         if name == "policy_class":
             raise self._refusal("a custom policy class", name)
         if name == "action_noise":
-            try:
+            with suppress(Unreadable):
                 return {name: self._action_noise(entry)}
-            except Unreadable:
-                pass
         if name not in (*_TRANSIENT, "learning_rate", "train_freq"):
             self.lost.append(f"`{name:.80}` (the default is used)")
         return {}
 
-    def _name_of_copied_class(self, entry: dict[str, Any]) -> str:
+    def _name_of_copied_class(self, entry: Entry) -> str:
         """A script's class is pickled whole. Its name follows those of cloudpickle's helper and of its metaclass."""
-        instructions = islice(pickletools.genops(base64.b64decode(entry[":serialized:"])), 40)
+        instructions = islice(pickletools.genops(base64.b64decode(entry[PICKLED])), 40)
         _, _, _, _, name, *_ = (text for opcode, text, _ in instructions if "UNICODE" in opcode.name)
         return f"{entry.get('__module__')}.{name}"
 
@@ -230,7 +230,7 @@ class Importer:
             "or pass `allow_pickle=True` if you trust the file."
         )
 
-    def _policy_class(self, entry: dict[str, Any]) -> type:
+    def _policy_class(self, entry: Entry) -> type:
         if entry.get("__module__") != _POLICY_MODULES[self.file.algorithm]:
             raise Unreadable
         constructor = str(entry.get("__init__"))
@@ -239,7 +239,7 @@ class Importer:
         )
         return self.model.policy_aliases[alias]
 
-    def _policy_kwargs(self, entry: dict[str, Any], last_resort: bool = False) -> dict[str, Any]:
+    def _policy_kwargs(self, entry: Entry, last_resort: bool = False) -> dict[str, object]:
         keywords = {}
         for name, value in _readable(entry).items():
             if name in (self.given.get("policy_kwargs") or ()):
@@ -259,7 +259,7 @@ class Importer:
             keywords.pop("optimizer_kwargs", None)
         return keywords
 
-    def _schedule(self, entry: dict[str, Any]) -> Any:
+    def _schedule(self, entry: Entry) -> Schedule:
         kind = type_name(entry)
         if kind == "FloatSchedule" and (
             match := re.fullmatch(r"ConstantSchedule\(val=(.*)\)", entry["value_schedule"])
@@ -273,13 +273,13 @@ class Importer:
             return linear(float(entry["initial_value"]))
         raise Unreadable
 
-    def _buffer_class(self, entry: dict[str, Any]) -> type | None:
+    def _buffer_class(self, entry: Entry) -> type | None:
         modules = {buffers.__name__: None, HerReplayBuffer.__module__: HerReplayBuffer}
         if entry.get("__module__") not in modules:
             raise Unreadable
         return modules[entry["__module__"]]
 
-    def _buffer_kwargs(self, entry: dict[str, Any]) -> dict[str, Any]:
+    def _buffer_kwargs(self, entry: Entry) -> dict[str, object]:
         keywords = _readable(entry)
         if strategy := keywords.pop("goal_selection_strategy", None):
             strategy = {"goal_selection_strategy": strategy.rpartition(".")[2].lower()}
@@ -287,7 +287,7 @@ class Importer:
             raise Unreadable
         return {**keywords, **(strategy or {})}
 
-    def _action_noise(self, entry: dict[str, Any]) -> Any:
+    def _action_noise(self, entry: Entry) -> ActionNoise:
         printed = r"(Normal|OrnsteinUhlenbeck)ActionNoise\(mu=(.*), sigma=(.*)\)"
         if match := re.fullmatch(printed, str(entry.get("_base_noise")), re.DOTALL):  # For several environments.
             if match[1] != "Normal":
@@ -301,10 +301,10 @@ class Importer:
             return OrnsteinUhlenbeckActionNoise(mean, sigma, float(entry["_theta"]), float(entry["_dt"]))
         raise Unreadable
 
-    def _check_space(self, entry: dict[str, Any], space: Any, name: str) -> Any:
+    def _check_space(self, entry: Entry, space: spaces.Space, name: str) -> spaces.Space:
         """The environment's space, if it agrees with what the file shows of its own."""
-        saved: dict[str, Any] = {"shape": entry.get("_shape", entry.get("shape"))}
-        found: dict[str, Any] = {"shape": None if space.shape is None else list(space.shape)}
+        saved: dict[str, object] = {"shape": entry.get("_shape", entry.get("shape"))}
+        found: dict[str, object] = {"shape": None if space.shape is None else list(space.shape)}
         if type_name(entry) in ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict"):
             saved["is"], found["is"] = True, isinstance(space, getattr(spaces, type_name(entry)))
         if isinstance(space, spaces.Discrete) and "n" in entry:
@@ -330,7 +330,7 @@ class Importer:
             )
         return space
 
-    def _adapt(self, data: dict[str, Any], weights: dict[str, Any]) -> None:
+    def _adapt(self, data: dict[str, Any], weights: Weights) -> None:
         """Bring what older versions wrote, and what SB3 does otherwise, to how this package holds it."""
         self._adapt_policy(data.setdefault("policy_kwargs", {}), weights)
         if "learning_rate" not in self.given and not data.get("learning_rate"):
@@ -351,13 +351,13 @@ class Importer:
             kept = buffer_kwargs.keys() - {"online_sampling", "max_episode_length"}  # HER's, until SB3 1.8.
         data["replay_buffer_kwargs"] = {name: value for name, value in buffer_kwargs.items() if name in kept}
 
-    def _adapt_policy(self, keywords: dict[str, Any], weights: dict[str, Any]) -> None:
+    def _adapt_policy(self, keywords: dict[str, object], weights: Weights) -> None:
         for obsolete in ("device", "sde_net_arch"):
             keywords.pop(obsolete, None)
         # The default widths have changed between versions, and the weights have not.
         algorithm = self.file.algorithm
         if algorithm == "A2C":
-            widths: Any = {
+            widths: list[int] | dict[str, list[int]] = {
                 key: _widths(weights, f"mlp_extractor.{net}_net") for key, net in (("pi", "policy"), ("vf", "value"))
             }
             for name in [name for name in weights if name.startswith("features_extractor.")]:
@@ -373,7 +373,7 @@ class Importer:
         if self.entries["policy_class"].get("__module__") == _POLICY_MODULES[algorithm]:
             keywords["net_arch"] = widths
 
-    def _last_learning_rate(self) -> Any:
+    def _last_learning_rate(self) -> Schedule:
         name = "actor.optimizer" if self.file.algorithm in ("DDPG", "TD3") else "policy.optimizer"
         try:
             last = float(self.file.state_dict(name)["param_groups"][0]["lr"])
@@ -381,10 +381,10 @@ class Importer:
             last = 0.0
         return last if last >= _SMALLEST_USEFUL_RATE else self.model.learning_rate
 
-    def _estimated_train_freq(self) -> Any:
+    def _estimated_train_freq(self) -> object:
         entries = self.entries
         if entries["gradient_steps"] <= 0:
             return 1
         rounds = entries.get("_n_updates", 0) / entries["gradient_steps"]
         steps = (entries["num_timesteps"] - entries["learning_starts"]) / entries["n_envs"]
-        return max(round(steps / rounds), 1) if rounds else self.model.train_freq
+        return max(round(steps / rounds), 1) if rounds else vars(self.model)["train_freq"]

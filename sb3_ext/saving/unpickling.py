@@ -13,7 +13,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from enum import Enum
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import torch as th
@@ -28,6 +28,8 @@ from stable_baselines3.her import GoalSelectionStrategy
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.saving import classes
 from sb3_ext.saving.archive import FileError
+
+Generator: TypeAlias = np.random.BitGenerator | np.random.Generator | np.random.RandomState
 
 MAX_DEPTH = 32
 # What is built may take this many times the pickle's size, plus the allowance.
@@ -49,7 +51,9 @@ def _dtype(code: str, *flags: bool) -> np.dtype:
     return np.dtype(code[0] if code[0] == "O" else code)
 
 
-def _from_bytes(data: bytes, dtype: np.dtype, shape: tuple = (), order: str = "C", axes: Any = None) -> np.ndarray:
+def _from_bytes(
+    data: bytes, dtype: np.dtype, shape: tuple = (), order: str = "C", axes: tuple[int, ...] | None = None
+) -> np.ndarray:
     if type(data) not in (bytes, bytearray) or not isinstance(dtype, np.dtype):
         raise ValueError("it holds an array without its numbers")
     array = np.frombuffer(data, dtype).reshape(shape, order="F" if order == "F" else "C")
@@ -62,14 +66,14 @@ def _member(kind: type[Enum], name: str) -> Enum:
     return kind[name]
 
 
-def _bit_generator(source: Any, *_: object) -> np.random.BitGenerator:
+def _bit_generator(source: str | type | np.random.BitGenerator, *_: object) -> np.random.BitGenerator:
     """NumPy has given it as a name, as a class and as an object."""
     if isinstance(source, np.random.BitGenerator):
         return source
-    return _BIT_GENERATORS[source if type(source) is str else source.__name__]()
+    return _BIT_GENERATORS[source if isinstance(source, str) else source.__name__]()
 
 
-def _scalars(items: Iterable[Any]) -> list[Any]:
+def _scalars(items: Iterable[object]) -> list[Any]:
     """Hashing or printing a deeply nested tuple could take for ever."""
     items = list(items)
     parts = (part for item in items for part in (item if type(item) is tuple and len(item) < 32 else [item]))
@@ -142,16 +146,16 @@ def _new(cls: type, arguments: tuple) -> object:
     return object.__new__(cls)
 
 
-def set_generator_state(generator: Any, state: dict[str, Any]) -> None:
+def set_generator_state(generator: Generator, state: dict[str, Any]) -> None:
     if not 0 <= state["state"].get("pos", 0) <= 624:  # NumPy would read past its array.
         raise ValueError("it holds a damaged random generator")
     if isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
-        getattr(generator, "bit_generator", generator).state = state
+        (generator.bit_generator if isinstance(generator, np.random.Generator) else generator).state = state
 
 
-def _build(target: Any, state: Any) -> None:
+def _build(target: object, state: Any) -> None:
     if isinstance(target, np.dtype):  # The state could make it claim other contents than it has.
         if state[1] not in ("<", "|") or any(part is not None for part in state[2:5]):
             raise ValueError("it holds an array that is not of plain numbers")
@@ -164,7 +168,7 @@ def _build(target: Any, state: Any) -> None:
         if math.prod(shape) * (1 if dtype.hasobject else dtype.itemsize) != len(data):
             raise ValueError("it holds an array of another size than it declares")
         target.__setstate__((1, tuple(shape), dtype, bool(is_fortran), data))  # type: ignore[arg-type]
-    elif isinstance(target, np.random.BitGenerator | np.random.Generator | np.random.RandomState):
+    elif isinstance(target, Generator):
         set_generator_state(target, state[0] if type(state) is tuple else state)
     elif _is_plain(type(target)):
         if any(isinstance(value, type) and not issubclass(value, np.number) for value in dict.values(state)):
@@ -187,14 +191,14 @@ def _check_bounds(space: spaces.Space, state: dict[str, Any]) -> None:
             raise ValueError("it holds a space of something other than numbers")
 
 
-def _add(target: Any, items: list[Any], kinds: tuple[type, ...]) -> None:
+def _add(target: object, items: list[object], kinds: tuple[type, ...]) -> None:
     if type(target) not in kinds:
         raise ValueError(f"it adds items to a {type(target).__name__}")
     if isinstance(target, dict):
         target.update(zip(_scalars(items[::2]), items[1::2], strict=True))
     elif isinstance(target, set):
         target.update(_scalars(items))
-    else:
+    elif isinstance(target, list | deque):
         target.extend(items)
 
 
@@ -212,7 +216,7 @@ _ADDING: dict[str, tuple[tuple[type, ...], int | None]] = {
 
 
 def _run(file: IO[bytes], room: int) -> object:
-    stack: list[Any] = []
+    stack: list[object] = []
     marks: list[int] = []
     memo: dict[int, object] = {}
 

@@ -16,11 +16,13 @@ from typing import Any
 import gymnasium as gym
 import optuna
 from rl_zoo3 import ALGOS
-from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext import _sb3
 from sb3_ext.algorithms.inspection import option_names, setting_names
 from sb3_ext.evaluation import evaluate
 from sb3_ext.saving.model_files import ModelFile
@@ -30,6 +32,7 @@ from sb3_ext.training.backend import is_faster_on_the_cpu
 from sb3_ext.zoo import run_files, runs, search, settings
 from sb3_ext.zoo.names import resolve
 from sb3_ext.zoo.patches import OpenManager
+from sb3_ext.zoo.yaml_files import Entry
 
 
 class Manager(OpenManager):
@@ -37,6 +40,7 @@ class Manager(OpenManager):
         super().__init__(*args, **kwargs)
         if not inspect.signature(super().__init__).bind(*args, **kwargs).arguments.get("config"):
             self.config = settings.shipped(self.algo)
+        self._class: Any = ALGOS[self.algo]
         self._given = self.custom_hyperparams or {}
         self._allow_pickle = getattr(self.args, "allow_pickle", False)
         folder = getattr(self.args, "resume", None)
@@ -65,7 +69,7 @@ class Manager(OpenManager):
 
     # ---- Hyperparameters
 
-    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+    def read_hyperparameters(self) -> tuple[Entry, Entry]:
         if self._resumed is not None:
             entry = self._resumed.resumed_entry(self._given, self.args.gym_packages)
             entry["policy"] = "MlpPolicy"  # The checkpoint has the real one.
@@ -74,7 +78,7 @@ class Manager(OpenManager):
         else:
             entry = settings.entry_for(self.config, self.env_name.gym_id, self.is_atari(self.env_name.gym_id))
             if settings.is_shipped(self.config, self.algo):
-                entry = settings.yielding_to(self._given, entry, ALGOS[self.algo], self.continue_training)
+                entry = settings.yielding_to(self._given, entry, self._class, self.continue_training)
         entry.update(self._given)
         if self.trial_id is not None:
             entry.update(search.Baseline(entry, self._given).changes(self._trial_options()))
@@ -82,7 +86,7 @@ class Manager(OpenManager):
             entry["n_timesteps"] = self.n_timesteps
         if self.env_kwargs:
             entry["env_kwargs"] = self.env_kwargs
-        self._entry = settings.tidied(entry, ALGOS[self.algo])
+        self._entry = settings.tidied(entry, self._class)
         if "env_kwargs" in self._entry:  # The zoo's evaluation and its videos would miss those of a config.
             self.args.env_kwargs = dict(self._entry["env_kwargs"])
             self.eval_env_kwargs = self.given_eval_env_kwargs or self._entry["env_kwargs"]
@@ -110,7 +114,7 @@ class Manager(OpenManager):
             f"To keep the model's, pass --hyperparams {shlex.quote(f'normalize:{value}')}"
         )
 
-    def _trial_options(self) -> dict[str, Any]:
+    def _trial_options(self) -> Entry:
         if not (self.storage and self.study_name):
             raise ValueError("--trial-id needs --storage and --study-name")
         if self.storage.endswith(".log") and not os.path.isfile(self.storage):  # Optuna would create it.
@@ -121,10 +125,12 @@ class Manager(OpenManager):
             raise ValueError(f"{self.storage} has no study `{self.study_name}` with a trial {self.trial_id}") from error
 
     @staticmethod
-    def preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
+    def preprocess_schedules(hyperparams: Entry) -> Entry:
         return hyperparams  # The algorithms read every spelling themselves.
 
-    def preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+    def preprocess_hyperparams(
+        self, hyperparams: Entry
+    ) -> tuple[Entry, Callable | None, list[BaseCallback], Callable | None]:
         policy = hyperparams.pop("policy")  # The zoo cannot take a class.
         self.offline_updates = hyperparams.pop("offline_updates", 0)
         if self.offline_updates and self.optimize_hyperparameters:
@@ -152,7 +158,7 @@ class Manager(OpenManager):
 
     # ---- Set-up
 
-    def setup_experiment(self) -> Any:
+    def setup_experiment(self) -> tuple[BaseAlgorithm, Entry] | None:
         is_new = not os.path.exists(self.save_path)
         if self._resumed is not None:
             self._resumed.set_monitor_files_aside()
@@ -187,7 +193,7 @@ class Manager(OpenManager):
             best = self._load(run.folder / "best_model.zip", device=self.device)
             callback.best_mean_reward = evaluate(best, callback.eval_env, callback.n_eval_episodes).mean()
 
-    def preprocess_action_noise(self, hyperparams: dict[str, Any], saved: dict[str, Any], env: VecEnv) -> Any:
+    def preprocess_action_noise(self, hyperparams: Entry, saved: Entry, env: VecEnv) -> Entry:
         """The zoo's last step before it builds a model, and so the place to choose its device."""
         hyperparams = super().preprocess_action_noise(hyperparams, saved, env)
         if self.device == "auto" and get_device().type != "cpu" and self._is_fused_on_cpu(hyperparams, env):
@@ -195,14 +201,13 @@ class Manager(OpenManager):
             self.device = "cpu"
         return hyperparams
 
-    def _is_fused_on_cpu(self, hyperparams: dict[str, Any], env: VecEnv) -> bool:
-        cls: Any = ALGOS[self.algo]
-        if "backend" not in option_names(cls) or hyperparams.get("backend") == "torch":
+    def _is_fused_on_cpu(self, hyperparams: Entry, env: VecEnv) -> bool:
+        if "backend" not in option_names(self._class) or hyperparams.get("backend") == "torch":
             return False
         if self.continue_training:
             model = self._load(self.trained_agent, device="cpu")
         else:
-            model = cls(env=env, device="cpu", **hyperparams)
+            model = self._class(env=env, device="cpu", **hyperparams)
         return is_faster_on_the_cpu(model.policy) and model.active_backend == "fused"
 
     def maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
@@ -215,15 +220,15 @@ class Manager(OpenManager):
         finally:
             self.trained_agent = agent
 
-    def _load(self, path: str | Path, **options: Any) -> Any:
-        return ALGOS[self.algo].load(path, allow_pickle=self._allow_pickle, **options)
+    def _load(self, path: str | Path, **options: object) -> Any:
+        return self._class.load(path, allow_pickle=self._allow_pickle, **options)
 
-    def load_pretrained_agent(self, hyperparams: dict[str, Any], env: VecEnv) -> Any:
+    def load_pretrained_agent(self, hyperparams: Entry, env: VecEnv) -> BaseAlgorithm:
         if self._resumed is None:
             options = {name: hyperparams[name] for name in hyperparams.keys() - {"policy", "policy_kwargs"}}
             options["seed"], buffer = self.seed, Path(self.trained_agent).with_name("replay_buffer.pkl")
         else:  # No seed, so the generators carry on from the checkpoint.
-            unsaved = [name for name in setting_names(ALGOS[self.algo]) if not DECLARED[name].saved]
+            unsaved = [name for name in setting_names(self._class) if not DECLARED[name].saved]
             options = {name: value for name, value in hyperparams.items() if name in (*unsaved, *self._given)}
             buffer = runs.buffer_path(self.save_path, self._resumed_step)
         options.update(tensorboard_log=self.tensorboard_log, verbose=self.verbose, device=self.device)
@@ -232,7 +237,7 @@ class Manager(OpenManager):
             model.load_replay_buffer(buffer, self.truncate_last_trajectory, allow_pickle=self._allow_pickle)
         if self._resumed is None:
             return model
-        total = self.args.n_timesteps if self.args.n_timesteps > 0 else model._total_timesteps
+        total = self.args.n_timesteps if self.args.n_timesteps > 0 else _sb3.last_step(model)
         if total == self.offline_updates:  # It stopped before its first step in the environment.
             total += self._entry["n_timesteps"]
         self.offline_updates = max(min(self.offline_updates, total) - model.num_timesteps, 0)
@@ -240,7 +245,7 @@ class Manager(OpenManager):
         print(f"Resuming at step {model.num_timesteps} of {total}")
         return model
 
-    def save_config(self, saved_hyperparams: dict[str, Any]) -> None:
+    def save_config(self, saved_hyperparams: Entry) -> None:
         if self._resumed is None:
             super().save_config(run_files.writable(saved_hyperparams))
             try:
@@ -250,7 +255,7 @@ class Manager(OpenManager):
 
     # ---- Training
 
-    def run_phases(self, model: Any, steps: int, **keywords: Any) -> None:
+    def run_phases(self, model: Any, steps: int, **keywords: object) -> None:
         """Updates from logs, and then steps. They are counted together, so that checkpoints and evaluations line up."""
         resets, goal = not self.continue_training, model.num_timesteps + self.offline_updates
         if self.offline_updates:
@@ -258,8 +263,8 @@ class Manager(OpenManager):
         if not self.offline_updates or (steps and model.num_timesteps == goal):  # Unless a callback stopped the run.
             model.learn(steps, reset_num_timesteps=resets and not self.offline_updates, **keywords)
 
-    def learn(self, model: Any) -> None:
-        def learn(steps: int, **keywords: Any) -> None:
+    def learn(self, model: BaseAlgorithm) -> None:
+        def learn(steps: int, **keywords: object) -> None:
             try:
                 self.run_phases(model, steps, **keywords)
             except KeyboardInterrupt:
@@ -269,9 +274,9 @@ class Manager(OpenManager):
         # The zoo has no way to pass `reset_num_timesteps`, and hides an interrupt.
         super().learn(SimpleNamespace(learn=learn, env=model.env))  # type: ignore[arg-type]
 
-    def save_trained_model(self, model: Any) -> None:
+    def save_trained_model(self, model: BaseAlgorithm) -> None:
         super().save_trained_model(model)
-        if model.num_timesteps >= model._total_timesteps:
+        if model.num_timesteps >= _sb3.last_step(model):
             runs.drop_buffers(self.save_path)
 
     def objective(self, trial: optuna.Trial) -> float:

@@ -13,7 +13,7 @@ import re
 import runpy
 import subprocess
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from types import SimpleNamespace
@@ -32,6 +32,7 @@ from sb3_ext.algorithms.playing import Player, with_fixed_statistics
 from sb3_ext.saving import normalization, unpickling
 from sb3_ext.saving.archive import FileError
 from sb3_ext.zoo import run_files, runs
+from sb3_ext.zoo.yaml_files import Entry
 
 
 def _calls(name: str) -> Any:
@@ -56,16 +57,16 @@ class OpenManager(ExperimentManager):
     given_eval_env_kwargs = property(lambda self: self._eval_env_kwargs_args)
 
 
-def install(ids: Collection[str], manager: type, names: dict[str, Any]) -> None:
+def install(ids: Collection[str], manager: type, names: Mapping[str, object]) -> None:
     """For good: runs of ``ids`` get ``manager``, and configs can use ``names``."""
     for module in (exp_manager, utils):  # The zoo evaluates strings in the globals of these two.
         vars(module).update(names)
 
-    def new(cls: type, args: Any = None, algo: str | None = None, *more: Any, **keywords: Any) -> Any:
+    def new(cls: type, args: object = None, algo: str | None = None, *more: object, **keywords: object) -> object:
         return object.__new__(_adapted(cls, manager) if algo in ids else cls)
 
     # Scripts hold the class itself, perhaps imported earlier or subclassed, so the class has to choose.
-    ExperimentManager.__new__ = staticmethod(new)  # type: ignore[method-assign]
+    ExperimentManager.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
 
 
 @cache
@@ -79,7 +80,7 @@ def run_script(script: str, arguments: list[str], parse: Callable, ids: Collecti
     """Run ``python -m rl_zoo3.<script>`` in this process, with ``parse(parser, verb, arguments)`` for its flags."""
     verb, call = script.rpartition(".")[2], subprocess.call
     passed_on: list[str] = []
-    loading: dict[str, Any] = {}
+    loading: dict[str, bool] = {}
 
     def parse_args(parser: argparse.ArgumentParser) -> argparse.Namespace:
         until_parsed.close()
@@ -133,9 +134,9 @@ def _pickles_as_data(everywhere: bool) -> Iterator[None]:
                 f"{error}. Pass --gym-packages for your classes, or --allow-pickle if you trust it."
             ) from None
 
-    def entries(text: str, custom_objects: dict[str, Any] | None = None) -> dict[str, Any]:
+    def entries(text: str, custom_objects: dict[str, object] | None = None) -> dict[str, object]:
         # SB3 would import the `module:` of an id. The others are tensors that loading makes anew.
-        known: dict[str, Any] = dict.fromkeys(["env", "_last_lstm_states", "weights"])
+        known: dict[str, object] = dict.fromkeys(["env", "_last_lstm_states", "weights"])
         for name, entry in json.loads(text).items():  # The zoo's `lin_X` is not on the list.
             if rate := re.search(r"SimpleLinearSchedule.*initial_value(?:=|': )([\d.e+-]+)", str(entry)):
                 known[name] = SimpleLinearSchedule(rate[1])
@@ -152,7 +153,7 @@ def _pickles_as_data(everywhere: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _playing(ids: Collection[str], loading: dict[str, Any]) -> Iterator[None]:
+def _playing(ids: Collection[str], loading: dict[str, bool]) -> Iterator[None]:
     """Scripts started in here read a run as data, and play our models within their masks and their own statistics.
 
     The zoo keeps one file of statistics for a run, which fits only the model saved last. A killed run may have none.
@@ -167,7 +168,7 @@ def _playing(ids: Collection[str], loading: dict[str, Any]) -> Iterator[None]:
         state = runs.normalization_of(found[1]) if algo in ids else None
         return found
 
-    def saved_entry(folder: str, **unused: bool) -> tuple[dict[str, Any], str | None]:
+    def saved_entry(folder: str, **unused: bool) -> tuple[Entry, str | None]:
         saved = run_files.read(folder)
         entry = saved.get("config.yml", {"normalize": os.path.isfile(os.path.join(folder, "obs_rms.pkl"))})
         checked = {**entry, "normalize": False, **run_files.environment({**entry, "env_kwargs": None})}
@@ -175,7 +176,7 @@ def _playing(ids: Collection[str], loading: dict[str, Any]) -> Iterator[None]:
         until_built.enter_context(_replaced(yaml, UnsafeLoader=run_files.Loader))  # The script goes on to args.yml.
         return checked, folder if os.path.isdir(folder) else None
 
-    def create_env(env_id: str, *, hyperparams: dict[str, Any], **options: Any) -> VecEnv:
+    def create_env(env_id: str, *, hyperparams: Entry, **options: Any) -> VecEnv:
         nonlocal env
         until_built.close()
         with run_files.blaming("env_kwargs"):
@@ -187,7 +188,7 @@ def _playing(ids: Collection[str], loading: dict[str, Any]) -> Iterator[None]:
             env = VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
         return env
 
-    def load(cls: Any, *args: Any, **keywords: Any) -> Player:
+    def load(cls: Any, *args: object, **keywords: object) -> Player:
         assert env is not None
         until_closed = ExitStack()
         until_closed.callback(env.close)
@@ -206,7 +207,7 @@ def _playing(ids: Collection[str], loading: dict[str, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+def _replaced(owner: object, **values: object) -> Iterator[None]:
     with ExitStack() as stack:
         for name, value in values.items():
             stack.callback(setattr, owner, name, getattr(owner, name))

@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
 import yaml
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
+from sb3_ext._nested import leaves
 from sb3_ext.zoo import imports, yaml_files
+from sb3_ext.zoo.yaml_files import Entry
+
+Value = TypeVar("Value")
 
 WRAPPERS = {"env_wrapper": gym.Wrapper, "vec_env_wrapper": VecEnvWrapper}
 # Saved in place of a value that YAML cannot hold.
@@ -37,11 +41,11 @@ class Code:
 
 
 class Loader(yaml.SafeLoader):
-    def python_object(self, tag: str, node: Any) -> Any:
+    def python_object(self, tag: str, node: yaml.Node) -> object:
         def part(key: str) -> Any:
             return {name.value: self.construct_object(value, deep=True) for name, value in node.value}[key]
 
-        def arguments() -> list:
+        def arguments() -> list[Any]:
             return self.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else part("args")
 
         match tag.replace("._core.", ".core.").replace("._local.", ".").split(":", 1):
@@ -66,19 +70,20 @@ class Loader(yaml.SafeLoader):
 Loader.add_multi_constructor("tag:yaml.org,2002:python/", Loader.python_object)
 
 
-def read(folder: str | os.PathLike) -> dict[str, dict[str, Any]]:
+def read(folder: str | os.PathLike) -> dict[str, Entry]:
     """Those of the two files that exist, by name."""
     saved = {}
     for path in filter(Path.is_file, (Path(folder, name) for name in _KEYS)):
-        saved[path.name] = content = yaml_files.read(str(path), Loader)
+        content = yaml_files.read(str(path), Loader)
         if not isinstance(content, dict) or _KEYS[path.name] not in content:
             raise ValueError(f"{path} cannot be read: it lacks `{_KEYS[path.name]}`")
         if not isinstance(content.get("env_kwargs") or {}, dict):
             raise ValueError(f"{path} cannot be read: its `env_kwargs` are not plain values")
+        saved[path.name] = content
     return saved
 
 
-def writable(entry: dict[str, Any]) -> dict[str, Any]:
+def writable(entry: Entry) -> Entry:
     """The entry to save. YAML would write a lambda, or all the insides of an object, and then not read them."""
     kept = OrderedDict.fromkeys(entry, _LEFT_OUT)
     for name, value in entry.items():
@@ -89,9 +94,9 @@ def writable(entry: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def environment(entry: dict[str, Any]) -> dict[str, Any]:
+def environment(entry: Entry) -> Entry:
     """The keys of a saved entry that describe its environment, checked so that the zoo evaluates none of them."""
-    checked: dict[str, Any] = {}
+    checked: Entry = {}
     for key in (*WRAPPERS, "normalize", "monitor_kwargs", "env_kwargs", "frame_stack"):
         if (value := entry.get(key)) is not None:
             with blaming(key):
@@ -102,10 +107,10 @@ def environment(entry: dict[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def classes(value: Any, base: type) -> Any:
+def classes(value: object, base: type) -> object:
     """A name, or a mapping of one to its arguments, or a list of those, with each name that of a ``base``."""
 
-    def name_of(item: Any) -> str:
+    def name_of(item: object) -> str:
         name = item.name if isinstance(item, Code) and item.name else str(data(item))
         imports.saved_class(name, base)
         return name
@@ -115,7 +120,7 @@ def classes(value: Any, base: type) -> Any:
     return {name_of(key): data(value[key]) for key in value} if isinstance(value, dict) else name_of(value)
 
 
-def data(value: Any) -> Any:
+def data(value: Value) -> Value:
     for code in _code_in(value):
         raise ValueError(f"it holds Python code ({code.tag:.200}), and a run's folder is read only as data")
     return value
@@ -129,17 +134,15 @@ def blaming(key: str, advice: str = "") -> Iterator[None]:
         raise ValueError(f"The run's `{key}` cannot be used: {error}{advice}") from error
 
 
-def _code_in(value: Any) -> Iterator[Code]:
-    if isinstance(value, Code):
-        yield value
-    elif isinstance(value, str) and value == _LEFT_OUT:
-        yield Code(_LEFT_OUT.strip("<>"))
-    elif isinstance(value, dict | list | tuple | set):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _code_in(item)
+def _code_in(value: object) -> Iterator[Code]:
+    for part in leaves(value):
+        if isinstance(part, Code):
+            yield part
+        elif isinstance(part, str) and part == _LEFT_OUT:
+            yield Code(_LEFT_OUT.strip("<>"))
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     """From text that the zoo would evaluate, such as ``dict(norm_obs=True)``."""
     with suppress(ValueError, SyntaxError, TypeError):
         match ast.parse(text.strip(), mode="eval").body:

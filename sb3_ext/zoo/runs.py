@@ -6,15 +6,17 @@ import re
 import warnings
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext.saving.codec import Decoder
 from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.saving.normalization import State
 from sb3_ext.zoo import imports, names, run_files
+from sb3_ext.zoo.yaml_files import Entry
 
 # A checkpoint holds the algorithm's other settings.
 _RESUMED_DATA = (
@@ -39,7 +41,7 @@ class Run:
         self.statistics = found.with_name("vecnormalize.pkl")
         self.final_model = self.folder / f"{found.parent.name}.zip"
 
-    def resumed_entry(self, given: Collection[str], packages: Collection[str]) -> dict[str, Any]:
+    def resumed_entry(self, given: Collection[str], packages: Collection[str]) -> Entry:
         """What resuming takes from the saved config, apart from the ``given`` keys.
 
         :param packages: The modules that the user has named.
@@ -54,9 +56,8 @@ class Run:
                 elif key == "callback":
                     entry[key] = run_files.classes(value, BaseCallback)
                 elif key != "ray_options":
-                    entry[key] = imports.saved_function(
-                        getattr(value, "name", None) or str(run_files.data(value)), packages
-                    )
+                    name = getattr(value, "name", None) or str(run_files.data(value))
+                    entry[key] = imports.saved_function(name, packages)
                 elif value:
                     raise ValueError("it can name a cluster, and programs to run there")
         return entry
@@ -102,7 +103,7 @@ class Run:
         return True
 
 
-def normalization_of(path: str) -> dict[str, Any] | None:
+def normalization_of(path: str) -> State | None:
     """The ``VecNormalize`` settings and statistics in a saved model."""
     with ModelFile(path) as file, file.reading("_normalization"):
         return Decoder(file.array).decode(file.entries.get("_normalization"))
@@ -116,7 +117,7 @@ def buffer_path(folder: str | os.PathLike, step: int) -> Path:
     return Path(folder, f"replay_buffer_{step}_steps.pkl")
 
 
-def save_checkpoint(model: Any, folder: str) -> None:
+def save_checkpoint(model: BaseAlgorithm, folder: str) -> None:
     """The buffer goes first and older ones last, so the newest model has its buffer whenever the run is killed."""
     buffer = buffer_path(folder, model.num_timesteps)
     if hasattr(model, "save_replay_buffer"):

@@ -11,6 +11,7 @@ from typing import Any
 
 from rl_zoo3 import exp_manager
 from rl_zoo3.utils import get_class_by_name
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -21,6 +22,7 @@ from sb3_ext.algorithms.naf import NAF
 from sb3_ext.settings import DECLARED, MAX_ENVS, NETWORKS, cleaned
 from sb3_ext.zoo import yaml_files
 from sb3_ext.zoo.names import nearest_attribute, resolve
+from sb3_ext.zoo.yaml_files import Entry
 
 # What the zoo takes out before it calls the constructor.
 ZOO_KEYS = (
@@ -45,7 +47,7 @@ def shipped(algo: str) -> str:
     return str((in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "zoo_configs") / f"{algo}.yml")
 
 
-def entry_for(config: str, env_id: str, is_atari: bool) -> dict[str, Any]:
+def entry_for(config: str, env_id: str, is_atari: bool) -> Entry:
     """A copy of the entry that applies to an environment, from a YAML file, a Python file or a module."""
     is_yaml = config.lower().endswith((".yml", ".yaml"))
     if is_yaml:
@@ -78,7 +80,7 @@ def is_shipped(config: str, algo: str) -> bool:
     return os.path.isfile(config) and filecmp.cmp(config, shipped(algo), shallow=False)
 
 
-def yielding_to(given: dict[str, Any], entry: dict[str, Any], algorithm: Any, loads_model: bool) -> dict[str, Any]:
+def yielding_to(given: Entry, entry: Entry, algorithm: type[BaseAlgorithm], loads_model: bool) -> Entry:
     """One of this package's entries, without what cannot go with the command's own settings or its model."""
     if loads_model:
         return {name: value for name, value in entry.items() if name not in _IN_THE_NETWORKS}
@@ -89,7 +91,7 @@ def yielding_to(given: dict[str, Any], entry: dict[str, Any], algorithm: Any, lo
     return entry
 
 
-def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
+def tidied(entry: Entry, algorithm: type[BaseAlgorithm]) -> Entry:
     """The entry as the zoo's other verbs expect to find it saved. Unknown names are refused."""
     for name in entry.keys() & _FLAGS.keys():
         raise ValueError(f"`{name}` is not set in a config: pass {_FLAGS[name]}")
@@ -101,9 +103,8 @@ def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
             raise ValueError(f"The config lacks `{name}`")
     counts = {"offline_updates": integer(0), "n_envs": integer(1, MAX_ENVS), "frame_stack": integer(1)}
     entry.update({name: checked(name, entry[name], counts[name]) for name in entry.keys() & counts})
-    entry["n_timesteps"] = checked(
-        "n_timesteps", entry["n_timesteps"], integer(0 if entry.get("offline_updates") else 1)
-    )
+    least = 0 if entry.get("offline_updates") else 1
+    entry["n_timesteps"] = checked("n_timesteps", entry["n_timesteps"], integer(least))
     if entry.get("offline_updates") and (entry.get("demonstrations") is None or algorithm is NAF):
         raise ValueError("`offline_updates` needs `demonstrations`, and an off-policy id other than `naf`")
     if "gamma" in entry and not callable(gamma := cleaned("gamma", entry["gamma"])):
@@ -124,7 +125,7 @@ def tidied(entry: dict[str, Any], algorithm: Any) -> dict[str, Any]:
     return entry
 
 
-def _normalization(value: Any) -> bool | dict[str, Any]:
+def _normalization(value: object) -> bool | dict[str, object]:
     """The only forms that the zoo's verbs all read alike: a boolean, or a dict that is not empty."""
     if str(value).strip().lower() not in ("true", "false"):
         value = evaluated("normalize", value)
@@ -139,12 +140,12 @@ def _normalization(value: Any) -> bool | dict[str, Any]:
     return value or True
 
 
-def normalizes_observations(entry: dict[str, Any]) -> bool:
+def normalizes_observations(entry: Entry) -> bool:
     value = entry.get("normalize")
     return bool(value.get("norm_obs", True) if isinstance(value, dict) else value)
 
 
-def evaluated(name: str, value: Any) -> Any:
+def evaluated(name: str, value: object) -> Any:
     """Text as Python, with the names in scope that the zoo would have. In a mapping, that is the text for a class."""
     if name == "policy_kwargs" and isinstance(value, dict):
         classes = value.keys() & {"activation_fn", "optimizer_class", "features_extractor_class"}
@@ -159,7 +160,7 @@ def evaluated(name: str, value: Any) -> Any:
         raise ValueError(f"`{name}`: cannot evaluate {value!r}: {error}.{hint}") from error
 
 
-def as_arguments(entry: dict[str, Any]) -> dict[str, Any]:
+def as_arguments(entry: Entry) -> Entry:
     """A copy with its text evaluated, its names imported and its values checked."""
     entry = keywords(entry)
     entry.update({name: evaluated(name, entry[name]) for name in _EVALUATED if name in entry})
@@ -173,7 +174,7 @@ def as_arguments(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _split_noise(entry: dict[str, Any]) -> None:
+def _split_noise(entry: Entry) -> None:
     """Turn ``adaptive-param`` into parameter noise, and leave the zoo any action noise."""
     kind, std = entry.pop("noise_type", None), entry.pop("noise_std", None)
     if kind is None:

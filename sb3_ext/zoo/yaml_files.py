@@ -3,12 +3,17 @@
 import io
 import re
 import warnings
-from typing import Any
+from itertools import chain
+from typing import Any, TypeAlias
 
 import yaml
 
+# A config's hyperparameters for one environment, which may hold any Python value.
+Entry: TypeAlias = dict[str, Any]
+
 MAX_SIZE = 200_000
 MAX_DEPTH = 32
+_TOO_DEEP = f"is nested over {MAX_DEPTH} levels deep"
 
 _DECIMAL = r"[-+]?(\d+\.?\d*|\.\d+)"
 _EXPONENT = r"[eE][-+]?\d+"
@@ -25,7 +30,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(f"{_DECIMAL}{_EXPONENT}$"), None)
 
 
-def read(path: str, loader: type[yaml.SafeLoader] = _Loader) -> Any:
+def read(path: str, loader: type[yaml.SafeLoader] = _Loader) -> object:
     with open(path, "rb") as file:
         stream = io.BytesIO(file.read(MAX_SIZE + 1))
     stream.name = path  # For PyYAML's messages.
@@ -34,6 +39,8 @@ def read(path: str, loader: type[yaml.SafeLoader] = _Loader) -> Any:
         if excess is None:
             stream.seek(0)
             return yaml.load(stream, loader)
+    except RecursionError:
+        excess = _TOO_DEEP
     except Exception as error:  # A bad date or `!!bool` is not a YAMLError.
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     raise ValueError(f"{path} {excess}, the limit for a config")
@@ -41,37 +48,26 @@ def read(path: str, loader: type[yaml.SafeLoader] = _Loader) -> Any:
 
 def _excess(stream: io.BytesIO) -> str | None:
     """The limit that a document would break with its aliases written out, found without building it."""
-    size = 0
-    anchors: dict[str | None, tuple[int, int]] = {}  # The size and height of each.
-    parents: list[tuple[str | None, int, int]] = []  # Anchor, size at its start, and height so far.
-    for event in yaml.parse(stream, _Loader):
-        height = 0
-        if isinstance(event, yaml.ScalarEvent):
-            anchors[event.anchor] = (len(event.value) + 1, 0)
-            size += len(event.value) + 1
-        elif isinstance(event, yaml.AliasEvent):
-            length, height = anchors.get(event.anchor, (0, 0))
-            size += length
-        elif isinstance(event, yaml.CollectionStartEvent):
-            anchors[event.anchor] = (0, MAX_DEPTH)  # Until it ends, an alias of it would nest for ever.
-            parents.append((event.anchor, size, 0))
-            size += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start, inner = parents.pop()
-            anchors[anchor] = (size - start, height := inner + 1)
-        if parents:
-            parents[-1] = (*parents[-1][:2], max(parents[-1][2], height))
-        if size > MAX_SIZE:
-            return f"is over {MAX_SIZE:,} characters with its aliases written out"
-        if len(parents) + height > MAX_DEPTH:
-            return f"is nested over {MAX_DEPTH} levels deep"
-    return None
+    size, level = 0, [root] if (root := yaml.compose(stream, _Loader)) else []
+    for _ in range(MAX_DEPTH + 1):
+        below: list[yaml.Node] = []
+        for node in level:
+            if isinstance(node, yaml.CollectionNode):
+                below += chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            else:
+                size += len(node.value)
+            if size + len(below) > MAX_SIZE:
+                return f"is over {MAX_SIZE:,} characters with its aliases written out"
+        if not below:
+            return None
+        size, level = size + len(below), below
+    return _TOO_DEEP
 
 
-def unquoted(entry: dict[str, Any]) -> dict[str, Any]:
+def unquoted(entry: Entry) -> Entry:
     """An entry with the quoted numbers and booleans in its mappings read as such. Top-level ones have own checks."""
 
-    def visit(option: str, name: Any, value: Any) -> Any:
+    def visit(option: str, name: object, value: object) -> object:
         if isinstance(value, dict):
             return {key: visit(option, key, item) for key, item in value.items()}
         if isinstance(value, list) and not str(name).endswith("_keys"):
@@ -89,7 +85,7 @@ def unquoted(entry: dict[str, Any]) -> dict[str, Any]:
     return {**entry, **{name: visit(name, name, entry[name]) for name in (*_UNQUOTED, *_AS_TYPED) if name in entry}}
 
 
-def _meant(text: str) -> Any:
+def _meant(text: str) -> object:
     if re.fullmatch(r"[-+]?\d+", text):
         return int(text)
     return float(text) if re.fullmatch(f"{_DECIMAL}({_EXPONENT})?", text) else _WORDS.get(text, text)

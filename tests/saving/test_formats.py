@@ -30,7 +30,8 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
         if expected["pickled_by_python"] != list(sys.version_info[:2]):
             pytest.skip("a pickled class holds the bytecode of one version of Python")
     bare = load(FOLDER / name, allow_pickle=trusted)
-    model = load(FOLDER / name, Noise(bare.observation_space, bare.action_space), allow_pickle=trusted)
+    env = Noise(bare.observation_space, bare.action_space)
+    model = load(FOLDER / name, env, allow_pickle=trusted, normalize=expected.get("normalize"))
     assert type(model).__name__ == expected["class"]
     assert {key: repr(getattr(model, key)) for key in expected["attributes"]} == expected["attributes"]
     observations = np.array(expected["observations"])

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections import Counter as Counts
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext import A2C, DDPG, DQN, load
-from sb3_ext.saving import schedule_tables
+from sb3_ext.saving import classes, schedule_tables
 from tests.envs import Noise, small, stop_at, weights
 from tests.saving.own_classes import Cooling, Counting, Mine, Squashed
 from tests.saving.test_model_files import altered, members, tagged
@@ -284,3 +285,11 @@ def test_what_is_included_comes_back(buffer_class):
 def test_subclasses_of_one_name_are_told_apart():
     other = type("Mine", (DQN,), {})
     assert [type(load(saved(small(cls)))) for cls in (Mine, other)] == [Mine, other]
+
+
+@pytest.mark.parametrize(
+    "file, is_users", [("/home/me/my-packages/nets.py", True), ("/opt/lib/site-packages/nets.py", False)]
+)
+def test_only_a_librarys_folder_makes_a_class_a_librarys(file, is_users, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nets", SimpleNamespace(__file__=file))
+    assert classes.is_users(type("Net", (), {"__module__": "nets"})) == is_users

@@ -142,6 +142,42 @@ def test_other_buffer_classes(buffer_class, tmp_path):
         np.testing.assert_array_equal(getattr(other.replay_buffer, name), getattr(model.replay_buffer, name))
 
 
+@pytest.mark.parametrize("algorithm", [DQN, sb3.DQN], ids=["ours", "SB3's"])
+@pytest.mark.parametrize(
+    "column, value, message",
+    [
+        ("rewards", np.nan, "NaN"),
+        ("observations", np.inf, "NaN"),
+        ("actions", 3, "outside"),
+        ("actions", -1, "outside"),
+    ],
+)
+def test_a_buffer_with_impossible_values_is_refused(algorithm, column, value, message, tmp_path):
+    filled = algorithm("MlpPolicy", Noise(), buffer_size=20).learn(8)
+    getattr(filled.replay_buffer, column)[3] = value
+    filled.save_replay_buffer(tmp_path / "buffer")
+    model = small(DQN).learn(5)
+    with pytest.raises(ValueError, match=rf"buffer\.pkl .*{message}"):
+        model.load_replay_buffer(tmp_path / "buffer")
+    assert model.replay_buffer.size() == 5
+
+
+@pytest.mark.parametrize("changed", [None, "observations", "terminations"])
+def test_only_the_same_demonstrations_give_way_to_those_in_a_loaded_buffer(changed):
+    states = np.arange(15, dtype=np.float32).reshape(5, 3) / 15
+    logs = {"observations": states[:-1], "next_observations": states[1:], "actions": np.arange(4) % 3}
+    logs.update(rewards=np.ones(4), terminations=np.zeros(4))
+    small(DQN, demonstrations=logs, prioritized=True).learn(20).save_replay_buffer(file := io.BytesIO())
+    given = logs if changed is None else {**logs, changed: 1 - logs[changed]}
+    model = small(DQN, demonstrations=given, prioritized=True)
+    file.seek(0)
+    model.load_replay_buffer(file)
+    held = model.replay_buffer.demonstrations
+    np.testing.assert_array_equal(held.observations[:, 0], given["observations"])
+    np.testing.assert_array_equal((held.dones - held.timeouts).ravel(), given["terminations"])
+    assert (np.ptp(held.get_state()["priorities"]["leaves"]) > 0) == (changed is None)
+
+
 def test_bad_buffer_files(tmp_path):
     model, path = small(DQN).learn(12), tmp_path / "buffer.pkl"
     path.write_bytes(pickle.dumps(Mark(tmp_path / "mark")))

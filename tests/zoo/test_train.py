@@ -45,6 +45,9 @@ def test_train_then_enjoy(cli, train, algo, trained):
     assert "Mean reward" in cli(f"enjoy --algo {algo} --env {run.name[:-2]} --no-render -n 200")
 
 
+AS_GRID = """'env_wrapper:[{"gymnasium.wrappers.ReshapeObservation": {"shape": (1, 2, 2)}}]'"""
+
+
 @pytest.mark.parametrize(
     ("algo", "flags", "device"),
     [
@@ -53,11 +56,15 @@ def test_train_then_enjoy(cli, train, algo, trained):
         ("c51", "-i logs/c51/CartPole-v1_1/CartPole-v1.zip", "cpu"),
         ("c51", "--device cuda", "cuda"),
         ("c51", "--hyperparams backend:torch", "auto"),
-        ("c51", "--hyperparams 'policy_kwargs:dict(activation_fn=nn.ELU)'", "auto"),
-        ("ext_a2c", "", "auto"),
+        ("c51", "--hyperparams 'policy_kwargs:dict(activation_fn=nn.ELU)'", "cpu"),
+        ("iqn", "", "cpu"),
+        ("ext_a2c", "", "cpu"),
+        ("c51", f"--hyperparams 'policy_kwargs:dict(features_extractor_class=GridCNN)' {AS_GRID}", "auto"),
     ],
 )
-def test_beside_a_gpu_the_cpu_is_picked_for_what_the_fused_backend_runs(train, monkeypatch, algo, flags, device):
+def test_beside_a_gpu_the_cpu_is_picked_for_fused_networks_without_convolutions(
+    train, monkeypatch, algo, flags, device
+):
     """The GPU is a stand-in: the manager is told of one, and the device that it then asks for is recorded."""
     from sb3_ext.zoo import manager
 

@@ -1,0 +1,14 @@
+"""Plain data inside containers."""
+
+from collections.abc import Iterator
+
+
+def leaves(value: object, with_keys: bool = True) -> Iterator[object]:
+    """All that is not itself a dict, list, tuple or set, at any depth."""
+    if isinstance(value, dict):
+        value = list(value.items() if with_keys else value.values())
+    if isinstance(value, list | tuple | set):
+        for item in value:
+            yield from leaves(item, with_keys)
+    else:
+        yield value
