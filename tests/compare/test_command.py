@@ -6,10 +6,12 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -225,16 +227,18 @@ def until(holds):
         time.sleep(0.05)
 
 
-def test_a_kill_loses_no_finished_run_and_leaves_no_worker(compare, trained):
+@pytest.mark.parametrize("stop, status", [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGINT, 130)])
+def test_a_kill_or_ctrl_c_loses_no_finished_run_and_leaves_no_worker(compare, trained, stop, status):
     line = f"""{PAYS} --seeds 2 --hyperparams "env_kwargs:dict(trouble='stall')" """
     Path("stall").touch()
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parents[1])])}
     command = [sys.executable, "-m", "sb3_ext", "compare", *shlex.split(line)]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
-        until(lambda: Path("pid").exists() or process.poll() is not None)
-        process.kill()
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits ignoring it.
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, preexec_fn=heeding) as process:
+        until(lambda: (Path("pid").exists() and table("seed")) or process.poll() is not None)
+        process.send_signal(stop)
         process.communicate(timeout=60)  # The worker holds the pipe open for as long as it lives.
-    assert table("seed", "score") == [("0", "2.0")]
+    assert process.returncode == status and table("seed", "score") == [("0", "2.0")]
     os.remove("stall")
     compare(line)
     assert trained == [("default", 1)] and len(table("seed")) == 2

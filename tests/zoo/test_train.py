@@ -38,7 +38,7 @@ def trained(cli, monkeypatch):
 @pytest.mark.parametrize("algo", LOCAL_IDS)
 def test_train_then_enjoy(cli, train, algo, trained):
     run = train(algo)
-    assert getattr(trained[0], "active_backend", "torch") == ("torch" if algo in ("iqn", "ext_a2c") else "fused")
+    assert trained[0].active_backend == "fused"
     model = model_in(run)
     assert type(model) is getattr(sb3_ext, zoo._IDS[algo])
     assert model.num_timesteps >= 60 and model._n_updates > 0
@@ -59,7 +59,7 @@ AS_GRID = """'env_wrapper:[{"gymnasium.wrappers.ReshapeObservation": {"shape": (
         ("c51", "--hyperparams 'policy_kwargs:dict(activation_fn=nn.ELU)'", "cpu"),
         ("iqn", "", "cpu"),
         ("ext_a2c", "", "cpu"),
-        ("c51", f"--hyperparams 'policy_kwargs:dict(features_extractor_class=GridCNN)' {AS_GRID}", "auto"),
+        ("c51", f"--hyperparams 'policy_kwargs:dict(features_extractor_class=ImpalaCNN)' {AS_GRID}", "auto"),
     ],
 )
 def test_beside_a_gpu_the_cpu_is_picked_for_fused_networks_without_convolutions(
