@@ -4,14 +4,21 @@ python -m benchmarks.ablation
 """
 
 from benchmarks import runs
-from sb3_ext.algorithms.presets import PRESETS
+from sb3_ext import Rainbow
 from sb3_ext.compare import plot, tables, zoo_cases
 from sb3_ext.compare.study import Case, Study
 
 ENV = "LunarLander-v3"
 SEEDS = range(401, 406)
 EPISODES = 20
-WHOLE = {**PRESETS["Rainbow"], "n_timesteps": 50_000, "gamma": 0.99, "noisy": True, "prioritized": True}
+WHOLE = {
+    **Rainbow.registration.auto,
+    "auto_scale": True,
+    "n_timesteps": 50_000,
+    "gamma": 0.99,
+    "noisy": True,
+    "prioritized": True,
+}
 WHOLE["priority_alpha"] = 0.6
 CHANGES = {"noisy": False, "prioritized": False, "double_q": False, "dueling": False, "n_steps": 1}
 

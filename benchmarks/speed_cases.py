@@ -187,7 +187,7 @@ def unavoidable_seconds(run, model, steps: int) -> float:
 
         return count
 
-    for recordings in model._rule().engine.recordings.values():
+    for recordings in model._trainer.rule().engine.recordings.values():
         for program in (recording.program for recording in recordings):
             program.steps.append(counting(sum(map(multiplications, program.rows))))
     env = getattr(model.env, "vector", None) or model.env.envs[0].env

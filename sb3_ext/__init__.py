@@ -6,6 +6,7 @@ from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.c51 import C51, Rainbow
 from sb3_ext.algorithms.ddpg import DDPG
 from sb3_ext.algorithms.dqn import DQN
+from sb3_ext.algorithms.inspection import register
 from sb3_ext.algorithms.naf import NAF
 from sb3_ext.algorithms.qrdqn import IQN, QRDQN
 from sb3_ext.algorithms.td3 import D4PG, TD3
@@ -14,4 +15,4 @@ from sb3_ext.evaluation import evaluate
 from sb3_ext.loading import load
 
 __all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "QRDQN", "TD3", "Rainbow"]
-__all__ += ["__version__", "distributed", "evaluate", "load", "offline"]
+__all__ += ["__version__", "distributed", "evaluate", "load", "offline", "register"]

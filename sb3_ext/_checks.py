@@ -12,10 +12,13 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from sb3_ext import schedules
 
 # Raises ValueError("must be ...").
-Check = Callable[[Any], Any]
+Check = Callable[[Any], object]
+Keywords = dict[str, Any]  # For a constructor of the user's choice.
 
 
-def number(low: float = -math.inf, high: float = math.inf, *, above: bool = False, finite: bool = True) -> Check:
+def number(
+    low: float = -math.inf, high: float = math.inf, *, above: bool = False, finite: bool = True
+) -> Callable[[object], float]:
     """A real number in [low, high]; ``above`` leaves ``low`` out."""
     wanted = f"a number in {'(' if above else '['}{low:g}, {high:g}]"
 
@@ -31,7 +34,7 @@ def number(low: float = -math.inf, high: float = math.inf, *, above: bool = Fals
     return check
 
 
-def integer(low: int, high: int = 2**62) -> Check:
+def integer(low: int, high: int = 2**62) -> Callable[[object], int]:
     """A whole number in [low, high], also when written as ``1e5``."""
     wanted = f"a whole number of at least {low}" + (f" and at most {high}" if high < 2**62 else "")
 
@@ -47,7 +50,7 @@ def integer(low: int, high: int = 2**62) -> Check:
     return check
 
 
-def flag(value: Any) -> bool:
+def flag(value: object) -> bool:
     if isinstance(value, str) and value.strip().lower() in ("true", "false"):
         return value.strip().lower() == "true"
     if isinstance(value, bool | np.bool_ | Integral) and value in (0, 1):
@@ -55,8 +58,8 @@ def flag(value: Any) -> bool:
     raise ValueError("must be True or False")
 
 
-def choice(*allowed: str) -> Check:
-    def check(value: Any) -> str:
+def choice(*allowed: str) -> Callable[[object], str]:
+    def check(value: object) -> str:
         if not isinstance(value, str) or value not in allowed:
             raise ValueError(f"must be one of {', '.join(map(repr, allowed))}")
         return str(value)
@@ -72,7 +75,7 @@ def optional(check: Check) -> Check:
 def schedule(low: float, high: float = math.inf) -> Check:
     in_range = number(low, high)
 
-    def check(value: Any) -> schedules.Schedule:
+    def check(value: object) -> schedules.Schedule:
         if isinstance(value, str):
             value = schedules._parse(value)
         if not callable(value):
@@ -89,30 +92,30 @@ def one_or_each(check: Check) -> Check:
     return lambda value: [check(item) for item in value] if np.ndim(value) else check(value)
 
 
-def explorer(value: Any) -> Any:
+def explorer(value: object) -> object:
     return value() if isinstance(value, type) and hasattr(value, "act") else value
 
 
-def action_noise(value: Any) -> Any:
+def action_noise(value: object) -> Callable:
     if not callable(value):
         raise ValueError("must be an SB3 ActionNoise (for a number, use `action_noise_std`)")
     return value
 
 
-def function(value: Any) -> Callable:
+def function(value: object) -> Callable:
     if not callable(value):
         raise ValueError("must be a function")
     return value
 
 
-def dueling(value: Any) -> str | None:
+def dueling(value: object) -> str | None:
     try:
         return "avg" if flag(value) else None
     except ValueError:
         return choice("avg", "max", "naive")(value)
 
 
-def train_freq(value: Any) -> TrainFreq:
+def train_freq(value: object) -> TrainFreq:
     try:
         frequency, unit = value if isinstance(value, tuple | list) else (value, "step")
         return TrainFreq(integer(1)(frequency), TrainFrequencyUnit(unit))
@@ -120,24 +123,24 @@ def train_freq(value: Any) -> TrainFreq:
         raise ValueError("must be a whole number of at least 1, or (that number, 'step' or 'episode')") from None
 
 
-def _copy_containers(value: Any) -> Any:
+def _copy_containers(value: object) -> Any:
     if type(value) is dict:
         return {key: _copy_containers(item) for key, item in value.items()}
     return [_copy_containers(item) for item in value] if type(value) is list else value
 
 
-def keywords(value: Any) -> dict[str, Any]:
+def keywords(value: object) -> Keywords:
     """A private copy, since SB3 writes into these dicts and the ones inside them."""
     if value is not None and not isinstance(value, dict):
         raise ValueError("must be a dict")
     return _copy_containers(dict(value or {}))
 
 
-def steps_or_never(value: Any) -> float:
+def steps_or_never(value: object) -> float:
     return value if isinstance(value, Real) and value == math.inf else integer(0)(value)  # type: ignore[return-value]
 
 
-def checked(name: str, value: Any, check: Check) -> Any:
+def checked(name: str, value: object, check: Check) -> Any:
     """The clean form of an argument, or a ``ValueError`` that names it."""
     try:
         return check(value)

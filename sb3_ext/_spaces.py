@@ -1,7 +1,7 @@
 """Observations that may be dicts, and the units of actions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -11,6 +11,8 @@ from gymnasium import spaces
 
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
 Tensors: TypeAlias = th.Tensor | dict[str, th.Tensor]
+Infos: TypeAlias = list[dict[str, Any]]  # One for each environment.
+State: TypeAlias = dict[str, Any]  # Plain data, as a file holds it.
 # A model's own generator, or the ``numpy.random`` module where SB3 would use that.
 Random: TypeAlias = Any
 # For so few numbers, Python is quicker than a call to NumPy.
@@ -24,7 +26,9 @@ def map_observations(function: Callable[..., Any], first: Any, *others: Any) -> 
     return function(first, *others)
 
 
-def take(observations: Observations, rows: Any) -> Observations:
+def take(
+    observations: Observations, rows: int | slice | list[int] | np.ndarray | tuple[np.ndarray, int]
+) -> Observations:
     if isinstance(observations, dict):
         return {key: array[rows] for key, array in observations.items()}
     return observations[rows]
@@ -38,8 +42,8 @@ def arrays_of(observations: Observations) -> list[np.ndarray]:
     return list(observations.values()) if isinstance(observations, dict) else [observations]
 
 
-def count(observations: Observations) -> int:
-    return len(arrays_of(observations)[0])
+def count(observations: Observations | Tensors) -> int:
+    return len(next(iter(observations.values()))) if isinstance(observations, dict) else len(observations)
 
 
 def all_finite(values: Observations) -> bool:
@@ -75,7 +79,7 @@ class DiscreteActions:
 
     shape: tuple[int, ...] = ()
 
-    def __init__(self, space: Any):
+    def __init__(self, space: spaces.Space):
         self.space, self.sizes = space, branch_sizes(space)
         self.n = sum(self.sizes)
         self.first: Any = 0  # The first column of each branch.
@@ -110,7 +114,7 @@ class DiscreteActions:
             else rng.integers(self.start, self.start + self.n, n)
         )
 
-    def from_env(self, actions: Any, n: int, source: str, rows: Any = None) -> np.ndarray:
+    def from_env(self, actions: object, n: int, source: str, rows: Sequence[object] | None = None) -> np.ndarray:
         """Check ``n`` actions that ``source`` gave, and return them as stored. ``rows`` are their names in logs."""
         shapes = [(n, *self.shape), *([(n, 1), (n,)] if len(self.sizes) == 1 else [])]
         array = _numbers(actions, shapes, source).reshape(shapes[0])
@@ -124,7 +128,7 @@ class DiscreteActions:
 class BranchedActions(DiscreteActions):
     """``MultiDiscrete`` and ``MultiBinary`` actions: each entry is chosen among columns of its own."""
 
-    def __init__(self, space: Any):
+    def __init__(self, space: spaces.Space):
         super().__init__(space)
         sizes = np.array(self.sizes)
         self.shape, self.first = sizes.shape, sizes.cumsum() - sizes
@@ -164,13 +168,13 @@ class BoxActions:
     def for_networks(self, stored: np.ndarray) -> np.ndarray:
         return stored.astype(np.float32, copy=False)
 
-    def choose(self, outputs: np.ndarray, masks: Any) -> np.ndarray:
+    def choose(self, outputs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         return outputs
 
-    def random(self, rng: np.random.Generator, n: int, masks: Any = None) -> np.ndarray:
+    def random(self, rng: np.random.Generator, n: int, masks: np.ndarray | None = None) -> np.ndarray:
         return (2 * rng.random((n, self.low.size)) - 1).astype(np.float32)
 
-    def from_env(self, actions: Any, n: int, source: str, rows: Any = None) -> np.ndarray:
+    def from_env(self, actions: object, n: int, source: str, rows: Sequence[object] | None = None) -> np.ndarray:
         """Check ``n`` actions that ``source`` gave, and return them as stored. ``rows`` are their names in logs."""
         shapes = [(n, *self.space.shape), (n, self.low.size), *([(n,)] if self.low.size == 1 else [])]
         array = _numbers(actions, shapes, source).reshape(n, -1)
@@ -184,17 +188,19 @@ class BoxActions:
 Actions: TypeAlias = DiscreteActions | BoxActions
 
 
+def discrete_actions(space: spaces.Space) -> DiscreteActions:
+    return DiscreteActions(space) if isinstance(space, spaces.Discrete) else BranchedActions(space)
+
+
 def actions_for(space: spaces.Space) -> Actions:
-    if isinstance(space, spaces.Discrete):
-        return DiscreteActions(space)
     if isinstance(space, DISCRETE_SPACES):
-        return BranchedActions(space)
+        return discrete_actions(space)
     if isinstance(space, spaces.Box):
         return BoxActions(space)
     raise ValueError(f"Only discrete and Box action spaces are supported, not {space}")
 
 
-def _numbers(actions: Any, shapes: list[tuple[int, ...]], source: str) -> np.ndarray:
+def _numbers(actions: object, shapes: list[tuple[int, ...]], source: str) -> np.ndarray:
     try:
         array = np.asarray(actions, dtype=np.float64)
     except (TypeError, ValueError):
@@ -206,6 +212,8 @@ def _numbers(actions: Any, shapes: list[tuple[int, ...]], source: str) -> np.nda
     return array
 
 
-def _outside(space: spaces.Space, actions: np.ndarray, index: int, source: str, rows: Any) -> ValueError:
+def _outside(
+    space: spaces.Space, actions: np.ndarray, index: int, source: str, rows: Sequence[object] | None
+) -> ValueError:
     where = "" if rows is None else f", in row {rows[index]}"
     return ValueError(f"{source} gave the action {actions[index]}, which is outside {space}{where}")

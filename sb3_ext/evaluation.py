@@ -1,7 +1,6 @@
 """Scoring a model."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +15,9 @@ from sb3_ext.algorithms.playing import Player, with_fixed_statistics
 MAX_EPISODE_STEPS = 100_000
 
 
-def evaluate(model: Any, env: gym.Env | VecEnv | str, n_episodes: int = 10, *, seed: int | None = None) -> np.ndarray:
+def evaluate(
+    model: object, env: gym.Env | VecEnv | str, n_episodes: int = 10, *, seed: int | None = None
+) -> np.ndarray:
     """The undiscounted returns of deterministic episodes, in the environment's own units.
 
     Where there is a ``Monitor``, its episodes and returns count, so Atari's are whole games with unclipped scores.

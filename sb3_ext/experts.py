@@ -9,18 +9,18 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import DISCRETE_SPACES, Observations, count, map_observations, take
+from sb3_ext._spaces import DISCRETE_SPACES, Observations, count, discrete_actions, map_observations, take
 from sb3_ext._vec_envs import as_vec_env
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
 from sb3_ext.saving.archive import atomic_writer
-from sb3_ext.training.normalizing import GymWatch
+from sb3_ext.training.normalizing import WrapperStatistics
 
 __all__ = ["batched", "record"]
 
 
-def batched(function: Callable[[Any], Any]) -> Callable[[Observations], np.ndarray]:
+def batched(function: Callable[[Any], object]) -> Callable[[Observations], np.ndarray]:
     """Turn a function of one observation into an expert, which takes a batch. Also a decorator.
 
     :param function: Maps one raw observation to one action in the environment's units.
@@ -34,7 +34,7 @@ def batched(function: Callable[[Any], Any]) -> Callable[[Observations], np.ndarr
 
 
 def record(
-    expert: Any,
+    expert: object,
     env: gym.Env | VecEnv | str,
     n_episodes: int = 10,
     path: str | os.PathLike | None = None,
@@ -44,7 +44,7 @@ def record(
 ) -> dict[str, Any]:
     """Play episodes with an expert, and return them as a dict of arrays for ``demonstrations=``.
 
-    :param expert: Anything that ``expert=`` takes.
+    :param expert: objectthing that ``expert=`` takes.
     :param env: An environment, its id, or a ``VecEnv`` of one. Its ``action_masks()`` are recorded too, if it has them.
     :param n_episodes: How many episodes to play.
     :param path: Also save them there, as an ``.npz`` file.
@@ -63,8 +63,8 @@ def record(
     teacher = make_expert(expert, venv.observation_space, venv.action_space)
     if seed is not None:
         venv.seed(seed)
-    with (watch := GymWatch()).running(venv):
-        teacher.undo = watch.undone
+    with (statistics := WrapperStatistics()).running(venv):
+        teacher.unnormalize = statistics.unnormalized
         steps = list(_play(teacher, venv, n_episodes, max_episode_steps))
     columns = {name: map_observations(lambda *rows: np.stack(rows), *(s[name] for s in steps)) for name in steps[0]}
     if path is not None:
@@ -75,12 +75,13 @@ def record(
 def _play(teacher: Expert, env: VecEnv, n_episodes: int, max_steps: int) -> Iterator[dict[str, Any]]:
     has_masks = isinstance(env.action_space, DISCRETE_SPACES) and env.has_attr("action_masks")
     if has_masks:
+        units = discrete_actions(env.action_space)
         masking.keep_final_masks(env)
     observations: Any = env.reset()
     for _ in range(n_episodes):
         for length in range(1, max_steps + 1):
             step = {"observations": map_observations(np.array, take(observations, 0))}
-            masks = masking.read(env, teacher.actions, length) if has_masks else None
+            masks = masking.read(env, units, length) if has_masks else None
             # Not held to the mask: an environment may offer one and still accept every action.
             actions = teacher.actions.to_env(
                 teacher.actions.from_env(teacher.ask(observations, masks), 1, teacher.name)
@@ -91,9 +92,7 @@ def _play(teacher: Expert, env: VecEnv, n_episodes: int, max_steps: int) -> Iter
             step.update(actions=actions[0], rewards=rewards[0], next_observations=map_observations(np.array, after))
             step.update(terminations=terminated, truncations=not terminated and (dones[0] or length == max_steps))
             if masks is not None:
-                pair = masking.of_transitions(
-                    masks, masking.read(env, teacher.actions, length), dones, infos, teacher.actions
-                )[0]
+                pair = masking.of_transitions(masks, masking.read(env, units, length), dones, infos, units)[0]
                 step.update(action_masks=pair[0], next_action_masks=pair[1])
             yield step
             if dones[0]:

@@ -5,7 +5,6 @@ from typing import Any
 from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_ext.algorithms import rebuild
-from sb3_ext.algorithms.inspection import finish_loading
 from sb3_ext.saving.archive import Source
 from sb3_ext.saving.model_files import ModelFile
 
@@ -16,7 +15,7 @@ def load(
     *,
     allow_pickle: bool = False,
     normalize: bool | None = None,
-    **overrides: Any,
+    **overrides: object,
 ) -> Any:
     """Open a model saved by this package, or by SB3's DQN, DDPG, TD3, A2C or sb3-contrib's QR-DQN. It runs no pickle.
 
@@ -31,6 +30,4 @@ def load(
         as for SB3's ``load``.
     """
     with ModelFile(rebuild.local(source)) as file:
-        model = rebuild.any_model_from(file, env, allow_pickle, overrides)
-        finish_loading(model, file.is_stock, normalize, overrides)
-        return model
+        return rebuild.any_model_from(file, env, allow_pickle, overrides, normalize)

@@ -6,11 +6,13 @@ from operator import is_
 from typing import Any
 
 import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import get_device
 
 from sb3_ext import _checks
-from sb3_ext._checks import Check, checked, choice, flag, integer, keywords, number, optional, schedule
+from sb3_ext._checks import Check, Keywords, checked, choice, flag, integer, keywords, number, optional, schedule
 from sb3_ext.schedules import Schedule
 
 MAX_ENVS = 65_536
@@ -22,13 +24,13 @@ NETWORKS, BUFFER, PROCESS = "the networks are built", "the replay buffer is buil
 @dataclass(frozen=True)
 class Setting:
     check: Check
-    default: Any
+    default: object
     fixed_once: str | None
     saved: bool
 
 
 def _setting(
-    check: Check = lambda value: value, default: Any = None, fixed_once: Any = None, saved: bool = True
+    check: Check = lambda value: value, default: object = None, fixed_once: str | None = None, saved: bool = True
 ) -> Any:
     return Setting(check, default, fixed_once, saved)
 
@@ -41,8 +43,8 @@ class OffPolicyOptions:
 
     auto_scale: bool | None = _setting(optional(flag), False, NETWORKS)
 
-    replay_buffer_class: Any = _setting(fixed_once=BUFFER)
-    replay_buffer_kwargs: dict[str, Any] = _setting(keywords, fixed_once=BUFFER)
+    replay_buffer_class: type[ReplayBuffer] | None = _setting(fixed_once=BUFFER)
+    replay_buffer_kwargs: Keywords = _setting(keywords, fixed_once=BUFFER)
     optimize_memory_usage: bool = _setting(flag, False, BUFFER)
     prioritized: bool = _setting(flag, False)
     priority_alpha: float = _setting(number(0), 0.6)
@@ -57,13 +59,13 @@ class OffPolicyOptions:
     layer_norm: bool | None = _setting(optional(flag), fixed_once=NETWORKS)
     explorer: Any = _setting(_checks.explorer)
 
-    expert: Any = _setting(saved=False)
+    expert: object = _setting(saved=False)
     expert_prob: Schedule | None = _setting(optional(schedule(0, 1)))
     expert_target_prob: Schedule | None = _setting(optional(schedule(0, 1)))
     bc_weight: Schedule | None = _setting(optional(schedule(0)))
     q_filter: bool = _setting(flag, False)
     expert_margin: float = _setting(number(0), 0.8)
-    demonstrations: Any = _setting(saved=False)
+    demonstrations: object = _setting(saved=False)
     demo_ratio: float = _setting(_SHARE, 0.25)
     pretrain_steps: int = _setting(integer(0), 0)
     conservatism: float = _setting(number(0), 1.0)
@@ -72,9 +74,9 @@ class OffPolicyOptions:
     stats_window_size: int | None = _setting(optional(integer(0)), 100, saved=False)  # SB3 keeps it as `_...`.
     tensorboard_log: str | None = _setting()
     verbose: int = _setting(default=0)
-    policy_kwargs: dict[str, Any] = _setting(keywords, fixed_once=NETWORKS)
+    policy_kwargs: Keywords = _setting(keywords, fixed_once=NETWORKS)
     seed: int | None = _setting(optional(integer(0, 2**32 - 1)))
-    device: Any = _setting(get_device, "auto", saved=False)
+    device: th.device = _setting(get_device, "auto", saved=False)
 
 
 class DiscreteOptions:
@@ -117,7 +119,7 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     kappa: float = _setting(number(0))
     cvar_alpha: float = _setting(number(0, 1, above=True))
 
-    action_noise: Any = _setting(optional(_checks.action_noise))
+    action_noise: ActionNoise | None = _setting(optional(_checks.action_noise))
     action_noise_std: Schedule | None = _setting(optional(schedule(0)))
     covariance: str = _setting(choice("full", "diag"), fixed_once=NETWORKS)
     critic_learning_rate: Schedule | None = _setting(optional(schedule(0)))
@@ -138,17 +140,17 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     use_rms_prop: bool = _setting(flag, fixed_once=NETWORKS, saved=False)
     use_sde: bool = _setting(flag, fixed_once=NETWORKS)
     sde_sample_freq: int = _setting(integer(-1))
-    rollout_buffer_class: Any = _setting(fixed_once=PROCESS)
-    rollout_buffer_kwargs: dict[str, Any] = _setting(keywords, fixed_once=PROCESS)
+    rollout_buffer_class: type[RolloutBuffer] | None = _setting(fixed_once=PROCESS)
+    rollout_buffer_kwargs: Keywords = _setting(keywords, fixed_once=PROCESS)
     exploration_eps: float | list[float] | None = _setting(optional(_checks.one_or_each(_SHARE)))
     exploration_eps_jitter: float = _setting(number(0))
     n_workers: int = _setting(integer(1, MAX_ENVS))
     make_env: Callable | None = _setting(optional(_checks.function), saved=False)
-    ray_options: dict[str, Any] = _setting(keywords, saved=False)
+    ray_options: Keywords = _setting(keywords, saved=False)
 
     def __init__(self) -> None:
         vars(self).update({name: setting.default for name, setting in DECLARED.items()})
-        self._assigned: dict[str, Any] = {}  # Those that the model's class has.
+        self._assigned: dict[str, object] = {}  # Those that the model's class has.
         self.progress_remaining = 1.0
 
     @property
@@ -156,14 +158,14 @@ class Settings(OffPolicyOptions, DiscreteOptions):
         """``gamma`` at this point of the run."""
         return checked("gamma", self.gamma(self.progress_remaining), _SHARE) if callable(self.gamma) else self.gamma
 
-    def read(self, attributes: dict[str, Any], names: Collection[str]) -> None:
+    def read(self, attributes: dict[str, object], names: Collection[str]) -> None:
         """Clean a model's attributes in place, and put them all in effect."""
         new = [name for name in names if name in attributes and attributes[name] is not self._assigned.get(name, ...)]
         attributes.update({name: cleaned(name, attributes[name]) for name in new})
         self._assigned = {name: attributes.get(name) for name in names}
         vars(self).update(self._assigned)
 
-    def follow(self, attributes: dict[str, Any], check: Callable[[str], None], apply: Callable[[str], None]) -> None:
+    def follow(self, attributes: dict[str, object], check: Callable[[str], None], apply: Callable[[str], None]) -> None:
         """Put in effect what has been assigned since the last call, or raise and take the assignment back.
 
         :param check: Raises a ``ValueError`` if the setting of this name cannot have the value that it now has here.
@@ -195,6 +197,11 @@ def declared_in(*groups: type) -> dict[str, Setting]:
 DECLARED = declared_in(*Settings.__mro__)
 
 
-def cleaned(name: str, value: Any) -> Any:
+def declare(name: str, check: Check) -> None:
+    """Add a registered algorithm's own setting."""
+    DECLARED.setdefault(name, _setting(check))
+
+
+def cleaned(name: str, value: object) -> Any:
     """The clean form of a setting, or a ``ValueError`` that names it."""
     return checked(name, value, DECLARED[name].check)

@@ -1,5 +1,8 @@
 """Small environments whose answers are known, and helpers that the tests share."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -7,6 +10,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow
+from sb3_ext.algorithms.inspection import ALGORITHMS
+from sb3_ext.settings import DECLARED
 
 DISCRETE = [DQN, C51, QRDQN, IQN, Rainbow]
 CONTINUOUS = [NAF, DDPG, TD3, D4PG]
@@ -137,3 +142,10 @@ class Each(BaseCallback):
 
 def stop_at(step):
     return Each(lambda callback: callback.num_timesteps < step)
+
+
+@contextmanager
+def own_registrations():
+    """Algorithms that are registered in here are forgotten afterwards."""
+    with mock.patch.dict(ALGORITHMS), mock.patch.dict(DECLARED):
+        yield

@@ -4,5 +4,5 @@ from sb3_ext.replay.sampler import Sampler
 
 
 def sample(model, size):
-    """A batch as the model's learner would get it."""
-    return Sampler(model.replay_buffer, None, model._parts.settings, 1.0, np.random.RandomState(0)).sample(size)
+    """A batch as the model's rule would get it."""
+    return Sampler(model.replay_buffer, None, model._trainer.settings, np.random.RandomState(0)).sample(size)

@@ -128,7 +128,7 @@ def test_info(cli, model):
 
 def test_info_names_what_needs_pickle_and_runs_none_of_it(cli, model):
     model.note = LeavesAMark()
-    vars(model)["num_timesteps"] = "12\nNeeds pickle:  no\x1b[2J"
+    model.num_timesteps = "12\nNeeds pickle:  no\x1b[2J"
     model.save("c51")
     out = cli("info c51")
     assert re.findall(r"^Needs pickle: +(.*)", out, re.M) == ["yes, for note"]

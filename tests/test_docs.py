@@ -8,13 +8,27 @@ from pathlib import Path
 import pytest
 
 import sb3_ext
-from sb3_ext import A2C, A3C, distributed, experts, exploration, offline, plots, policies, replay, schedules, wrappers
+from sb3_ext import (
+    A2C,
+    A3C,
+    distributed,
+    experts,
+    exploration,
+    offline,
+    plots,
+    policies,
+    replay,
+    rules,
+    schedules,
+    wrappers,
+)
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.off_policy import OffPolicy
+from tests.envs import own_registrations
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = [sb3_ext, distributed, experts, exploration, offline, plots, policies, replay, schedules, wrappers]
+MODULES = [sb3_ext, distributed, experts, exploration, offline, plots, policies, replay, rules, schedules, wrappers]
 # tests/distributed runs the blocks that need a cluster.
 BLOCKS = {
     f"{page.name}-{index}": block
@@ -41,7 +55,8 @@ def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_runs(name):
-    exec(compile(BLOCKS[name], name, "exec"), {"__name__": "__main__"})
+    with own_registrations():
+        exec(compile(BLOCKS[name], name, "exec"), {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)

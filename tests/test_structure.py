@@ -1,9 +1,11 @@
 """The rules that keep a model made of parts."""
 
 import ast
+import copy
 import gc
 import graphlib
 import io
+import re
 import weakref
 from pathlib import Path
 
@@ -12,7 +14,9 @@ import pytest
 import torch as th
 
 import sb3_ext
-from sb3_ext import A2C, C51, DQN, IQN, QRDQN, load
+from sb3_ext import A2C, C51, DDPG, DQN, IQN, QRDQN, load
+from sb3_ext.algorithms.base import Algorithm
+from sb3_ext.algorithms.inspection import ALGORITHMS
 from sb3_ext.policies import Learned
 from sb3_ext.policies.heads import ScalarHead
 from tests.envs import CONTINUOUS, DISCRETE, Each, Noise, logged, small, weights
@@ -44,15 +48,42 @@ def test_imports_have_no_circle(depth):
     assert not [name for others in graph.values() for name in others if name[0] == "unittest"]
 
 
-def test_only_the_algorithms_reach_into_a_model():
-    readers = {
-        f"{name}: {node.attr}"
-        for name, tree in MODULES.items()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not name.startswith("sb3_ext.algorithms")
-        if ast.unparse(node.value).endswith("model") and node.attr != "_total_timesteps"  # That one is SB3's.
-    }
-    assert not readers
+def outside_the_models_classes(node):
+    own = {cls.__name__ for each in ALGORITHMS.values() for cls in each.__mro__ if issubclass(cls, Algorithm)}
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(child, ast.ClassDef) and child.name in own):
+            yield child
+            yield from outside_the_models_classes(child)
+
+
+def test_few_private_names_of_a_model_are_read_from_outside():
+    """Whatever the variable is called, also by ``getattr``, and SB3's names too."""
+    models = [small(DQN).learn(1), small(DDPG), A2C("MlpPolicy", Noise())]
+    private = {name for each in (*models, *ALGORITHMS.values()) for name in dir(each) if re.match("_[a-z]", name)}
+    read = set()
+    for tree in MODULES.values():
+        for node in outside_the_models_classes(tree):
+            if isinstance(node, ast.Attribute):
+                holder, name = node.value, node.attr
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+                holder, name = node.args[0], getattr(node.args[1], "value", None)
+            else:
+                continue
+            if name in private and not re.fullmatch("self|each|BaseAlgorithm", ast.unparse(holder)):
+                read.add(name)
+    assert "_trainer" in read and len(read) <= 8, read
+
+
+def test_the_trainer_and_its_parts_know_no_algorithm_class():
+    below = [tree for name, tree in MODULES.items() if re.match(r"sb3_ext\.(training|replay|exploration|rules)", name)]
+    assert not [name for tree in below for name in imports_of(tree) if re.search("algorithm|base_class", name)]
+
+
+def test_a_shallow_copy_has_attributes_of_its_own():
+    twin = copy.copy(model := small(DQN).learn(5))
+    twin.num_timesteps = 0
+    del twin.env, twin.replay_buffer
+    assert model.num_timesteps == model.replay_buffer.size() == 5 and model.env is not None and twin.env is None
 
 
 @pytest.mark.parametrize("algorithm", [*DISCRETE, *CONTINUOUS, A2C])

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import stable_baselines3 as sb3
@@ -15,24 +16,42 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFr
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext._checks import Keywords
 from sb3_ext._spaces import Observations
+from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.base import Algorithm, arguments
-from sb3_ext.algorithms.inspection import register
+from sb3_ext.algorithms.inspection import Registration, register
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.rules import actor_critic
-from sb3_ext.rules.actor_critic import ActorCriticRule
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import cleaned
-from sb3_ext.training.backend import Backend
-from sb3_ext.training.driver import Locals
-from sb3_ext.training.open_rollout import OpenRollout
-from sb3_ext.training.parts import Parts
+from sb3_ext.training.collector import Outcome
+from sb3_ext.training.on_policy import OnPolicyTrainer
 from sb3_ext.training.update_log import check_converging
 
 SelfA2C = TypeVar("SelfA2C", bound="A2C")
 
 
-@register
+class _Choice(NamedTuple):
+    """What the policy gave for a step, under SB3's names."""
+
+    actions: np.ndarray
+    clipped_actions: np.ndarray
+    values: th.Tensor
+    log_probs: th.Tensor
+
+
+@register(
+    "ext_a2c",
+    search={
+        "n_steps": [5, 8, 16, 32, 64],
+        "gae_lambda": [0.9, 0.95, 1.0],
+        "ent_coef": (1e-6, 0.05),
+        "vf_coef": (0.1, 1.0),
+        "max_grad_norm": (0.3, 5.0),
+        "normalize_advantage": [False, True],
+    },
+)
 class A2C(Algorithm, sb3.A2C):
     """A2C (Mnih et al. 2016), with the arguments and defaults of SB3's.
 
@@ -70,6 +89,9 @@ class A2C(Algorithm, sb3.A2C):
         ``"torch"`` never does.
     """
 
+    registration = Registration(search=presets.SEARCHED_IN_ALL)
+    _trainer: OnPolicyTrainer
+
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
@@ -86,11 +108,11 @@ class A2C(Algorithm, sb3.A2C):
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         rollout_buffer_class: type[RolloutBuffer] | None = None,
-        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        rollout_buffer_kwargs: Keywords | None = None,
         normalize_advantage: bool = False,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
+        policy_kwargs: Keywords | None = None,
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
@@ -105,18 +127,13 @@ class A2C(Algorithm, sb3.A2C):
         for name in ("policy_kwargs", "rms_prop_eps", "use_rms_prop", "use_sde"):  # SB3's constructor uses these.
             stock[name] = cleaned(name, stock[name])
         super().__init__(**{**stock, "_init_setup_model": False})
-        self.exploration_eps, self.exploration_eps_jitter, self.backend = (
-            exploration_eps,
-            exploration_eps_jitter,
-            backend,
-        )
+        self.exploration_eps, self.exploration_eps_jitter = exploration_eps, exploration_eps_jitter
+        self.backend = backend
         if _init_setup_model:
             self._set_up_new_model()
 
-    def _make_parts(self) -> Parts:
-        parts = Parts()
-        parts.open_rollout, parts.backend = OpenRollout(), Backend(parts.settings, ActorCriticRule)
-        return parts
+    def _make_trainer(self) -> OnPolicyTrainer:
+        return OnPolicyTrainer()
 
     def _setup_model(self) -> None:
         with self._setting_up():
@@ -138,7 +155,7 @@ class A2C(Algorithm, sb3.A2C):
             setattr(self.rollout_buffer, name, getattr(self, name))
 
     def _check_settings(self) -> None:
-        settings = self._parts.settings
+        settings = self._trainer.settings
         if callable(settings.gamma):
             raise ValueError(f"`gamma` must be a number for {type(self).__name__}, not a schedule")
         if settings.normalize_advantage and settings.n_steps * self.n_envs == 1:
@@ -152,7 +169,7 @@ class A2C(Algorithm, sb3.A2C):
             self._epsilon_per_env()
 
     def _epsilon_per_env(self) -> np.ndarray:
-        return actor_critic.spread(self._parts.settings.exploration_eps, self.n_envs)
+        return actor_critic.spread(self._trainer.settings.exploration_eps, self.n_envs)
 
     def _to_env(self, actions: np.ndarray) -> np.ndarray:
         """SB3's policies count discrete actions from 0."""
@@ -167,7 +184,7 @@ class A2C(Algorithm, sb3.A2C):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As in SB3. ``exploration_eps`` applies only while training."""
-        observation, rule, space = self._observed(observation), self._rule(), self.action_space
+        observation, rule, space = self._observed(observation), self._trainer.rule(), self.action_space
         if rule.chooses_itself():
             actions, state = super().predict(observation, state, episode_start, deterministic)
         else:
@@ -193,7 +210,7 @@ class A2C(Algorithm, sb3.A2C):
         run = self._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         with run as (callback, rounds):
             for iteration in rounds:
-                length = self._parts.settings.n_steps
+                length = self._trainer.settings.n_steps
                 if not self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=length):  # type: ignore[arg-type]
                     break
                 self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
@@ -207,79 +224,75 @@ class A2C(Algorithm, sb3.A2C):
     ) -> bool:
         """Fill the buffer as SB3 does, with epsilon, and going on with a rollout that was stopped."""
         given, is_own_env = dict(locals()), env is self.env
-        driver, settings, rollout = self._parts.driver, self._parts.settings, self._parts.open_rollout
+        trainer = self._trainer
+        driver, settings, rollout = trainer.driver, trainer.settings, trainer.open_rollout
         if not rollout.open(rollout_buffer, self.policy, n_rollout_steps, driver.steps):
             driver.drop_rollout()
             rollout.epsilons = None
             if settings.exploration_eps is not None:
                 rollout.epsilons = np.random.normal(self._epsilon_per_env(), settings.exploration_eps_jitter).clip(0, 1)
 
-        def take_step() -> Locals:
-            current_env, n_steps = self._env_to_step() if is_own_env else env, driver.steps
+        def take_step() -> tuple[_Choice, Outcome]:
+            nonlocal env
+            env, n_steps = trainer.env_to_step() if is_own_env else env, driver.steps
             if settings.use_sde and (n_steps % self.sde_sample_freq if self.sde_sample_freq > 0 else n_steps) == 0:
                 for _ in range(1 + (n_steps == 0 < self.sde_sample_freq)):  # SB3 draws twice at such a start.
                     self.policy.reset_noise(env.num_envs)
-            step = self._act(rollout.epsilons)
-            results = self._step_env(current_env, self._to_env(step["clipped_actions"]))
-            step.update(zip(("new_obs", "rewards", "dones", "infos"), results, strict=True))
-            return {**given, **step, "env": current_env, "n_steps": n_steps}
+            choice = self._act(rollout.epsilons)
+            return choice, trainer.step(env, self._to_env(choice.clipped_actions))
+
+        def as_locals(step: tuple[_Choice, Outcome]) -> dict[str, object]:
+            (choice, outcome), seen = step, obs_as_tensor(trainer.observations, self.policy.device)  # type: ignore[arg-type]
+            given.update(choice._asdict(), env=env, n_steps=driver.steps - 1, obs_tensor=seen)
+            given.update(
+                new_obs=outcome.observations, rewards=outcome.rewards, dones=outcome.dones, infos=outcome.infos
+            )
+            return given
 
         def finish() -> None:
-            values, dones = self._last_values(), self._last_episode_starts
-            rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)  # type: ignore[arg-type]
+            values = trainer.last_values()
+            rollout_buffer.compute_returns_and_advantage(last_values=values, dones=trainer.episode_starts)
             rollout.close()
             callback.update_locals({"values": values, "n_steps": driver.steps})
 
-        length = TrainFreq(rollout_buffer.buffer_size, TrainFrequencyUnit.STEP)
-        return driver.rollout(callback, length, env.num_envs, take_step, self._store_step, finish).continue_training
+        length, store = (
+            TrainFreq(rollout_buffer.buffer_size, TrainFrequencyUnit.STEP),
+            partial(self._store, rollout_buffer),
+        )
+        return driver.rollout(callback, length, env.num_envs, take_step, as_locals, store, finish).continue_training
 
-    def _act(self, epsilons: np.ndarray | None) -> Locals:
-        rule = self._rule()
-        actions, values, log_probs = rule.engine.run(rule.act, self._last_obs)
+    def _act(self, epsilons: np.ndarray | None) -> _Choice:
+        rule = self._trainer.rule()
+        actions, values, log_probs = rule.engine.run(rule.act, self._trainer.observations)
         if epsilons is not None:
             explores = np.random.random(len(actions)) < epsilons
             actions[explores] = np.random.randint(self.action_space.n, size=explores.sum())  # type: ignore[attr-defined]
-        step = {"actions": actions, "clipped_actions": self._within_bounds(actions)}
-        step["values"], step["log_probs"] = th.from_numpy(values), th.from_numpy(log_probs)
-        if self._parts.driver.user_code_may_run:
-            step["obs_tensor"] = obs_as_tensor(self._last_obs, self.policy.device)
-        return step
+        return _Choice(actions, self._within_bounds(actions), th.from_numpy(values), th.from_numpy(log_probs))
 
-    def _store_step(self, step: Locals) -> None:
-        rewards, dones, infos = step["rewards"], step["dones"], step["infos"]
+    def _store(self, buffer: RolloutBuffer, step: tuple[_Choice, Outcome]) -> None:
+        trainer, (choice, outcome) = self._trainer, step
+        rewards, dones, infos = outcome.rewards, outcome.dones, outcome.infos
         self._update_info_buffer(infos, dones)
-        for index in dones.nonzero()[0]:
+        for index in dones.nonzero()[0].tolist():
             final = infos[index].get("terminal_observation")
             if final is not None and infos[index].get("TimeLimit.truncated"):
-                rule = self._rule()
-                rewards[index] += self._parts.settings.discount * rule.run_on(rule.values, final)[0].item()
-        step["rollout_buffer"].add(
-            self._last_obs, step["actions"], rewards, self._last_episode_starts, step["values"], step["log_probs"]
-        )
-        self._last_obs, self._last_episode_starts = step["new_obs"], dones
-
-    def _last_values(self) -> th.Tensor:
-        if self._last_obs is None:
-            return th.zeros(self.n_envs, 1)
-        return th.from_numpy((rule := self._rule()).engine.run(rule.values, self._last_obs))
-
-    def _cut_episodes(self) -> None:
-        if self._parts.driver.steps:
-            values = self._parts.settings.discount * self._last_values().cpu().numpy().ravel()
-            self._parts.open_rollout.bootstrap_last_step(values * ~self._last_episode_starts)  # type: ignore[operator]
-        self._last_episode_starts = np.ones(self.n_envs, bool)
+                rule = trainer.rule()
+                rewards[index] += trainer.settings.discount * rule.run_on(rule.values, final)[0].item()
+        before, starts = trainer.observations, trainer.episode_starts
+        buffer.add(before, choice.actions, rewards, starts, choice.values, choice.log_probs)  # type: ignore[arg-type]
+        trainer.observations, trainer.episode_starts = outcome.observations, dones
 
     def train(self) -> None:
         """One gradient step, on advantages and returns that are corrected for the random actions."""
         buffer, policy, logger = self.rollout_buffer, self.policy, self.logger
-        epsilons, normalizes = self._parts.open_rollout.epsilons, self._parts.settings.normalize_advantage
+        epsilons, normalizes = self._trainer.open_rollout.epsilons, self._trainer.settings.normalize_advantage
         if epsilons is not None:
             actor_critic.correct_for_epsilon(buffer, policy, epsilons, normalizes)
         self._update_learning_rate(policy.optimizer)
         for samples in buffer.get(batch_size=None):
             logged = {
                 name: float(value)
-                for name, value in self._rule().update(samples, normalizes and epsilons is None).items()
+                for name, value in self._trainer.rule().update(samples, normalizes and epsilons is None).items()
             }
         check_converging(sum(logged.values()), self.num_timesteps)
         self._n_updates += 1

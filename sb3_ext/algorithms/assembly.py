@@ -1,25 +1,26 @@
-"""Putting an off-policy model together from its settings: its parts, its policy and its replay buffer."""
+"""Putting an off-policy model together from its settings: its trainer, its policy and its replay buffer."""
 
 from collections.abc import Collection
-from functools import cached_property
 from typing import Any, ClassVar
 
 from gymnasium import Space
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
 from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext._checks import keywords
-from sb3_ext._spaces import Observations, actions_for
+from sb3_ext._checks import Keywords, keywords
+from sb3_ext._spaces import Observations, Tensors, actions_for
 from sb3_ext.algorithms import offline
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.inspection import check_names, setting_names
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.algorithms.spaces import UnsupportedSpaceError
+from sb3_ext.algorithms.views import views
 from sb3_ext.exploration.explorer import Explorer
 from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
@@ -30,15 +31,9 @@ from sb3_ext.rules.base import Rule, Trained
 from sb3_ext.saving import buffer_files
 from sb3_ext.saving.archive import Source
 from sb3_ext.saving.demonstrations import add_demonstrations
-from sb3_ext.settings import OffPolicyOptions, cleaned, declared_in
-from sb3_ext.training.backend import Backend
-from sb3_ext.training.behaviour import Behaviour
-from sb3_ext.training.conservatism import Conservatism
-from sb3_ext.training.imitation import Imitation
-from sb3_ext.training.parts import Parts
-from sb3_ext.training.scaling import Scaling
-from sb3_ext.training.units import UnitsWatch
-from sb3_ext.training.update_log import UpdateLog
+from sb3_ext.schedules import Schedule
+from sb3_ext.settings import cleaned, declared_in
+from sb3_ext.training.trainer import Trainer
 
 _SB3_ARGUMENTS = {
     *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq"),
@@ -49,31 +44,30 @@ _HEAD_SETTINGS = {"huber_delta", "kappa", "cvar_alpha"}
 _SCALED_SUPPORT = "`auto_scale=True` chooses the support itself: leave out `v_min` and `v_max`"
 
 
+@views(replay_buffer="buffer", _is_space_inferred="is_space_inferred")
 class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     """An algorithm says what it is made of in the class attributes below."""
 
-    _option_groups: ClassVar[tuple[type, ...]] = (OffPolicyOptions,)
+    rule_class: ClassVar[type[Rule]]
+    """The update: a subclass of ``sb3_ext.rules.Rule``."""
+    _trainer_class: ClassVar[type[Trainer]]
     _action_space_classes: ClassVar[tuple[type, ...]]
     _advice_for_other_spaces: ClassVar[str]
-    _rule_class: ClassVar[type[Rule]]
-    # The policy's trained networks, the acting one first, each with SB3's name for its batch-norm statistics.
-    _network_names: ClassVar[dict[str, str]] = {}
+    _default_noise_std: ClassVar[Schedule | None] = None  # Action noise for when no other exploration is set.
     # SB3's policy classes, and the names of ours that stand in for them.
     _stock_policies: ClassVar[dict[type, str]] = {}
 
+    _trainer: Trainer
     policy: Any
+    replay_buffer: Any
     auto_scale: bool | None
     layer_norm: bool | None
     # What the classes without these settings read as.
     exploration_rate, noisy, use_masking, max_grad_norm = 0.0, False, False, None
 
-    def __init_subclass__(cls, **keywords: Any):
-        super().__init_subclass__(**keywords)
-        cls._watched = cls._watched.union(cls._aliases())
-
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         _init_setup_model: bool = True,
         *,
@@ -83,16 +77,15 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     ):
         check_names(type(self), options)
         if has_no_env := env is None and _init_setup_model:
-            # An attribute that the model has until it meets an environment.
-            env, self._is_space_inferred = offline.absent_env(
+            env, self._trainer.is_space_inferred = offline.absent_env(
                 options.get("demonstrations"), observation_space, action_space
             )
         elif observation_space is not None or action_space is not None:
             raise ValueError("`observation_space` and `action_space` are for `env=None`: an environment has its own")
-        options = {name: setting.default for name, setting in declared_in(*self._option_groups).items()} | options
-        stock = {name: options.pop(name) for name in _SB3_ARGUMENTS & options.keys()}
+        options = {name: setting.default for name, setting in declared_in(*self.registration.options).items()} | options
+        stock: Keywords = {name: options.pop(name) for name in _SB3_ARGUMENTS & options.keys()}
         try:
-            super().__init__(policy, env, **stock, sde_support=False, support_multi_env=True)
+            super().__init__(policy, env, **stock, sde_support=False, support_multi_env=True)  # type: ignore[arg-type]
         finally:  # Ahead of SB3's own complaints about a space that is wrong anyway.
             if hasattr(self, "action_space") and not isinstance(self.action_space, self._action_space_classes):
                 kinds = " or ".join(kind.__name__ for kind in self._action_space_classes)
@@ -106,42 +99,36 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             if cleaned("auto_scale", self.auto_scale):
                 raise ValueError(_SCALED_SUPPORT)
             self.auto_scale = False
-        self._parts.backend.device_was_chosen = stock["device"] != "auto"
+        self._trainer.backend.device_was_chosen = stock["device"] != "auto"
         if _init_setup_model:
             self._set_up_new_model()
             if has_no_env:
                 self.env = None
             self.replay_buffer  # noqa: B018  A new model builds it now, so that its errors come at once.
 
-    def _make_parts(self) -> Parts:
-        parts = Parts()
-        parts.backend = Backend(parts.settings, self._rule_class)
-        parts.scaling, parts.units_watch = Scaling(parts.settings), UnitsWatch()
-        parts.behaviour = Behaviour(parts.settings, parts.generators, parts.backend, parts.scaling)
-        parts.conservatism = Conservatism(parts.settings)
-        parts.imitation, parts.update_log = Imitation(parts.settings, parts.conservatism), UpdateLog()
-        parts.update_log.watchers.append(parts.scaling.make_room)
-        return parts
+    def _make_trainer(self) -> Trainer:
+        trainer = self._trainer_class(self.rule_class)
+        trainer.behaviour.default_noise_std = self._default_noise_std
+        return trainer
 
     def _setup_model(self) -> None:
-        if vars(self).get("replay_buffer") is None:
-            vars(self).pop("replay_buffer", None)
-        self._parts.settings.progress_remaining = self._current_progress_remaining  # A loaded model's.
+        if self._trainer.built_buffer is None:
+            vars(self._trainer).pop("buffer", None)  # SB3's None, so that it is built at first use.
         with self._setting_up():
             self._apply_setting("expert")  # Before seeding, since building a saved expert draws random weights.
             self._setup_lr_schedule()
             self.set_random_seed(self.seed)
             self._build_policy()
             self._create_aliases()
-        self._parts.behaviour.actions = actions_for(self.action_space)
+        self._trainer.behaviour.actions = actions_for(self.action_space)
         self._apply_setting("explorer")
         self._check_backend()
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """Seed SB3's generators and the model's own, which drive exploration and sampling."""
         super().set_random_seed(seed)
-        if seed is not None or not self._parts.generators.has_private:
-            self._parts.generators.seed(seed)
+        if seed is not None or not self._trainer.generators.has_private:
+            self._trainer.generators.seed(seed)
 
     # ---- Settings
 
@@ -149,26 +136,26 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if name := self._stock_policies.get(self.policy_class):
             self.policy_class = self.policy_aliases[name]
         if self.layer_norm is None:
-            self.layer_norm = self.param_noise and issubclass(self.policy_class, Policy)
+            self.layer_norm = self._trainer.settings.param_noise and issubclass(self.policy_class, Policy)
         if self.auto_scale is None:
             self.auto_scale = self._vec_normalize_env is None
-        self._parts.backend.use_head(self._new_head())
+        self._trainer.backend.use_head(self._new_head())
 
-    def _check_scaling(self, env: Any) -> None:
-        settings = self._parts.settings
-        if settings.auto_scale and unwrap_vec_normalize(env) is not None:
+    def _check_scaling(self, env: GymEnv | None) -> None:
+        settings = self._trainer.settings
+        if settings.auto_scale and isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None:
             raise ValueError("`auto_scale=True` does the work of VecNormalize: pass the environment without it")
         if settings.auto_scale and (settings.v_min, settings.v_max) not in ((None, None), (V_MIN, V_MAX)):
             raise ValueError(_SCALED_SUPPORT)
 
     def _check_settings(self) -> None:
-        settings, buffer = self._parts.settings, vars(self).get("replay_buffer")
+        settings, buffer = self._trainer.settings, self._trainer.built_buffer
         self._check_scaling(self.env)
         if buffer is None:
             building.check_class(settings.replay_buffer_class or ReplayBuffer, settings, type(self).__name__)
         else:
             building.check_buffer(buffer, settings, is_assigned=True)
-        self._parts.imitation.check_settings()
+        self._trainer.imitation.check_settings()
         if settings.explorer is not None and not isinstance(settings.explorer, Explorer):
             raise ValueError(f"`explorer` must be a sb3_ext.exploration.Explorer, not {settings.explorer!r:.200}")
         if settings.param_noise and (settings.explorer is not None or settings.noisy):
@@ -179,23 +166,16 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             raise ValueError("`train_freq` in episodes needs a single environment. Give it in steps.")
 
     def _check_given(self, names: Collection[str]) -> None:
-        settings = self._parts.settings
+        settings = self._trainer.settings
         for name in ("param_noise_distance", "param_noise_metric"):
             if name in names and getattr(settings, name) is not None and not settings.param_noise:
                 raise ValueError(f"`{name}` has no effect without `param_noise=True`")
         if "param_noise_metric" in names:  # Even None, which then asks for the usual distance.
-            self._parts.behaviour.had_noise_metric = False
-
-    def _check_run(self, num_timesteps: int, progress_remaining: float) -> None:
-        parts = self._parts
-        if not parts.conservatism.is_offline:
-            has_demonstrations = getattr(self.replay_buffer, "demonstrations", None) is not None
-            parts.behaviour.start_run()
-            parts.imitation.check_run(has_demonstrations, num_timesteps, progress_remaining)
+            self._trainer.behaviour.had_noise_metric = False
 
     def _apply_setting(self, name: str) -> None:
         super()._apply_setting(name)
-        parts, settings, buffer = self._parts, self._parts.settings, vars(self).get("replay_buffer")
+        trainer, settings, buffer = self._trainer, self._trainer.settings, self._trainer.built_buffer
         building.apply_setting(buffer, settings, name)
         if name == "demonstrations" and isinstance(buffer, ReplayBuffer):
             add_demonstrations(buffer, settings.demonstrations)
@@ -205,10 +185,10 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             both_spaces, source = (self.observation_space, self.action_space), settings.expert
             expert = None if source is None else make_expert(source, *both_spaces, self.device)
             if expert is not None:
-                expert.undo = parts.gym_watch.undone
-            parts.imitation.expert = expert
+                expert.unnormalize = trainer.wrapper_statistics.unnormalized
+            trainer.imitation.expert = expert
         elif name in ("explorer", "param_noise") or (name == "param_noise_initial_std" and settings.param_noise):
-            parts.behaviour.choose_explorer(self._networks()[0].online)
+            trainer.behaviour.choose_explorer(self._networks()[0].online)
         elif name == "action_noise":
             self.action_noise = self._noise_for_envs()
         elif name == "device" and buffer is not None:
@@ -231,7 +211,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         return None
 
     def _new_head(self) -> Head | None:
-        head, settings = self._head(), self._parts.settings
+        head, settings = self._head(), self._trainer.settings
         if head is None:
             return None
         for name in _HEAD_SETTINGS.intersection(setting_names(type(self))):
@@ -240,20 +220,20 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         return head.to(settings.device)
 
     def _replace_head(self) -> None:
-        backend, head = self._parts.backend, self._new_head()
+        backend, head = self._trainer.backend, self._new_head()
         for module in self.policy.modules():
             if isinstance(module, HasOptions) and module.options.get("head", ...) is backend.head:
                 module.options["head"] = head
         backend.use_head(head)
 
-    def _policy_options(self) -> dict[str, Any]:
+    def _policy_options(self) -> Keywords:
         """The options that shape the networks. Any that is on needs one of our policies."""
         return {"layer_norm": self.layer_norm}
 
     def _build_policy(self) -> None:
         options, arguments = self._policy_options(), keywords(self.policy_kwargs)
         if self.auto_scale:
-            options["auto_scale"] = self._parts.scaling.scale = Scale(self.observation_space)
+            options["auto_scale"] = self._trainer.scaling.scale = Scale(self.observation_space)
         for name in arguments.keys() & {*options, "auto_scale"}:
             raise ValueError(f"Pass `{name}` to {type(self).__name__} itself, not in `policy_kwargs`")
         if issubclass(self.policy_class, Policy):
@@ -270,48 +250,44 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
                     )
 
     @classmethod
+    def _statistics_names(cls) -> dict[str, str]:
+        """The policy's trained networks, each with SB3's name for its batch-norm statistics."""
+        names = cls.rule_class.network_names
+        return {name: f"{name}_" * (len(names) > 1) + "batch_norm_stats" for name in names}
+
+    @classmethod
     def _aliases(cls) -> list[str]:
-        return [name + end for pair in cls._network_names.items() for name in pair for end in ("", "_target")]
+        return [name + end for pair in cls._statistics_names().items() for name in pair for end in ("", "_target")]
 
     def _create_aliases(self) -> None:
-        for name, statistics in self._network_names.items():
+        for name, statistics in self._statistics_names().items():
             for end in ("", "_target"):
                 vars(self)[name + end] = network = getattr(self.policy, name + end)
                 vars(self)[statistics + end] = get_parameters_by_name(network, ["running_"])
 
     def _networks(self) -> list[Trained]:
-        return self._rule().networks
+        return self._trainer.rule().networks
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
 
-    def _inspect(self, observation: Observations) -> tuple[Rule, Any, bool]:
+    def _inspect(self, observation: Observations) -> tuple[Rule, Tensors, bool]:
         """The rule in evaluation mode, what ``_observed`` gave as a batch of tensors, and whether it was a batch."""
         self.policy.set_training_mode(False)
-        return self._rule(), *self.policy.obs_to_tensor(observation)
+        tensors, is_batch = self.policy.obs_to_tensor(observation)
+        return self._trainer.rule(), tensors, is_batch
 
     # ---- The replay buffer
 
-    def _empty_buffer(self) -> Any:
-        settings = self._parts.settings
-        return building.empty_buffer(settings, self.observation_space, self.action_space, self.n_envs, self.env)
-
-    @cached_property
-    def replay_buffer(self) -> Any:  # type: ignore[override]
-        """Built at first use, so that a model loaded to predict needs neither the memory nor, for HER, an env."""
-        buffer = self._empty_buffer()
-        add_demonstrations(buffer, self._parts.settings.demonstrations)
-        return buffer
-
     def get_env(self) -> VecEnv | None:
-        return self._parts.stand_in if self.env is None else self.env
+        return self._trainer.stand_in if self.env is None else self.env
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._check_scaling(env)
-        if "_is_space_inferred" in vars(self):
-            env = offline.meet(self, self._wrap_env(maybe_make_env(env, self.verbose), self.verbose))
+        if self._trainer.is_space_inferred is not None:
+            env = offline.fit_to_env(self._trainer, self._wrap_env(maybe_make_env(env, self.verbose), self.verbose))
         super().set_env(env, force_reset)
-        if isinstance(buffer := vars(self).get("replay_buffer"), HerReplayBuffer):
+        if isinstance(buffer := self._trainer.built_buffer, HerReplayBuffer):
             buffer.env = self.env  # It computes rewards there.
 
     def save_replay_buffer(self, path: Source) -> None:
@@ -319,7 +295,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
         :param path: A path (``.pkl`` is added if it has no suffix, as in SB3) or a binary file object.
         """
-        self._parts.driver.finish_step()
+        self._trainer.driver.finish_step()
         buffer_files.save(self.replay_buffer, path)
 
     def load_replay_buffer(self, path: Source, truncate_last_traj: bool = True, *, allow_pickle: bool = False) -> None:
@@ -331,16 +307,16 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         :param truncate_last_traj: For HER, end the last episode. ``False`` if the environment is still in it.
         :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
         """
-        parts = self._parts
-        parts.driver.finish_step()
-        buffer = buffer_files.load(path, self._empty_buffer(), allow_pickle)
-        building.check_buffer(buffer, parts.settings)
+        trainer = self._trainer
+        trainer.driver.finish_step()
+        buffer = buffer_files.load(path, trainer.empty_buffer(), allow_pickle)
+        building.check_buffer(buffer, trainer.settings)
         buffer.device = self.device
         if isinstance(buffer, HerReplayBuffer):
             buffer.env = self.env
             if truncate_last_traj:
                 buffer.truncate_last_trajectory()
-        if parts.driver.is_running:  # Its open episodes are not the ones that go on.
+        if trainer.driver.is_running:  # Its open episodes are not the ones that go on.
             any_buffer.cut_episodes(buffer)
-        add_demonstrations(buffer, parts.settings.demonstrations)
+        add_demonstrations(buffer, trainer.settings.demonstrations)
         self.replay_buffer = buffer

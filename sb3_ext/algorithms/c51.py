@@ -9,11 +9,9 @@ from sb3_ext.policies.discrete import QNetwork
 from sb3_ext.policies.heads import CategoricalHead, Head
 from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.settings import cleaned
-from sb3_ext.training.parts import Parts
-from sb3_ext.training.update_log import ClippingWatch
 
 
-@register
+@register("c51", search={"n_atoms": [21, 51, 101], "target": ["plain", "double"]})
 class C51(DiscreteAlgorithm):
     """C51 (Bellemare et al. 2017): learns each action's probabilities over a fixed set of returns.
 
@@ -37,24 +35,24 @@ class C51(DiscreteAlgorithm):
         v_max: float = V_MAX,
         cvar_alpha: float = 1.0,
         auto_scale: bool | None = None,
-        **options: Any,
+        **options: object,
     ):
         super().__init__(*args, **arguments(locals()))
 
     def make_head(self) -> Head:
-        settings = self._parts.settings
+        settings = self._trainer.settings
         if settings.n_atoms is None:
             raise ValueError("`n_atoms` must be a whole number, not None")
         return CategoricalHead(settings.n_atoms, settings.v_min, settings.v_max)
 
-    def _make_parts(self) -> Parts:
-        parts = super()._make_parts()
-        parts.clipping = ClippingWatch(parts.settings)
-        parts.update_log.watchers.append(parts.clipping)
-        return parts
 
-
-@register
+# The switches that make it Rainbow stay on.
+@register(
+    "rainbow",
+    search=dict.fromkeys(
+        ["prioritized", "target", "dueling", "exploration", "exploration_fraction", "exploration_final_eps"]
+    ),
+)
 class Rainbow(C51):
     """Rainbow (Hessel et al. 2018): ``C51`` with the options below on. With ``noisy``, epsilon defaults to 0.
 
@@ -73,7 +71,7 @@ class Rainbow(C51):
         noisy: bool = True,
         prioritized: bool = True,
         n_steps: int = 3,
-        **options: Any,
+        **options: object,
     ):
         if cleaned("noisy", noisy):
             options = {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0, **options}

@@ -1,47 +1,52 @@
-"""What the classes for a ``Box`` share: the target's timing, and Q-values in the environment's units."""
-
-from typing import Any
+"""What the classes for a ``Box`` share: actions and Q-values in the environment's units."""
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_ext._spaces import BoxActions, Observations, count, to_tensors
+from sb3_ext._spaces import BoxActions, Observations, Tensors, count, to_tensors
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.rules.base import Rule
-from sb3_ext.schedules import _value_at
 from sb3_ext.settings import cleaned
-
-_DEFAULT_DISTANCE = 0.2
+from sb3_ext.training.trainer import ContinuousTrainer
 
 
 class ContinuousAlgorithm(OffPolicy):
     _action_space_classes = (spaces.Box,)
     _advice_for_other_spaces = "Use DQN, C51, QRDQN, IQN or Rainbow for discrete actions."
+    _trainer_class = ContinuousTrainer
+    registration = OffPolicy.registration.extended(
+        auto={
+            "learning_rate": "linear(start=3e-3, end=1e-5)",
+            "gamma": 0.98,
+            "n_steps": 1,
+            "train_freq": 1,
+            "tau": 0.05,
+            "action_noise_std": "linear(start=0.3, end=0.05)",
+        },
+        search={
+            "tau": (0.001, 0.05),
+            "huber_delta": [None, 1.0, 10.0],
+            "noise": ["action", "param"],
+            "noise_scale": (0.02, 0.6),
+        },
+    )
 
     action_space: spaces.Box
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "action_noise" and self._parts.is_set_up and cleaned(name, value) is not None:
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "action_noise" and self._trainer.is_set_up and cleaned(name, value) is not None:
             self.action_noise_std = None  # It takes the place of that.
         super().__setattr__(name, value)
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        settings = self._parts.settings
+        settings = self._trainer.settings
         if not np.issubdtype(self.action_space.dtype, np.floating):
             advice = self._advice_for_other_spaces
             raise ValueError(f"{type(self).__name__} needs a Box of floats, not {self.action_space}. {advice}")
         if settings.action_noise is not None and settings.action_noise_std is not None:
             raise ValueError("`action_noise` and `action_noise_std` exclude each other: use one")
-
-    def _noise_target(self) -> float:
-        distance = self.param_noise_distance
-        return _DEFAULT_DISTANCE if distance is None else _value_at(distance, self._current_progress_remaining)
-
-    def _after_update(self, rule: Rule) -> None:
-        if self._n_updates % (self.target_update_interval * self._parts.settings.policy_delay) == 0:
-            rule.update_targets()
 
     def predict(
         self,
@@ -57,7 +62,7 @@ class ContinuousAlgorithm(OffPolicy):
         :param episode_start: Unused; for SB3's interface.
         :param deterministic: Unused; for SB3's interface.
         """
-        observation, rule, shape = self._observed(observation), self._rule(), self.action_space.shape
+        observation, rule, shape = self._observed(observation), self._trainer.rule(), self.action_space.shape
         if rule.chooses_itself():
             return super().predict(observation, state, episode_start, deterministic)
         actions, is_batch = rule.outputs_for(observation)
@@ -71,10 +76,12 @@ class ContinuousAlgorithm(OffPolicy):
         """
         rule, inputs, is_batch = self._inspect_actions(observation, actions)
         with th.no_grad():
-            values = self._parts.scaling.in_env_units(rule.q_values(*inputs).cpu().numpy())
+            values = self._trainer.scaling.in_env_units(rule.q_values(*inputs).cpu().numpy())
         return values if is_batch else values.reshape(())
 
-    def _inspect_actions(self, observation: Observations, actions: Any) -> tuple[Rule, tuple[Any, Any], bool]:
+    def _inspect_actions(
+        self, observation: Observations, actions: np.ndarray
+    ) -> tuple[Rule, tuple[Tensors, th.Tensor], bool]:
         rule, tensors, is_batch = self._inspect(self._observed(observation))
         actions, shape = np.asarray(actions), (count(tensors), *self.action_space.shape)
         if actions.size != np.prod(shape):

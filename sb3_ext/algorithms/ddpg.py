@@ -1,16 +1,16 @@
 """Deep deterministic policy gradients."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.td3 import policies as stock
 
-from sb3_ext._checks import keywords
+from sb3_ext._checks import Keywords, keywords
 from sb3_ext._spaces import Observations
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
@@ -18,15 +18,13 @@ from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies import continuous as policies
 from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
 from sb3_ext.policies.scale import V_MAX, V_MIN
-from sb3_ext.rules.base import Rule
 from sb3_ext.rules.continuous import DDPGRule
-from sb3_ext.schedules import ScheduleLike, _value_at
+from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import cleaned
-from sb3_ext.training.parts import Parts
-from sb3_ext.training.update_log import ClippingWatch
 
 
-@register
+# The huge errors of a random start would drown the small ones that matter near the optimum, but for `huber_delta`.
+@register("ext_ddpg", auto={"huber_delta": 0.1}, search={"critic_learning_rate": (1e-4, 5e-3)})
 class DDPG(ContinuousAlgorithm):
     """DDPG (Lillicrap et al. 2016), with the arguments and defaults of SB3's.
 
@@ -46,15 +44,14 @@ class DDPG(ContinuousAlgorithm):
         them from sticking at the bounds of the actions, where their gradient vanishes.
     """
 
-    policy_aliases: ClassVar[dict[str, Any]] = {
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": policies.DDPGPolicy,
         "CnnPolicy": policies.DDPGCnnPolicy,
         "MultiInputPolicy": policies.DDPGMultiInputPolicy,
     }
     _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
-    _rule_class = DDPGRule
-    _network_names: ClassVar[dict[str, str]] = {name: f"{name}_batch_norm_stats" for name in ("actor", "critic")}
-    _default_policy_kwargs: ClassVar[dict[str, Any]] = {"n_critics": 1}
+    rule_class = DDPGRule
+    _default_policy_kwargs: ClassVar[Keywords] = {"n_critics": 1}
 
     actor: policies.Actor
     actor_target: policies.Actor
@@ -63,7 +60,7 @@ class DDPG(ContinuousAlgorithm):
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         learning_rate: ScheduleLike = 1e-3,
         buffer_size: int = 1_000_000,
@@ -75,11 +72,11 @@ class DDPG(ContinuousAlgorithm):
         gradient_steps: int = 1,
         action_noise: ActionNoise | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
-        replay_buffer_kwargs: dict[str, Any] | None = None,
+        replay_buffer_kwargs: Keywords | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 1,
         tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
+        policy_kwargs: Keywords | None = None,
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
@@ -95,17 +92,11 @@ class DDPG(ContinuousAlgorithm):
         v_max: float = V_MAX,
         cvar_alpha: float = 1.0,
         saturation_penalty: float = 0.0,
-        **options: Any,
+        **options: object,
     ):
         if cleaned("n_atoms", n_atoms):
             options.setdefault("auto_scale", None)
         super().__init__(**arguments(locals()))
-
-    def _make_parts(self) -> Parts:
-        parts = super()._make_parts()
-        parts.clipping = ClippingWatch(parts.settings)
-        parts.update_log.watchers.append(parts.clipping)
-        return parts
 
     def _complete_settings(self) -> None:
         super()._complete_settings()
@@ -113,7 +104,7 @@ class DDPG(ContinuousAlgorithm):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        settings = self._parts.settings
+        settings = self._trainer.settings
         if settings.n_atoms is None and (settings.v_min, settings.v_max, settings.cvar_alpha) != (V_MIN, V_MAX, 1):
             raise ValueError("`v_min`, `v_max` and `cvar_alpha` are for a categorical critic: give `n_atoms`")
         if settings.n_atoms is not None and settings.huber_delta is not None:
@@ -122,18 +113,11 @@ class DDPG(ContinuousAlgorithm):
             raise ValueError("`saturation_penalty` needs a policy derived from `policy_aliases['MlpPolicy']`")
 
     def _head(self) -> Head:
-        settings = self._parts.settings
+        settings = self._trainer.settings
         return CategoricalHead(settings.n_atoms, settings.v_min, settings.v_max) if settings.n_atoms else ScalarHead()
 
-    def _policy_options(self) -> dict[str, Any]:
-        return {**super()._policy_options(), "n_atoms": self.n_atoms}
-
-    def _update_learning_rates(self, rule: Rule) -> None:
-        super()._update_learning_rates(rule)
-        if self.critic_learning_rate is not None:
-            rate = _value_at(self.critic_learning_rate, self._current_progress_remaining)
-            update_learning_rate(rule.networks[1].optimizer, rate)
-            self.logger.record("train/critic_learning_rate", rate)
+    def _policy_options(self) -> Keywords:
+        return {**super()._policy_options(), "n_atoms": self._trainer.settings.n_atoms}
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor.optimizer", "critic.optimizer"], []
@@ -148,4 +132,4 @@ class DDPG(ContinuousAlgorithm):
         with th.no_grad():
             pair = rule.head.distribution(self.policy.critic.q1_forward(*inputs))
         values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
-        return self._parts.scaling.in_env_units(values), probabilities
+        return self._trainer.scaling.in_env_units(values), probabilities

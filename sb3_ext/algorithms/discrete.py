@@ -2,32 +2,36 @@
 
 import warnings
 from abc import abstractmethod
-from statistics import fmean
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn import policies as stock
 
+from sb3_ext._checks import Keywords
 from sb3_ext._spaces import DISCRETE_SPACES, Observations
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.off_policy import OffPolicy
+from sb3_ext.algorithms.views import views
 from sb3_ext.exploration import masking
-from sb3_ext.exploration.param_noise import epsilon_distance
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.base import Policy
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.rules.base import Rule
 from sb3_ext.rules.discrete import DiscreteRule
-from sb3_ext.schedules import ScheduleLike, _value_at, linear
+from sb3_ext.schedules import ScheduleLike, linear
 from sb3_ext.settings import DiscreteOptions, OffPolicyOptions
 from sb3_ext.training.behaviour import missing_start
+from sb3_ext.training.trainer import DiscreteTrainer
 
 _EPSILON_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 
 
+@views(exploration_rate="epsilon", exploration_schedule="epsilon_schedule", _n_calls="n_vector_steps")
 class DiscreteAlgorithm(OffPolicy):
     """The base of DQN, C51, QRDQN, IQN and Rainbow. See ``OffPolicy`` for the options of all algorithms.
 
@@ -47,23 +51,44 @@ class DiscreteAlgorithm(OffPolicy):
     :param use_masking: Respect the environment's ``action_masks()``.
     """
 
-    policy_aliases: ClassVar[dict[str, Any]] = {
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": policies.DQNPolicy,
         "CnnPolicy": policies.DQNCnnPolicy,
         "MultiInputPolicy": policies.DQNMultiInputPolicy,
     }
     _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
-    _option_groups = (OffPolicyOptions, DiscreteOptions)
     _action_space_classes = DISCRETE_SPACES
     _advice_for_other_spaces = "Use D4PG, TD3, NAF or DDPG for a Box."
-    _rule_class: ClassVar[type[Rule]] = DiscreteRule
-    _network_names: ClassVar[dict[str, str]] = {"q_net": "batch_norm_stats"}
+    _trainer_class = DiscreteTrainer
+    rule_class: ClassVar[type[Rule]] = DiscreteRule
+    registration = replace(OffPolicy.registration, options=(OffPolicyOptions, DiscreteOptions)).extended(
+        auto={
+            "learning_rate": "linear(start=2e-3, end=2e-5)",
+            "buffer_size": 100_000,
+            "n_steps": 3,
+            "train_freq": 4,
+            "target_update_interval": 100,
+            "exploration_initial_eps": 1.0,
+            "exploration_fraction": 0.2,
+            "exploration_final_eps": 0.02,
+            "double_q": True,
+            "dueling": "avg",
+        },
+        search={
+            "target_update_interval": [10, 50, 250, 1000, 5000],
+            "target": ["plain", "double", "munchausen"],
+            "dueling": [None, "avg", "max"],
+            "exploration": ["epsilon", "noisy", "param_noise"],
+            "exploration_fraction": (0.02, 0.5),
+            "exploration_final_eps": (0.005, 0.2),
+        },
+    )
 
-    _n_calls = 0
+    target_update_interval: int
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         learning_rate: ScheduleLike = "linear(start=5e-3, end=1e-4)",
         buffer_size: int = 100_000,
@@ -80,7 +105,7 @@ class DiscreteAlgorithm(OffPolicy):
         exploration_initial_eps: float = 1.0,
         exploration_final_eps: float = 0.05,
         max_grad_norm: float | None = 10,
-        **options: Any,
+        **options: object,
     ):
         super().__init__(**arguments(locals()))
 
@@ -91,7 +116,7 @@ class DiscreteAlgorithm(OffPolicy):
     def _setup_model(self) -> None:
         super()._setup_model()
         self._apply_setting("exploration_fraction")
-        if self.use_masking and self.env is not None and "_is_space_inferred" not in vars(self):
+        if self.use_masking and self.env is not None and self._trainer.is_space_inferred is None:
             masking.check_offered(self.env)
         if self.n_envs > self.target_update_interval:
             warnings.warn(
@@ -105,10 +130,10 @@ class DiscreteAlgorithm(OffPolicy):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        settings = self._parts.settings
+        settings = self._trainer.settings
         if settings.munchausen and settings.double_q:
             raise ValueError("`munchausen` has no next action for `double_q` to choose: use one of them")
-        if settings.munchausen and not isinstance(self._parts.backend.head, ScalarHead | QuantileHead):
+        if settings.munchausen and not isinstance(self._trainer.backend.head, ScalarHead | QuantileHead):
             raise ValueError(f"`munchausen` does not work with {type(self).__name__}: use DQN, QRDQN or IQN")
         if settings.q_filter:
             raise ValueError("`q_filter` is for DDPG, TD3 and D4PG. Discrete actions are cloned with `expert_margin`.")
@@ -117,11 +142,11 @@ class DiscreteAlgorithm(OffPolicy):
 
     def _check_branches(self) -> None:
         """A branch's own greedy choice is the joint one only where a value is a mean over branches."""
-        settings, heads = self._parts.settings, (ScalarHead, CategoricalHead, QuantileHead, ImplicitQuantileHead)
+        settings, heads = self._trainer.settings, (ScalarHead, CategoricalHead, QuantileHead, ImplicitQuantileHead)
         for what, is_used in {
             "`munchausen`": settings.munchausen,
             "`cvar_alpha`": settings.cvar_alpha not in (None, 1),
-            "A head of your own": type(self._parts.backend.head) not in heads,
+            "A head of your own": type(self._trainer.backend.head) not in heads,
             "A policy class derived from SB3's": not issubclass(self.policy_class, Policy),
         }.items():
             if is_used:
@@ -132,34 +157,9 @@ class DiscreteAlgorithm(OffPolicy):
         if name in _EPSILON_SETTINGS:
             self.exploration_schedule = linear(*(getattr(self, setting) for setting in _EPSILON_SETTINGS))
 
-    def _policy_options(self) -> dict[str, Any]:
-        own = {"head": self._parts.backend.head, "dueling": self.dueling, "noisy": self.noisy}
+    def _policy_options(self) -> Keywords:
+        own = {"head": self._trainer.backend.head, "dueling": self._trainer.settings.dueling, "noisy": self.noisy}
         return super()._policy_options() | own
-
-    def _noise_target(self) -> float:
-        progress = self._current_progress_remaining
-        if self.param_noise_distance is not None:
-            return _value_at(self.param_noise_distance, progress)
-        sizes = self._parts.behaviour.actions.sizes  # type: ignore[union-attr]
-        return fmean(epsilon_distance(self.exploration_schedule(progress), size) for size in sizes)
-
-    def _on_step(self) -> None:
-        """Update the target network when it is due, and epsilon."""
-        self._n_calls += 1
-        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            self._rule().update_targets()
-        self.exploration_rate = self.exploration_schedule(self._current_progress_remaining)
-        self.logger.record("rollout/exploration_rate", self.exploration_rate)
-
-    def _after_update(self, rule: Rule) -> None:
-        """Learning from logs takes no steps, so the interval counts the updates that as many steps would bring."""
-        imitation, (frequency, unit) = self._parts.imitation, self._parts.settings.train_freq
-        if imitation.is_pretraining or self._parts.conservatism.is_offline:
-            count = imitation.pretrained_steps + 1 if imitation.is_pretraining else self._n_updates
-            is_level = self.gradient_steps < 0 or unit == TrainFrequencyUnit.EPISODE
-            updates_per_step = 1.0 if is_level else self.gradient_steps / (frequency * self.n_envs)
-            if count % max(round(self.target_update_interval * updates_per_step), 1) == 0:
-                rule.update_targets()
 
     def predict(
         self,
@@ -184,8 +184,8 @@ class DiscreteAlgorithm(OffPolicy):
                 "`action_masks=env.action_masks()`, or play it with `sb3_ext.evaluate` or sb3-contrib's "
                 "`evaluate_policy`."
             )
-        observation, rule, masks = self._observed(observation), self._rule(), None
-        space: Any = self._parts.behaviour.actions
+        observation, rule, masks = self._observed(observation), self._trainer.rule(), None
+        space: Any = self._trainer.behaviour.actions
         if action_masks is None and rule.chooses_itself():
             actions, state = rule.policy.predict(observation, state, episode_start, deterministic)
             actions = np.asarray(actions + missing_start(rule.policy, space))
@@ -209,7 +209,7 @@ class DiscreteAlgorithm(OffPolicy):
         """
         rule, tensors, is_batch = self._inspect(self._observed(observation))
         with th.no_grad():
-            values = self._parts.scaling.in_env_units(rule.q_values(tensors).cpu().numpy())
+            values = self._trainer.scaling.in_env_units(rule.q_values(tensors).cpu().numpy())
         return values if is_batch else values[0]
 
     def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
@@ -221,4 +221,4 @@ class DiscreteAlgorithm(OffPolicy):
         with th.no_grad():
             pair = rule.head.distribution(rule.head.outputs(rule.networks[0].online, tensors))
         values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
-        return self._parts.scaling.in_env_units(values), probabilities
+        return self._trainer.scaling.in_env_units(values), probabilities

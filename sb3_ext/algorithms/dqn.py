@@ -1,11 +1,11 @@
 """Deep Q-learning."""
 
-from typing import Any
-
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.inspection import register
@@ -14,7 +14,7 @@ from sb3_ext.policies.heads import Head, ScalarHead
 from sb3_ext.schedules import ScheduleLike
 
 
-@register
+@register("ext_dqn", auto={"huber_delta": None}, search={"huber_delta": [None, 1.0, 10.0]})
 class DQN(DiscreteAlgorithm):
     """DQN (Mnih et al. 2015), with the arguments and defaults of SB3's.
 
@@ -28,7 +28,7 @@ class DQN(DiscreteAlgorithm):
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         learning_rate: ScheduleLike = 1e-4,
         buffer_size: int = 1_000_000,
@@ -39,7 +39,7 @@ class DQN(DiscreteAlgorithm):
         train_freq: int | tuple[int, str] = 4,
         gradient_steps: int = 1,
         replay_buffer_class: type[ReplayBuffer] | None = None,
-        replay_buffer_kwargs: dict[str, Any] | None = None,
+        replay_buffer_kwargs: Keywords | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 1,
         target_update_interval: int = 10_000,
@@ -49,16 +49,16 @@ class DQN(DiscreteAlgorithm):
         max_grad_norm: float | None = 10,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
+        policy_kwargs: Keywords | None = None,
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
         huber_delta: float | None = 1.0,
-        **options: Any,
+        **options: object,
     ):
         super().__init__(**arguments(locals()))
 
     def make_head(self) -> Head:
-        return ScalarHead(self.huber_delta)
+        return ScalarHead(self._trainer.settings.huber_delta)

@@ -1,24 +1,25 @@
 """Q-learning for continuous actions, with an advantage that is quadratic in the action."""
 
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies import continuous as policies
 from sb3_ext.rules.continuous import NAFRule
 from sb3_ext.schedules import ScheduleLike, linear
-from sb3_ext.training.parts import Parts
 
 # A full L has D (D + 1) / 2 outputs, which is 131,328 here.
 _MAX_FULL_ACTIONS = 512
 
 
-@register
+@register("naf", search={"covariance": ["full", "diag"]})
 class NAF(ContinuousAlgorithm):
     """Normalized advantage functions (Gu et al. 2016): ``Q(s, a) = V(s) - 1/2 (a - mu(s))' P(s) (a - mu(s))``.
 
@@ -41,17 +42,17 @@ class NAF(ContinuousAlgorithm):
     :param max_grad_norm: The gradient is shortened to this length; ``None`` leaves it alone.
     """
 
-    policy_aliases: ClassVar[dict[str, Any]] = {
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": policies.NAFPolicy,
         "CnnPolicy": policies.NAFCnnPolicy,
         "MultiInputPolicy": policies.NAFMultiInputPolicy,
     }
-    _rule_class = NAFRule
-    _network_names: ClassVar[dict[str, str]] = {"q_net": "batch_norm_stats"}
+    rule_class = NAFRule
+    _default_noise_std = linear(0.3, 0.05)
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         learning_rate: ScheduleLike = "linear(start=2e-3, end=2e-4)",
         buffer_size: int = 1_000_000,
@@ -70,24 +71,19 @@ class NAF(ContinuousAlgorithm):
         target_update_interval: int = 1,
         max_grad_norm: float | None = 10,
         auto_scale: bool | None = None,
-        **options: Any,
+        **options: object,
     ):
         super().__init__(**arguments(locals()))
 
-    def _make_parts(self) -> Parts:
-        parts = super()._make_parts()
-        parts.behaviour.default_noise_std = linear(0.3, 0.05)
-        return parts
-
     def _check_settings(self) -> None:
         super()._check_settings()
-        if self._parts.settings.q_filter:
+        if self._trainer.settings.q_filter:
             raise ValueError("`q_filter` needs DDPG: NAF never rates another action above its own")
-        if self._parts.settings.covariance == "full" and get_action_dim(self.action_space) > _MAX_FULL_ACTIONS:
+        if self._trainer.settings.covariance == "full" and get_action_dim(self.action_space) > _MAX_FULL_ACTIONS:
             raise ValueError(f"`covariance='full'` takes {_MAX_FULL_ACTIONS} action entries at most: use 'diag'")
 
-    def learn_offline(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def learn_offline(self, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError("NAF has no actor to hold to the logged actions, so it cannot learn from logs alone: use TD3")
 
-    def _policy_options(self) -> dict[str, Any]:
-        return {**super()._policy_options(), "covariance": self.covariance}
+    def _policy_options(self) -> Keywords:
+        return {**super()._policy_options(), "covariance": self._trainer.settings.covariance}

@@ -1,42 +1,34 @@
-"""What the off-policy algorithms share. From ``learn`` on, this file follows a transition to a change of weights."""
+"""What the off-policy algorithms share: their arguments, and SB3's hooks around the trainer's stages."""
 
-from abc import abstractmethod
-from functools import partial
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import VectorEnv
+from stable_baselines3.common import utils
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._as_trained import as_trained
-from sb3_ext._spaces import Observations
+from sb3_ext._checks import checked, integer
+from sb3_ext._spaces import Infos, Observations
 from sb3_ext.algorithms import offline, presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
-from sb3_ext.algorithms.inspection import built_in_class, option_names
+from sb3_ext.algorithms.inspection import Registration, option_names
 from sb3_ext.exploration.explorer import Step
-from sb3_ext.replay import any_buffer, building
-from sb3_ext.replay.sampler import Sampler
-from sb3_ext.rules.base import Clock, Rule
-from sb3_ext.saving import normalization
-from sb3_ext.training.behaviour import is_users
-from sb3_ext.training.driver import Locals
-from sb3_ext.training.parts import Parts
-from sb3_ext.training.update_log import check_converging
-from sb3_ext.training.warm_up import WarmUp
+from sb3_ext.settings import OffPolicyOptions
+from sb3_ext.training.behaviour import is_user_code
+from sb3_ext.training.collector import Outcome
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicy")
-
-
-def _reset_noise(noise: ActionNoise, env_index: int) -> None:
-    if isinstance(noise, VectorizedActionNoise):
-        noise.reset([env_index])
-    else:
-        noise.reset()
+_EPSILON_AFTER_LOGS = 0.1
+_NO_ACTIONS = np.zeros(0)
 
 
 class OffPolicy(OffPolicyAssembly):
@@ -126,6 +118,21 @@ class OffPolicy(OffPolicyAssembly):
         ``"fused"`` insists on it.
     """
 
+    registration = Registration(
+        auto={"learning_starts": 1000, "batch_size": 128, "layer_norm": True, "policy_kwargs": {"net_arch": [64, 64]}},
+        search={
+            **presets.SEARCHED_IN_ALL,
+            "batch_size": [32, 64, 128, 256],
+            "train_freq": [1, 4, 16, 64],
+            "updates_per_step": [0.25, 0.5, 1.0],
+            "n_steps": [1, 2, 3, 5],
+            "prioritized": [False, True],
+            "priority_alpha": (0.3, 0.8),
+            "layer_norm": [False, True],
+        },
+        options=(OffPolicyOptions,),
+    )
+
     @classmethod
     def auto(cls: type[SelfOffPolicy], env: GymEnv | str | None, **overrides: Any) -> SelfOffPolicy:
         """A model with settings that work untuned on a small task, in whatever units it has.
@@ -143,15 +150,10 @@ class OffPolicy(OffPolicyAssembly):
             seen = offline.absent_env(*map(overrides.get, ("demonstrations", "observation_space", "action_space")))[0]
         if not hasattr(seen, "observation_space"):
             raise ValueError(f"`env` must be an environment or the id of one, not {env!r:.200}")
-        model = cls(env=made, **presets.settings_for(built_in_class(cls).__name__, option_names(cls), seen, overrides))
+        model = cls(env=made, **presets.settings_for(cls.registration.auto, option_names(cls), seen, overrides))
         if "learning_starts" not in overrides:
-            model._parts.warm_up.chosen_by_auto = model.learning_starts
+            model._trainer.warm_up.chosen_by_auto = model.learning_starts
         return model
-
-    def _make_parts(self) -> Parts:
-        parts = super()._make_parts()
-        parts.warm_up = WarmUp()
-        return parts
 
     def learn(
         self: SelfOffPolicy,
@@ -171,24 +173,16 @@ class OffPolicy(OffPolicyAssembly):
         :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included.
         :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
         """
-        name = tb_log_name or type(self).__name__
+        trainer, name = self._trainer, tb_log_name or type(self).__name__
         run = self._run(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
         with run as (callback, rounds):
-            self._before_first_step()
-            for _ in rounds:
-                rollout = self.collect_rollouts(
-                    self.env,  # type: ignore[arg-type]
-                    train_freq=self._parts.settings.train_freq,
-                    action_noise=self.action_noise,
-                    callback=callback,
-                    learning_starts=self.learning_starts,
-                    replay_buffer=self.replay_buffer,
-                    log_interval=log_interval,
-                )
-                if not rollout.continue_training:
-                    break
-                self._train_after(rollout)
-            self._parts.update_log.record(self.logger, self.num_timesteps)
+            trainer.pretrain(self.train)
+            if trainer.driver.user_code_may_run:
+                self._learn_through_hooks(callback, rounds, log_interval)
+            else:  # With short episodes, logs that go nowhere would take much of the time.
+                is_read = self._custom_logger or self.logger.output_formats
+                trainer.learn(rounds, log_interval if is_read else None, self.dump_logs)
+            trainer.record_logs()
         return self
 
     def learn_offline(
@@ -213,8 +207,77 @@ class OffPolicy(OffPolicyAssembly):
         :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included.
         :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
         """
-        offline.learn(self, n_updates, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        trainer = self._trainer
+
+        def train() -> None:
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+            self.train(gradient_steps=1, batch_size=self.batch_size)
+
+        with offline.only_logs(trainer):
+            n_updates = checked("n_updates", n_updates, integer(0))
+            log_interval = None if log_interval is None else checked("log_interval", log_interval, integer(1))
+            options = log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            with self._run(n_updates, callback, *options, self._setup_offline) as (callback, rounds):
+                offline.learn(trainer, callback, rounds, train, log_interval, self.dump_logs)
         return self
+
+    # ---- The start of a run
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        carries_on = self._trainer.carries_on(reset_num_timesteps)
+        self._trainer.take_over_buffer(carries_on, steps_now=0 if reset_num_timesteps else self.num_timesteps)
+        noise = self._noise_for_envs()
+        self.action_noise = None if carries_on else noise  # Hidden from SB3, which would reset it.
+        try:
+            result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        finally:
+            self.action_noise = noise
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        return result
+
+    def _setup_offline(
+        self, n_updates: int, callback: MaybeCallback, resets: bool, tb_log_name: str, progress_bar: bool
+    ) -> tuple[int, BaseCallback]:
+        """What SB3's ``_setup_learn`` does, apart from resetting the environment."""
+        settings = self._trainer.settings
+        self._follow_settings()
+        if settings.exploration_initial_eps == 1:  # That would be a random warm-up by another name.
+            self.exploration_initial_eps = max(settings.exploration_final_eps, _EPSILON_AFTER_LOGS)
+        offline.start_run(self._trainer, n_updates, resets)
+        if resets or self.ep_info_buffer is None:
+            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
+        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
+        if not self._custom_logger:
+            self._logger = utils.configure_logger(self.verbose, self.tensorboard_log, tb_log_name, resets)
+        callback = self._init_callback(callback)
+        return self._total_timesteps, self._init_callback(
+            [callback, offline.UpdatesBar()] if progress_bar else callback
+        )
+
+    # ---- The trainer's loop once more, with a hook of SB3's around each stage
+
+    def _learn_through_hooks(self, callback: BaseCallback, rounds: Iterator[int], log_interval: int | None) -> None:
+        for _ in rounds:
+            rollout = self.collect_rollouts(
+                self.env,  # type: ignore[arg-type]
+                train_freq=self._trainer.settings.train_freq,
+                action_noise=self.action_noise,
+                callback=callback,
+                learning_starts=self.learning_starts,
+                replay_buffer=self.replay_buffer,
+                log_interval=log_interval,
+            )
+            if not rollout.continue_training:
+                break
+            if gradient_steps := self._trainer.updates_due(rollout.episode_timesteps):
+                self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
 
     def collect_rollouts(
         self,
@@ -227,62 +290,68 @@ class OffPolicy(OffPolicyAssembly):
         log_interval: int | None = None,
     ) -> RolloutReturn:
         """Step the environments until the next update is due."""
-        arguments = dict(locals(), continue_training=True)
-        driver, is_own_env, is_own_buffer = self._parts.driver, env is self.env, replay_buffer is self.replay_buffer
+        names = dict(locals(), continue_training=True)  # What callbacks see.
+        trainer, driver = self._trainer, self._trainer.driver
+        is_own_env, is_own_buffer = env is trainer.env, replay_buffer is trainer.buffer
+        actions = buffer_actions = _NO_ACTIONS
 
-        def take_step() -> Locals:
-            current_env = self._env_to_step() if is_own_env else env
-            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
-            new_obs, rewards, dones, infos = self._step_env(current_env, actions)
-            step = arguments.copy()
-            step["actions"], step["buffer_actions"], step["env"] = actions, buffer_actions, current_env
-            step["new_obs"], step["rewards"], step["dones"], step["infos"] = new_obs, rewards, dones, infos
-            step["num_collected_steps"], step["num_collected_episodes"] = driver.steps + 1, driver.episodes
-            if is_own_buffer:
-                step["replay_buffer"] = self.replay_buffer
-            return step
+        def take_step() -> Outcome:
+            nonlocal env, replay_buffer, actions, buffer_actions
+            # A callback may have replaced either.
+            env = trainer.env_to_step() if is_own_env else env
+            replay_buffer = trainer.buffer if is_own_buffer else replay_buffer
+            trainer.rule()  # And the policy.
+            act = self._sample_action if driver.calls_hooks else trainer.act
+            actions, buffer_actions = act(learning_starts, action_noise, env.num_envs)
+            return trainer.step(env, actions)
 
-        return driver.rollout(callback, train_freq, env.num_envs, take_step, self._store_step)
+        def as_locals(step: Outcome) -> dict[str, object]:
+            names["env"], names["replay_buffer"] = env, replay_buffer
+            names["actions"], names["buffer_actions"], names["new_obs"] = actions, buffer_actions, step.observations
+            names["rewards"], names["dones"], names["infos"] = step.rewards, step.dones, step.infos
+            names["num_collected_steps"], names["num_collected_episodes"] = driver.steps, driver.episodes
+            return names
+
+        def store(step: Outcome) -> None:
+            self._store_transition(
+                replay_buffer, buffer_actions, step.observations, step.rewards, step.dones, step.infos
+            )
+
+        def store_step(step: Outcome) -> None:
+            if driver.calls_hooks:
+                return self._store_step(store, action_noise, log_interval, step)
+            step.ended = step.dones.nonzero()[0].tolist()  # A callback may have changed them.
+            trainer.take_in(replay_buffer, buffer_actions, step, action_noise, log_interval, self.dump_logs)
+
+        return driver.rollout(callback, train_freq, env.num_envs, take_step, as_locals, store_step)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         """Actions for the environments, and the same as the buffer stores them."""
-        parts = self._parts
-        if parts.driver.user_code_may_run:
-            self._rule()  # A callback may have replaced the policy.
-        behaviour, masks = parts.behaviour, parts.collector.masks
-        situation = self._last_obs, masks, n_envs, self.num_timesteps, self._current_progress_remaining
-        private = behaviour, self.logger, self._noise_target, self._noise_probe
-        step = Step(*situation, self.exploration_rate, parts.generators.own, *private)
-        # A run that goes on without its buffer fills a new one by its policy.
-        is_early = self.num_timesteps < learning_starts and not parts.has_policy_from_logs()
-        if is_early and self.num_timesteps < parts.warm_up.last_step(learning_starts, self._total_timesteps):
-            actions = step.random_actions()
-        elif parts.driver.user_code_may_run and is_users(type(self).predict) and behaviour.has_default_explorer():
-            keywords: Any = {} if masks is None else {"action_masks": masks}  # SB3 collects through `predict`.
-            with as_trained(self):
-                chosen = self.predict(self._last_obs, deterministic=False, **keywords)[0]
-            actions = behaviour.actions.from_env(chosen, n_envs, "`predict`")
-        else:
-            actions = behaviour.explore(step)
-        actions = behaviour.add_noise(actions, action_noise, step)
-        if parts.imitation.expert is not None:
-            actions = parts.imitation.let_expert_act(actions, self._raw_observations(), step)
-        return behaviour.actions.to_env(actions), actions
+        trainer = self._trainer
+        trainer.rule()  # The policy may have been replaced.
+        predicts = is_user_code(type(self).predict) and trainer.behaviour.has_default_explorer()
+        return trainer.act(learning_starts, action_noise, n_envs, self._predicted_actions if predicts else None)
 
-    def _store_step(self, step: Locals) -> None:
-        dones, infos = step["dones"], step["infos"]
-        if (
-            self._parts.collector.adapter is not None and not self._parts.driver.user_code_may_run
-        ):  # Only an episode's end has news.
-            self._update_info_buffer([infos[index] for index in dones.nonzero()[0].tolist()], dones[dones])
-        else:
-            self._update_info_buffer(infos, dones)
-        self._store_transition(
-            step["replay_buffer"], step["buffer_actions"], step["new_obs"], step["rewards"], dones, infos
-        )
-        self._after_step(dones, step["action_noise"], step["log_interval"])
+    def _predicted_actions(self, step: Step) -> np.ndarray:
+        """SB3 collects through ``predict``, so an override of that chooses the actions."""
+        masks: Any = {} if step.action_masks is None else {"action_masks": step.action_masks}
+        with as_trained(self):
+            chosen = self.predict(step.observations, deterministic=False, **masks)[0]
+        return self._trainer.behaviour.actions.from_env(chosen, step.n_envs, "`predict`")
+
+    def _store_step(
+        self, store: Callable[[Outcome], None], noise: ActionNoise | None, log_interval: int | None, step: Outcome
+    ) -> None:
+        """The trainer's ``take_in`` through the hooks, wherever the step was taken."""
+        trainer = self._trainer
+        self._update_info_buffer(step.infos, step.dones)
+        store(step)
+        self._update_current_progress_remaining(trainer.num_timesteps, trainer.total_timesteps)
+        self._on_step()
+        if ended := step.dones.nonzero()[0].tolist():  # A callback may have changed them.
+            trainer.end_episodes(ended, noise, log_interval, self.dump_logs)
 
     def _store_transition(
         self,
@@ -291,165 +360,27 @@ class OffPolicy(OffPolicyAssembly):
         new_obs: Observations,
         reward: np.ndarray,
         dones: np.ndarray,
-        infos: list[dict[str, Any]],
+        infos: Infos,
     ) -> None:
-        raw, ends, reward, infos = self._parts.collector.as_stored(
-            self._vec_normalize_env, new_obs, reward, dones, infos
-        )
-        replay_buffer.add(self._raw_observations(), ends, buffer_action, reward, dones, infos)  # type: ignore[arg-type]
-        if (gaps := self._parts.collector.gaps) is not None:
-            replay_buffer._mark_gaps(gaps)  # type: ignore[attr-defined]
-        self._parts.scaling.add_step(self._last_obs, reward, dones, infos, gaps=gaps)
-        self._last_obs, self._last_original_obs = new_obs, raw
+        outcome = Outcome(new_obs, reward, dones, infos, dones.nonzero()[0].tolist())
+        self._trainer.store(replay_buffer, buffer_action, outcome)
 
-    def _after_step(self, dones: np.ndarray, action_noise: ActionNoise | None, log_interval: int | None) -> None:
-        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        self._on_step()
-        for env_index in dones.nonzero()[0].tolist():
-            self._episode_num += 1
-            if action_noise is not None:
-                _reset_noise(action_noise, env_index)
-            self._parts.behaviour.explorer.reset(env_index)
-            if log_interval is not None and self._episode_num % log_interval == 0 and self._has_readers():
-                self.dump_logs()
-
-    def _has_readers(self) -> bool:
-        """With short episodes, logs that go nowhere would take much of a run's time."""
-        is_custom = self._custom_logger or "dump_logs" in vars(self)
-        return is_custom or self._parts.driver.user_code_may_run or bool(self.logger.output_formats)
-
-    def _train_after(self, rollout: RolloutReturn) -> None:
-        gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-        warm_up_ends = self._parts.warm_up.last_step(self.learning_starts, self._total_timesteps)
-        if gradient_steps > 0 and self.num_timesteps > warm_up_ends:
-            self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
+    def _on_step(self) -> None:
+        """For discrete actions: update the target network when it is due, and epsilon."""
+        self._trainer.after_step()
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Sample, take a gradient step and update the priorities, ``gradient_steps`` times."""
-        parts, progress, logger = self._parts, self._current_progress_remaining, self.logger
-        if parts.driver.user_code_may_run:
+        trainer = self._trainer
+        if trainer.driver.user_code_may_run:
             self._follow_settings()
-            parts.scaling.catch_up(self.replay_buffer)
-        settings, imitation, rng, rule = parts.settings, parts.imitation, parts.generators.own, self._rule()
-        sampler = Sampler(self.replay_buffer, self._vec_normalize_env, settings, progress, parts.generators.sb3)
-        is_offline = parts.conservatism.is_offline
-        is_from_logs = is_offline or imitation.is_pretraining
-        if not settings.auto_scale and self._vec_normalize_env is None:
-            parts.units_watch(sampler.demonstrations if is_offline else self.replay_buffer, settings.discount)
-        self._update_learning_rates(rule)
-        if settings.auto_scale:
-            parts.scaling.check_observations(self.replay_buffer)
-            sample = partial(sampler.sample, only_demonstrations=is_from_logs)
-            values, head = rule.networks[-1], parts.backend.head
-            parts.scaling.follow_returns(values, head, sample, self._n_updates, gradient_steps)
-        for _ in range(gradient_steps):
-            batch = sampler.sample(batch_size, only_demonstrations=is_from_logs)
-            parts.scaling.rescale(batch)
-            parts.conservatism.mark(batch, self._n_updates)
-            if not is_offline and (imitation.expert is not None or sampler.demonstrations is not None):
-                imitation.mark(batch, progress, rng)
-            clock = Clock(self._n_updates, self.num_timesteps, is_from_logs)
-            logged, priorities = rule.update(batch, clock, rng)
-            if priorities is not None:
-                check_converging(float(priorities.sum()), self.num_timesteps)
-                sampler.update_priorities(batch, priorities)
-            self._n_updates += 1
-            self._after_update(rule)
-            parts.update_log.unread.append(parts.scaling.logs_in_env_units(logged))
-        logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        if sampler.beta is not None:
-            logger.record("train/priority_beta", sampler.beta)
-        if settings.device.type == "cpu" or parts.update_log.is_due() or not parts.driver.is_running:
-            parts.update_log.read(self.num_timesteps)
-            if parts.driver.user_code_may_run:  # Otherwise nothing looks before the next `dump_logs`.
-                parts.update_log.record(logger, self.num_timesteps)
-
-    def _update_learning_rates(self, rule: Rule) -> None:
-        self._update_learning_rate([trained.optimizer for trained in rule.networks])
-
-    @abstractmethod
-    def _after_update(self, rule: Rule) -> None:
-        """Update the target networks, if gradient steps make that due."""
+            trainer.scaling.catch_up(trainer.buffer)
+        sampler = trainer.sampler()
+        (self._update_learning_rate if trainer.driver.calls_hooks else trainer.set_learning_rate)(trainer.optimizers())
+        trainer.update(sampler, gradient_steps, batch_size)
+        trainer.update_log.record(trainer.logger)
 
     def dump_logs(self) -> None:
-        self._parts.update_log.record(self.logger, self.num_timesteps)
+        self._trainer.record_logs()
         super().dump_logs()
-        self._parts.imitation.restart_counts()
-
-    # ---- What acting asks for
-
-    def _raw_observations(self) -> Observations:
-        """The current observations, before ``VecNormalize``."""
-        normalizer = self._vec_normalize_env
-        return self._last_original_obs if normalizer is not None and normalizer.norm_obs else self._last_obs
-
-    @abstractmethod
-    def _noise_target(self) -> float:
-        """How far parameter noise should move the policy."""
-
-    def _noise_probe(self) -> tuple[Observations, Observations]:
-        if not self.replay_buffer.size():
-            return self._last_obs, self._raw_observations()
-        raw = any_buffer.sample_observations(self.replay_buffer, self.batch_size, self._parts.generators.own)
-        return raw if self._vec_normalize_env is None else self._vec_normalize_env.normalize_obs(raw), raw
-
-    # ---- The start of a run
-
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        carries_on, buffer = self._carries_on(reset_num_timesteps), self.replay_buffer
-        building.check_buffer(buffer, self._parts.settings)
-        if not carries_on or not any_buffer.leads_to(buffer, self._raw_observations()):
-            self._cut_episodes()
-        steps_now = 0 if reset_num_timesteps else self.num_timesteps
-        self._parts.warm_up.start_run(buffer, self.num_timesteps, steps_now, self._parts.conservatism.has_learned)
-
-        noise = self._noise_for_envs()
-        self.action_noise = None if carries_on else noise  # Hidden from SB3, which would reset it.
-        try:
-            result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        finally:
-            self.action_noise = noise
-        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
-        return result
-
-    def _why_no_gaps(self) -> str | None:
-        buffer = self.replay_buffer
-        return None if any_buffer.samples_as_ours(buffer) else f"The buffer {type(buffer).__name__}"
-
-    def _cut_episodes(self) -> None:
-        if vars(self).get("replay_buffer") is not None:
-            any_buffer.cut_episodes(self.replay_buffer)
-
-    def _begin_episodes(self) -> None:
-        if self._vec_normalize_env is not None:
-            self._last_original_obs = normalization.raw_observations(self._vec_normalize_env, self._last_obs)
-        if self.action_noise is not None:
-            self.action_noise.reset()
-        for env_index in range(self.n_envs):
-            self._parts.behaviour.explorer.reset(env_index)
-
-    def _before_first_step(self) -> None:
-        parts, demonstrations = self._parts, getattr(self.replay_buffer, "demonstrations", None)
-        parts.scaling.catch_up(self.replay_buffer)
-        parts.imitation.start_run(demonstrations is not None, self.num_timesteps, self._current_progress_remaining)
-        if demonstrations is not None and parts.imitation.pretrained_steps < self.pretrain_steps:
-            self._pretrain(demonstrations)
-
-    def _pretrain(self, demonstrations: Any) -> None:
-        imitation = self._parts.imitation
-        offline.fit_normalizer(self, demonstrations)
-        imitation.is_pretraining = True
-        try:
-            while imitation.pretrained_steps < self.pretrain_steps:
-                self._parts.driver.interrupt.check()
-                self.train(gradient_steps=1, batch_size=self.batch_size)
-                imitation.pretrained_steps += 1
-        finally:
-            imitation.is_pretraining = False
+        self._trainer.imitation.restart_counts()

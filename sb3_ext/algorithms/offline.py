@@ -1,9 +1,9 @@
-"""A model's side of learning from logs: being built without an environment, updating alone, and meeting one later."""
+"""Learning from logs: being built without an environment, updating alone, and being given one later."""
 
-import time
-from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -11,32 +11,31 @@ from gymnasium import spaces
 from stable_baselines3.common import utils
 from stable_baselines3.common.callbacks import BaseCallback, ProgressBarCallback
 from stable_baselines3.common.preprocessing import get_obs_shape
-from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import take
-from sb3_ext.saving import normalization
 from sb3_ext.saving.demonstrations import add_demonstrations, spaces_of
+from sb3_ext.training.trainer import Trainer
 
-_STATISTICS_SAMPLE = 10_000
 _ONE_STEP = TrainFreq(1, TrainFrequencyUnit.STEP)
-_EPSILON_AFTER_LOGS = 0.1
 
 
-class Absent(gym.Env):
+class AbsentEnv(gym.Env):
     """Stands where SB3 expects an environment: in the constructor, and for callbacks."""
 
-    def __init__(self, observation_space: Any, action_space: Any):
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space):
         self.observation_space, self.action_space = observation_space, action_space
 
-    def reset(self, *args: Any, **kwargs: Any) -> Any:
+    def reset(self, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError("The model has no environment to play. Evaluate on one of its own, or call `set_env`.")
 
     step = reset
 
 
-def absent_env(demonstrations: Any, observation_space: Any, action_space: Any) -> tuple[Absent, bool]:
+def absent_env(
+    demonstrations: object, observation_space: spaces.Space | None, action_space: spaces.Space | None
+) -> tuple[AbsentEnv, bool]:
     """For ``env=None``. Also says whether its observation space is only inferred."""
     if demonstrations is None:
         raise ValueError("`env` must be an environment or the id of one. It can be None only with `demonstrations`.")
@@ -45,32 +44,32 @@ def absent_env(demonstrations: Any, observation_space: Any, action_space: Any) -
         if space is not None and not isinstance(space, spaces.Space):
             raise ValueError(f"`{name}` must be a Gymnasium space, not {space!r:.200}")
     observation_space, action_space, is_inferred = spaces_of(demonstrations, observation_space, action_space)
-    return Absent(observation_space, action_space), is_inferred
+    return AbsentEnv(observation_space, action_space), is_inferred
 
 
 class _Relabelled(VecEnvWrapper):
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         return self.venv.reset()
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         return self.venv.step_wait()
 
 
-def meet(model: Any, env: VecEnv) -> VecEnv:
-    """Fit a model that was built with ``env=None`` to an environment."""
-    own, offered = model.observation_space, env.observation_space
-    if model._is_space_inferred and get_obs_shape(offered) == get_obs_shape(own):
+def fit_to_env(trainer: Trainer, env: VecEnv) -> VecEnv:
+    """Fit a trainer that was built with ``env=None`` to an environment."""
+    own, offered = trainer.observation_space, env.observation_space
+    if trainer.is_space_inferred and get_obs_shape(offered) == get_obs_shape(own):
         if all(_reads_alike(*pair) for pair in zip(_parts(own), _parts(offered), strict=True)):
             own = offered
         else:
             env = _Relabelled(env, observation_space=own)
-    utils.check_for_correct_spaces(env, own, model.action_space)
+    utils.check_for_correct_spaces(env, own, trainer.action_space)
     if not isinstance(env, _Relabelled):
-        del model._is_space_inferred
-    if (old := vars(model).get("replay_buffer")) is None or not old.size():  # It is built anew, for this environment.
-        model.observation_space, model.n_envs = own, env.num_envs
-        if vars(model).pop("replay_buffer", None) is not None and model.demonstrations is None:
-            add_demonstrations(model.replay_buffer, getattr(old, "demonstrations", None))
+        trainer.is_space_inferred = None
+    if (old := trainer.built_buffer) is None or not old.size():  # It is built anew, for this environment.
+        trainer.observation_space, trainer.n_envs = own, env.num_envs
+        if vars(trainer).pop("buffer", None) is not None and trainer.settings.demonstrations is None:
+            add_demonstrations(trainer.buffer, getattr(old, "demonstrations", None))
     return env
 
 
@@ -83,78 +82,66 @@ def _reads_alike(inferred: spaces.Box, space: spaces.Space) -> bool:
     return (isinstance(space, spaces.Box) and len(space.shape) < 3 and space.dtype.kind == "f") or space == inferred
 
 
-def fit_normalizer(model: Any, logs: Any) -> None:
-    """Before the first update, or the statistics would know one observation, and jump as soon as acting begins."""
-    normalizer, parts, size = model._vec_normalize_env, model._parts, logs.size()
-    if normalizer and normalizer.training and not parts.has_policy_from_logs():
-        some = take(logs.observations, (np.arange(0, size, max(size // _STATISTICS_SAMPLE, 1)), 0))
-        normalization.absorb(normalizer, some, logs.rewards, logs.dones)
-        if model._last_obs is not None:
-            model._last_obs = normalizer.normalize_obs(model._raw_observations())
-
-
-def learn(model: Any, n_updates: int, callback: MaybeCallback, log_interval: int | None, *options: Any) -> None:
-    parts, logs = model._parts, getattr(model.replay_buffer, "demonstrations", None)
-    if logs is None:
+@contextmanager
+def only_logs(trainer: Trainer) -> Iterator[None]:
+    """Goes around a run in which updates draw on the demonstrations alone."""
+    if trainer.demonstrations is None:
         raise ValueError("`learn_offline` needs `demonstrations`. They are not saved, so pass them when loading too.")
-    if model._normalization is not None:
+    if trainer.loaded_statistics is not None:
         raise ValueError("This model was trained on normalised observations: pass `env=` when loading it")
-    n_updates = checked("n_updates", n_updates, integer(0))
-    log_interval = None if log_interval is None else checked("log_interval", log_interval, integer(1))
+    trainer.conservatism.is_offline = True
+    if trainer.env is None:
+        trainer.stand_in = DummyVecEnv([partial(AbsentEnv, trainer.observation_space, trainer.action_space)])
+    try:
+        yield
+    finally:
+        trainer.conservatism.is_offline, trainer.stand_in = False, None
 
-    def update() -> dict[str, Any]:
-        model._update_current_progress_remaining(model.num_timesteps, model._total_timesteps)
-        model.train(gradient_steps=1, batch_size=model.batch_size)
-        model.num_timesteps += 1
+
+def start_run(trainer: Trainer, n_updates: int, resets: bool) -> None:
+    logs = trainer.demonstrations
+    assert logs is not None
+    trainer.driver.drop_rollout()
+    trainer.observations = None  # type: ignore[assignment]  # Nothing watches the environment meanwhile.
+    trainer.num_timesteps = 0 if resets else trainer.num_timesteps
+    trainer.total_timesteps = trainer.num_timesteps + n_updates
+    trainer.generators.start_run(not resets, is_seeded=trainer.settings.seed is not None)
+    trainer.scaling.catch_up(trainer.buffer)
+    trainer.fit_normalizer(logs)
+    trainer.conservatism.measure(logs, trainer.normalizer)
+
+
+def learn(
+    trainer: Trainer,
+    callback: BaseCallback,
+    rounds: Iterator[int],
+    train: Callable[[], None],
+    log_interval: int | None,
+    dump_logs: Callable[[], None],
+) -> None:
+    """Callbacks see each call of ``train`` as a rollout of one step."""
+
+    def update() -> int:
+        train()
+        trainer.num_timesteps += 1
+        return trainer.num_timesteps
+
+    def as_locals(step: int) -> dict[str, object]:
         return {"dones": np.zeros(1, bool), "rewards": np.zeros(1, np.float32), "infos": [{}]}
 
-    def log(step: dict[str, Any]) -> None:
-        if log_interval is not None and model.num_timesteps % log_interval == 0:
-            model.dump_logs()
+    def log(step: int) -> None:
+        if log_interval is not None and step % log_interval == 0:
+            dump_logs()
 
-    parts.conservatism.is_offline = True
-    if model.env is None:
-        parts.stand_in = DummyVecEnv([partial(Absent, model.observation_space, model.action_space)])
-    try:
-        run = model._run(n_updates, callback, log_interval, *options, partial(_set_up, model, logs))
-        with run as (callback, rounds):
-            for _ in rounds:
-                goes_on = parts.driver.rollout(callback, _ONE_STEP, 1, update, log).continue_training
-                parts.driver.drop_rollout()
-                if not goes_on:
-                    break
-            parts.update_log.record(model.logger, model.num_timesteps)
-    finally:
-        parts.conservatism.is_offline, parts.stand_in = False, None
+    for _ in rounds:
+        goes_on = trainer.driver.rollout(callback, _ONE_STEP, 1, update, as_locals, log).continue_training
+        trainer.driver.drop_rollout()
+        if not goes_on:
+            break
+    trainer.record_logs()
 
 
-class _ProgressBar(ProgressBarCallback):
+class UpdatesBar(ProgressBarCallback):
     def _on_step(self) -> bool:
         self.pbar.update()  # SB3's counts a step for each environment.
         return True
-
-
-def _set_up(
-    model: Any, logs: Any, n_updates: int, callback: MaybeCallback, resets: bool, name: str, progress_bar: bool
-) -> tuple[int, BaseCallback]:
-    """What SB3's ``_setup_learn`` does, apart from resetting the environment."""
-    parts = model._parts
-    model._follow_settings()
-    parts.driver.drop_rollout()
-    model._last_obs = None  # Nothing watches the environment meanwhile, so the next `learn` starts new episodes.
-    if resets:
-        model.num_timesteps = 0
-    if resets or model.ep_info_buffer is None:
-        model.ep_info_buffer, model.ep_success_buffer = (deque(maxlen=model._stats_window_size) for _ in range(2))
-    model.start_time, model._num_timesteps_at_start = time.time_ns(), model.num_timesteps
-    model._total_timesteps = model.num_timesteps + n_updates
-    if not model._custom_logger:
-        model._logger = utils.configure_logger(model.verbose, model.tensorboard_log, name, resets)
-    if getattr(model, "exploration_initial_eps", None) == 1:  # That would be a random warm-up by another name.
-        model.exploration_initial_eps = max(model.exploration_final_eps, _EPSILON_AFTER_LOGS)
-    parts.generators.start_run(not resets, is_seeded=model.seed is not None)
-    parts.scaling.catch_up(model.replay_buffer)
-    fit_normalizer(model, logs)
-    parts.conservatism.measure(logs, model._vec_normalize_env)
-    callback = model._init_callback(callback)
-    return model._total_timesteps, model._init_callback([callback, _ProgressBar()]) if progress_bar else callback

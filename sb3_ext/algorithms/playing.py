@@ -47,7 +47,7 @@ class Player:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("model"), name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.model, name, value)
 
     @property  # type: ignore[misc]
@@ -65,20 +65,20 @@ class Player:
                 "wrappers went outside the one that normalised, pass the environment wrapped in that same order."
             ) from error
 
-    def predict(self, observation: Any, *more: Any, **options: Any) -> Any:
+    def predict(self, observation: object, *more: object, **options: object) -> Any:
         if self._masks and options.get("action_masks") is None:
             options["action_masks"] = masking.read(self.venv)
         with as_trained(self.model):
             return self.model.predict(self.normalized(observation), *more, **options)
 
 
-def _normalized_for(model: Any, observations: Observations) -> Observations:
+def _normalized_for(model: object, observations: Observations) -> Observations:
     """By the statistics of this moment, since the model may be learning."""
     return observations if (normalize := normalizer_of(model)) is None else normalize(observations)
 
 
 @contextmanager
-def with_fixed_statistics(model: Any, env: gym.Env | VecEnv) -> Iterator[Player]:
+def with_fixed_statistics(model: object, env: gym.Env | VecEnv) -> Iterator[Player]:
     """In here the wrappers in ``env`` learn nothing and scale no reward, and the model's statistics apply once.
 
     They apply in the innermost wrapper that normalises, since those outside it may clip or stack its results.
@@ -99,7 +99,7 @@ def with_fixed_statistics(model: Any, env: gym.Env | VecEnv) -> Iterator[Player]
             own = observations.read()
             stack.enter_context(observations.holding(own, is_frozen=np.min(own.count) >= 1))
         if wrapper is not None:
-            changes: dict[str, Any] = {"training": False, "norm_reward": False}
+            changes: dict[str, object] = {"training": False, "norm_reward": False}
             # A model that was trained under a wrapper which left observations alone has none to take from this one.
             if normalization_of(model) is not None or getattr(model, "auto_scale", False):
                 changes["normalize_obs"], vars(player)["_normalize"] = normalize or deepcopy, None
@@ -108,7 +108,7 @@ def with_fixed_statistics(model: Any, env: gym.Env | VecEnv) -> Iterator[Player]
 
 
 @contextmanager
-def in_evaluations(model: Any, callback: BaseCallback) -> Iterator[None]:
+def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
     """In here each of SB3's ``EvalCallback`` plays the model as it is trained, on the callback's own environment."""
     with ExitStack() as stack:
         if getattr(model, "use_masking", False) or normalization_of(model) is not None:
@@ -123,7 +123,7 @@ def _step(model: Any, callback: Any, on_step: Callable[[], bool]) -> bool:
     if callback.eval_freq <= 0 or callback.n_calls % callback.eval_freq:
         return on_step()
     # SB3 passes on the statistics of VecNormalize itself.
-    env, is_ours = callback.eval_env, model._parts.gym_watch.state() is not None
+    env, is_ours = callback.eval_env, model._trainer.wrapper_statistics.state() is not None
     with with_fixed_statistics(model, env) if is_ours else nullcontext(Player(model, env)) as callback.model:
         return on_step()
 
@@ -139,7 +139,7 @@ def _with_children(callback: BaseCallback) -> list[BaseCallback]:
 
 
 @contextmanager
-def _replaced(owner: object, changes: dict[str, Any]) -> Iterator[None]:
+def _replaced(owner: object, changes: dict[str, object]) -> Iterator[None]:
     attributes = vars(owner)
     before = {name: attributes[name] for name in changes.keys() & attributes.keys()}
     attributes.update(changes)

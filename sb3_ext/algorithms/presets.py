@@ -1,58 +1,24 @@
-"""The settings of ``auto``. A test holds the zoo's ``default`` entries to them."""
+"""Fitting a registration's settings for ``auto`` to an environment. A test holds the zoo's ``default`` to them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._checks import keywords
-from sb3_ext.algorithms.offline import Absent
+from sb3_ext._checks import Keywords, keywords
+from sb3_ext.algorithms.inspection import Candidates
+from sb3_ext.algorithms.offline import AbsentEnv
 from sb3_ext.saving import demonstrations
 
-_SHARED = {
-    "auto_scale": True,
-    "learning_starts": 1000,
-    "batch_size": 128,
-    "n_steps": 3,
-    "layer_norm": True,
-    "policy_kwargs": {"net_arch": [64, 64]},
-}
-_DISCRETE = {
-    **_SHARED,
-    "learning_rate": "linear(start=2e-3, end=2e-5)",
-    "buffer_size": 100_000,
-    "train_freq": 4,
-    "target_update_interval": 100,
-    "exploration_initial_eps": 1.0,
-    "exploration_fraction": 0.2,
-    "exploration_final_eps": 0.02,
-    "double_q": True,
-    "dueling": "avg",
-}
-_CONTINUOUS = {
-    **_SHARED,
-    "learning_rate": "linear(start=3e-3, end=1e-5)",
-    "gamma": 0.98,
-    "n_steps": 1,
-    "train_freq": 1,
-    "tau": 0.05,
-    "action_noise_std": "linear(start=0.3, end=0.05)",
-}
-PRESETS: dict[str, dict[str, Any]] = {
-    "DQN": {**_DISCRETE, "huber_delta": None},
-    "C51": _DISCRETE,
-    "Rainbow": _DISCRETE,
-    "QRDQN": {**_DISCRETE, "n_quantiles": 10},
-    "IQN": {**_DISCRETE, "n_quantiles": 8},
-    "NAF": _CONTINUOUS,
-    # The huge errors of a random start would otherwise drown the small ones that matter near the optimum.
-    "DDPG": {**_CONTINUOUS, "huber_delta": 0.1},
-    "TD3": {**_CONTINUOUS, "huber_delta": 0.1},
-    "D4PG": _CONTINUOUS,
+SEARCHED_IN_ALL: dict[str, Candidates] = {
+    "learning_rate": (5e-5, 5e-3),
+    "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
+    "net_arch": ["64,64", "128,128", "256,256"],
 }
 # What an override switches off, since the two would be refused together.
-_DISPLACES: dict[str, dict[str, Any]] = {
+_DISPLACES: dict[str, dict[str, object]] = {
     "n_atoms": {"huber_delta": None},
     "munchausen": {"double_q": False},
     "param_noise": {"noisy": False, "action_noise_std": None},
@@ -63,9 +29,9 @@ _DISPLACES: dict[str, dict[str, Any]] = {
 _SMALLEST_FOR_A_CNN = 36  # SB3's fails on less.
 
 
-def settings_for(algorithm: str, options: set[str], env: Any, overrides: dict[str, Any]) -> dict[str, Any]:
+def settings_for(preset: Mapping[str, object], options: set[str], env: Any, overrides: Keywords) -> Keywords:
     """The constructor's keywords, apart from ``env``. ``options`` are the names that it takes."""
-    settings = keywords(PRESETS[algorithm])
+    settings = keywords(dict(preset))
     settings.update(auto_scale=None, policy=_policy_for(env.observation_space))
     parts = env.observation_space.values() if settings["policy"] == "MultiInputPolicy" else ()
     if settings["policy"] != "CnnPolicy" and not any(map(is_image_space, parts)):
@@ -84,13 +50,13 @@ def settings_for(algorithm: str, options: set[str], env: Any, overrides: dict[st
     return {**settings, **overrides, "policy_kwargs": settings["policy_kwargs"] | given}
 
 
-def _has_masks(env: Any, overrides: dict[str, Any]) -> bool:
-    if isinstance(env, Absent):
+def _has_masks(env: Any, overrides: Keywords) -> bool:
+    if isinstance(env, AbsentEnv):
         return demonstrations.has_masks(overrides["demonstrations"])
     return (env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr)("action_masks")
 
 
-def _policy_for(space: Any) -> str:
+def _policy_for(space: spaces.Space) -> str:
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
-    return "CnnPolicy" if is_image_space(space) and sorted(space.shape)[1] >= _SMALLEST_FOR_A_CNN else "MlpPolicy"
+    return "CnnPolicy" if is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_FOR_A_CNN else "MlpPolicy"

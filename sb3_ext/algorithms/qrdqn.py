@@ -5,8 +5,10 @@ from typing import Any, ClassVar
 import torch as th
 from sb3_contrib.qrdqn import policies as stock
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.inspection import register
@@ -18,17 +20,16 @@ from sb3_ext.settings import cleaned
 
 
 class _QuantileAlgorithm(DiscreteAlgorithm):
-    _network_names: ClassVar[dict[str, str]] = {"quantile_net": "batch_norm_stats"}
-    _rule_class = QuantileRule
+    rule_class = QuantileRule
     _head_class: ClassVar[type[QuantileHead]]
     _default_quantiles: ClassVar[int]
 
-    n_quantiles: Any
+    n_quantiles: int | None
     quantile_net: policies.QuantileNetwork
     quantile_net_target: policies.QuantileNetwork
 
     def make_head(self) -> Head:
-        return self._head_class(self._parts.settings.n_quantiles, self.kappa)
+        return self._head_class(self._trainer.settings.n_quantiles, self._trainer.settings.kappa)
 
     def _complete_settings(self) -> None:
         in_policy = cleaned("n_quantiles", self.policy_kwargs.get("n_quantiles"))
@@ -40,17 +41,17 @@ class _QuantileAlgorithm(DiscreteAlgorithm):
         if "optimizer_class" not in self.policy_kwargs:  # The paper's Adam, as in sb3-contrib.
             keywords = {"eps": 0.01 / self.batch_size, **(self.policy_kwargs.get("optimizer_kwargs") or {})}
             self.policy_kwargs.update(optimizer_class=th.optim.Adam, optimizer_kwargs=keywords)
-        self._parts.settings.n_quantiles = self.n_quantiles
+        self._trainer.settings.n_quantiles = self.n_quantiles
         super()._complete_settings()
 
     def _build_policy(self) -> None:
         super()._build_policy()
         if self.policy.n_quantiles != self.n_quantiles:  # A custom policy class fixed its own number.
-            self.n_quantiles = self._parts.settings.n_quantiles = self.policy.n_quantiles
+            self.n_quantiles = self._trainer.settings.n_quantiles = self.policy.n_quantiles
             self._replace_head()
 
 
-@register
+@register("ext_qrdqn", auto={"n_quantiles": 10}, search={"n_quantiles": [10, 25, 50, 100], "kappa": [0.0, 1.0]})
 class QRDQN(_QuantileAlgorithm):
     """QR-DQN (Dabney et al. 2018), with the arguments and defaults of sb3-contrib's.
 
@@ -61,7 +62,7 @@ class QRDQN(_QuantileAlgorithm):
     :param cvar_alpha: Choose actions by the mean of this worst share of the returns; 1 is the plain mean.
     """
 
-    policy_aliases: ClassVar[dict[str, Any]] = {
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": policies.QRDQNPolicy,
         "CnnPolicy": policies.QRDQNCnnPolicy,
         "MultiInputPolicy": policies.QRDQNMultiInputPolicy,
@@ -72,7 +73,7 @@ class QRDQN(_QuantileAlgorithm):
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         learning_rate: ScheduleLike = 5e-5,
         buffer_size: int = 1_000_000,
@@ -83,7 +84,7 @@ class QRDQN(_QuantileAlgorithm):
         train_freq: int | tuple[int, str] = 4,
         gradient_steps: int = 1,
         replay_buffer_class: type[ReplayBuffer] | None = None,
-        replay_buffer_kwargs: dict[str, Any] | None = None,
+        replay_buffer_kwargs: Keywords | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 1,
         target_update_interval: int = 10_000,
@@ -93,7 +94,7 @@ class QRDQN(_QuantileAlgorithm):
         max_grad_norm: float | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
+        policy_kwargs: Keywords | None = None,
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
@@ -102,12 +103,12 @@ class QRDQN(_QuantileAlgorithm):
         n_quantiles: int | None = None,
         kappa: float = 1.0,
         cvar_alpha: float = 1.0,
-        **options: Any,
+        **options: object,
     ):
         super().__init__(**arguments(locals()))
 
 
-@register
+@register("iqn", auto={"n_quantiles": 8}, search={"n_quantiles": [8, 16, 32], "kappa": [0.0, 1.0]})
 class IQN(_QuantileAlgorithm):
     """Implicit quantile networks (Dabney et al. 2018): learns the return at any fraction of its distribution.
 
@@ -121,7 +122,7 @@ class IQN(_QuantileAlgorithm):
     :param cvar_alpha: Choose actions by the mean of this worst share of the returns; 1 is the plain mean.
     """
 
-    policy_aliases: ClassVar[dict[str, Any]] = {
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": policies.IQNPolicy,
         "CnnPolicy": policies.IQNCnnPolicy,
         "MultiInputPolicy": policies.IQNMultiInputPolicy,
@@ -137,6 +138,6 @@ class IQN(_QuantileAlgorithm):
         kappa: float = 1.0,
         cvar_alpha: float = 1.0,
         auto_scale: bool | None = None,
-        **options: Any,
+        **options: object,
     ):
         super().__init__(*args, **arguments(locals()))

@@ -1,21 +1,24 @@
 """Twin delayed DDPG, and D4PG on top of it."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.ddpg import DDPG
 from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies.continuous import Actor
 from sb3_ext.schedules import ScheduleLike, linear
-from sb3_ext.training.parts import Parts
 
 
-@register
+@register(
+    "ext_td3", search={"policy_delay": [1, 2, 4], "target_policy_noise": (0.02, 0.4), "target_actor": [False, True]}
+)
 class TD3(DDPG):
     """TD3 (Fujimoto et al. 2018), with the arguments and defaults of SB3's.
 
@@ -29,11 +32,11 @@ class TD3(DDPG):
         critics follow its changes sooner.
     """
 
-    _default_policy_kwargs: ClassVar[dict[str, Any]] = {}
+    _default_policy_kwargs: ClassVar[Keywords] = {}
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         learning_rate: ScheduleLike = 1e-3,
         buffer_size: int = 1_000_000,
@@ -45,7 +48,7 @@ class TD3(DDPG):
         gradient_steps: int = 1,
         action_noise: ActionNoise | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
-        replay_buffer_kwargs: dict[str, Any] | None = None,
+        replay_buffer_kwargs: Keywords | None = None,
         optimize_memory_usage: bool = False,
         n_steps: int = 1,
         policy_delay: int = 2,
@@ -53,7 +56,7 @@ class TD3(DDPG):
         target_noise_clip: float = 0.5,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
-        policy_kwargs: dict[str, Any] | None = None,
+        policy_kwargs: Keywords | None = None,
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
@@ -61,12 +64,12 @@ class TD3(DDPG):
         *,
         twin_objective: str = "first",
         target_actor: bool = True,
-        **options: Any,
+        **options: object,
     ):
         super().__init__(**arguments(locals()))
 
 
-@register
+@register("d4pg", auto={"huber_delta": None}, search={"huber_delta": None, "n_atoms": [21, 51, 101]})
 class D4PG(TD3):
     """D4PG (Barth-Maron et al. 2018): ``TD3`` with a categorical critic, and defaults that work untuned.
 
@@ -74,11 +77,12 @@ class D4PG(TD3):
     falls from 0.3 to 0.1. The arguments are those of ``TD3``, ``DDPG`` and ``OffPolicy``.
     """
 
-    _default_policy_kwargs: ClassVar[dict[str, Any]] = {"net_arch": [128, 128]}
+    _default_policy_kwargs: ClassVar[Keywords] = {"net_arch": [128, 128]}
+    _default_noise_std = linear(0.3, 0.1)
 
     def __init__(
         self,
-        policy: Any,
+        policy: str | type[BasePolicy],
         env: GymEnv | str | None,
         learning_rate: ScheduleLike = "linear(start=1e-3, end=3e-5)",
         buffer_size: int = 1_000_000,
@@ -99,7 +103,7 @@ class D4PG(TD3):
         saturation_penalty: float = 0.003,
         layer_norm: bool | None = True,
         auto_scale: bool | None = None,
-        **options: Any,
+        **options: object,
     ):
         super().__init__(**arguments(locals()))
 
@@ -109,8 +113,3 @@ class D4PG(TD3):
             for actor in (self.policy.actor, self.policy.actor_target):
                 for parameter in actor.mu[-2].parameters():
                     parameter.data *= 0.01
-
-    def _make_parts(self) -> Parts:
-        parts = super()._make_parts()
-        parts.behaviour.default_noise_std = linear(0.3, 0.1)
-        return parts

@@ -1,25 +1,28 @@
 """Asynchronous advantage actor-critic."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
 
-from sb3_ext.algorithms import remote
+from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.inspection import check_names, register
 from sb3_ext.distributed import cluster, environments, workers
+from sb3_ext.distributed.actors import Gradient, GradientActor, unflatten
 from sb3_ext.rules import actor_critic
 from sb3_ext.schedules import ScheduleLike
+from sb3_ext.training.update_log import check_converging
 
 SelfA3C = TypeVar("SelfA3C", bound="A3C")
 
 
-@register
+@register("a3c")
 class A3C(A2C):
     """A3C (Mnih et al. 2016) on Ray. Workers send the gradients of their own rollouts, which apply as they arrive.
 
@@ -47,7 +50,7 @@ class A3C(A2C):
         *,
         n_workers: int = 2,
         make_env: Callable[[], gym.Env] | None = None,
-        ray_options: dict[str, Any] | None = None,
+        ray_options: Keywords | None = None,
         **options: Any,
     ):
         check_names(type(self), options)
@@ -56,17 +59,17 @@ class A3C(A2C):
             env = environments.checked_factory(make_env)()
         super().__init__(policy, env, learning_rate, n_steps, gamma, gae_lambda, **options)  # type: ignore[arg-type]
         if isinstance(env, str):
-            self._parts.env_spec = environments.first_env(self.env).spec
+            self._trainer.env_spec = environments.first_env(self.env).spec
         if self.env is not None:
             environments.check_reproducible(self)
 
     def _epsilon_per_env(self) -> np.ndarray:
-        return actor_critic.spread(self._parts.settings.exploration_eps, self._parts.settings.n_workers)
+        return actor_critic.spread(self._trainer.settings.exploration_eps, self._trainer.settings.n_workers)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. Workers get copies of it, unless ``make_env`` is set."""
         super().set_env(env, force_reset)
-        self._parts.env_spec = None
+        self._trainer.env_spec = None
 
     def learn(
         self: SelfA3C,
@@ -86,17 +89,61 @@ class A3C(A2C):
         :param reset_num_timesteps: ``False`` carries on the step count and the schedules.
         :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
         """
-        make_env = self.make_env or environments.factory_like(self.env, self._parts.env_spec)
+        make_env = self.make_env or environments.factory_like(self.env, self._trainer.env_spec)
         cluster.import_ray()
         if self.env is None:
             self.set_env(make_env())
         environments.check_reproducible(self)
         if self.exploration_eps is not None:
             self._epsilon_per_env()
-        make_vec_env, settings = environments.vectorized(make_env, self), self._parts.settings
-        pool = partial(
-            workers.running, remote.GradientActor, self, make_vec_env, settings.n_workers, settings.ray_options, {}
-        )
-        run = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
-        remote.learn_from_gradients(self, pool, log_interval, run)
+        make_vec_env, settings = environments.vectorized(make_env, self), self._trainer.settings
+        run = self._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        with run as (callback, rounds):
+            self._trainer.driver.drop_rollout()
+            orders, options = GradientActor.orders_from(self), settings.ray_options
+            with workers.running(GradientActor, self, make_vec_env, settings.n_workers, options, {}, orders) as pool:
+                self._learn_from(pool, callback, rounds, log_interval)
         return self
+
+    def _learn_from(
+        self, pool: workers.Pool, callback: BaseCallback, rounds: Iterator[int], log_interval: int | None
+    ) -> None:
+        trainer, driver = self._trainer, self._trainer.driver
+
+        def take_step() -> dict[str, object]:
+            trainer.num_timesteps += 1
+            step = gradient.steps[driver.steps]
+            self._update_info_buffer(step["infos"], step["dones"])
+            return {**step, "worker": worker}
+
+        for iteration in rounds:
+            worker, gradient = pool.next_result(driver.interrupt)
+            trainer.wrapper_statistics.pool(worker, gradient.statistics)
+            length = TrainFreq(len(gradient.steps), TrainFrequencyUnit.STEP)
+            if not driver.rollout(
+                callback, length, 1, take_step, lambda step: step, lambda step: None
+            ).continue_training:
+                break
+            self._apply_gradient(gradient)
+            pool.ask(worker)
+            if log_interval is not None and iteration % log_interval == 0:
+                self.dump_logs(iteration)
+
+    def _apply_gradient(self, gradient: Gradient) -> None:
+        # The loss too, since clipping turns a gradient whose length overflows into zeros.
+        is_finite = np.isfinite(gradient.values).all()
+        check_converging(gradient.logged.get("train/value_loss", 0.0) if is_finite else np.nan, self.num_timesteps)
+        policy, parameters = self.policy, list(self.policy.parameters())
+        tensors = [th.empty_like(parameter) for parameter in parameters]
+        unflatten(tensors, gradient.values)
+        for parameter, tensor in zip(parameters, tensors, strict=True):
+            parameter.grad = tensor if parameter.requires_grad else None
+        if gradient.buffers.size:
+            unflatten(list(policy.buffers()), gradient.buffers)
+        for name, value in gradient.logged.items():
+            self.logger.record(name, value)
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        self._update_learning_rate(policy.optimizer)
+        policy.optimizer.step()
+        self._n_updates += 1
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

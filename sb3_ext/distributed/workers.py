@@ -10,9 +10,10 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.algorithms.remote import Actor, Request
 from sb3_ext.distributed import cluster
+from sb3_ext.distributed.actors import Order, RemoteActor
 from sb3_ext.saving import codec, schedule_tables
 from sb3_ext.training.interrupts import DeferredInterrupt
 
@@ -26,7 +27,7 @@ _CLOSE_SECONDS = 5.0
 class Worker:
     """What runs in a Ray actor.
 
-    It builds its model at the first request, because Ray reports an error in a constructor as the actor's death.
+    It builds its model at the first order, because Ray reports an error in a constructor as the actor's death.
     """
 
     model: Any = None
@@ -37,7 +38,7 @@ class Worker:
     def __repr__(self) -> str:  # Ray puts it in tracebacks, and before what the worker prints.
         return f"worker {self.index}"
 
-    def serve(self, request: Request) -> Any:
+    def serve(self, order: Order) -> object:
         if self.model is None:
             cls, file, make_env, overrides, make_actor = self.recipe
             overrides = {"seed": self.seed, "verbose": 0, "tensorboard_log": None, **overrides}
@@ -46,7 +47,7 @@ class Worker:
             self.model.set_random_seed(self.seed)  # The process is the worker's own, global generators included.
             self.model.set_logger(Logger(None, []))
             self.actor = make_actor(self.model, self.index, self.n_workers)
-        return self.actor.serve(request)
+        return self.actor.serve(order)
 
     def close(self) -> None:
         if self.model is not None:
@@ -54,19 +55,19 @@ class Worker:
 
 
 class Pool:
-    """Each worker has at most one request open, so none can run ahead of the learner."""
+    """Each worker has at most one order open, so none can run ahead of the learner."""
 
-    def __init__(self, model: Algorithm, n_workers: int, create: Callable[[int], Any], request: Callable[[], Request]):
-        self.model, self.create, self.request = model, create, request
+    def __init__(self, model: Algorithm, n_workers: int, create: Callable[[int], Any], order: Callable[[], Order]):
+        self.model, self.create, self.order = model, create, order
         self.ray = cluster.import_ray()
         self.actors = [create(index) for index in range(n_workers)]
         self.deaths = [0] * n_workers
         # Oldest first, which is the order in which Ray picks among finished ones.
-        self.open: dict[Any, int] = {}
+        self.open: dict[object, int] = {}
 
     def ask(self, index: int) -> None:
         """Set a worker going with the learner's current weights."""
-        self.open[self.actors[index].serve.remote(self.request())] = index
+        self.open[self.actors[index].serve.remote(self.order())] = index
 
     def next_result(self, interrupt: DeferredInterrupt) -> tuple[int, Any]:
         """The index of a worker that has finished, and its result. Raises what the worker raised."""
@@ -111,15 +112,15 @@ class Pool:
 
 @contextmanager
 def running(
-    make_actor: Callable[[Any, int, int], Actor],
+    make_actor: Callable[[Any, int, int], RemoteActor],
     model: Algorithm,
     make_env: Callable[[], VecEnv],
     n_workers: int,
-    ray_options: dict[str, Any],
-    overrides: dict[str, Any],
-    request: Callable[[], Request],
+    ray_options: Keywords,
+    overrides: Keywords,
+    order: Callable[[], Order],
 ) -> Iterator[Pool]:
-    """A pool whose workers have their first request.
+    """A pool whose workers have their first order.
 
     :param overrides: What a worker's copy of the model has in place of the saved settings.
     """
@@ -134,7 +135,7 @@ def running(
         recipe = ray.put((type(model), file.getvalue(), make_env, overrides, make_actor))
         remote = ray.remote(Worker).options(**{**_RAY_OPTIONS, **ray_options})
         pool = Pool(
-            model, n_workers, lambda index: remote.remote(index, n_workers, int(seeds.integers(2**31)), recipe), request
+            model, n_workers, lambda index: remote.remote(index, n_workers, int(seeds.integers(2**31)), recipe), order
         )
         try:
             for index in range(n_workers):

@@ -28,12 +28,12 @@ class Expert:
         observation_space: spaces.Space,
         action_space: spaces.Space,
         name: str,
-        normalize: Callable[[Any], Any] | None = None,
+        normalize: Callable[[Observations], Observations] | None = None,
     ):
         self.observation_space = observation_space
         self.source, self.normalize = source, normalize
         # Takes back what Gymnasium's wrapper did in the pupil's environment.
-        self.undo: Callable[[Any], Any] | None = None
+        self.unnormalize: Callable[[Observations], Observations] | None = None
         self.actions = actions_for(action_space)
         self.name = f"The expert `{name}`"
         self.predicts = hasattr(source, "predict")
@@ -47,14 +47,14 @@ class Expert:
         except ValueError:  # Some built-in functions have no signature.
             self.takes_masks = False
 
-    def ask(self, observations: Observations, masks: np.ndarray | None = None) -> Any:
+    def ask(self, observations: Observations, masks: np.ndarray | None = None) -> object:
         """The expert's own answer, unchecked."""
         # A copy, in case the expert writes into it, and without the axis that SB3's buffers add to a Discrete.
         observations = map_observations(
             lambda array, space: np.array(array).reshape(-1, *space.shape), observations, self.observation_space
         )
-        if self.undo is not None:
-            observations = self.undo(observations)
+        if self.unnormalize is not None:
+            observations = self.unnormalize(observations)
         if self.normalize is not None:
             observations = self.normalize(observations)
         keywords = {"action_masks": masks} if masks is not None and self.takes_masks else {}
@@ -74,7 +74,7 @@ class Expert:
             check_allowed(self.actions.for_networks(actions), masks, self.name)
         return actions
 
-    def fill(self, actions: np.ndarray, rows: np.ndarray, observations: Observations, masks: np.ndarray | None) -> None:
+    def fill(self, actions: np.ndarray, rows: np.ndarray, observations: Any, masks: np.ndarray | None) -> None:
         """Write its choices into the marked ``rows`` of a batch's ``actions``."""
         if rows.any():
             answer = self(take(observations, rows), None if masks is None else masks[rows])

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext._spaces import Observations
+from sb3_ext._spaces import Observations, State
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class Step:
 
     def greedy_actions(self) -> np.ndarray:
         """The policy's own choice."""
-        return self._behaviour.greedy_actions(self)
+        return self._behaviour.greedy_actions(self.observations, self.action_masks, self.n_envs)
 
     def random_actions(self) -> np.ndarray:
         """Uniformly random allowed actions."""
@@ -74,11 +74,11 @@ class Explorer:
     def reset(self, env_index: int) -> None:
         """Called when an environment starts an episode."""
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """What a resumed run needs, as numbers, text, arrays, and lists or dicts of them."""
         return {}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Take back what ``get_state`` gave."""
 
 
@@ -86,13 +86,4 @@ class EpsilonGreedy(Explorer):
     """A random action with probability ``step.epsilon``, with a coin for each environment and branch."""
 
     def act(self, step: Step) -> np.ndarray:
-        coins, branches = step._behaviour.generators.sb3, step._behaviour.actions.shape
-        if step.n_envs == 1 and not branches:  # The same draw, without an array.
-            return step.random_actions() if coins.random() < step.epsilon else step.greedy_actions()
-        explores = coins.random((step.n_envs, *branches)) < step.epsilon
-        n_exploring = np.count_nonzero(explores)
-        if not n_exploring:
-            return step.greedy_actions()
-        if n_exploring == explores.size:
-            return step.random_actions()
-        return np.where(explores, step.random_actions(), step.greedy_actions())
+        return step._behaviour.epsilon_greedy(step.observations, step.action_masks, step.n_envs, step.epsilon)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._spaces import DISCRETE_SPACES, actions_for
+from sb3_ext._spaces import DISCRETE_SPACES, DiscreteActions, Infos, discrete_actions
 
 FINAL_KEY = "final_action_mask"  # In the info of an episode that reached its time limit.
 
@@ -29,7 +29,7 @@ def joined(values: Any, sizes: list[int], source: str = "The mask from `action_m
     return np.stack(rows)
 
 
-def as_masks(values: Any, n: int, actions: Any, source: str) -> np.ndarray:
+def as_masks(values: object, n: int, actions: DiscreteActions, source: str) -> np.ndarray:
     """``(n, columns)`` booleans that allow something in each row and branch; a single row serves every observation."""
     masks, shape = joined(values, actions.sizes, source), (n, actions.n)
     if masks.shape[-1:] != shape[1:] or masks.size not in (shape[1], shape[0] * shape[1]):
@@ -42,7 +42,7 @@ def as_masks(values: Any, n: int, actions: Any, source: str) -> np.ndarray:
     return masks
 
 
-def _possible(masks: np.ndarray, actions: Any) -> np.ndarray:
+def _possible(masks: np.ndarray, actions: DiscreteActions) -> np.ndarray:
     """``(n, branches)``."""
     return np.logical_or.reduceat(masks, actions.first if actions.shape else [0], axis=1)
 
@@ -61,9 +61,9 @@ def check_offered(env: VecEnv) -> None:
         )
 
 
-def read(env: VecEnv, actions: Any = None, step: int | None = None) -> np.ndarray:
+def read(env: VecEnv, actions: DiscreteActions | None = None, step: int | None = None) -> np.ndarray:
     """The one way to ask environments for their masks. ``step`` is for the errors."""
-    actions = actions or actions_for(env.action_space)
+    actions = actions or discrete_actions(env.action_space)
     source = "The mask from `action_masks()`" + ("" if step is None else f" at step {step}")
     masks = env.env_method("action_masks")
     if len(masks) > 1 and masks[0] is masks[-1]:  # They may all write into that one array.
@@ -72,12 +72,12 @@ def read(env: VecEnv, actions: Any = None, step: int | None = None) -> np.ndarra
     return as_masks(masks, env.num_envs, actions, source)
 
 
-def random_action(env: gym.Env) -> Any:
+def random_action(env: gym.Env) -> object:
     """One that the environment's mask allows, if it has one."""
     space = env.action_space
     if not (isinstance(space, DISCRETE_SPACES) and env.has_wrapper_attr("action_masks")):
         return space.sample()
-    actions: Any = actions_for(space)
+    actions = discrete_actions(space)
     masks = as_masks(env.get_wrapper_attr("action_masks")(), 1, actions, "The mask from `action_masks()`")
     return actions.to_env(actions.random(space.np_random, 1, masks))[0]
 
@@ -88,7 +88,7 @@ def keep_final_masks(env: VecEnv) -> None:
 
 
 def of_transitions(
-    before: np.ndarray, after: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]], actions: Any
+    before: np.ndarray, after: np.ndarray, dones: np.ndarray, infos: Infos, actions: DiscreteActions
 ) -> np.ndarray:
     """``(n_envs, 2, actions)``. Where an episode ended, ``after`` belongs to the next one and is not used."""
     pairs = np.stack((before, after), axis=1)

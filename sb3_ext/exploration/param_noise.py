@@ -2,12 +2,11 @@
 
 import math
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 from torch import nn
 
-from sb3_ext._spaces import Observations, take
+from sb3_ext._spaces import Observations, State, take
 from sb3_ext.exploration.explorer import Explorer, Step
 from sb3_ext.settings import Settings
 
@@ -46,10 +45,10 @@ class ParameterNoise(Explorer):
         self.std = settings.param_noise_initial_std
         self.distance = math.nan
         self.adapted_at = 0
-        spared = {
+        in_norm_layers = {
             id(p) for module in network.modules() if isinstance(module, _NORMALISATION) for p in module.parameters()
         }
-        self.movable = np.concatenate([np.full(p.numel(), id(p) not in spared) for p in network.parameters()])
+        self.movable = np.concatenate([np.full(p.numel(), id(p) not in in_norm_layers) for p in network.parameters()])
         # A perturbation follows from its seed and scale, which are all that needs saving.
         self.draws: dict[int, tuple[int, float]] = {}
         self.perturbations: dict[int, np.ndarray] = {}
@@ -73,10 +72,10 @@ class ParameterNoise(Explorer):
         self.draws.pop(env_index, None)
         self.perturbations.pop(env_index, None)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"std": self.std, "distance": self.distance, "adapted_at": self.adapted_at, "draws": dict(self.draws)}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.std, self.distance, self.adapted_at = float(state["std"]), float(state["distance"]), state["adapted_at"]
         self.draws, self.perturbations = dict(state["draws"]), {}
 

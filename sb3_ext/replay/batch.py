@@ -1,18 +1,29 @@
-"""What one update learns from."""
+"""What goes into a buffer, and what comes out of it for an update."""
 
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch as th
 
-from sb3_ext._spaces import Observations, map_observations
+from sb3_ext._spaces import Infos, Observations, map_observations
 
 Array = TypeVar("Array", np.ndarray, th.Tensor)
 
 
-@dataclass(slots=True)
+class Transition(NamedTuple):
+    """One step of each environment, before ``VecNormalize``. The order is that of a buffer's ``add``."""
+
+    observations: Observations
+    next_observations: Observations  # Where an episode has ended, its last.
+    actions: np.ndarray  # Discrete ones as the environment numbers them, and continuous ones flat in [-1, 1].
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: Infos
+
+
+@dataclass  # Without slots, so that a recording's guard can see what a user's loss reads from it.
 class Batch(Generic[Array]):
     """``B`` transitions: NumPy arrays from the buffer, and tensors inside a rule's loss.
 

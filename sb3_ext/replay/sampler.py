@@ -1,4 +1,4 @@
-"""Batches for a learner, from any buffer and its demonstrations, and the way back for their priorities."""
+"""Batches for a rule, from any buffer and its demonstrations, and the way back for their priorities."""
 
 from typing import Any
 
@@ -14,23 +14,28 @@ from sb3_ext.settings import Settings
 
 
 class Sampler:
-    """Serves one round of updates, so it works with whatever buffer and settings the model has by then."""
+    """It serves until the buffer or the normalising wrapper is replaced."""
 
-    def __init__(self, buffer: Any, normalizer: VecNormalize | None, settings: Settings, progress: float, rng: Random):
+    def __init__(self, buffer: Any, normalizer: VecNormalize | None, settings: Settings, rng: Random):
         self.buffer, self.normalizer, self.settings, self.rng = buffer, normalizer, settings, rng
-        self.demonstrations = getattr(buffer, "demonstrations", None)
+        self.demonstrations: Any = getattr(buffer, "demonstrations", None)
         self._is_direct = any_buffer.samples_as_ours(buffer)
         if not self._is_direct and (settings.use_masking or self.demonstrations is not None):
             raise ValueError("A buffer with its own `sample` cannot honour `use_masking` or `demonstrations`")
         building.check_buffer(buffer, settings)
-        if callable(settings.gamma):
-            building.apply_setting(buffer, settings, "gamma")
-        self.beta = None
         if isinstance(buffer, ReplayBuffer):
             buffer.n_steps, buffer.gamma = settings.n_steps, settings.discount
-            if settings.prioritized:
-                beta = settings.priority_beta
-                self.beta = buffer.beta = _value_at(beta, progress) if callable(beta) else 1 - (1 - beta) * progress
+
+    def follow_schedules(self) -> float | None:
+        """Before a round of updates. Gives the exponent of the importance weights, if there are any."""
+        buffer, settings = self.buffer, self.settings
+        if callable(settings.gamma):
+            building.apply_setting(buffer, settings, "gamma")
+        if not settings.prioritized or not isinstance(buffer, ReplayBuffer):
+            return None
+        beta, progress = settings.priority_beta, settings.progress_remaining
+        buffer.beta = _value_at(beta, progress) if callable(beta) else 1 - (1 - beta) * progress
+        return buffer.beta
 
     def sample(self, size: int, only_demonstrations: bool = False) -> Batch:
         """The demonstrations' share comes first, and has negative indices."""
@@ -38,8 +43,9 @@ class Sampler:
         if not self._is_direct:
             needs_raw = settings.expert is not None
             return any_buffer.batch_from_samples(buffer, size, self.normalizer, settings.discount, needs_raw)
-        share = 1 if only_demonstrations or not buffer.size() else settings.demo_ratio
-        if self.demonstrations is None or not share:
+        if self.demonstrations is None or not (
+            share := 1 if only_demonstrations or not buffer.size() else settings.demo_ratio
+        ):
             return buffer._sample_batch(size, self.normalizer, self.rng, buffer.beta)
         self.demonstrations.n_steps, self.demonstrations.gamma = settings.n_steps, settings.discount
         count = max(round(share * size), 1)

@@ -1,1 +1,1 @@
-"""The parts that a model is made of. None holds the model: each gets what it needs as arguments. Private."""
+"""The trainer and its parts. None holds the model: each gets what it needs as arguments. Private."""

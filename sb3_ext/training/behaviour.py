@@ -1,14 +1,15 @@
 """How an off-policy model chooses its actions in training: by its explorer, and with action noise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.policies import BasePolicy
 
-from sb3_ext._spaces import BoxActions, DiscreteActions, Observations
+from sb3_ext._spaces import Actions, BoxActions, DiscreteActions, Observations, State
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.explorer import EpsilonGreedy, Explorer, Step
 from sb3_ext.exploration.param_noise import ParameterNoise
@@ -23,11 +24,14 @@ from sb3_ext.training.state import Stateful
 
 
 @lru_cache(maxsize=64)
-def is_users(method: Callable) -> bool:
+def is_user_code(method: Callable) -> bool:
     return not method.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_ext."))
 
 
-def missing_start(policy: Any, actions: Any) -> int:
+is_users = is_user_code
+
+
+def missing_start(policy: BasePolicy, actions: Actions) -> int:
     """SB3's own networks count discrete actions from 0."""
     return 0 if isinstance(policy, Policy) or isinstance(actions, BoxActions) else actions.start
 
@@ -41,7 +45,8 @@ class Behaviour(Stateful):
     def __init__(self, settings: Settings, generators: Generators, backend: Backend[Rule], scaling: Scaling):
         self.settings, self.generators, self.backend, self.scaling = settings, generators, backend, scaling
         self.default_noise_std: Schedule | None = None  # Action noise for when no other exploration is set.
-        self.explorer: Any = None
+        self.explorer, self.is_epsilon_greedy = Explorer(), False  # Until one is chosen.
+        self._may_choose_itself = True  # Whether the policy may have a `predict` of the user's.
         self.had_noise_metric = False  # So that a resumed run can tell what it lacks.
 
     def choose_explorer(self, network: th.nn.Module) -> None:
@@ -50,13 +55,23 @@ class Behaviour(Stateful):
             self.explorer = ParameterNoise(self.settings, network, discrete)
         else:
             self.explorer = self.settings.explorer or (EpsilonGreedy() if discrete else Explorer())
+        self.is_epsilon_greedy = discrete and self.has_default_explorer()
 
-    def start_run(self) -> None:
+    def check_run(self) -> None:
         if self.settings.param_noise and self.had_noise_metric and self.settings.param_noise_metric is None:
             raise ValueError(
                 "This model was trained with a `param_noise_metric`, which is not saved. Pass it again when loading, "
                 "or pass `param_noise_metric=None` to go on with the usual distance."
             )
+
+    @contextmanager
+    def policy_fixed(self) -> Iterator[None]:
+        """In here nothing replaces the policy's methods, so they are looked at once."""
+        self._may_choose_itself = self.backend.rule.chooses_itself()
+        try:
+            yield
+        finally:
+            self._may_choose_itself = True
 
     def has_default_explorer(self) -> bool:
         return self.settings.explorer is None and not self.settings.param_noise
@@ -95,26 +110,40 @@ class Behaviour(Stateful):
     def outputs(self, observations: Observations, perturbation: np.ndarray | None = None) -> np.ndarray:
         return self.backend.rule.outputs(observations, perturbation)
 
-    def greedy_actions(self, step: Step) -> np.ndarray:
-        rule, masks = self.backend.rule, step.action_masks
-        if masks is None and rule.chooses_itself():
-            chosen = rule.policy.predict(step.observations, deterministic=False)[0]
-            return self.actions.from_env(chosen + missing_start(rule.policy, self.actions), step.n_envs, "The policy")
-        return self.actions.choose(
-            rule.outputs(step.observations, None, rule.draw_noise(step.rng) if self.settings.noisy else None), masks
-        )
+    def greedy_actions(self, observations: Observations, masks: np.ndarray | None, n_envs: int) -> np.ndarray:
+        rule = self.backend.rule
+        if self._may_choose_itself and masks is None and rule.chooses_itself():
+            chosen = rule.policy.predict(observations, deterministic=False)[0]
+            return self.actions.from_env(chosen + missing_start(rule.policy, self.actions), n_envs, "The policy")
+        noise = rule.draw_noise(self.generators.own) if self.settings.noisy else None
+        return self.actions.choose(rule.outputs(observations, None, noise), masks)
+
+    def epsilon_greedy(
+        self, observations: Observations, masks: np.ndarray | None, n_envs: int, epsilon: float
+    ) -> np.ndarray:
+        coins, rng, branches = self.generators.sb3, self.generators.own, getattr(self.actions, "shape", ())
+        if n_envs == 1 and not branches:  # The same draw, without an array.
+            explores = coins.random() < epsilon
+            return self.actions.random(rng, 1, masks) if explores else self.greedy_actions(observations, masks, 1)
+        rows = coins.random((n_envs, *branches)) < epsilon
+        if not (n_exploring := np.count_nonzero(rows)):
+            return self.greedy_actions(observations, masks, n_envs)
+        drawn = self.actions.random(rng, n_envs, masks)
+        if n_exploring == rows.size:
+            return drawn
+        return np.where(rows, drawn, self.greedy_actions(observations, masks, n_envs))
 
     def q_values(self, observations: Observations) -> np.ndarray:
         return self.scaling.in_env_units(self.backend.rule.engine.run(self.backend.rule.q_values, observations))
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {
             "had_noise_metric": self.had_noise_metric or self.settings.param_noise_metric is not None,
             "explorer_class": type(self.explorer).__name__,
             "explorer_state": self.explorer.get_state(),
         }
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         super().set_state(state)
-        if self.explorer is not None and state.get("explorer_class") == type(self.explorer).__name__:
+        if hasattr(self, "actions") and state.get("explorer_class") == type(self.explorer).__name__:
             self.explorer.set_state(state["explorer_state"])

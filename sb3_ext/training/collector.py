@@ -1,7 +1,8 @@
 """Stepping the environments, so that what is learnt from is what happened in them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -10,25 +11,45 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext._spaces import Observations, actions_for, all_finite, count, map_observations, take
+from sb3_ext._spaces import (
+    DiscreteActions,
+    Infos,
+    Observations,
+    all_finite,
+    count,
+    discrete_actions,
+    map_observations,
+    take,
+)
 from sb3_ext._vec_envs import FromVectorEnv, check_apart, gives_copies
 from sb3_ext.exploration import masking
+from sb3_ext.replay.batch import Transition
 from sb3_ext.saving import normalization
 from sb3_ext.settings import Settings
 
-Infos = list[dict[str, Any]]
 _FINAL = "terminal_observation"
 # SB3's vector environments, and two common wrappers, put a new object under one of these names at any step or reset.
 _REPLACED_IN_VEC_ENVS = ("actions", "reset_infos", "_options")
 _REPLACED_IN_WRAPPERS = ("_elapsed_steps", "total_steps")
 
 
+@dataclass(slots=True)
+class Outcome:
+    """What a step of the environments gave, as the policy and callbacks see it."""
+
+    observations: Observations  # Where an episode has ended, the next one's first.
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: Infos
+    ended: list[int]  # Where `dones` is true.
+
+
 class _Raw(NamedTuple):
     """A step as ``VecNormalize`` received it."""
 
-    observations: Any
+    observations: Observations
     rewards: np.ndarray
-    finals: list[Any]
+    finals: list[Observations | None]
     dones: np.ndarray
 
 
@@ -38,10 +59,10 @@ class _KeepFinals:
     def __init__(self, venv: VecEnv):
         self.venv = venv
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.venv, name)
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> tuple:
         result = self.venv.step_wait()
         result = result if gives_copies(self.venv) else _kept(result)
         self.finals = [info.get(_FINAL) for info in result[3]]
@@ -57,15 +78,15 @@ class Collector:
         self.masks: np.ndarray | None = None
         self.gaps: np.ndarray | None = None  # The environments that spent the latest step on a reset, if any.
         self.adapter: FromVectorEnv | None = None
-        self._transition_masks: Any = None
-        self._actions: Any = None
+        self._transition_masks = np.zeros(0, bool)
+        self._actions: DiscreteActions
         self._raw: _Raw | None = None
         self._evaluation_envs: list[VecEnv] = []
         self._watched: list[Any] = [(), ()]  # Objects' attributes, and a name in each.
-        self._position: list[Any] = []
+        self._position: list[object] = []
         self._noted_at = -1
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(Collector(self.settings)), "masks": self.masks, "_transition_masks": self._transition_masks}
 
     def join(self, env: VecEnv, num_timesteps: int, callback: BaseCallback | None = None) -> None:
@@ -75,13 +96,13 @@ class Collector:
         if self.settings.use_masking:
             masking.check_offered(env)
             masking.keep_final_masks(env)
-            self._actions = actions_for(env.action_space)
+            self._actions = discrete_actions(env.action_space)
         self.masks = masking.read(env, self._actions, num_timesteps) if self.settings.use_masking else None
         self.adapter = env.unwrapped if isinstance(env.unwrapped, FromVectorEnv) else None
         layers = _layers(env)
         cores = {id(layer.unwrapped) for layer in layers}
         rivals = [other for other in self._evaluation_envs if any(id(layer) in cores for layer in _layers(other))]
-        holders: list[Any] = [vector.unwrapped for vector in (env, *rivals)]
+        holders = [vector.unwrapped for vector in (env, *rivals)]
         watched = [(vars(holder), name) for holder in holders for name in _REPLACED_IN_VEC_ENVS]
         wrappers = [layer for layer in layers if isinstance(layer, gym.Wrapper)]
         watched += [(vars(layer), name) for layer in wrappers for name in _REPLACED_IN_WRAPPERS if name in vars(layer)]
@@ -109,16 +130,17 @@ class Collector:
             normalization.roll_back(statistics)
             raise
 
-    def step(self, env: Any, normalizer: VecNormalize | None, actions: np.ndarray, num_timesteps: int) -> Any:
+    def step(self, env: Any, normalizer: VecNormalize | None, actions: np.ndarray, num_timesteps: int) -> Outcome:
         """``env.step``, which is step number ``num_timesteps``. One that fails leaves no trace in the statistics."""
         statistics = [] if normalizer is None else normalization.snapshot(normalizer)
         try:
             if normalizer is None:
                 results = env.step(actions)
                 observations, rewards, dones, infos = results if gives_copies(env) else _kept(results)
+                ended = dones.nonzero()[0].tolist()
                 is_finite = all_finite(observations) and all_finite(rewards)
-                for index in () if self._stands_at_ends() else dones.nonzero()[0].tolist():
-                    is_finite = is_finite and _is_finite(infos[index].get(_FINAL))
+                if ended and is_finite and not self._stands_at_ends():
+                    is_finite = all(_is_finite(infos[index].get(_FINAL)) for index in ended)
                 if not is_finite:
                     check_finite(num_timesteps, observations, rewards, [info.get(_FINAL) for info in infos])
             else:
@@ -128,8 +150,9 @@ class Collector:
                 finally:
                     normalizer.venv = keeper.venv
                 observations, rewards, dones, infos = results if env is normalizer else _kept(results)
+                ended = dones.nonzero()[0].tolist()
                 raw = self._raw = _Raw(normalizer.get_original_obs(), normalizer.old_reward, keeper.finals, dones)
-                if not (all_finite(raw.observations) and all_finite(raw.rewards)) or np.count_nonzero(dones):
+                if ended or not (all_finite(raw.observations) and all_finite(raw.rewards)):
                     check_finite(num_timesteps, *raw[:3])
             if self.masks is not None:
                 before, self.masks = self.masks, masking.read(env, self._actions, num_timesteps)
@@ -138,34 +161,35 @@ class Collector:
             normalization.roll_back(statistics)
             raise
         self.gaps = self.adapter.gaps if self.adapter is not None and env is self.env else None
-        return observations, rewards, dones, infos
+        return Outcome(observations, rewards, dones, infos, ended)
 
     def _stands_at_ends(self) -> bool:
         """An environment whose next step is a gap has given its final observation as the current one."""
         return self.adapter is not None and self.adapter.waiting is not None
 
-    def as_stored(
-        self, normalizer: VecNormalize | None, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: Infos
-    ) -> tuple[Observations, Observations, np.ndarray, Infos]:
-        """A step's results before ``VecNormalize``: where the environments stand, where the transitions end (which
-        differs at an episode's end), the rewards, and the infos with the masks.
-        """
-        raw = self._raw if self._raw is not None and self._raw.dones is dones else None  # Or a subclass stepped.
+    def transition(
+        self, before: Observations, actions: np.ndarray, outcome: Outcome, normalizer: VecNormalize | None
+    ) -> tuple[Transition, Observations]:
+        """A step as the buffer takes it, and where the environments now stand. Both are before ``VecNormalize``."""
+        after, rewards, infos = outcome.observations, outcome.rewards, outcome.infos
+        raw = (
+            self._raw if self._raw is not None and self._raw.dones is outcome.dones else None
+        )  # Or a subclass stepped.
         if normalizer is not None:
             rewards = normalizer.get_original_reward() if raw is None else raw.rewards
-            observations = normalization.raw_observations(normalizer, observations, raw and raw.observations)
-        ends = observations
-        for index in () if normalizer is None and self._stands_at_ends() else dones.nonzero()[0].tolist():
+            after = normalization.raw_observations(normalizer, after, None if raw is None else raw.observations)
+        ends = after
+        for index in () if not outcome.ended or (normalizer is None and self._stands_at_ends()) else outcome.ended:
             if (final := infos[index].get(_FINAL)) is not None:
                 if normalizer is not None:
                     original = normalizer.unnormalize_obs(final) if raw is None else raw.finals[index]
                     final = normalization.raw_observations(normalizer, final, original)
-                ends = map_observations(np.array, ends) if ends is observations else ends
+                ends = map_observations(np.array, ends) if ends is after else ends
                 map_observations(lambda array, value, row=index: array.__setitem__(row, value), ends, final)
         if self.masks is not None:
             pairs = zip(infos, self._transition_masks, strict=True)
             infos = [{**info, "transition_masks": masks} for info, masks in pairs]
-        return observations, ends, rewards, infos
+        return Transition(before, ends, actions, rewards, outcome.dones, infos), after
 
 
 def _kept(results: Any) -> tuple[Observations, np.ndarray, np.ndarray, Infos]:
@@ -176,14 +200,20 @@ def _kept(results: Any) -> tuple[Observations, np.ndarray, np.ndarray, Infos]:
     return map_observations(np.array, observations), rewards.copy(), dones.copy(), infos
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: object) -> bool:
     return value is None or all_finite(value if type(value) is np.ndarray else map_observations(np.asarray, value))
 
 
-def check_finite(step: int, observations: Any, rewards: Any = (), finals: Any = ()) -> None:
+def check_finite(
+    step: int, observations: Observations, rewards: Iterable[float] = (), finals: Iterable[object] = ()
+) -> None:
     """Name the environment and the value if a step's or a reset's results hold a NaN or an infinity."""
     rows = range(count(observations))
-    found = {"reward": rewards, "observation": [take(observations, row) for row in rows], "final observation": finals}
+    found: dict[str, Iterable[object]] = {
+        "reward": rewards,
+        "observation": [take(observations, row) for row in rows],
+        "final observation": finals,
+    }
     for name, values in found.items():
         for index, value in enumerate(values):
             if not _is_finite(value):
@@ -201,7 +231,7 @@ def _layers(env: VecEnv) -> list[gym.Env]:
     return layers
 
 
-def _evaluation_envs(callback: Any) -> Iterator[VecEnv]:
+def _evaluation_envs(callback: BaseCallback) -> Iterator[VecEnv]:
     if isinstance(env := getattr(callback, "eval_env", None), VecEnv):
         yield env
     for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):

@@ -1,11 +1,12 @@
 """Holding a policy to the logged actions: while it learns from logs alone, and for a while after."""
 
-from typing import Any
-
 import numpy as np
+from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext._spaces import State
 from sb3_ext.policies.scale import Scale, add_rewards
 from sb3_ext.replay.batch import Batch
+from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.settings import Settings
 from sb3_ext.training.state import Stateful
 
@@ -25,10 +26,10 @@ class Conservatism(Stateful):
     def has_learned(self) -> bool:
         return self.last_update is not None
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return super().get_state() if self.has_learned else {}
 
-    def measure(self, logs: Any, normalizer: Any) -> None:
+    def measure(self, logs: ReplayBuffer, normalizer: VecNormalize | None) -> None:
         """Find the unit that ``auto_scale`` would give the logs' returns, unless it has."""
         if not self.settings.auto_scale:
             scale = Scale(logs.observation_space)

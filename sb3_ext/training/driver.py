@@ -1,9 +1,8 @@
-"""The clock of a run: rounds of a rollout and an update, with SB3's callbacks in SB3's order, and Ctrl-C."""
+"""The open rollout, with SB3's callbacks in SB3's order, and Ctrl-C."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
@@ -11,8 +10,7 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from sb3_ext.training.interrupts import DeferredInterrupt
 from sb3_ext.training.state import Stateful
 
-# A step as callbacks see it in their `locals`, under SB3's names. It has `dones` at least.
-Locals = dict[str, Any]
+Taken = TypeVar("Taken")  # A step that is still to be stored.
 
 
 class Driver(Stateful):
@@ -26,46 +24,45 @@ class Driver(Stateful):
         self.is_running = False
         # While this is false, nothing can change the model or its environment unasked, so nothing checks them.
         self.user_code_may_run = True
-        self._unstored: tuple[Callable[[Locals], None], Locals] | None = None
+        self.calls_hooks = True  # While this is false, none is the user's, so a step may go around them.
+        self._unstored: tuple[Callable[[Any], None], object] | None = None
 
     @contextmanager
-    def running(self, has_user_code: bool) -> Iterator[None]:
-        self.is_running, self.user_code_may_run = True, has_user_code
+    def running(self, user_code_may_run: bool, calls_hooks: bool) -> Iterator[None]:
+        self.is_running, self.user_code_may_run, self.calls_hooks = True, user_code_may_run, calls_hooks
         try:
             with self.interrupt:
                 yield
         finally:
-            self.is_running, self.user_code_may_run = False, True
-
-    def rounds(self, has_steps_left: Callable[[], bool]) -> Iterator[int]:
-        """Counts from 1, until no steps are left and the last rollout is whole."""
-        for iteration in count(1):
-            if not (self.steps or has_steps_left()):
-                return
-            yield iteration
+            self.is_running, self.user_code_may_run, self.calls_hooks = False, True, True
 
     def rollout(
         self,
         callback: BaseCallback,
         length: TrainFreq,
         n_envs: int,
-        take_step: Callable[[], Locals | None],
-        store_step: Callable[[Locals], None],
+        take_step: Callable[[], Taken | None],
+        as_locals: Callable[[Taken], dict[str, object]],
+        store_step: Callable[[Taken], None],
         finish: Callable[[], None] | None = None,
     ) -> RolloutReturn:
-        """Take steps until the open rollout has this length, a callback stops it, or ``take_step`` gives None."""
+        """Take steps until the open rollout has this length, a callback stops it, or ``take_step`` gives None.
+
+        :param as_locals: A step as callbacks see it, under SB3's names. It is not called if there is no callback.
+        """
         callback.on_rollout_start()
         is_idle = type(callback) is ConvertCallback and callback.callback is None  # SB3's stand-in for none.
         in_steps = length.unit is TrainFrequencyUnit.STEP
         while (self.steps if in_steps else self.episodes) < length.frequency:
-            self.interrupt.check()
+            if self.interrupt.is_requested:
+                self.interrupt.check()
             step, goes_on = take_step(), False
             if step is not None:
                 self.steps += 1
                 self._unstored = store_step, step  # Callbacks come first, as in SB3, so that they can change it.
                 try:
                     if not is_idle:
-                        callback.update_locals(step)
+                        callback.update_locals(as_locals(step))
                     goes_on = is_idle or callback.on_step()
                 finally:
                     self.finish_step()
@@ -82,7 +79,6 @@ class Driver(Stateful):
         """Store the step that callbacks are looking at, if any. Saving does this, so a checkpoint never lacks it."""
         if self._unstored is not None:
             (store_step, step), self._unstored = self._unstored, None
-            self.episodes += len(step["dones"].nonzero()[0])
             store_step(step)
 
     def drop_rollout(self) -> None:

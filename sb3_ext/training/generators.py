@@ -1,12 +1,12 @@
 """The random streams of a run."""
 
 import random
-from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.utils import set_random_seed
 
+from sb3_ext._spaces import State
 from sb3_ext.training.state import Stateful
 
 
@@ -23,7 +23,7 @@ class Generators(Stateful):
     def __init__(self) -> None:
         self.has_private = False
         # From a load, which leaves the global generators alone, until the next `learn`.
-        self.saved_globals: dict[str, Any] | None = None
+        self.saved_globals: State | None = None
         self._waiting_seed: tuple[int | None, bool] | None = None
 
     def seed(self, seed: int | None) -> None:
@@ -51,12 +51,12 @@ class Generators(Stateful):
         elif waiting is not None and self.has_private and not is_seeded:
             self.seed(None)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         current = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": th.get_rng_state().numpy()}
         private = {"private": [self.own.bit_generator.state, self.sb3.get_state()]} if self.has_private else {}
         return {"global": self.saved_globals or current, **private}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.saved_globals = state.get("global")
         if self.has_private and "private" in state:
             self.own.bit_generator.state, sb3_state = state["private"]

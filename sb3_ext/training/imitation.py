@@ -1,10 +1,8 @@
 """Where an expert and demonstrations enter training: they replace some actions, and mark batches."""
 
-from typing import Any
-
 import numpy as np
 
-from sb3_ext._spaces import Observations, take
+from sb3_ext._spaces import Observations, State, take
 from sb3_ext.exploration.expert import Expert
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.replay.batch import Batch
@@ -36,7 +34,7 @@ class Imitation(Stateful):
         self.pretrained_steps, self.is_pretraining = 0, False
         self.expert_choices = self.all_choices = 0  # Since the last log.
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {
             **super().get_state(),
             "had_expert": self.had_expert or self.expert is not None or self.settings.expert is not None,

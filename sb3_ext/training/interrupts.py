@@ -12,7 +12,7 @@ class DeferredInterrupt:
     """
 
     def __init__(self) -> None:
-        self._requested = self._installed = False
+        self.is_requested = self._installed = False
 
     def __enter__(self) -> "DeferredInterrupt":
         in_main_thread = threading.current_thread() is threading.main_thread()
@@ -23,11 +23,11 @@ class DeferredInterrupt:
 
     def _request(self, number: int, frame: FrameType | None) -> None:
         self.check()
-        self._requested = True
+        self.is_requested = True
 
     def check(self) -> None:
-        if self._requested:
-            self._requested = False
+        if self.is_requested:
+            self.is_requested = False
             raise KeyboardInterrupt
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:

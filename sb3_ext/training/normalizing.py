@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 
-from sb3_ext._spaces import Observations
+from sb3_ext._spaces import Observations, State
 from sb3_ext.saving import gym_statistics, normalization
 
 _WITH_LATEST = (VecNormalize, gym_statistics.VecNormalizeObservation)
@@ -23,24 +23,24 @@ _CALLS_TO_TRUST, _TELLING_ROWS = 20, 3
 _ROUNDS_PER_NOTE = 256
 
 
-class GymWatch:
+class WrapperStatistics:
     """Keeps a copy of the statistics of Gymnasium's wrappers, since their processes may be gone when it is needed."""
 
     def __init__(self) -> None:
-        self._noted: dict[str, Any] | None = None
+        self._noted: State | None = None
         self._live: gym_statistics.Statistics | None = None  # During a run.
-        self._of_workers: dict[int, dict[str, Any]] = {}
+        self._of_workers: dict[int, State] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(GymWatch()), "_noted": self.state()}
+    def __getstate__(self) -> State:
+        return {**vars(WrapperStatistics()), "_noted": self.state()}
 
-    def state(self) -> dict[str, Any] | None:
+    def state(self) -> State | None:
         if self._live:
             with suppress(EOFError, OSError):  # Ctrl-C ends their processes. The last note then stands.
                 self._noted = self._live.read()
         return self._noted
 
-    def meet(self, env: VecEnv | None) -> None:
+    def attach(self, env: VecEnv | None) -> None:
         statistics = gym_statistics.Statistics(env)
         self._noted, self._live = statistics.read(), None if self._live is None else statistics
 
@@ -53,13 +53,12 @@ class GymWatch:
             self.state()
             self._live = None
 
-    def noting(self, rounds: Iterator[int]) -> Iterator[int]:
-        for count in rounds:
-            if count % _ROUNDS_PER_NOTE == 0 or count.bit_count() == 1:
-                self.state()
-            yield count
+    def refresh(self, iteration: int) -> None:
+        """Read them now and then during a run."""
+        if iteration % _ROUNDS_PER_NOTE == 0 or iteration.bit_count() == 1:
+            self.state()
 
-    def hear(self, worker: int, state: dict[str, Any] | None) -> None:
+    def pool(self, worker: int, state: State | None) -> None:
         """Where workers play, the model's own wrappers see nothing. They take the workers' statistics, pooled."""
         if state is not None and self._live is not None:
             self._of_workers[worker] = state
@@ -69,7 +68,7 @@ class GymWatch:
             self._noted = state
             self._live.write(state)
 
-    def undone(self, observations: Any) -> Any:
+    def unnormalized(self, observations: Any) -> Observations:
         """The environment's observations as they were before the wrappers, unless others have reshaped them since."""
         state = normalization.for_observations(normalization.joined(None, self.state()))
         if state is None or np.shape(observations)[-len(shape := state["obs_rms"].mean.shape) :] != shape:
@@ -77,20 +76,20 @@ class GymWatch:
         return np.asarray(normalization.detached(state).unnormalize_obs(observations), np.float32)
 
 
-class Intake:
+class InputCheck:
     """What ``predict`` makes of a caller's observations, when the model was trained on normalised ones."""
 
     def __init__(self, normalizes: bool | None = None):
         self.normalizes = normalizes  # `load`'s `normalize`.
         self._has_source = self._is_trusted = False
         self._calls = 0
-        self._pooled: tuple[Any, Any] = None, None  # Gymnasium's statistics, and what they come to.
+        self._pooled: tuple[object, State | None] = None, None  # Gymnasium's statistics, and what they come to.
         self._wrappers: WeakSet[Any] = WeakSet()
 
     def __reduce__(self) -> tuple[type, tuple[bool | None]]:
-        return Intake, (self.normalizes,)
+        return InputCheck, (self.normalizes,)
 
-    def __call__(self, given: Any, saved: dict[str, Any], own: VecNormalize | None) -> Observations:
+    def __call__(self, given: Observations, saved: State, own: VecNormalize | None) -> Observations:
         """:param own: The wrapper in the model's environment."""
         if (first := saved.get(normalization.GYMNASIUM)) is None or first is not self._pooled[0] or saved["norm_obs"]:
             self._pooled = first, normalization.for_observations(saved)
@@ -106,7 +105,7 @@ class Intake:
             )
         return given
 
-    def _raw(self, given: Any, state: dict[str, Any], own: VecNormalize | None) -> Observations:
+    def _raw(self, given: Observations, state: State, own: VecNormalize | None) -> Observations:
         """What was given, or if a wrapper has just normalised that, what the wrapper was given."""
         for values, seen in (pairs := _pairs(given, state)):
             if not _fits(values, seen):
@@ -122,7 +121,7 @@ class Intake:
             return given | {key: wrapper.old_obs[key].reshape(np.shape(given[key])) for key in wrapper.obs_rms}
         return np.reshape(vars(wrapper)["old_obs"], np.shape(given))
 
-    def _why_raw(self, given: Any, state: dict[str, Any]) -> str | None:
+    def _why_raw(self, given: Observations, state: State) -> str | None:
         # A multiple of the statistics' size is a stack of frames. What else was added to them is unknown.
         pairs = [(values, seen) for values, seen in _pairs(given, state) if _is_stack(values, seen)]
         peak = max((float(np.abs(values).max()) for values, _ in pairs), default=0.0)
@@ -153,7 +152,7 @@ class Intake:
 Pairs = list[tuple[np.ndarray, RunningMeanStd]]
 
 
-def _pairs(given: Any, state: dict[str, Any]) -> Pairs:
+def _pairs(given: Any, state: State) -> Pairs:
     """Each normalised part of the observations, with its statistics."""
     if isinstance(state["obs_rms"], dict):
         return [(np.asarray(given[key]), seen) for key, seen in state["obs_rms"].items()]
@@ -169,7 +168,7 @@ def _is_stack(values: np.ndarray, seen: RunningMeanStd) -> bool:
     return values.dtype.kind in "fiu" and values.size > 0 and size % seen.mean.size == 0
 
 
-def _may_be_raw(pairs: Pairs, state: dict[str, Any]) -> bool:
+def _may_be_raw(pairs: Pairs, state: State) -> bool:
     limit = _RAW_DEVIATIONS**2
     return all((np.square(v - seen.mean) <= limit * (seen.var + state["epsilon"])).all() for v, seen in pairs)
 
@@ -181,7 +180,7 @@ def _alive(classes: tuple[type, ...]) -> list[Any]:
     return [each for each in objects if type(each) in kinds] if kinds else []
 
 
-def _gave(wrapper: Any, given: Any) -> bool:
+def _gave(wrapper: Any, given: Observations) -> bool:
     """Whether this is what a wrapper made of its latest observations, or of the only one."""
     if wrapper is None or "old_obs" not in vars(wrapper) or not vars(wrapper).get("norm_obs", True):
         return False

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_ext._jit import kernel
-from sb3_ext._spaces import Observations
+from sb3_ext._spaces import State
 from sb3_ext.policies import rescaling
 from sb3_ext.policies.heads import CategoricalHead, Head
 from sb3_ext.policies.scale import HALF_RANGE, V_MAX, Scale, add_rewards
 from sb3_ext.replay.any_buffer import oldest_first, samples_as_ours
-from sb3_ext.replay.batch import Batch
+from sb3_ext.replay.batch import Batch, Transition
 from sb3_ext.rules.base import Trained
 from sb3_ext.settings import Settings
 from sb3_ext.training.state import Stateful
@@ -59,12 +60,12 @@ def _rescale(rewards: np.ndarray, discounts: np.ndarray, returns: np.ndarray) ->
         rewards[b] = (rewards[b] - (1 - np.float64(discounts[b])) * returns[0]) / returns[1]
 
 
-def _fingerprint(buffer: Any) -> int:
+def _fingerprint(buffer: ReplayBuffer) -> int:
     """Of a few rows, since it may be asked for at every update."""
     return zlib.crc32(buffer.rewards[:: buffer.size() // 64 + 1].tobytes(), buffer.size())
 
 
-def _some_observations(buffer: Any, key: str | None, share: float) -> np.ndarray:
+def _some_observations(buffer: ReplayBuffer, key: str | None, share: float) -> np.ndarray:
     """Drawn by a generator of its own, since even steps could keep time with the episodes."""
     stored = buffer.size() * buffer.n_envs
     slots = np.random.default_rng(0).choice(stored, min(math.ceil(share * stored), stored), replace=False)
@@ -87,19 +88,18 @@ class Scaling(Stateful):
         self.demonstrations_seen, self.has_warned, self.next_check = 0, False, 0.0
         self.coarse_until = 0  # The update until which values are not worth keeping. Given weights always are.
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {} if self.scale is None else super().get_state()
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         super().set_state(state)
         # Kernels trust these shapes.
         self.sums, self.sizes = np.array(self.sums, float).reshape(-1, 2), np.array(self.sizes, float).reshape(5)
 
-    def add_step(
-        self, observations: Observations, rewards: Any, dones: Any, infos: Any, first_env: int = 0, gaps: Any = None
-    ) -> None:
+    def add_step(self, transition: Transition, first_env: int = 0, gaps: np.ndarray | None = None) -> None:
         if self.scale is None:
             return
+        observations, _, _, rewards, dones, infos = transition
         if (missing := first_env + len(dones) - len(self.sums)) > 0:
             self.sums = np.pad(self.sums, ((0, missing), (0, 0)))
         ends = np.array(dones, bool, ndmin=2)
@@ -109,7 +109,7 @@ class Scaling(Stateful):
         rewards = np.array(rewards if gaps is None else np.where(gaps, np.nan, rewards), np.float32, ndmin=2)
         self._add_rewards(self.scale, rewards, ends, self.sums[first_env:] if first_env else self.sums)
 
-    def catch_up(self, buffer: Any) -> None:
+    def catch_up(self, buffer: ReplayBuffer) -> None:
         """Count what came by another way than collection: demonstrations, or a buffer that a new model was given."""
         if self.scale is None:
             return
@@ -122,7 +122,7 @@ class Scaling(Stateful):
             self.demonstrations_seen = mark
             self._add_buffer(self.scale, demonstrations)
 
-    def _add_buffer(self, scale: Scale, buffer: Any) -> None:
+    def _add_buffer(self, scale: Scale, buffer: ReplayBuffer) -> None:
         rows, observations = oldest_first(buffer)[0], buffer.observations
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             for env in range(buffer.n_envs):
@@ -149,7 +149,7 @@ class Scaling(Stateful):
                 stacklevel=2,
             )
 
-    def check_observations(self, buffer: Any) -> None:
+    def check_observations(self, buffer: ReplayBuffer) -> None:
         """Now and then, before updates."""
         if self.scale is None or self.sizes[3] < self.next_check:
             return
@@ -189,9 +189,9 @@ class Scaling(Stateful):
             new_unit = _towards(unit, new_unit, step)
         scale.use(new_centre, new_unit)
 
-    def make_room(self, means: dict[str, float], n_updates: int) -> None:
+    def widen_if_clipped(self, means: dict[str, float], n_updates: int) -> None:
         """A categorical head's values outgrow the returns seen when its policy is far better than the behaviour."""
-        if self.scale is not None and (excess := means.get("clipped_mass", 0.0) - _USUALLY_CLIPPED) > 0:
+        if self.scale is not None and (excess := means["clipped_mass"] - _USUALLY_CLIPPED) > 0:
             self.scale.widen(_WIDENING * excess * min(n_updates, 100))
 
     def rescale(self, batch: Batch) -> None:
@@ -199,13 +199,13 @@ class Scaling(Stateful):
         if self.scale is not None:
             _rescale(batch.rewards, batch.discounts, self.scale.arrays()[1])
 
-    def in_env_units(self, values: Any) -> Any:
+    def in_env_units(self, values: np.ndarray) -> np.ndarray:
         if self.scale is None:
             return values
         centre, unit = self.scale.centre_and_unit()
         return centre + unit * values
 
-    def logs_in_env_units(self, logged: dict[str, Any]) -> dict[str, Any]:
+    def logs_in_env_units(self, logged: dict[str, float]) -> dict[str, float]:
         """The losses stay as the optimiser sees them."""
         if self.scale is not None:
             centre, unit = self.scale.centre_and_unit()

@@ -1,6 +1,8 @@
 """How a part gives and takes its state."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from sb3_ext._spaces import State
 
 
 class Stateful:
@@ -8,10 +10,10 @@ class Stateful:
 
     state_names: ClassVar[tuple[str, ...]] = ()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """Plain data."""
         return {name: getattr(self, name) for name in self.state_names}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """An entry that is missing stays as it is."""
         vars(self).update({name: state[name] for name in self.state_names if name in state})

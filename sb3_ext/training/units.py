@@ -1,11 +1,12 @@
 """The warning for a run without ``auto_scale`` whose numbers a network cannot learn from."""
 
 import warnings
-from typing import Any
 
 import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_ext.policies.scale import Scale, add_rewards
+from sb3_ext.settings import Settings
 
 # Gymnasium's own tasks lie between these, by their largest observation and their largest discounted return.
 _OBSERVATIONS, _RETURNS = (1e-3, 200.0), (0.05, 2000.0)
@@ -18,11 +19,11 @@ class UnitsWatch:
     def __init__(self) -> None:
         self.due: float = 50
 
-    def __call__(self, buffer: Any, gamma: float) -> None:
+    def look(self, buffer: ReplayBuffer, settings: Settings) -> None:
         if (size := buffer.size()) < self.due:
             return
         self.due = 2 * size
-        if finding := _far_from_unit_scale(buffer, gamma):
+        if finding := _far_from_unit_scale(buffer, settings.discount):
             self.due = np.inf
             warnings.warn(
                 f"{finding}, which is far from unit scale, and networks learn poorly from such numbers. Pass "
@@ -31,7 +32,7 @@ class UnitsWatch:
             )
 
 
-def _far_from_unit_scale(buffer: Any, gamma: float) -> str | None:
+def _far_from_unit_scale(buffer: ReplayBuffer, gamma: float) -> str | None:
     size, scale = buffer.size(), Scale(buffer.observation_space)
     some = np.arange(0, size, max(size // _ROWS, 1)), 0
     for key in scale.spans:

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 from stable_baselines3.common.logger import Logger
 
@@ -27,20 +26,24 @@ def check_converging(loss: float, num_timesteps: int) -> None:
 
 
 class UpdateLog:
-    def __init__(self) -> None:
-        self.unread: list[dict[str, Any]] = []
-        self._unrecorded: dict[str, float] = {}
-        # Each gets the means, and the number of updates behind them.
-        self.watchers: list[Callable[[dict[str, float], int], None]] = []
+    """:param watchers: Each gets the means of a categorical head's updates, and the number of updates behind them."""
+
+    def __init__(self, *watchers: Callable[[dict[str, float], int], None]):
+        self.watchers = watchers
+        self.unread: list[dict[str, float]] = []
+        # By the logger's names. Recording takes time, so it waits until someone may look.
+        self.unrecorded: dict[str, float] = {}
+        self._means: dict[str, float] = {}
 
     def is_due(self) -> bool:
         return len(self.unread) >= _READ_EVERY
 
-    def record(self, logger: Logger, num_timesteps: int) -> None:
-        self.read(num_timesteps)
-        for name, value in self._unrecorded.items():
+    def record(self, logger: Logger) -> None:
+        for name, value in self.unrecorded.items():
+            logger.record(name, value, "tensorboard" if name == "train/n_updates" else None)
+        for name, value in self._means.items():
             logger.record("train/" + name, value)
-        self._unrecorded.clear()
+        self.unrecorded, self._means = {}, {}
 
     def read(self, num_timesteps: int) -> None:
         """A mean is over the updates that gave a value of that name."""
@@ -53,9 +56,9 @@ class UpdateLog:
             names = {name: None for logged in updates for name in logged}
             columns = {name: [logged[name] for logged in updates if name in logged] for name in names}
             means = {name: float(sum(values)) / len(values) for name, values in columns.items()}
-        self._unrecorded.update(means)
+        self._means.update(means)
         check_converging(means.get("loss", 0.0), num_timesteps)
-        for watcher in self.watchers:
+        for watcher in self.watchers if "clipped_mass" in means else ():
             watcher(means, len(updates))
 
 
@@ -68,8 +71,9 @@ class ClippingWatch(Stateful):
         self.settings, self.average, self.has_warned = settings, 0.0, False
 
     def __call__(self, means: dict[str, float], n_updates: int) -> None:
-        if self.has_warned or self.settings.auto_scale or (clipped := means.get("clipped_mass")) is None:
+        if self.has_warned or self.settings.auto_scale or self.settings.v_min is None:
             return
+        clipped = means["clipped_mass"]
         self.average += min(n_updates / _CLIPPING_WINDOW, 1.0) * (clipped - self.average)
         if self.average > _TOO_MUCH_CLIPPED:  # The average lags far behind, so it only says when to speak.
             message = (

@@ -5,23 +5,17 @@ from importlib.util import find_spec
 
 import sb3_ext
 from sb3_ext import policies, schedules
+from sb3_ext.algorithms.inspection import ALGORITHMS
 
 __all__ = ["register"]
 
-# Lower case, or the zoo's plots would not find the runs.
-_IDS = {
-    "ext_dqn": "DQN",
-    "c51": "C51",
-    "ext_qrdqn": "QRDQN",
-    "iqn": "IQN",
-    "rainbow": "Rainbow",
-    "naf": "NAF",
-    "ext_ddpg": "DDPG",
-    "ext_td3": "TD3",
-    "d4pg": "D4PG",
-    "ext_a2c": "A2C",
-    "a3c": "A3C",
-}
+
+def _ids() -> dict[str, str]:
+    """The zoo's id of each registered algorithm, and the name of its class."""
+    return {cls.registration.zoo_id: name for name, cls in ALGORITHMS.items() if cls.registration.zoo_id}
+
+
+_IDS = _ids()
 
 
 def _require(*modules: str) -> None:
@@ -33,7 +27,7 @@ def _require(*modules: str) -> None:
 
 
 def register() -> None:
-    """Add this package's ids to rl_zoo3, with their configs and search spaces. The stock ids stay as they are.
+    """Add each registered algorithm to rl_zoo3, with its config and search space. The stock ids stay as they are.
 
     Call it before the zoo's ``train()`` or ``enjoy()``, or before making an ``ExperimentManager``.
     """
@@ -42,9 +36,10 @@ def register() -> None:
 
     from sb3_ext.zoo import manager, patches, search
 
+    _IDS.update(_ids())  # The program may have registered its own since.
     for algo, name in _IDS.items():
-        utils.ALGOS[algo] = getattr(sb3_ext, name)
-        hyperparams_opt.HYPERPARAMS_SAMPLER[algo] = partial(search.sample, algo)
+        utils.ALGOS[algo] = cls = ALGORITHMS[name]
+        hyperparams_opt.HYPERPARAMS_SAMPLER[algo] = partial(search.sample, cls.registration.search)
         hyperparams_opt.HYPERPARAMS_CONVERTER[algo] = search.convert
     names = [policies.ImpalaCNN, policies.GridCNN, policies.A3CCNN, schedules.linear, schedules.sigmoid, sb3_ext]
     patches.install(_IDS, manager.Manager, {value.__name__: value for value in names})  # type: ignore[attr-defined]

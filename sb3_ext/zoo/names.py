@@ -11,7 +11,7 @@ from sb3_ext._checks import nearest
 _DOTTED = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
 
 
-def resolve(option: str, value: Any, find: Callable[[str], Any] = pkgutil.resolve_name) -> Any:
+def resolve(option: str, value: object, find: Callable[[str], object] = pkgutil.resolve_name) -> Any:
     """The object that ``module.name`` stands for. An expert may also be a saved model, which stays a path."""
     if not isinstance(value, str) or (option == "expert" and is_model(value)):
         return value

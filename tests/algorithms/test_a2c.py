@@ -120,7 +120,7 @@ def test_each_environment_explores_at_its_own_rate(eps, expected):
 def test_jitter_is_drawn_for_each_rollout():
     model = tabular([0.5, 0.5], [0.0, 0.0], 2, n_steps=1, exploration_eps=[0, 0.5], exploration_eps_jitter=0.1)
     drawn = []
-    model.learn(400, AtStep(lambda callback: drawn.append(model._parts.open_rollout.epsilons)))
+    model.learn(400, AtStep(lambda callback: drawn.append(model._trainer.open_rollout.epsilons)))
     assert np.min(drawn) == 0
     assert np.std(drawn, axis=0)[1] == pytest.approx(0.1, rel=0.2)
 

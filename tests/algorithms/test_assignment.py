@@ -167,10 +167,10 @@ REFUSED |= {"q_net_target": th.nn.Linear(3, 3), "batch_norm_stats": [], "policy_
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_refused_assignment_changes_neither_the_model_nor_its_file(name):
     model, observations = small(C51).learn(20), np.eye(3)
-    before, in_effect = dict(vars(model)), dict(vars(model._parts.settings))
+    before, in_effect = dict(vars(model)), dict(vars(model._trainer.settings))
     with pytest.raises(ValueError, match=f"Cannot assign `{name}`"):
         setattr(model, name, REFUSED[name])
-    for old, new in (before, vars(model)), (in_effect, vars(model._parts.settings)):
+    for old, new in (before, vars(model)), (in_effect, vars(model._trainer.settings)):
         assert old.keys() == new.keys() and all(old[key] is new[key] for key in old)
     model.cvar_alpha = 0.5  # Makes a new head.
     model.save(file := io.BytesIO())

@@ -4,9 +4,10 @@ import warnings
 
 import pytest
 import torch as th
+from gymnasium import spaces
 
-from sb3_ext import C51, DQN, IQN
-from tests.envs import Counter, small
+from sb3_ext import C51, DQN
+from tests.envs import Counter, Noise, small
 
 
 @pytest.fixture
@@ -27,13 +28,14 @@ def test_auto_says_once_when_its_device_loses_the_fused_backend(auto_is_elsewher
     model = small(DQN)
     with pytest.warns(UserWarning, match='`device="cpu"`'):
         assert backend_of(model) == "torch"
-    for quiet in (model, small(DQN, device="meta"), small(DQN, backend="torch"), small(IQN)):
+    with_convolutions = small(DQN, Noise(spaces.Box(0, 255, (36, 36, 3), "uint8")), "CnnPolicy")
+    for quiet in (model, small(DQN, device="meta"), small(DQN, backend="torch"), with_convolutions):
         assert backend_of(quiet) == "torch"
 
 
 def test_a_saved_expert_runs_where_the_learner_does(auto_is_elsewhere, tmp_path):
     small(DQN, device="cpu").save(tmp_path / "expert")
-    assert small(DQN, device="cpu", expert=tmp_path / "expert")._parts.imitation.expert.source.device.type == "cpu"
+    assert small(DQN, device="cpu", expert=tmp_path / "expert")._trainer.imitation.expert.source.device.type == "cpu"
 
 
 def test_clipping_leaves_the_choice_of_kernel_to_torch(monkeypatch):
@@ -43,7 +45,7 @@ def test_clipping_leaves_the_choice_of_kernel_to_torch(monkeypatch):
 
 
 def as_if_on_a_gpu(model):
-    model._parts.settings.device = th.device("cuda")
+    model._trainer.settings.device = th.device("cuda")
     return model
 
 

@@ -43,7 +43,7 @@ def test_a_schedule_is_the_same_as_assigning_its_values(algorithm):
 def test_auto_scale_fits_the_returns_of_the_current_discount():
     def largest_return(gamma):
         model = small(DQN, Counter(), gamma=gamma, auto_scale=True, learning_starts=1000).learn(200)
-        return model._parts.scaling.in_env_units(7.5)
+        return model._trainer.scaling.in_env_units(7.5)
 
     assert largest_return(linear(0.5, 0.9, until=0.1)) == pytest.approx(1 / (1 - 0.9), rel=0.01)
 

@@ -38,7 +38,7 @@ def assert_as_the_policy(model):
 def test_the_actions_are_the_policys(algorithm, options):
     model = small(algorithm, **options).learn(20)
     assert_as_the_policy(model)
-    assert all(recording.steps for recording in model._parts.backend.rule.engine.recordings["_outputs"])
+    assert all(recording.steps for recording in model._trainer.backend.rule.engine.recordings["_outputs"])
 
 
 def test_a2cs_actions_are_the_policys_also_when_drawn():

@@ -146,7 +146,7 @@ def test_each_actor_has_its_own_action_noise(noise, in_process):
 def test_each_actor_adapts_its_own_parameter_noise_by_the_users_metric(in_process):
     options = {"param_noise": True, "param_noise_metric": lambda *_: 0.15, "learning_starts": 0, "gradient_steps": 0}
     distributed.learn(NAF("MlpPolicy", continuous(), **options, **SMALL), continuous, 320)
-    first, second = (worker.model._parts.behaviour.explorer for worker in in_process)
+    first, second = (worker.model._trainer.behaviour.explorer for worker in in_process)
     assert first.distance == second.distance == 0.15
     assert first.std > 0.1 and first.draws != second.draws
 

@@ -31,7 +31,7 @@ def test_the_distance_settles_on_its_target(algorithm, options, target, initial_
     env = make_vec_env(lambda: Counter(action_space_for(algorithm), length=200), 10)
     options = {"param_noise_initial_std": initial_std, "param_noise_factor": 1.1, "gradient_steps": 0, **options}
     model, distances = small(algorithm, env, param_noise=True, **options), []
-    model.learn(12_000, Each(lambda _: distances.append(model._parts.behaviour.explorer.distance)))
+    model.learn(12_000, Each(lambda _: distances.append(model._trainer.behaviour.explorer.distance)))
     assert np.median(distances[-600:]) == pytest.approx(target, rel=0.35)
 
 
@@ -52,7 +52,7 @@ def test_each_environment_holds_its_own_noise_for_an_episode(backend):
 
 def test_the_noisy_copy_follows_the_weights_and_spares_layer_norm():
     model = small(DDPG, Counter(box()), param_noise=True, learning_starts=0).learn(5)
-    perturbation = model._parts.behaviour.explorer.perturbations[0].copy()
+    perturbation = model._trainer.behaviour.explorer.perturbations[0].copy()
     moved = np.split(perturbation != 0, np.cumsum([p.numel() for p in model.actor.parameters()])[:-1])
     assert (
         [part.all() for part in moved] == [part.any() for part in moved] == [True, True, False, False] * 2 + [True] * 2

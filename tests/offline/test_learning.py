@@ -134,7 +134,7 @@ def test_corrected_logs_of_the_same_length_are_measured_anew():
 
 
 def test_the_hold_fades_by_halves_once_steps_are_taken():
-    part, held = without_env(DQN, conservatism=8).learn_offline(1)._parts.conservatism, []
+    part, held = without_env(DQN, conservatism=8).learn_offline(1)._trainer.conservatism, []
     for n_updates in (2000, 6000, 20_000):
         part.mark(batch := SimpleNamespace(conservatism=None), n_updates)
         held.append(batch.conservatism)

@@ -241,7 +241,7 @@ def test_dotted_names(train, tmp_path):
     model = model_in(run)
     model.load_replay_buffer(run / "replay_buffer.pkl")
     assert model.replay_buffer.actions[:60].all()
-    assert model_in(train(entry=f"expert: {run / 'CartPole-v1.zip'}"))._parts.imitation.had_expert
+    assert model_in(train(entry=f"expert: {run / 'CartPole-v1.zip'}"))._trainer.imitation.had_expert
     assert type(model_in(train(entry="explorer: my_zoo_parts.Rule")).explorer).__name__ == "Rule"
     train(flags="-n 200 --hyperparams param_noise:True param_noise_metric:my_zoo_parts.metric train_freq:50")
     assert sys.modules["my_zoo_parts"].metric.calls
@@ -259,7 +259,9 @@ def test_frame_skip_repeats_each_action_and_sums_its_rewards(train, algo):
     model.load_replay_buffer(run / "replay_buffer.pkl")
     buffer, env = model.replay_buffer, gym.make(run.name[:-2])
     env.reset(seed=1)
-    action = model._parts.behaviour.actions.to_env(buffer.actions[0] if algo == "naf" else buffer.actions[0].ravel())[0]
+    action = model._trainer.behaviour.actions.to_env(buffer.actions[0] if algo == "naf" else buffer.actions[0].ravel())[
+        0
+    ]
     steps = [env.step(action) for _ in range(3)]
     assert buffer.rewards[0, 0] == pytest.approx(sum(step[1] for step in steps))
     np.testing.assert_allclose(buffer.observations[1, 0], steps[-1][0], atol=1e-6)

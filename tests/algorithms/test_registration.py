@@ -1,0 +1,71 @@
+"""What follows from one registration, for the algorithm that the manual shows."""
+
+import re
+from pathlib import Path
+
+import optuna
+import pytest
+from rl_zoo3 import hyperparams_opt, utils
+
+import sb3_ext
+from sb3_ext import DQN, register, zoo
+from sb3_ext.cli.info import summarize
+from sb3_ext.saving.model_files import ModelFile
+from tests.envs import Noise, own_registrations, small, weights
+
+PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+SOURCE = re.search(r"```python\n(import torch as th\nimport sb3_ext\n.*?)\nmodel = ", PAGE, re.DOTALL)[1]
+
+
+@pytest.fixture
+def algorithm():
+    with own_registrations():
+        exec(SOURCE, names := {"__name__": "advantage"})
+        yield names["AdvantageLearning"]
+
+
+def test_its_setting_reaches_the_rule_however_it_is_given(algorithm):
+    given, assigned, other = (small(algorithm, gap_weight=weight).learn(10) for weight in ("0.9", 0.1, 0.1))
+    assigned.gap_weight = 0.9
+    for model in (given, assigned, other):
+        model.learn(20, reset_num_timesteps=False)
+    assert given.gap_weight == 0.9 and (weights(given) == weights(assigned)).all()
+    assert (weights(given) != weights(other)).any()
+    with pytest.raises(ValueError, match="Cannot assign `gap_weight`"):
+        given.gap_weight = "much"
+
+
+def test_its_files_carry_its_name_and_settings(algorithm, tmp_path):
+    algorithm.auto(Noise()).save(path := tmp_path / "model.zip")
+    with ModelFile(path) as file:
+        summary = summarize(file)
+    assert (summary.algorithm, summary.settings["gap_weight"]) == ("AdvantageLearning", 0.3)
+    assert summary.settings["dueling"] == DQN.registration.auto["dueling"] and not summary.settings["double_q"]
+    with pytest.raises(ValueError, match="saved by AdvantageLearning, not by DQN"):
+        DQN.load(path)
+    del sb3_ext.algorithms.inspection.ALGORITHMS["AdvantageLearning"]
+    with pytest.raises(ValueError, match="once the module that registers it is imported"):
+        sb3_ext.load(path)
+
+
+def test_the_zoo_finds_and_tunes_it(algorithm, monkeypatch):
+    for table in (zoo._IDS, utils.ALGOS, hyperparams_opt.HYPERPARAMS_SAMPLER, hyperparams_opt.HYPERPARAMS_CONVERTER):
+        monkeypatch.setitem(table, "advantage", None)  # So that it is removed afterwards.
+    zoo.register()
+    options = hyperparams_opt.HYPERPARAMS_SAMPLER["advantage"](optuna.create_study().ask())
+    assert "double_q" not in options and 0.1 <= options["gap_weight"] <= 0.9
+    assert utils.ALGOS["advantage"]("MlpPolicy", Noise(), **options).gap_weight == options["gap_weight"]
+
+
+@pytest.mark.parametrize(
+    "name, arguments, message",
+    [
+        ("DQN", {}, "has the name or the `zoo_id`"),
+        ("Own", {"zoo_id": "c51"}, "has the name or the `zoo_id`"),
+        ("Own", {"zoo_id": "Own"}, "lower case"),
+        ("Own", {"settings": {"absent": float}}, "names `absent`"),
+    ],
+)
+def test_a_bad_registration_is_refused(name, arguments, message):
+    with own_registrations(), pytest.raises(ValueError, match=message):
+        register(**arguments)(type(name, (DQN,), {"__module__": "mine"}))
