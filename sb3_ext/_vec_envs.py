@@ -326,7 +326,7 @@ class FromVectorEnv(VecEnv):
         ):  # An earlier episode's, in a dict that is used again.
             infos[index].pop("episode", None)
         for index in ended:
-            last = observations[index].copy() if is_array else _copied(take(observations, index))
+            last = take(observations, index).copy() if is_array else _copied(take(observations, index))
             infos[index] = self._final_info(index, infos[index], last, not terminated[index])
         rewards = np.array(rewards, np.float32)
         if ended and self.mode == _DISABLED:

@@ -15,11 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common import buffers
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import ActionNoise, NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecEnv
-from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext import _sb3
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS
@@ -181,9 +179,6 @@ class Importer:
             "policy_class": self._policy_class,
             "policy_kwargs": self._policy_kwargs,
             "learning_rate": self._schedule,
-            "replay_buffer_class": self._buffer_class,
-            "replay_buffer_kwargs": self._buffer_kwargs,
-            "rollout_buffer_class": self._buffer_class,
         }
         if name in _SPACES and self.env is not None:
             return {name: self._check_space(entry, getattr(self.env, name), name)}
@@ -272,20 +267,6 @@ class Importer:
         if kind == "SimpleLinearSchedule":
             return linear(float(entry["initial_value"]))
         raise Unreadable
-
-    def _buffer_class(self, entry: Entry) -> type | None:
-        modules = {buffers.__name__: None, HerReplayBuffer.__module__: HerReplayBuffer}
-        if entry.get("__module__") not in modules:
-            raise Unreadable
-        return modules[entry["__module__"]]
-
-    def _buffer_kwargs(self, entry: Entry) -> dict[str, object]:
-        keywords = _readable(entry)
-        if strategy := keywords.pop("goal_selection_strategy", None):
-            strategy = {"goal_selection_strategy": strategy.rpartition(".")[2].lower()}
-        if any(isinstance(value, str) for value in keywords.values()):
-            raise Unreadable
-        return {**keywords, **(strategy or {})}
 
     def _action_noise(self, entry: Entry) -> ActionNoise:
         printed = r"(Normal|OrnsteinUhlenbeck)ActionNoise\(mu=(.*), sigma=(.*)\)"
