@@ -74,6 +74,11 @@ def test_few_private_names_of_a_model_are_read_from_outside():
     assert "_trainer" in read and len(read) <= 8, read
 
 
+def test_any_is_a_last_resort():
+    texts = [path.read_text(encoding="utf-8") for path in (ROOT / "sb3_ext").rglob("*.py")]
+    assert sum(len(re.findall(r"\bAny\b", text)) for text in texts) <= 450
+
+
 def test_the_trainer_and_its_parts_know_no_algorithm_class():
     below = [tree for name, tree in MODULES.items() if re.match(r"sb3_ext\.(training|replay|exploration|rules)", name)]
     assert not [name for tree in below for name in imports_of(tree) if re.search("algorithm|base_class", name)]
