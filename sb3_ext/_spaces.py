@@ -43,7 +43,7 @@ def arrays_of(observations: Observations) -> list[np.ndarray]:
 
 
 def count(observations: Observations | Tensors) -> int:
-    return len(next(iter(observations.values()))) if isinstance(observations, dict) else len(observations)
+    return len(observations[next(iter(observations))]) if isinstance(observations, dict) else len(observations)
 
 
 def all_finite(values: Observations) -> bool:

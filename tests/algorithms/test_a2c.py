@@ -134,7 +134,8 @@ def test_it_has_the_arguments_of_sb3():
     "env, options", [("CartPole-v1", {"normalize_advantage": True}), ("Pendulum-v1", {"use_sde": True})]
 )
 def test_it_trains_exactly_as_sb3_does(env, options):
-    ours, theirs = (cls("MlpPolicy", make_vec_env(env, 2), seed=1, **options).learn(450) for cls in (A2C, sb3.A2C))
+    ours = A2C("MlpPolicy", make_vec_env(env, 2), seed=1, backend="torch", **options).learn(450)
+    theirs = sb3.A2C("MlpPolicy", make_vec_env(env, 2), seed=1, **options).learn(450)
     assert th.equal(weights(ours), weights(theirs))
 
 

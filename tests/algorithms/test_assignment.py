@@ -188,7 +188,8 @@ def test_a_setting_that_clashed_does_not_come_back():
 
 
 def test_refused_noise_and_a_refused_backend_leave_what_was_there():
-    model = small(NAF, action_noise_std=0.3, policy_kwargs={"activation_fn": th.nn.Softsign})
+    model = small(NAF, action_noise_std=0.3)
+    model.q_net.register_forward_hook(lambda *_: None)  # A replay would not call it.
     for name, value in ("action_noise", 0.1), ("backend", "fused"):
         with pytest.raises(ValueError, match=f"`{name}`"):
             setattr(model, name, value)

@@ -43,6 +43,7 @@ def test_a_schedule_is_the_same_as_assigning_its_values(algorithm):
 def test_auto_scale_fits_the_returns_of_the_current_discount():
     def largest_return(gamma):
         model = small(DQN, Counter(), gamma=gamma, auto_scale=True, learning_starts=1000).learn(200)
+        model.train(gradient_steps=1)  # The range moves with the updates.
         return model._trainer.scaling.in_env_units(7.5)
 
     assert largest_return(linear(0.5, 0.9, until=0.1)) == pytest.approx(1 / (1 - 0.9), rel=0.01)
@@ -68,6 +69,6 @@ def test_a2c_takes_only_a_number():
     with pytest.raises(ValueError, match="`gamma` must be a number for A2C"):
         A2C("MlpPolicy", "CartPole-v1", gamma=RISING)
     model = A2C("MlpPolicy", Loop(TWO, lambda *_: 1))
-    with pytest.warns(UserWarning, match="`gamma` has no effect"):
+    with pytest.raises(ValueError, match="Cannot assign `gamma`"):
         model.gamma = RISING
     assert model.learn(20).rollout_buffer.gamma == 0.99

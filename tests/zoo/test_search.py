@@ -28,7 +28,7 @@ def test_every_sample_builds_a_model_and_is_recovered_from_its_trial(algo):
     small = {} if algo in ("ext_a2c", "a3c") else {"buffer_size": 100, "backend": "torch"}
     for _ in range(12):
         trial = study.ask()
-        options = search.sample(algo, trial)
+        options = search.sample(getattr(sb3_ext, zoo._IDS[algo]).registration.search, trial)
         assert options == search.convert(trial.params)
         model = getattr(sb3_ext, zoo._IDS[algo])("MlpPolicy", env, device="cpu", **small, **options)
         assert model.gamma == trial.params["gamma"]
