@@ -183,7 +183,7 @@ def test_her(algorithm):
 @pytest.mark.parametrize("algorithm", DISCRETE + CONTINUOUS)
 def test_a_policy_or_a_network_saves_alone(algorithm, tmp_path):
     options = {"dueling": "max", "noisy": True} if algorithm in DISCRETE else {}
-    model = small(algorithm, layer_norm=True, **options).learn(30)
+    model = small(algorithm, layer_norm=True, backend="torch", **options).learn(30)
     observations = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32)
     for module in (model.policy, model._networks()[0][0]):
         module.save(tmp_path / "alone")
