@@ -96,7 +96,7 @@ def test_epsilon_has_a_coin_for_each_branch():
     settings = {"exploration_initial_eps": 0.5, "exploration_final_eps": 0.5, "learning_starts": 0, "gradient_steps": 0}
     model = small(DQN, env, **settings).learn(500)
     greedy = model.predict(STATE, deterministic=True)[0]
-    for actions in (model.replay_buffer.actions[:, 0], model.predict(np.ones((500, 1)))[0]):
+    for actions in (model.replay_buffer.actions[:, 0], model.predict(np.ones((500, 1)), deterministic=False)[0]):
         counts = np.bincount((actions != greedy).sum(axis=1))
         np.testing.assert_allclose(counts / 500, np.array([1, 4, 6, 4, 1]) / 16, atol=0.07)
 
