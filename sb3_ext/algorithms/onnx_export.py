@@ -21,7 +21,7 @@ from sb3_ext.algorithms.inspection import observation_statistics
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
 from sb3_ext.saving.archive import Source, atomic_writer
-from sb3_ext.training.behaviour import is_users
+from sb3_ext.training.behaviour import is_user_code
 
 _CHOOSING = ("predict", "_predict", "get_distribution", "_get_action_dist_from_latent")
 
@@ -151,7 +151,7 @@ def _refuse_own_choosing(model: BaseAlgorithm) -> None:
     holders.append((model.get_vec_normalize_env(), ["normalize_obs", "_normalize_obs"]))
     for holder, names in holders:
         for name in names:
-            if hasattr(holder, name) and is_users(getattr(holder, name)):
+            if hasattr(holder, name) and is_user_code(getattr(holder, name)):
                 raise ValueError(
                     f"`{type(holder).__name__}.{name}` is code of your own, which an ONNX file would lack. Export the "
                     "model without it, and apply your rule to the file's actions."

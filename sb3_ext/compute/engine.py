@@ -91,7 +91,7 @@ class Engine:
 
             if done.step is None or (self.is_watchful and not done.step.guard.holds()):
                 grads = dict(zip(parameters, done.program.outputs[n_others:], strict=True))  # type: ignore[union-attr]
-                done.step = stepping.Step(optimizer, grads)
+                done.step = stepping.OptimizerStep(optimizer, grads)
             done.step.take(max_norm)
             return dict(zip(names, done.outputs[0].tolist())), done.outputs[1].copy() if n_others > 1 else None  # noqa: B905
 

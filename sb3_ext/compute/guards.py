@@ -1,6 +1,7 @@
 """The Python values that a recording has built in, and whether they are still what they were."""
 
 import gc
+import math
 import random
 import sys
 from collections import deque
@@ -32,7 +33,7 @@ _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _IGNORED = {"training", *vars(nn.Module())}
 _PURE_MODULES = ("builtins", "math", "operator", "_operator", "itertools", "_functools", "torch", "numpy")
 _IMPURE_BUILTINS = {"print", "open", "input", "eval", "exec", "globals", "vars", "breakpoint"}
-_requires_grad = attrgetter("requires_grad")
+_address_of, _requires_grad = th.Tensor.data_ptr, attrgetter("requires_grad")
 _MOST_VALUES = 5000
 # These keep their state in modules' attributes. Other code is the user's, and may keep it anywhere.
 _LIBRARIES = {
@@ -87,6 +88,8 @@ class Guard:
         self._has_hooks, self._had_hooks, self._next_hook = has_hooks, False, 0
         self._sizes: list[tuple[Sized, int]] = []
         self._marks: list[int] = []
+        self._tables: list[dict[str, object]] = []
+        self._copies: list[dict[str, object]] = []
 
     def entry(self, table: dict[str, object], key: str) -> None:
         self._entries.append((table, key, value := table[key]))
@@ -101,6 +104,23 @@ class Guard:
         for key in table:
             self.entry(table, key)
 
+    def snapshot(self, table: dict[str, object], keys: Iterable[str]) -> None:
+        """As ``entry`` for each key and ``size``, for a small dict: those are looked at only once it has changed."""
+        self._tables.append(table)
+        self._rare.size(table)
+        for key in keys:
+            value = table[key]
+            # Another tensor with the same single number would compare equal.
+            (self if isinstance(value, th.Tensor | np.ndarray) and math.prod(value.shape) == 1 else self._rare).entry(
+                table, key
+            )
+
+    @cached_property
+    def _rare(self) -> "Guard":
+        rare = Guard(bool)
+        rare.tensors = self.tensors
+        return rare
+
     def result(self, function: Callable[[], object]) -> None:
         self._others.append((function, function()))
 
@@ -108,13 +128,24 @@ class Guard:
         self.result(object)  # No two are equal.
 
     def _measure(self) -> list[int]:
-        return [*map(th.Tensor.data_ptr, self.tensors), *map(_requires_grad, self.trained)]
+        addresses = list(map(_address_of, self.tensors))
+        return addresses + list(map(_requires_grad, self.trained)) if self.trained else addresses
 
     def seal(self) -> None:
         self._sizes, self._marks = [(container, len(container)) for container in self._sized], self._measure()
         self._had_hooks, self._next_hook = self._has_hooks(), RemovableHandle.next_id
+        if self._tables:
+            self._rare.seal()
 
     def values_hold(self) -> bool:
+        try:
+            is_untouched = self._tables == self._copies
+        except (RuntimeError, ValueError):  # Two arrays were compared.
+            is_untouched = False
+        if not is_untouched:
+            if not self._rare.values_hold():
+                return False
+            self._copies = [dict(table) for table in self._tables]
         try:
             for table, key, value in self._entries:
                 if table[key] is not value and not _is_same(table[key], value):
@@ -193,7 +224,7 @@ class Witness:
             self.modules[module] = _members(module)
             for name in _MODULE_TABLES:
                 if isinstance(table := vars(module).get(name), dict) and table:
-                    self.guard.entries(table)
+                    self.guard.snapshot(table, table)
 
     def _on_users_call(self, frame: FrameType, code: CodeType) -> None:
         names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
@@ -292,11 +323,10 @@ class Witness:
 
     def finish(self) -> None:
         names = {name for code in self._kinds for name in code.co_names} | self._names
-        for holder in (*self.modules, *self._holders):
-            attributes = vars(holder)
-            if holder in self.modules:
-                self.guard.size(attributes)  # A method that is replaced on an instance adds an entry.
-            for name in (attributes.keys() & names) - _IGNORED:
+        for attributes in map(vars, self.modules):  # A method that is replaced on an instance adds an entry.
+            self.guard.snapshot(attributes, (attributes.keys() & names) - _IGNORED)
+        for attributes in map(vars, self._holders):
+            for name in attributes.keys() & names:
                 self.guard.entry(attributes, name)
         for module in self.modules.keys() - set(self._root.modules()):  # Nothing sets the mode of these.
             self.guard.entry(vars(module), "training")

@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import BaseModel
 
 from sb3_ext.compute.guards import Witness, obstacle_in
 from sb3_ext.compute.program import Program
-from sb3_ext.compute.stepping import Step, parameters_of
+from sb3_ext.compute.stepping import OptimizerStep, parameters_of
 from sb3_ext.compute.tracing import Tracer
 
 # What a function is given: an array, which it gets as a tensor; a dict of such values; or a constant such as None.
@@ -87,7 +87,7 @@ class Recording:
         self.steps: list[Callable[[], object]] | None = None
         self.outputs: list[np.ndarray] = []
         self.labels: Any = None
-        self.step: Step | None = None
+        self.step: OptimizerStep | None = None
         # The calls that it has served, those for which it still stays on torch, and how many before it ended young.
         self.uses = self.rest = self.failures = 0
 

@@ -66,7 +66,7 @@ def use_fused_step(optimizer: th.optim.Optimizer) -> None:
                 state["step"] = state["step"].to(parameter.device)
 
 
-class Step:
+class OptimizerStep:
     """Clips gradients that are always in the same tensors, and steps by them. It is valid while ``guard`` holds."""
 
     def __init__(self, optimizer: th.optim.Optimizer, grads: dict[th.Tensor, th.Tensor]):

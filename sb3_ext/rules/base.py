@@ -145,7 +145,7 @@ class Rule(Replayed):
         """Each has its own optimiser, or the policy's."""
         modules, shared = self.policy._modules, vars(self.policy).get("optimizer")
         pairs = [(modules[name], modules[f"{name}_target"]) for name in self.network_names]
-        return [Trained(online, target, vars(online).get("optimizer", shared)) for online, target in pairs]
+        return [Trained(online, target, shared or online.optimizer) for online, target in pairs]
 
     @abstractmethod
     def forward(self, observations: Tensors) -> th.Tensor:

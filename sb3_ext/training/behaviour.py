@@ -28,9 +28,6 @@ def is_user_code(method: Callable) -> bool:
     return not method.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_ext."))
 
 
-is_users = is_user_code
-
-
 def missing_start(policy: BasePolicy, actions: Actions) -> int:
     """SB3's own networks count discrete actions from 0."""
     return 0 if isinstance(policy, Policy) or isinstance(actions, BoxActions) else actions.start

@@ -1,10 +1,10 @@
 """The rl_zoo3 adapter, described in docs/zoo.md. Only ``register`` is public."""
 
 from functools import partial
-from importlib.util import find_spec
 
 import sb3_ext
 from sb3_ext import policies, schedules
+from sb3_ext._extras import require
 from sb3_ext.algorithms.inspection import ALGORITHMS
 
 __all__ = ["register"]
@@ -18,20 +18,12 @@ def _ids() -> dict[str, str]:
 _IDS = _ids()
 
 
-def _require(*modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise ImportError(
-            f"This needs the zoo extra ({', '.join(missing)} not found). "
-            "In a checkout of sb3_ext, run: pip install '.[zoo]'"
-        )
-
-
 def register() -> None:
     """Add each registered algorithm to rl_zoo3, with its config and search space. The stock ids stay as they are.
 
     Call it before the zoo's ``train()`` or ``enjoy()``, or before making an ``ExperimentManager``.
     """
-    _require("rl_zoo3", "requests", "pandas")
+    require("zoo", "This", "rl_zoo3", "requests", "pandas")
     from rl_zoo3 import hyperparams_opt, utils
 
     from sb3_ext.zoo import manager, patches, search

@@ -15,7 +15,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import sb3_ext
 from sb3_ext import A2C, DDPG, DQN, TD3, _jit, load
-from sb3_ext.compute.stepping import Step
+from sb3_ext.compute.stepping import OptimizerStep
 from tests.algorithms.test_drop_in import Normalised
 from tests.envs import FAMILIES, Each, small, stop_at, weights
 
@@ -79,6 +79,7 @@ EDITS = {
     "frozen": ("fused", lambda m: layers(m)[0].requires_grad_(False)),
     "thawed": ("fused", lambda m: (layers(m)[0].requires_grad_(False), m.train(1), layers(m)[0].requires_grad_())),
     "new weight": ("fused", lambda m: setattr(m.q_net_target.q_net[4], "bias", th.nn.Parameter(th.ones(3)))),
+    "equal weight": ("fused", lambda m: setattr(layers(m)[0], "bias", th.nn.Parameter(layers(m)[0].bias.data.clone()))),
     "new network": ("fused", lambda m: setattr(m.policy, "q_net_target", small(DQN, seed=5).q_net)),
     "scheduler": ("fused", lambda m: th.optim.lr_scheduler.StepLR(m.policy.optimizer, 1)),
     "tau": ("fused", lambda m: vars(m).update(tau=0.5, target_update_interval=1)),
@@ -137,7 +138,7 @@ def test_a_model_continues_on_the_other_backend(algorithm, first, second, tmp_pa
 
 def test_adams_moments_never_turn_denormal():
     weight, grad = th.nn.Parameter(th.ones(9)), th.zeros(9)
-    step = Step(optimizer := th.optim.Adam([weight], betas=(0.5, 0.5)), {weight: grad})
+    step = OptimizerStep(optimizer := th.optim.Adam([weight], betas=(0.5, 0.5)), {weight: grad})
     for count in range(160):
         grad.fill_(count == 0)
         step.take(None)

@@ -188,3 +188,9 @@ def test_results_that_are_equal_or_constant_can_each_be_written_to():
     for output in outputs:
         output *= 2
     assert [output[0] for output in outputs] == [4, 4, 2, 2]
+
+
+def test_a_product_whose_scratch_memory_goes_back_to_the_system_when_freed(monkeypatch):
+    monkeypatch.setattr(products, "_prefers_torch", lambda work: False)
+    inputs = [th.ones(600_000, 5), th.ones(600_000, 5)]
+    th.testing.assert_close(replayed(lambda a, b: [a.T @ b], inputs), ([th.full((5, 5), 6e5)], True))

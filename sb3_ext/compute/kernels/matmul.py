@@ -145,7 +145,7 @@ def multiply(
                 results[j] = f32(floor) if total < floor else total
         return
 
-    lists, scratch = np.empty((5, max(height, depth)), np.int64), np.empty((3 + depth + height, _WIDTH), f32)
+    lists, scratch = np.empty((5, max(height, depth)), np.int64), np.empty((3 + depth + height) * _WIDTH, f32)
     rows, outs, steps, lines, kept, n_rows, n_lines = lists[0], lists[1], lists[2], lists[3], lists[4], height, depth
     for k in range(len(lines)):
         lines[k] = kept[k] = k
@@ -194,9 +194,11 @@ def multiply(
             else:
                 _tile_1(where)
                 i += 1
+        # Read through the array, since Numba frees that after its last use, whatever still points into it.
+        at = (edge - np.int64(scratch.ctypes.data)) // 4
         for j in range(count % _WIDTH):
             for i in range(n_rows):
-                floats(out[0] + kept[i] * out[1])[first + j] = floats(edge + i * _LINE)[j]
+                floats(out[0] + kept[i] * out[1])[first + j] = scratch[at + i * _WIDTH + j]
 
 
 @Kernel
