@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from sb3_ext import zoo
 from sb3_ext._checks import checked, integer
+from sb3_ext._extras import require
 from sb3_ext.cli import parsing, zoo_flags
 from sb3_ext.cli.parsing import UsageError
 from sb3_ext.compare import code
@@ -21,7 +22,7 @@ from sb3_ext.zoo import imports
 
 
 def run(verb: str, arguments: list[str]) -> None:
-    zoo._require("scipy", "matplotlib", "pebble")
+    require("zoo", "compare", "scipy", "matplotlib", "pebble")
     zoo.register()
     from sb3_ext.compare import running, zoo_cases
 

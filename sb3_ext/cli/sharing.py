@@ -17,8 +17,8 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext import zoo
 from sb3_ext._checks import checked, integer
+from sb3_ext._extras import require
 from sb3_ext._nested import leaves
 from sb3_ext.algorithms import rebuild
 from sb3_ext.algorithms.inspection import option_names
@@ -226,7 +226,7 @@ def _model_and_recipe(scratch: Path, args: argparse.Namespace, scores: bool = Tr
     )
     is_run = in_run or Path(source).is_dir()
     if is_run:
-        zoo._require("rl_zoo3")
+        require("zoo", "A run folder", "rl_zoo3")
         importlib.import_module("rl_zoo3.import_envs")  # It tries many names, so before the current folder is in reach.
     for package in args.gym_packages:
         imports.named_by_user(package)

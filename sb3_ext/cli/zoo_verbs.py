@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from sb3_ext import zoo
+from sb3_ext._extras import require
 from sb3_ext.cli import outputs, zoo_flags
 
 _PLOTS = ("plot_train", "all_plots", "plot_from_file")
@@ -17,7 +18,7 @@ _SHELL_SYNTAX = re.compile(rf"[^\w.,:+=@~{re.escape(os.sep)}-]")
 
 def run(verb: str, arguments: list[str]) -> None:
     """The scripts write videos and plots to a scratch folder, since they would empty or overwrite any other."""
-    zoo._require(*(("seaborn", "scipy") if verb in _PLOTS else ("moviepy",) if verb in _VIDEOS else ()))
+    require("zoo", verb, *(("seaborn", "scipy") if verb in _PLOTS else ("moviepy",) if verb in _VIDEOS else ()))
     zoo.register()
     from sb3_ext.zoo import patches
 
