@@ -142,7 +142,7 @@ def test_predicting_changes_nothing_and_every_way_of_copying_keeps_the_statistic
     model, other = build().learn(30), build()
     observations = {"a": np.random.default_rng(0).uniform(900, 1000, (50, 2)), "b": np.ones(50, int)}
     actions = [np.zeros((50, 2))] * (algorithm in CONTINUOUS)
-    before, chosen = model.q_values(observations, *actions), model.predict(observations, deterministic=True)[0]
+    before, chosen = model.q_values(observations, *actions), model.policy.predict(observations, deterministic=True)[0]
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")
     other.set_parameters(tmp_path / "model")
