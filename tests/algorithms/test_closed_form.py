@@ -81,7 +81,7 @@ def test_cvar_also_chooses_the_targets_action(algorithm, options):
 @pytest.mark.parametrize("algorithm", [DQN, QRDQN, IQN])
 def test_the_munchausen_target(algorithm, backend):
     options = {"munchausen": True, "n_steps": 2, "gamma": 0.5, "learning_starts": 99, "backend": backend}
-    model = small(algorithm, Counter(), **options).learn(2)
+    model = small(algorithm, Counter(), auto_scale=False, **options).learn(2)
     model.replay_buffer._draw = lambda count, *_: (np.zeros(count, int), np.ones(count, np.float32))
     first, last = model.q_values(np.array([[0.0], [2.0]])).astype(float)  # The target network is still a copy.
     action, temperature = model.replay_buffer.actions[0, 0, 0], 0.03
@@ -144,9 +144,9 @@ def test_ddpg_warm_up_rates_and_hard_targets(backend):
 def test_noisy_layers_are_off_when_deterministic_and_learn_their_scale():
     model = small(Rainbow, Counter())
     sigma = model.q_net.q_net[0].weight_sigma.detach().clone()
-    assert len({int(model.predict(STATE, deterministic=True)[0]) for _ in range(30)}) == 1
+    assert len({int(model.predict(STATE)[0]) for _ in range(30)}) == 1
     np.random.seed(0)
-    assert len({int(model.predict(STATE)[0]) for _ in range(100)}) == 2
+    assert len({int(model.predict(STATE, deterministic=False)[0]) for _ in range(100)}) == 2
     assert model.learn(30).exploration_rate == 0
     assert not th.equal(sigma, model.q_net.q_net[0].weight_sigma) and np.isfinite(weights(model)).all()
 
