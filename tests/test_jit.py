@@ -51,7 +51,7 @@ def test_a_change_in_a_file_that_is_imported_at_any_remove_compiles_anew(tmp_pat
 
 def test_the_loss_kernels_depend_on_the_losses_constants():
     package = _jit._ROOT / "sb3_ext"
-    assert _jit._read(package / "losses.py")[0] in _jit._digest(package / "kernels" / "loss_kernels.py")
+    assert _jit._read(package / "losses.py")[0] in _jit._digest(package / "operators" / "kernels.py")
 
 
 def test_a_full_disk_only_loses_the_cache(monkeypatch):
