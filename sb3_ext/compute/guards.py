@@ -1,7 +1,6 @@
 """The Python values that a recording has built in, and whether they are still what they were."""
 
 import gc
-import math
 import random
 import sys
 from collections import deque
@@ -88,8 +87,6 @@ class Guard:
         self._has_hooks, self._had_hooks, self._next_hook = has_hooks, False, 0
         self._sizes: list[tuple[Sized, int]] = []
         self._marks: list[int] = []
-        self._tables: list[dict[str, object]] = []
-        self._copies: list[dict[str, object]] = []
 
     def entry(self, table: dict[str, object], key: str) -> None:
         self._entries.append((table, key, value := table[key]))
@@ -99,27 +96,10 @@ class Guard:
     def size(self, container: Sized) -> None:
         self._sized.append(container)
 
-    def entries(self, table: dict[str, object]) -> None:
+    def entries(self, table: dict[str, object], keys: Iterable[str] | None = None) -> None:
         self.size(table)
-        for key in table:
+        for key in table if keys is None else keys:
             self.entry(table, key)
-
-    def snapshot(self, table: dict[str, object], keys: Iterable[str]) -> None:
-        """As ``entry`` for each key and ``size``, for a small dict: those are looked at only once it has changed."""
-        self._tables.append(table)
-        self._rare.size(table)
-        for key in keys:
-            value = table[key]
-            # Another tensor with the same single number would compare equal.
-            (self if isinstance(value, th.Tensor | np.ndarray) and math.prod(value.shape) == 1 else self._rare).entry(
-                table, key
-            )
-
-    @cached_property
-    def _rare(self) -> "Guard":
-        rare = Guard(bool)
-        rare.tensors = self.tensors
-        return rare
 
     def result(self, function: Callable[[], object]) -> None:
         self._others.append((function, function()))
@@ -134,18 +114,8 @@ class Guard:
     def seal(self) -> None:
         self._sizes, self._marks = [(container, len(container)) for container in self._sized], self._measure()
         self._had_hooks, self._next_hook = self._has_hooks(), RemovableHandle.next_id
-        if self._tables:
-            self._rare.seal()
 
     def values_hold(self) -> bool:
-        try:
-            is_untouched = self._tables == self._copies
-        except (RuntimeError, ValueError):  # Two arrays were compared.
-            is_untouched = False
-        if not is_untouched:
-            if not self._rare.values_hold():
-                return False
-            self._copies = [dict(table) for table in self._tables]
         try:
             for table, key, value in self._entries:
                 if table[key] is not value and not _is_same(table[key], value):
@@ -224,7 +194,7 @@ class Witness:
             self.modules[module] = _members(module)
             for name in _MODULE_TABLES:
                 if isinstance(table := vars(module).get(name), dict) and table:
-                    self.guard.snapshot(table, table)
+                    self.guard.entries(table)
 
     def _on_users_call(self, frame: FrameType, code: CodeType) -> None:
         names = {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}
@@ -324,7 +294,7 @@ class Witness:
     def finish(self) -> None:
         names = {name for code in self._kinds for name in code.co_names} | self._names
         for attributes in map(vars, self.modules):  # A method that is replaced on an instance adds an entry.
-            self.guard.snapshot(attributes, (attributes.keys() & names) - _IGNORED)
+            self.guard.entries(attributes, (attributes.keys() & names) - _IGNORED)
         for attributes in map(vars, self._holders):
             for name in attributes.keys() & names:
                 self.guard.entry(attributes, name)

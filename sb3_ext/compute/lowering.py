@@ -9,7 +9,7 @@ import torch as th
 
 from sb3_ext.compute import products
 from sb3_ext.compute.kernels import axes
-from sb3_ext.compute.rows import Rows, is_contiguous, permuted, require, size_of, sliced, with_axis
+from sb3_ext.compute.rows import Row, Rows, is_contiguous, permuted, require, size_of, sliced, with_axis
 from sb3_ext.compute.tracing import View
 
 Operand: TypeAlias = View | float
@@ -320,6 +320,19 @@ def _scatter(kind: str, rows: Rows, out: View, a: View, axis: int, index: View, 
     if out != a:
         rows.copy(out, a)
     _index(kind, rows, out, rows.contiguous(source), axis, index)
+
+
+@_lowers("multinomial")
+def _multinomial(rows: Rows, out: View, chances: View, n_samples: int, replacement: bool = False) -> None:
+    """Torch draws one sample by a race of exponential times, and spends far longer on checking the chances."""
+    require(n_samples == 1 and len(chances.shape) == 2 and chances.dtype == th.float32 and is_contiguous(chances))
+    times = rows.new(chances.shape)
+    rows.rows.append(Row(_race, [chances, times, out], [chances.memory], [times.memory, out.memory]))
+
+
+def _race(chances: th.Tensor, times: th.Tensor, winners: th.Tensor) -> None:
+    if not axes.pick_winners(chances.numpy(), times.exponential_().numpy(), winners.numpy()):
+        winners.copy_(th.multinomial(chances, 1))  # For torch's error.
 
 
 LOWERINGS |= dict.fromkeys(("max", "amax", "argmax"), partial(_extreme, 1))

@@ -183,6 +183,26 @@ def test_an_index_out_of_range_is_an_error(function, index):
         replayed(lambda *inputs: [function(*inputs)], [th.ones(2, 3), th.tensor([0, index])])
 
 
+@given(st.integers(1, 40), st.integers(2, 40), st.booleans(), st.integers(0, 99))
+def test_a_seed_draws_the_categories_that_torch_draws(n_rows, n_columns, replacement, seed):
+    chances = th.rand(n_rows, n_columns, generator=th.Generator().manual_seed(seed))
+    chances[:, seed % n_columns] = 0
+
+    def draw(chances):
+        return [th.multinomial(chances, 1, replacement), th.rand(1)]
+
+    th.manual_seed(seed)
+    expected = [draw(chances) for _ in range(3)][-1]  # One recording and two replays.
+    th.manual_seed(seed)
+    assert all(map(th.equal, replayed(draw, [chances], [th.ones_like(chances)])[0], expected))
+
+
+@pytest.mark.parametrize("chances", [[0.0, 0.0], [1, -0.5], [1, math.nan], [1, math.inf]])
+def test_drawing_from_what_is_no_distribution_is_an_error(chances):
+    with pytest.raises(RuntimeError, match="probabilit"):
+        replayed(lambda each: [th.multinomial(each, 1)], [th.tensor([[0.5, 0.5], chances])], [th.ones(2, 2)])
+
+
 def test_results_that_are_equal_or_constant_can_each_be_written_to():
     outputs, _ = replayed(lambda x: [x + 1, x + 1, th.ones(2), x], [th.ones(2)])
     for output in outputs:

@@ -184,3 +184,20 @@ def indexing(kind: str) -> Kernel:
         return 0
 
     return Kernel(run, kind)
+
+
+@kernel
+def pick_winners(chances: np.ndarray, times: np.ndarray, winners: np.ndarray) -> bool:
+    """The largest ``chance / time`` of each row. False if a row is no distribution."""
+    for row in range(len(chances)):
+        best = np.float32(0)
+        for column in range(chances.shape[1]):
+            if not 0 <= chances[row, column] < math.inf:
+                return False
+            ratio = chances[row, column] / times[row, column]
+            if ratio > best:
+                winners[row, 0] = column
+            best = max(best, ratio)
+        if best == 0:
+            return False
+    return True
