@@ -79,7 +79,7 @@ def chart(results: dict) -> None:
     ratios = {
         CASES[name].title.replace("`", ""): runs["sb3"]["ratio"] for name, runs in results.items() if "sb3" in runs
     }
-    figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
     axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()

@@ -50,7 +50,7 @@ CASES = {
     "vector": Case("The same on 64 environments", "DQN", CART, 20_480, kind="vector", warm_up=50_000),
     "silu": Case("The same with SiLU", "DQN", CART, 800, network="SiLU"),
     "adamw": Case("The same with AdamW", "DQN", CART, 800, network="AdamW"),
-    "extractor": Case("The same with a residual extractor of the user's own", "DQN", CART, 800, network="extractor"),
+    "extractor": Case("The same with a residual extractor", "DQN", CART, 800, network="extractor"),
     "a2c": Case("A2C CartPole, defaults", "A2C", CART, 400, warm_up=1000),
     "acrobot": Case("DQN Acrobot, zoo config", "DQN", ARM, 128, shared=ACROBOT, warm_up=1000),
     "qrdqn": Case("QR-DQN Acrobot, zoo's 170 quantiles", "QRDQN", ARM, 16, shared=QUANTILES, warm_up=100),
