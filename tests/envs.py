@@ -1,5 +1,6 @@
 """Small environments whose answers are known, and helpers that the tests share."""
 
+import io
 from contextlib import contextmanager
 from unittest import mock
 
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow
+from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, load
 from sb3_ext.algorithms.inspection import ALGORITHMS
 from sb3_ext.settings import DECLARED
 
@@ -119,6 +120,15 @@ def small(algorithm, env=None, policy="MlpPolicy", **options):
     model = algorithm(policy, env, **{**settings, **options})
     model.set_logger(Logger(None, []))
     return model
+
+
+def reopened(model):
+    """Saved and loaded with its buffer, on the same environment."""
+    model.save(file := io.BytesIO())
+    model.save_replay_buffer(buffer := io.BytesIO())
+    resumed = load(file, model.get_env(), force_reset=False)
+    resumed.load_replay_buffer(io.BytesIO(buffer.getvalue()))
+    return resumed
 
 
 def weights(model):

@@ -1,7 +1,6 @@
 """`auto_scale` survives wild readings, large offsets and late rewards."""
 
 import copy
-import io
 
 import gymnasium as gym
 import numpy as np
@@ -11,10 +10,10 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, load
+from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow
 from sb3_ext.policies import rescaling
 from sb3_ext.policies.heads import ScalarHead
-from tests.envs import BRANCHES, CONTINUOUS, Noise, action_space_for, box, small, stop_at, weights
+from tests.envs import BRANCHES, CONTINUOUS, Noise, action_space_for, box, reopened, small, stop_at, weights
 
 
 class Readings(gym.Env):
@@ -212,9 +211,5 @@ def test_a_run_resumes_exactly_across_a_change_of_scale(algorithm):
             algorithm, gym.wrappers.TransformReward(env, lambda r: r + 99 * (next(env.count) == 80)), auto_scale=True
         )
 
-    model = build().learn(100, stop_at(70))
-    model.save(file := io.BytesIO())
-    model.save_replay_buffer(buffer := io.BytesIO())
-    resumed = load(file, model.get_env(), force_reset=False)
-    resumed.load_replay_buffer(io.BytesIO(buffer.getvalue()))
+    resumed = reopened(build().learn(100, stop_at(70)))
     np.testing.assert_array_equal(weights(resumed.learn(30, reset_num_timesteps=False)), weights(build().learn(100)))

@@ -8,7 +8,7 @@ import pytest
 
 from sb3_ext import DQN, NAF, TD3, load
 from sb3_ext.exploration import Explorer
-from tests.envs import Counter, Noise, action_space_for, small, stop_at, weights
+from tests.envs import Counter, Noise, action_space_for, reopened, small, stop_at, weights
 
 
 class First(Explorer):
@@ -62,9 +62,5 @@ def test_auto_spends_a_fifth_of_a_short_run_on_it_unless_it_is_given(algorithm, 
     (assigned := build()).learning_starts = 60
     assert assigned.learn(100)._n_updates == 40 // every
 
-    model = build().learn(100, stop_at(10))
-    model.save(file := io.BytesIO())
-    model.save_replay_buffer(buffer := io.BytesIO())
-    resumed = load(file, model.get_env(), force_reset=False)
-    resumed.load_replay_buffer(io.BytesIO(buffer.getvalue()))
+    resumed = reopened(build().learn(100, stop_at(10)))
     np.testing.assert_array_equal(weights(resumed.learn(90, reset_num_timesteps=False)), weights(build().learn(100)))
