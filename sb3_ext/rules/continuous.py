@@ -121,6 +121,11 @@ class DDPGRule(Rule):
         logged = {"actor_loss": loss}
         if raw is not None:
             loss = loss + penalty * raw.square().mean()
+        return self._guided(Loss(loss, logged), batch, actions, scores)
+
+    def _guided(self, own: Loss, batch: Batch[th.Tensor], actions: th.Tensor, scores: th.Tensor) -> Loss:
+        """The actor's loss, with the pull of an expert and of the logs on its ``actions``, which have these scores."""
+        loss, logged, _ = own
         if batch.expert_actions is not None:
             with th.no_grad():
                 filters = self.settings.q_filter
