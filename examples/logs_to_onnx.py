@@ -38,6 +38,7 @@ columns = {"observations": ["temperature", "setpoint"], "actions": ["power"], "r
 logs = read_table("plant.csv", **columns, episode="batch", time="minute")
 model = TD3.auto(None, action_space=Box(0, 100, (1,)), demonstrations=logs, seed=0).learn_offline(10_000)
 print(estimate_return(model, logs))
+print(model.decide(pd.DataFrame({"setpoint": [60, 70], "temperature": 65})))
 model.export_onnx("heater.onnx")
 
 session = onnxruntime.InferenceSession("heater.onnx")

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property, wraps
 from typing import Any, ClassVar, NoReturn, TypeVar
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
@@ -28,6 +29,7 @@ from sb3_ext.algorithms.inspection import (
     built_in_class,
     has_built_in_networks,
     is_built_in,
+    normalizer_of,
     registered_class,
     setting_names,
 )
@@ -168,6 +170,8 @@ class Algorithm(BaseAlgorithm):
         if not is_watched or not self._trainer.is_set_up:
             object.__setattr__(self, name, value)
         elif name in setting_names(type(self)):
+            if name == "demonstrations":
+                value = self._trainer.names.aligned(value, self.action_space, has_env=self.env is not None)
             object.__setattr__(self, name, value)
             self._follow_settings()
         elif name == "env" and value is not None and not self._fits_as_it_is(value):
@@ -222,9 +226,15 @@ class Algorithm(BaseAlgorithm):
     def _observed(self, observation: Observations) -> Observations:
         """A caller's observations as the networks take them."""
         trainer = self._trainer
+        if type(observation) is not np.ndarray and trainer.names.is_table(observation):
+            return self._from_raw(trainer.names.read(observation, self.observation_space).observations)
         if observation is trainer.observations or (state := trainer.statistics()) is None or is_as_trained(self):
             return observation
         return trainer.input_check(observation, state, trainer.normalizer)
+
+    def _from_raw(self, observations: Observations) -> Observations:
+        """A table is in its own units, however the model was trained or loaded."""
+        return observations if (normalize := normalizer_of(self)) is None else normalize(observations)
 
     # ---- The frame of a run
 
@@ -368,11 +378,12 @@ class Algorithm(BaseAlgorithm):
 
         The inputs are a batch of raw observations, as ``observation`` or under each key of a Dict, and with
         ``use_masking`` a batch of ``action_masks``. The outputs are ``action``, in the environment's units, and for
-        DQN, C51, QRDQN, IQN and Rainbow ``q_values``.
+        DQN, C51, QRDQN, IQN and Rainbow ``q_values``. If the model learnt from a table, the file's metadata lists
+        the columns as JSON, under ``observations``, ``actions`` and ``action_masks``.
 
         :param path: A path (``.onnx`` is added if it has no suffix) or a binary file object.
         """
-        onnx_export.export(self, path)
+        onnx_export.export(self, path, self._trainer.names.get_state())
 
     @_not_on_an_instance
     @classmethod

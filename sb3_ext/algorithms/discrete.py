@@ -172,12 +172,15 @@ class DiscreteAlgorithm(OffPolicy):
         """The best action for one observation or a batch.
 
         :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
+            A model that learnt from a table also takes its rows by name, as ``decide`` does.
         :param state: Returned as it is; for SB3's interface.
         :param episode_start: Unused; for SB3's interface.
         :param deterministic: ``False`` explores as training does, by epsilon and the noisy layers' noise.
         :param action_masks: True for each allowed action: one row, or one for each observation. A model with
             ``use_masking`` needs them.
         """
+        if action_masks is None and self.use_masking and (names := self._trainer.names).is_table(observation):
+            action_masks = names.read(observation, self.observation_space, with_masks=True).masks
         if action_masks is None and self.use_masking:
             raise ValueError(
                 "This model was trained with masks, so it knows nothing of the actions that they bar. Pass "

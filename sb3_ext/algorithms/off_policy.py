@@ -1,9 +1,10 @@
 """What the off-policy algorithms share: their arguments, and SB3's hooks around the trainer's stages."""
 
+import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -25,6 +26,9 @@ from sb3_ext.exploration.explorer import Step
 from sb3_ext.settings import OffPolicyOptions
 from sb3_ext.training.behaviour import is_user_code
 from sb3_ext.training.collector import Outcome
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
 
 SelfOffPolicy = TypeVar("SelfOffPolicy", bound="OffPolicy")
 _EPSILON_AFTER_LOGS = 0.1
@@ -97,10 +101,13 @@ class OffPolicy(OffPolicyAssembly):
         That loss is the mean squared error in [-1, 1] units, or for discrete actions the large-margin loss.
     :param q_filter: Clone only where the critic rates the expert's action higher. For DDPG, TD3 and D4PG.
     :param expert_margin: By how much the expert's action should lead the others (0.8), for discrete actions.
-    :param demonstrations: Recorded transitions: a dict of arrays, an ``.npz`` file, an SB3 replay buffer, or a
+    :param demonstrations: Recorded transitions: a dict of arrays, an ``.npz`` or ``.hdf5`` file of them, what
+        ``sb3_ext.offline.read_table`` returns, an SB3 replay buffer, or a
         local Minari dataset (the object, its folder or its id; without Tuple, Text or nested Dict spaces). Arrays have
         a row for each transition: ``observations``, ``actions``, ``rewards``, ``next_observations``, ``terminations``
-        and optionally ``truncations``, or SB3's ``dones`` and ``timeouts``. Dict observations are dicts, or keys such
+        and optionally ``truncations``, or SB3's ``dones`` and ``timeouts``, or D4RL's ``terminals`` and ``timeouts``.
+        Without ``next_observations``, each row leads to the next, and an episode's last row is only that unless it
+        terminated. Dict observations are dicts, or keys such
         as ``observations/image``. ``use_masking`` needs ``action_masks`` and ``next_action_masks``. An n-step return
         stops where a row does not carry on from the one before. A file that is damaged, or would unpack to more than
         the free memory, is refused.
@@ -111,7 +118,8 @@ class OffPolicy(OffPolicyAssembly):
         For discrete actions it multiplies CQL's loss (Kumar et al. 2020), whose weight matches the pull of the head's
         own loss at an error of 1/1500 of the range of the logs' returns. For continuous ones it multiplies the actor's
         squared distance to the logged action, as in TD3+BC (Fujimoto and Gu 2021) with alpha 2.5.
-    :param action_space: With ``env=None``, the actions that are possible. A Minari dataset or a buffer has its own.
+    :param action_space: With ``env=None``, the actions that are possible. A Minari dataset, a buffer and a table
+        whose actions are labels have their own.
     :param observation_space: With ``env=None``. By default a ``Box`` in the shape of the demonstrations' observations,
         which gives way to the space of any environment of that shape.
     :param backend: ``"auto"`` uses the fused CPU path where it computes the same as ``"torch"``.
@@ -220,6 +228,33 @@ class OffPolicy(OffPolicyAssembly):
             with self._run(n_updates, callback, *options, self._setup_offline) as (callback, rounds):
                 offline.learn(trainer, callback, rounds, train, log_interval, self.dump_logs)
         return self
+
+    # ---- Tables
+
+    def decide(self, table: "DataFrame | Series | Mapping[str, object] | str | os.PathLike") -> "DataFrame | Series":
+        """The best action for each row, under the names and labels of the table that the model learnt from.
+
+        :param table: A DataFrame, whose index the result keeps, or a file as for ``read_table``. It needs the columns
+            of the observation and of any masks, in any order. A Series or a dict is one row, and gives a Series.
+        """
+        rows = self._trainer.names.read(table, self.observation_space, with_masks=self.use_masking)
+        masks: Any = {} if rows.masks is None else {"action_masks": rows.masks}
+        if not rows.observations.size:
+            return rows.with_actions(_NO_ACTIONS)
+        with as_trained(self):
+            return rows.with_actions(self.predict(self._from_raw(rows.observations), deterministic=True, **masks)[0])
+
+    def _complete_settings(self) -> None:
+        super()._complete_settings()
+        trainer = self._trainer
+        has_env = self.env is not None and trainer.is_space_inferred is None
+        self.demonstrations = trainer.names.aligned(trainer.settings.demonstrations, self.action_space, has_env)
+        trainer.names.adopt(self.demonstrations)
+
+    def _apply_setting(self, name: str) -> None:
+        super()._apply_setting(name)
+        if name == "demonstrations":
+            self._trainer.names.adopt(self.demonstrations)
 
     # ---- The start of a run
 

@@ -1,5 +1,6 @@
 """A model's deterministic ``predict`` as one torch module, and that as an ONNX file."""
 
+import json
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_ext import _extras
-from sb3_ext._spaces import BoxActions, actions_for
+from sb3_ext._spaces import BoxActions, State, actions_for
 from sb3_ext.algorithms.inspection import observation_statistics
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
@@ -98,7 +99,7 @@ def _as_stored(values: th.Tensor, space: spaces.Space) -> th.Tensor:
     return th.where(is_last, flat.reshape(-1, *size, channels).permute(0, 3, 1, 2), flat.reshape(-1, channels, *size))
 
 
-def export(model: BaseAlgorithm, path: Source) -> None:
+def export(model: BaseAlgorithm, path: Source, columns: State) -> None:
     _extras.require("onnx", "Exporting to ONNX", "onnx", "onnxscript")
     from sb3_ext.algorithms import onnx_format
 
@@ -124,8 +125,9 @@ def export(model: BaseAlgorithm, path: Source) -> None:
             verbose=False,
         )
     assert program is not None
+    metadata = {role: json.dumps(each, ensure_ascii=False) for role, each in columns.items() if each}
     with atomic_writer(path, ".onnx") as file:
-        file.write(onnx_format.portable(program.model, list(probes)).SerializeToString())
+        file.write(onnx_format.portable(program.model, list(probes), metadata).SerializeToString())
 
 
 @contextmanager

@@ -16,12 +16,13 @@ from sb3_ext._version import __version__
 _IR_VERSION, _OPSET = 8, 17
 
 
-def portable(exported: ir.Model, input_names: list[str]) -> onnx.ModelProto:
+def portable(exported: ir.Model, input_names: list[str], metadata: dict[str, str]) -> onnx.ModelProto:
     for value, name in zip(exported.graph.inputs, input_names, strict=True):
         value.name = name
     ir.passes.common.NameFixPass()(exported)  # A key of the user's may be the name of a value inside, such as `linear`.
     _clear_notes(model := ir.to_proto(exported))
     model.ir_version, model.producer_name, model.producer_version = _IR_VERSION, "sb3_ext", __version__
+    helper.set_model_props(model, metadata)
     onnx.checker.check_model(model, full_check=True)
     return _at_oldest_opset(model)
 

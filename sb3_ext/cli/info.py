@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 from sb3_ext.algorithms import rebuild
 from sb3_ext.algorithms.inspection import ALGORITHMS, option_names
 from sb3_ext.cli import parsing
-from sb3_ext.saving import stock
+from sb3_ext.saving import state_keys, stock
 from sb3_ext.saving.archive import FileError
 from sb3_ext.saving.codec import Decoder, Json
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.saving.normalization import State
+from sb3_ext.tables.layout import Layout
 
 _SPACES = ("observation_space", "action_space")
 # Where and how loudly it ran says nothing of the model.
@@ -49,6 +51,7 @@ def run(verb: str, arguments: list[str]) -> None:
         elif file.is_stock:
             verdict = "no with sb3_ext.load; SB3's own load unpickles"
         normalized = "not recorded in SB3's files" if file.is_stock else "yes" if summary.normalization else "no"
+        columns = _columns(file)
     rows = {
         "Algorithm": summary.algorithm,
         "Saved by": summary.saved_by,
@@ -57,12 +60,24 @@ def run(verb: str, arguments: list[str]) -> None:
         "Actions": summary.action_space,
         "Normalised": normalized,
         "Needs pickle": verdict,
-        "Settings": "",
     }
     lines = [f"{name + ':':<15}{value}" for name, value in rows.items()]
-    for line in lines + [f"  {name}: {value}" for name, value in summary.settings.items()]:
+    for line in [*lines, *columns, "Settings:"] + [f"  {name}: {value}" for name, value in summary.settings.items()]:
         # A file's text must not move the terminal's cursor, or pass for a line of its own.
         print("".join(char if char.isprintable() else " " for char in line[:400]).rstrip())
+
+
+def _columns(file: ModelFile) -> list[str]:
+    """Of the table that it learnt from, in the order of their entries."""
+    with file.reading(entry := state_keys.entry_of("names")):
+        if not (data := Decoder(file.array).decode(file.entries.get(entry))):
+            return []
+        lines = []
+        for role, columns in Layout.from_data(data)._asdict().items():
+            lines += [f"Columns of {role.replace('_', ' ')}:"] * bool(columns)
+            for column in columns:
+                lines += textwrap.wrap(str(column), 120, initial_indent="  ", subsequent_indent="      ")
+        return lines
 
 
 def summarize(file: ModelFile) -> Summary:

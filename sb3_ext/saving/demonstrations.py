@@ -1,5 +1,6 @@
 """Reading recorded transitions, in every accepted form, into a buffer of their own."""
 
+import copy
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ from sb3_ext._spaces import (
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import COLUMNS, ReplayBuffer
 from sb3_ext.saving.archive import Archive
+from sb3_ext.tables.layout import Layout, width
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
 # As a source gave them, and not yet checked: arrays, dicts of arrays, and perhaps the spaces.
 Columns: TypeAlias = dict[str, Any]
 
-_REQUIRED = ("observations", "actions", "rewards", "next_observations")
+_REQUIRED = ("observations", "actions", "rewards")
 _MASKS = ("action_masks", "next_action_masks")
 _SYNONYMS = {
     "obs": "observations",
@@ -50,9 +52,22 @@ _SYNONYMS = {
 
 
 class TableTransitions(dict):
-    """``rows`` has the label of each transition's row in its table, for errors."""
+    """The arrays, and what they were in their table."""
 
-    rows: Sequence[object] | None = None
+    rows: Sequence[object] | None = None  # The label of each transition's row, for errors.
+    layout: Layout | None = None
+    unordered: Sequence[object] = ()  # The columns whose categories only the alphabet has put in order.
+
+    def copy(self) -> "TableTransitions":
+        return copy.copy(self)
+
+
+def layout_of(source: object) -> Layout | None:
+    """None also if the caller has since given the arrays other entries."""
+    if not isinstance(source, TableTransitions) or (layout := source.layout) is None:
+        return None
+    sizes = [np.prod(np.shape(source.get(role))[1:]) for role in ("observations", "actions")]
+    return layout if sizes == [width(layout.observations), width(layout.actions)] else None
 
 
 class Transitions(NamedTuple):
@@ -119,8 +134,13 @@ def spaces_of(
     columns = _columns(source)
     action_space = columns.get("action_space") if action_space is None else action_space
     observation_space = columns.get("observation_space") if observation_space is None else observation_space
+    if action_space is None and (layout := layout_of(source)) is not None:
+        action_space = layout.action_space()
     if action_space is None:
-        raise ValueError("With `env=None`, pass `action_space=`: logs do not show which actions are possible")
+        raise ValueError(
+            "With `env=None`, pass `action_space=`: logs do not show which actions are possible, unless all are "
+            "labels in a table. `read_table` takes numbers as labels in the columns that `categories` names."
+        )
     if observation_space is not None:
         return observation_space, action_space, False
     with _naming(source):
@@ -165,7 +185,9 @@ def _checked(
     columns: Columns, observation_space: spaces.Space, units: Actions, use_masking: bool, rows: Sequence[object] | None
 ) -> Transitions:
     ending = "dones" if "dones" in columns and "terminations" not in columns else "terminations"
-    _require(columns, (*_REQUIRED, ending, *(_MASKS if use_masking else ())))
+    has_next = any(name.startswith("next") for name in columns)  # Even misspelt: its rows may be in any order.
+    paired = ["observations", *["action_masks"] * use_masking]
+    _require(columns, (*_REQUIRED, ending, *paired, *(f"next_{name}" for name in paired if has_next)))
     size = np.size(columns["rewards"])
     if not size:
         raise ValueError("`demonstrations` holds no transitions")
@@ -174,26 +196,42 @@ def _checked(
     def column(name: str, shape: tuple[int, ...] = ()) -> np.ndarray:
         return _checked_array(columns.get(name, np.zeros(size)), (size, *shape), name)
 
-    observations, next_observations = (
-        _checked_observations(columns[name], observation_space, size, name)
-        for name in ("observations", "next_observations")
-    )
+    observations = _checked_observations(columns["observations"], observation_space, size, "observations")
     actions = units.from_env(columns["actions"], size, "`demonstrations`", rows)
     rewards, terminated, truncated = column("rewards"), column(ending) != 0, column("truncations") != 0
     if ending == "dones":  # SB3's convention: `dones` includes the time limits.
         terminated &= ~truncated
+    masks = None
+    if use_masking and isinstance(units, DiscreteActions):
+        masks = np.stack([column(name, (units.n,)) for name in _MASKS[: 1 + has_next]], axis=1) != 0
+        allowed = masks[np.arange(size)[:, None], 0, units.for_networks(actions).reshape(size, -1)].all(axis=1)
+        for row in np.flatnonzero(~allowed)[:1]:
+            raise ValueError(f"`demonstrations` holds an action that its `action_masks` forbid, in row {rows[row]}")
+    logs = Transitions(observations, actions, rewards, observations, terminated, truncated, masks, 0)
+    if not has_next:
+        return _with_next_rows(logs)
+    next_observations = _checked_observations(
+        columns["next_observations"], observation_space, size, "next_observations"
+    )
     n_marked = np.count_nonzero((terminated | truncated)[:-1])
     # A return must also stop where the next row does not carry on from this one.
     for starts, ends in zip(arrays_of(observations), arrays_of(next_observations), strict=True):
         truncated[:-1] |= (starts[1:] != ends[:-1]).any(axis=tuple(range(1, starts.ndim)))
     truncated[-1], n_breaks = True, int(np.count_nonzero((terminated | truncated)[:-1]) - n_marked)
-    masks = None
-    if use_masking and isinstance(units, DiscreteActions):
-        masks = np.stack([column(name, (units.n,)) for name in _MASKS], axis=1) != 0
-        allowed = masks[np.arange(size)[:, None], 0, units.for_networks(actions).reshape(size, -1)].all(axis=1)
-        for row in np.flatnonzero(~allowed)[:1]:
-            raise ValueError(f"`demonstrations` holds an action that its `action_masks` forbid, in row {rows[row]}")
-    return Transitions(observations, actions, rewards, next_observations, terminated, truncated, masks, n_breaks)
+    return logs._replace(next_observations=next_observations, n_breaks=n_breaks)
+
+
+def _with_next_rows(logs: Transitions) -> Transitions:
+    """Each row leads to the one below. Where an episode was cut short, nothing shows what came of its last action."""
+    is_step = logs.terminated | np.append(~logs.truncated[:-1], False)
+    if not len(rows := np.flatnonzero(is_step)):
+        raise ValueError("`demonstrations` holds no transitions: an episode needs two rows, or one that terminates")
+    following = rows + ~logs.terminated[rows]
+    masks = None if logs.masks is None else np.concatenate([logs.masks[rows], logs.masks[following]], axis=1)
+    before, after = take(logs.observations, rows), take(logs.observations, following)
+    return Transitions(
+        before, logs.actions[rows], logs.rewards[rows], after, logs.terminated[rows], ~is_step[following], masks, 0
+    )
 
 
 def _checked_array(values: object, shape: tuple[int, ...] | None, name: str) -> np.ndarray:
@@ -244,10 +282,12 @@ def _read(source: object) -> Columns:
             f"an SB3 replay buffer or a Minari dataset, not {type(source).__name__}"
         )
     path = Path(source).expanduser()
-    if path.suffix.lower() in (".csv", ".tsv", ".parquet"):
+    if path.suffix.lower() in (".csv", ".tsv", ".txt", ".gz", ".xlsx", ".parquet"):
         raise ValueError(f"`demonstrations`: read the table {path} with `sb3_ext.offline.read_table` first")
     if not path.exists() and Path(f"{path}.npz").is_file():
         path = Path(f"{path}.npz")
+    if path.suffix.lower() in (".hdf5", ".h5"):
+        return _from_hdf5(path)
     if path.is_file():
         with _NpzFile(path, ".npz") as file, file.reading():
             return _nested(file.arrays())
@@ -273,6 +313,22 @@ class _NpzFile(Archive):
             return {name[:-4]: np.lib.format.read_array(self.zip.open(name), allow_pickle=False) for name in names}
         except ValueError as error:
             raise ValueError(f"it is not an .npz file of plain arrays ({error})") from None
+
+
+def _from_hdf5(path: Path) -> Columns:
+    """As D4RL's files are: the arrays lie at the top, beside groups of notes."""
+    _extras.require("offline", "`demonstrations`: an HDF5 file", "h5py")
+    import h5py
+
+    with path.open("rb") as opened, _naming(path):
+        try:
+            with h5py.File(opened) as file:
+                arrays = {name: each for name, each in file.items() if isinstance(each, h5py.Dataset)}
+                if sum(each.nbytes for each in arrays.values()) > _memory.available_bytes():
+                    raise ValueError("it would unpack to more than the free memory")
+                return {name: each[()] for name, each in arrays.items() if not each.external and not each.is_virtual}
+        except OSError as error:
+            raise ValueError(f"it is damaged, or no HDF5 file ({error})") from None
 
 
 def _nested(flat: Mapping[str, object]) -> Columns:

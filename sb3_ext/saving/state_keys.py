@@ -28,8 +28,12 @@ FORMAT_1 = {
 }
 
 
+def entry_of(part: str) -> str:
+    return _PREFIX + part
+
+
 def as_entries(states: Mapping[str, object]) -> dict[str, object]:
-    return {_PREFIX + part: state for part, state in states.items()}
+    return {entry_of(part): state for part, state in states.items()}
 
 
 def take_states(entries: dict[str, Any]) -> dict[str, dict[str, Any]]:

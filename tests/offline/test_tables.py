@@ -1,5 +1,8 @@
 """`read_table`."""
 
+import gzip
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +12,7 @@ from hypothesis import strategies as st
 
 from sb3_ext import DQN
 from sb3_ext.offline import read_table
+from sb3_ext.tables import files
 
 CLEAN = """\
 run,at,water level,valve,profit,done
@@ -60,6 +64,13 @@ SAVED_AS = {
     "header": CLEAN.replace("run,at,water level", "Run, AT ,Water_Level"),
     "title": "Plant 3, valve log\n\nsep=,\n" + CLEAN,
     "a title of two lines": '"Plant 3\nvalve log",,\n' + CLEAN,
+    "a name of two lines": CLEAN.replace("water level", '"water\nlevel"'),
+    "a name in two rows": CLEAN.replace("water level", "water").replace("done\n", "done\n,,level,,,\n"),
+    "units": CLEAN.replace("done\n", "done\n,s,m³,-,€,\n"),
+    "a note of two lines": CLEAN.replace("done", "done,note").replace("true", 'true,"off,\nand on"'),
+    "a loss in brackets": CLEAN.replace("-3", "(3.0)"),
+    "a minus behind": CLEAN.replace("-3", "3-"),
+    "a typeset minus": CLEAN.replace("-3", "\N{MINUS SIGN}3"),
     "empty rows": CLEAN.replace("\nb,2", "\n\n,,,,,\n  \nb,2") + "\n\n",
     "trailing commas": CLEAN.replace("e\n", "e,\n").replace("done,", "done"),
     "yes": CLEAN.replace("false", "no").replace("true", "Yes"),
@@ -70,7 +81,10 @@ SAVED_AS = {
     "ISO dates": dated("2024-01-31 23:00", "2024-02-01T00:00:00", "2024-02-01 01:00:00.5"),
     "day first": dated("12.01.2024", "31.01.2024", "01.02.2024"),
     "month first": dated("1/12/2024", "1/31/2024", "2/1/2024"),
-    "twelve hours": dated("1/31/24 11:00:00 PM", "2/1/24 12:00:00 AM", "2/1/24 1:00:00 PM"),
+    "twelve hours": dated("1/31/24 11:00:00 PM", "2/1/24 12:00:00 AM", "2/1/24 1:00:00 AM"),
+    "noon": dated("1/31/2024 11:30 am", "1/31/2024 12:30 pm", "1/31/2024 1:30 pm"),
+    "summer time": dated("2024-10-27T02:00+02:00", "2024-10-27T02:00+01:00", "2024-10-27T02:00Z"),
+    "midnight settles the day": dated("01/02/2024 23:58", "01/02/2024 23:59", "02/02/2024 00:00"),
     "short years": dated("31.01.24 23:00", "01.02.24", '"01.02.24 0:00:00,5"'),
     "months by name": dated("31 Jan 2024", "1 Feb 2024", "2 Feb 2024"),
     "a clock": dated("9:59", "10:00", "10:00:30"),
@@ -106,6 +120,7 @@ def test_a_dataframe_and_parquet(read, tmp_path):
         (CLEAN.replace(".", ","), "more cells than its header"),
         (CLEAN.replace("true", "2"), "row 4, column `done` holds '2'"),
         (CLEAN.replace("b,1", ",1"), "row 3, column `run` is blank"),
+        (CLEAN.replace("b,2", "B,2"), "row 5, column `run` holds 'B' where the spelling"),
         (CLEAN.replace("b,3", "b,2"), "row 5, column `at`.*no other row"),
         (dated("01/02/2024", "02/01/2024", "03/01/2024"), "read two ways"),
         (dated("2024-01-01", "soon", "2024-01-03"), "row 4, column `at` holds 'soon'"),
@@ -113,6 +128,11 @@ def test_a_dataframe_and_parquet(read, tmp_path):
         (dated("23:59", "00:00", "00:01"), "past midnight"),
         (CLEAN.replace("7.5", "F"), "row 3, column `water level` holds 'F'"),
         ("run;at;water level;valve;profit;done\na;1;980;0;0;no\na;2;1.050;0;0;no", "row 3.*'1.050'.*two ways"),
+        (CLEAN.replace("done", "done,note").replace("e\nb", 'e,"\nb'), "stray quote.*row 2"),
+        (CLEAN.replace("7.5", '"7.5'), "stray quote.*row 3"),
+        pytest.param(CLEAN + "1" * 10**6, "row 7.*too long a cell", id="a long cell"),
+        pytest.param("," * 10**6, "limit of 100,000 cells", id="a long row"),
+        (CLEAN.replace(".5,", " cm,"), "row 2, column `water level` holds '0 cm'.*`categories="),
         (CLEAN.splitlines()[0], "no step"),
         ("", "no column"),
     ],
@@ -122,9 +142,135 @@ def test_a_fault_is_named(read, text, named):
         read(text)
 
 
-def test_another_encoding_is_named(read):
-    with pytest.raises(ValueError, match="not UTF-8"):
-        read(CLEAN, "utf-16")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_an_encoding_needs_no_name(read, encoding):
+    assert plain(read(CLEAN.replace("water level", "Öl °C"), encoding, observations="Öl °C")) == EXPECTED
+
+
+def test_another_code_page(tmp_path):
+    (path := tmp_path / "log.csv").write_text(CLEAN.replace("profit", "доход"), "cp1251")
+    assert plain(read_table(path, **NAMES | {"reward": "доход"}, encoding="cp1251")) == EXPECTED
+
+
+def test_gzip_and_its_limits(tmp_path, monkeypatch):
+    (path := tmp_path / "log.csv.gz").write_bytes(packed := gzip.compress(CLEAN.encode()))
+    assert plain(read_table(path, **NAMES)) == EXPECTED
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="past the limit of 99 bytes"):
+        patch.setattr(files, "MAX_BYTES", 99)
+        read_table(path, **NAMES)
+    path.write_bytes(packed[:-10])
+    with pytest.raises(ValueError, match="damaged"):
+        read_table(path, **NAMES)
+
+
+def test_a_workbook_is_read_from_the_sheet_with_the_columns(tmp_path):
+    frame, path = pd.read_csv(io.StringIO(CLEAN)), tmp_path / "log.xlsx"
+    frame["at"] = pd.to_datetime(frame["at"], unit="h")
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"run": ["see the next sheet"]}).to_excel(book, sheet_name="Notes")
+        frame.to_excel(book, sheet_name="May", startrow=2)
+    assert plain(logs := read_table(path, **NAMES)) == EXPECTED and list(logs.rows) == [4, 6, 5, 7]
+    with pd.ExcelWriter(path, mode="a") as book:
+        frame.assign(profit=9).to_excel(book, sheet_name="June")
+    with pytest.raises(ValueError, match=r"'May', 'June'.*`sheet=`"):
+        read_table(path, **NAMES)
+    assert read_table(path, **NAMES, sheet="June")["rewards"].tolist() == [9] * 4
+
+
+@pytest.mark.parametrize("cells", [["980", '"1,050"', '"2,000.5"'], ["980", '"1.050"', '"2.000,5"']])
+def test_thousands_that_one_cell_makes_clear(tmp_path, cells):
+    (tmp_path / "log.csv").write_text("x,end\n" + "".join(f"{cell},1\n" for cell in cells))
+    logs = read_table(tmp_path / "log.csv", observations="x", actions="x", reward="x", terminated="end")
+    assert logs["rewards"].tolist() == [980, 1050, 2000.5]
+
+
+def joined(times, **options):
+    """The pairs of rows that are steps."""
+    frame = pd.DataFrame({"at": times, "row": range(len(times))})
+    logs = read_table(frame, observations="row", actions="row", reward="row", time="at", **options)
+    return {(int(a), int(b)) for a, b in zip(logs["rewards"], logs["next_observations"][:, 0], strict=True)}
+
+
+def chain(size, *cuts):
+    return {(row, row + 1) for row in range(size - 1) if row not in cuts}
+
+
+def test_a_gap_ends_an_episode():
+    days = [pd.Timestamp(2026, 3, day, hour) for day in (2, 3, 4) for hour in (8, 9)]
+    assert joined(days) == joined(days, max_gap=3600) == chain(6, 1, 3)
+    assert joined(days, max_gap="1D") == chain(6)
+    assert joined([0, 1.02, 1.98, 3, 5.01, 6, 7]) == chain(7, 3)  # One sample is missing.
+    assert joined(pd.date_range("2025-01", periods=14, freq="MS")) == chain(14)
+
+
+def test_uneven_steps_are_no_gaps():
+    steps = np.random.default_rng(0).uniform(1, 10, 100)
+    steps[50] = 500
+    assert joined(steps.cumsum()) == chain(100, 49)
+
+
+def test_rows_that_gaps_leave_out_are_counted():
+    with pytest.warns(UserWarning, match="2 of 8 rows.*row 6.*`max_gap`"):
+        assert joined([0, 1, 2, 3, 4, 5, 10, 15]) == chain(6)
+
+
+@pytest.mark.parametrize("step", ["7min", "15min", "40min", "1h"])
+def test_a_clock_that_goes_back_ends_an_episode(step):
+    times = pd.date_range("2026-10-24 22:00", periods=40, freq=step, tz="UTC").tz_convert("Europe/Berlin")
+    local = times.tz_localize(None)
+    cut = np.diff(local).argmin()
+    assert joined(times) == joined(times.astype(str)) == chain(40)
+    assert joined(local) == joined(local.strftime("%d.%m.%Y %H:%M")) == chain(40, cut)
+    assert joined(local[::-1]) == {(39 - a, 39 - b) for a, b in chain(40, cut)}
+
+
+def test_passes_over_the_same_times():
+    assert joined([*range(10)] * 3) == chain(30, 9, 19)
+    kinds = np.random.default_rng(0).integers(3, size=60)
+    times = np.argsort(kinds, kind="stable")  # The table was sorted by another column.
+    assert {(times[a], times[b]) for a, b in joined(times)} == chain(60)
+    with pytest.raises(ValueError, match="order is unclear"):
+        joined(np.random.default_rng(0).uniform(1, 10, (2, 30)).cumsum(axis=1).ravel())
+
+
+@pytest.mark.parametrize(
+    "options, named",
+    [
+        ({"max_gap": "soon"}, "`max_gap` must be"),
+        ({"max_gap": 0}, "`max_gap` must be"),
+        ({"max_gap": "5min"}, "holds numbers"),
+        ({"max_gap": 5, "time": None}, "needs `time`"),
+        ({"categories": "profit"}, "`categories` must be among"),
+        ({"categories": {"valve": [0, 0]}}, "each once"),
+        ({"categories": {"valve": [0, 1]}}, r"row 3, column `valve` holds '2' where one of \[0, 1\]"),
+    ],
+)
+def test_a_wrong_option_is_named(read, options, named):
+    with pytest.raises(ValueError, match=named):
+        read(CLEAN, **options)
+
+
+@pytest.mark.parametrize("form", [list, np.array, str, lambda cell: str(np.float32(cell))])
+def test_a_cell_may_hold_a_vector(form):
+    frame = pd.DataFrame({"x": [form([row, -row]) for row in range(3)], "y": 7, "a": [form([1, 2])] * 2 + [None]})
+    logs = read_table(frame, observations=["x", "y"], actions="a", reward="y")
+    assert logs["next_observations"].tolist() == [[1, -1, 7], [2, -2, 7]] and logs["actions"].tolist() == [[1, 2]] * 2
+    frame.at[1, "x"] = form([1, 2, 3])
+    with pytest.raises(ValueError, match=r"row 1, column `x`.*a vector of 2 numbers"):
+        read_table(frame, observations="x", actions="a", reward="y")
+
+
+def test_text_is_categories_and_labels():
+    frame = pd.DataFrame({"day": ["work", "Holiday", "Work ", "work"], "open": ["yes", "no", "no", "yes"], "r": 0})
+    frame = frame.assign(order=["some", "none", "some", "-"], gear=["R", "1", "2", "1"])
+    logs = read_table(frame, observations=["day", "open"], actions="order", reward="r")
+    assert logs["observations"].tolist() == [[0, 1, 1], [1, 0, 0], [0, 1, 0]]
+    assert logs["actions"].tolist() == [[1], [0], [1]]
+    logs = read_table(frame, observations="gear", actions="open", reward="r", categories={"gear": ["R", 1, 2]})
+    assert logs["observations"].tolist() == np.eye(3).tolist() and logs["actions"].tolist() == [[1], [0], [0]]
+    many = pd.DataFrame({"id": [f"unit {row}" for row in range(1001)], "r": 0})
+    with pytest.raises(ValueError, match="`id` has 1,001 categories"):
+        read_table(many, observations="id", actions="r", reward="r")
 
 
 def test_the_model_names_the_files_row_of_an_action_outside_its_space(read):
@@ -146,8 +292,9 @@ def test_a_step_never_joins_two_episodes(rows, random):
         later = [other for other in range(row + 1, len(rows)) if rows[other][0] == episode]
         expected |= {(row, row, True)} if ends else {(row, later[0], False)} if later else set()
     frame = pd.DataFrame(rows, columns=["episode", "ends"]).assign(row=range(len(rows)))
+    frame["step"] = frame.groupby("episode").cumcount()
     frame = frame.iloc[random.sample(range(len(rows)), len(rows))]
-    names = {"observations": "row", "actions": "row", "reward": "row", "time": "row"}
+    names = {"observations": "row", "actions": "row", "reward": "row", "time": "step"}
     logs = read_table(frame, episode="episode", terminated="ends", **names)
     found = list(zip(logs["rewards"], logs["next_observations"][:, 0], logs["terminations"], strict=True))
     assert len(found) == len(expected) and set(found) == expected

@@ -3,6 +3,7 @@ import sys
 from contextlib import nullcontext
 
 import gymnasium as gym
+import h5py
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
@@ -11,7 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import DDPG, DQN, _memory, load
 from sb3_ext.experts import batched, record
-from sb3_ext.saving.demonstrations import demonstration_buffer
+from sb3_ext.saving.demonstrations import checked_transitions, demonstration_buffer
 from tests.envs import Counter, Noise, box, small
 from tests.sampling import sample
 
@@ -162,6 +163,7 @@ def test_returns_stop_where_shuffled_rows_do_not_follow_each_other():
         ({"rewards": np.full(6, np.nan)}, "`rewards` must hold finite"),
         ({"rewards": np.zeros(0)}, "no transitions"),
         ({"terminations": None}, "has no `terminations`"),
+        ({"next_observations": None, "next_observation": np.ones(6)}, "has no `next_observations`"),
     ],
 )
 def test_bad_demonstrations_are_refused_at_construction(change, message):
@@ -196,3 +198,17 @@ def test_actions_outside_a_box_are_refused():
     arrays = record(push, Counter(box(1, -2, 2), length=3), 1)
     with pytest.raises(ValueError, match="outside Box"):
         small(DDPG, Counter(box()), demonstrations=arrays)
+
+
+def test_rows_without_next_observations_lead_to_the_row_below(tmp_path):
+    row = np.arange(8)
+    arrays = {"observations": row[:, None], "actions": row * 0, "rewards": row, "terminals": row == 2}
+    arrays |= {"timeouts": row == 5, "action_masks": np.stack([row >= 0, row % 2], axis=1)}
+    with h5py.File(tmp_path / "d.hdf5", "w") as file:
+        file.update({**arrays, "infos/goal": row})
+    for source in (arrays, tmp_path / "d.hdf5"):
+        logs = checked_transitions(source, spaces.Box(0, 9, (1,)), spaces.Discrete(2), use_masking=True)
+        assert logs.rewards.tolist() == logs.observations[:, 0].tolist() == [0, 1, 2, 3, 4, 6]
+        assert logs.next_observations[:, 0].tolist() == [1, 2, 2, 4, 5, 7]
+        assert (logs.terminated.nonzero()[0].tolist(), logs.truncated.nonzero()[0].tolist()) == ([2], [4, 5])
+        assert logs.masks[:, 1, 1].tolist() == [1, 0, 0, 0, 1, 1]

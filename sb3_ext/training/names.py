@@ -1,0 +1,99 @@
+"""The columns of the table that a model learnt from."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+
+from sb3_ext import _extras
+from sb3_ext._spaces import State
+from sb3_ext.saving.demonstrations import TableTransitions, layout_of
+from sb3_ext.tables.layout import Layout, rearranged
+from sb3_ext.training.state import Stateful
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
+
+
+class Rows(NamedTuple):
+    """Of a table, for ``predict``. A single row is one observation, and no batch."""
+
+    observations: np.ndarray
+    masks: np.ndarray | None
+    with_actions: Callable[[np.ndarray], "DataFrame | Series"]
+
+
+class Names(Stateful):
+    """The first table that a model is given sets them, and any later one is read by them."""
+
+    layout: Layout | None = None
+
+    def get_state(self) -> State:
+        return {} if self.layout is None else self.layout.as_data()
+
+    def set_state(self, state: State) -> None:
+        if state:
+            self.layout = Layout.from_data(state)
+
+    def adopt(self, demonstrations: object) -> None:
+        self.layout = self.layout or layout_of(demonstrations)
+
+    def aligned(self, demonstrations: object, action_space: Space, has_env: bool = False) -> object:
+        """Another table may have its columns in another order, and only some of the categories."""
+        if not isinstance(demonstrations, TableTransitions) or (found := layout_of(demonstrations)) is None:
+            return demonstrations
+        wanted, logs = self.layout or found, demonstrations.copy()
+        try:
+            for name in logs.unordered[:1] if has_env and self.layout is None else ():
+                raise ValueError(
+                    f"it does not show how the environment numbers the values of `{name}`. "
+                    f"Give them to `read_table` in that order, as `categories={{{name!r}: [...]}}`."
+                )
+            wanted.check_labels(action_space)
+            for role, columns in wanted._asdict().items():
+                if columns and (own := getattr(found, role)) and own != columns:
+                    logs.update(
+                        {key: rearranged(logs[key], own, columns) for key in logs.keys() & {role, f"next_{role}"}}
+                    )
+        except ValueError as error:
+            raise ValueError(f"The table in `demonstrations`: {error}") from None
+        logs.layout = wanted
+        return demonstrations if wanted == found else logs
+
+    def is_table(self, observation: object) -> bool:
+        """Without names, a DataFrame is an array like any other."""
+        return self.layout is not None and (hasattr(observation, "iloc") or isinstance(observation, Mapping))
+
+    def read(self, table: object, space: Space, with_masks: bool = False) -> Rows:
+        if (layout := self.layout) is None:
+            raise ValueError(
+                "This model has no columns' names. It gets them from what `sb3_ext.offline.read_table` returns, "
+                "as `demonstrations`. Use `predict` with arrays."
+            )
+        _extras.require("offline", "Reading a table", "pandas", "pyarrow")
+        import pandas as pd
+
+        from sb3_ext.tables import files
+        from sb3_ext.tables.cells import Cells, as_frame
+
+        where = os.fspath(table) if isinstance(table, str | os.PathLike) else "The table"
+        if is_one := isinstance(table, pd.Series | Mapping):
+            label = table.name if isinstance(table, pd.Series) and table.name is not None else 0
+            table = pd.DataFrame([dict(table)], pd.Index([label], tupleize_cols=False))  # type: ignore[call-overload]
+        seen, allowed = layout.observations, layout.action_masks if with_masks else []
+        try:
+            found = files.read(table, [column.name for column in (*seen, *allowed)])
+            cells = Cells(found, [column.name for column in seen if column.kind == "number"])
+            observations = cells.matrix([column.name for column in seen], seen)
+            masks = cells.matrix([column.name for column in allowed], allowed) == 1 if allowed else None
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+        observations = observations.reshape(-1, *(space.shape or ())).astype(space.dtype)
+
+        def with_actions(actions: np.ndarray) -> "DataFrame | Series":
+            frame = as_frame(actions, layout.actions, cells.index)
+            return frame.astype(object).iloc[0] if is_one else frame
+
+        return Rows(observations[0] if is_one else observations, masks, with_actions)
