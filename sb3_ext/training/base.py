@@ -20,6 +20,7 @@ from sb3_ext.training.backend import AnyRule, Backend
 from sb3_ext.training.collector import Collector, Outcome, check_finite
 from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
+from sb3_ext.training.names import Names
 from sb3_ext.training.normalizing import InputCheck, WrapperStatistics
 from sb3_ext.training.state import Stateful
 
@@ -46,6 +47,7 @@ class BaseTrainer(Generic[AnyRule]):
         self.settings, self.generators, self.driver = Settings(), Generators(), Driver()
         self.collector, self.backend = Collector(self.settings), Backend(self.settings, rule_class)
         self.wrapper_statistics, self.input_check = WrapperStatistics(), InputCheck()
+        self.names = Names()
         self.logger = Logger(None, [])  # For what is called without a run.
         self.num_timesteps = self.total_timesteps = self.n_updates = self.n_episodes = 0
         self.loaded_statistics: State | None = None  # A file's, until an environment carries them.
