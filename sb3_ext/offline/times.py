@@ -105,7 +105,8 @@ def _dates(text: pd.Series) -> list[pd.Series]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They advise on arguments that are not the caller's.
         for order in orders:
-            usual = None if "yearfirst" in order else guess_datetime_format(text.iloc[0], order["dayfirst"])
+            guesses = (guess_datetime_format(cell, order["dayfirst"]) for cell in text.iloc[:: 1 + len(text) // 10])
+            usual = None if "yearfirst" in order else next(filter(None, guesses), None)
             moments = pd.to_datetime(text, format=usual or "mixed", errors="coerce", utc=True, **order)
             if usual and moments.isna().any():  # Cell by cell is far slower, so it is for those that are left.
                 rest = pd.to_datetime(text.where(moments.isna()), format="mixed", errors="coerce", utc=True, **order)

@@ -66,7 +66,7 @@ def layout_of(source: object) -> Layout | None:
     """None also if the caller has since given the arrays other entries."""
     if not isinstance(source, TableTransitions) or (layout := source.layout) is None:
         return None
-    sizes = [np.prod(np.shape(source.get(role))[1:]) for role in ("observations", "actions")]
+    sizes = [np.prod(np.shape(source.get(role, ()))[1:]) for role in ("observations", "actions")]
     return layout if sizes == [width(layout.observations), width(layout.actions)] else None
 
 

@@ -147,6 +147,9 @@ class Cells:
         if column.dtype.kind in "biuf":
             return column.to_numpy(float, na_value=np.nan)
         text = _text(column)
+        with suppress(ValueError):  # Far quicker, for a column that is clean.
+            if not self.has_decimal_commas:
+                return text.astype("float64[pyarrow]").to_numpy(float, na_value=np.nan)
         if text.str.contains(r"[^ -~]").any():
             text = text.str.normalize("NFKC").str.replace("\N{MINUS SIGN}", "-")
         text = text.str.replace(_ACCOUNTANTS_MINUS, r"-\1\2", regex=True)

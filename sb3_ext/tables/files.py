@@ -80,7 +80,9 @@ def _from_text(path: Path, names: Sequence[Hashable], encoding: str | None) -> T
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         _check_size(len(data := file.read(MAX_BYTES + 1)))
     # A byte-order mark comes first. Statistics would guess wrong, since a table has so few letters.
-    text = UnicodeDammit(data or b"\n", [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"]).unicode_markup
+    text = UnicodeDammit(
+        data or b"\n", [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"]
+    ).unicode_markup
     lines = io.StringIO(text, newline=None)
 
     def rows(separator: str) -> Iterator[Row]:

@@ -67,7 +67,8 @@ class Column:
         """Each one's place among the labels, or -1. Case and spaces count only where they tell two apart."""
         places: dict[str, int] = {}
         for code, label in enumerate(self.labels):
-            places[key] = -1 if (key := plain(as_label(label))) in places else code
+            key = plain(as_label(label))
+            places[key] = -1 if key in places else code
         places |= {str(as_label(label)): code for code, label in enumerate(self.labels)}
         return np.array([places.get(str(each), places.get(plain(each), -1)) for each in map(as_label, cells)], int)
 

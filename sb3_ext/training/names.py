@@ -81,7 +81,7 @@ class Names(Stateful):
         where = os.fspath(table) if isinstance(table, str | os.PathLike) else "The table"
         if is_one := isinstance(table, pd.Series | Mapping):
             label = table.name if isinstance(table, pd.Series) and table.name is not None else 0
-            table = pd.DataFrame([dict(table)], pd.Index([label], tupleize_cols=False))  # type: ignore[call-overload]
+            table = pd.DataFrame([dict(table)], pd.Index([label], tupleize_cols=False))
         seen, allowed = layout.observations, layout.action_masks if with_masks else []
         try:
             found = files.read(table, [column.name for column in (*seen, *allowed)])
