@@ -9,10 +9,11 @@ from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.inspection import register
 from sb3_ext.algorithms.naf import NAF
 from sb3_ext.algorithms.qrdqn import IQN, QRDQN
+from sb3_ext.algorithms.sac import SAC, TQC
 from sb3_ext.algorithms.td3 import D4PG, TD3
 from sb3_ext.distributed.a3c import A3C
 from sb3_ext.evaluation import evaluate
 from sb3_ext.loading import load
 
-__all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "QRDQN", "TD3", "Rainbow"]
+__all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "QRDQN", "SAC", "TD3", "TQC", "Rainbow"]
 __all__ += ["__version__", "distributed", "evaluate", "load", "offline", "register"]

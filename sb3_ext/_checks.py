@@ -88,6 +88,17 @@ def schedule(low: float, high: float = math.inf) -> Check:
     return check
 
 
+def number_or_auto(value: object) -> float | str:
+    """SAC's spelling: a number, ``"auto"``, or ``"auto_"`` and a number above 0."""
+    try:
+        if isinstance(value, str) and value.partition("_")[0] == "auto":
+            number(0, above=True)(value.partition("_")[2] if "_" in value else 1)
+            return value
+        return number()(value)
+    except ValueError:
+        raise ValueError('must be a number, "auto", or that with a number above 0, as in "auto_0.1"') from None
+
+
 def one_or_each(check: Check) -> Check:
     return lambda value: [check(item) for item in value] if np.ndim(value) else check(value)
 

@@ -17,7 +17,7 @@ def load(
     normalize: bool | None = None,
     **overrides: object,
 ) -> Any:
-    """Open a model saved by this package, or by SB3's DQN, DDPG, TD3, A2C or sb3-contrib's QR-DQN. It runs no pickle.
+    """Open a model saved by this package, or by SB3's or sb3-contrib's twin of one of its classes. It runs no pickle.
 
     :param source: A path, a binary file object, or ``hf://owner/repo``.
     :param env: The environment; not needed to predict. A bare one is wrapped with the model's

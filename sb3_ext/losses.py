@@ -159,3 +159,9 @@ def quadratic_advantage(offsets: th.Tensor, entries: th.Tensor) -> th.Tensor:
         below = entries[:, size:].clamp(-MAX_SCALE, MAX_SCALE)
         projected = projected.index_add(1, columns, offsets[:, rows] * below)
     return -0.5 * projected.square().sum(dim=1)
+
+
+def without_largest(values: th.Tensor, count: int) -> th.Tensor:
+    """Each row, in any order, less its ``count`` largest entries. ``(B, K) -> (B, K - count)``."""
+    check_shapes(values=(values, "BK"))
+    return values.sort(dim=1).values[:, : values.shape[1] - count]

@@ -10,12 +10,13 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, load
+from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, load
 from sb3_ext.algorithms.inspection import ALGORITHMS
 from sb3_ext.settings import DECLARED
 
 DISCRETE = [DQN, C51, QRDQN, IQN, Rainbow]
-CONTINUOUS = [NAF, DDPG, TD3, D4PG]
+CONTINUOUS = [NAF, DDPG, TD3, D4PG, SAC, TQC]
+CONTINUOUS_IDS = [algorithm.registration.zoo_id for algorithm in CONTINUOUS]
 FAMILIES = [DQN, C51, QRDQN, NAF, DDPG]
 BRANCHES = spaces.MultiDiscrete([3, 2, 4], start=[-1, 5, 0])
 

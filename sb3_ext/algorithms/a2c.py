@@ -16,7 +16,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFr
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._checks import Keywords
+from sb3_ext._checks import Keywords, checked, number
 from sb3_ext._spaces import Observations
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.base import Algorithm, arguments
@@ -158,6 +158,7 @@ class A2C(Algorithm, sb3.A2C):
         settings = self._trainer.settings
         if callable(settings.gamma):
             raise ValueError(f"`gamma` must be a number for {type(self).__name__}, not a schedule")
+        checked("ent_coef", settings.ent_coef, number())  # Only SAC learns it.
         if settings.normalize_advantage and settings.n_steps * self.n_envs == 1:
             raise ValueError("`normalize_advantage` needs more than one sample in a rollout: raise `n_steps`")
         if settings.exploration_eps is None:

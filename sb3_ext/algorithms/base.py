@@ -35,11 +35,11 @@ from sb3_ext.algorithms.inspection import (
 )
 from sb3_ext.algorithms.views import attributes_of, views
 from sb3_ext.policies.base import Policy
+from sb3_ext.rules.base import is_user_code
 from sb3_ext.saving import classes, model_files, normalization, state_keys
 from sb3_ext.saving.archive import Source
 from sb3_ext.settings import BUFFER, DECLARED, MAX_ENVS, NETWORKS
 from sb3_ext.training.base import BaseTrainer
-from sb3_ext.training.behaviour import is_user_code
 
 Method = TypeVar("Method")
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="Algorithm")
@@ -456,6 +456,7 @@ class Algorithm(BaseAlgorithm):
         if not isinstance(parameters, dict):
             with model_files.ModelFile(parameters) as file:
                 parameters = {name: file.state_dict(name) for name in file.state_dict_names()}
+                rebuild.load_variables(self, file, self._get_torch_save_params()[1])
         # Torch would otherwise let two models step the same moment tensors.
         copies = {name: model_files.plain(state, copy=True) for name, state in parameters.items() if "optim" in name}
         if "policy" in parameters:

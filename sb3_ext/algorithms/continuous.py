@@ -55,15 +55,15 @@ class ContinuousAlgorithm(OffPolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = True,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """The action for one observation or a batch, in the environment's units and without noise.
+        """The action for one observation or a batch, in the environment's units.
 
         :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
         :param state: Returned as it is; for SB3's interface.
         :param episode_start: Unused; for SB3's interface.
-        :param deterministic: Unused; for SB3's interface.
+        :param deterministic: With ``False``, SAC and TQC draw from their policy. The other classes add no noise.
         """
         observation, rule, shape = self._observed(observation), self._trainer.rule(), self.action_space.shape
-        if rule.chooses_itself():
+        if rule.chooses_itself() or (rule.is_stochastic and not deterministic):
             return super().predict(observation, state, episode_start, deterministic)
         actions, is_batch = rule.outputs_for(observation)
         return rule.policy.unscale_action(actions.reshape((-1, *shape) if is_batch else shape)), state

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
@@ -10,13 +9,11 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.td3 import policies as stock
 
-from sb3_ext._checks import Keywords, keywords
-from sb3_ext._spaces import Observations
+from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
-from sb3_ext.algorithms.continuous import ContinuousAlgorithm
+from sb3_ext.algorithms.critics import WithCritics
 from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies import continuous as policies
-from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
 from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.rules.continuous import DDPGRule
 from sb3_ext.schedules import ScheduleLike
@@ -25,7 +22,7 @@ from sb3_ext.settings import cleaned
 
 # The huge errors of a random start would drown the small ones that matter near the optimum, but for `huber_delta`.
 @register("ext_ddpg", auto={"huber_delta": 0.1}, search={"critic_learning_rate": (1e-4, 5e-3)})
-class DDPG(ContinuousAlgorithm):
+class DDPG(WithCritics):
     """DDPG (Lillicrap et al. 2016), with the arguments and defaults of SB3's.
 
     ``options`` are those of ``OffPolicy``.
@@ -98,38 +95,7 @@ class DDPG(ContinuousAlgorithm):
             options.setdefault("auto_scale", None)
         super().__init__(**arguments(locals()))
 
-    def _complete_settings(self) -> None:
-        super()._complete_settings()
-        self.policy_kwargs.update(keywords(self._default_policy_kwargs) | self.policy_kwargs)
-
     def _check_settings(self) -> None:
         super()._check_settings()
-        settings = self._trainer.settings
-        if settings.n_atoms is None and (settings.v_min, settings.v_max, settings.cvar_alpha) != (V_MIN, V_MAX, 1):
-            raise ValueError("`v_min`, `v_max` and `cvar_alpha` are for a categorical critic: give `n_atoms`")
-        if settings.n_atoms is not None and settings.huber_delta is not None:
-            raise ValueError("`huber_delta` is for a critic without `n_atoms`")
-        if settings.saturation_penalty and not issubclass(self.policy_class, policies.DDPGPolicy):
+        if self._trainer.settings.saturation_penalty and not issubclass(self.policy_class, policies.DDPGPolicy):
             raise ValueError("`saturation_penalty` needs a policy derived from `policy_aliases['MlpPolicy']`")
-
-    def _head(self) -> Head:
-        settings = self._trainer.settings
-        return CategoricalHead(settings.n_atoms, settings.v_min, settings.v_max) if settings.n_atoms else ScalarHead()
-
-    def _policy_options(self) -> Keywords:
-        return {**super()._policy_options(), "n_atoms": self._trainer.settings.n_atoms}
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "actor.optimizer", "critic.optimizer"], []
-
-    def return_distribution(self, observation: Observations, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first critic's returns and their probabilities: each ``(B, K)``, or ``(K,)`` for a single observation.
-
-        :param observation: One observation or a batch, as for ``predict``.
-        :param actions: One for each observation, in the environment's units.
-        """
-        rule, inputs, is_batch = self._inspect_actions(observation, actions)
-        with th.no_grad():
-            pair = rule.head.distribution(self.policy.critic.q1_forward(*inputs))
-        values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
-        return self._trainer.scaling.in_env_units(values), probabilities

@@ -23,8 +23,8 @@ from sb3_ext.algorithms import offline, presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
 from sb3_ext.algorithms.inspection import Registration, option_names
 from sb3_ext.exploration.explorer import Step
+from sb3_ext.rules.base import is_user_code
 from sb3_ext.settings import OffPolicyOptions
-from sb3_ext.training.behaviour import is_user_code
 from sb3_ext.training.collector import Outcome
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from sb3_ext._spaces import BoxActions, State, actions_for
 from sb3_ext.algorithms.inspection import observation_statistics
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
+from sb3_ext.rules.base import is_user_code
 from sb3_ext.saving.archive import Source, atomic_writer
-from sb3_ext.training.behaviour import is_user_code
 
 _CHOOSING = ("predict", "_predict", "get_distribution", "_get_action_dist_from_latent")
 

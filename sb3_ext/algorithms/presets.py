@@ -20,6 +20,9 @@ SEARCHED_IN_ALL: dict[str, Candidates] = {
 # What an override switches off, since the two would be refused together.
 _DISPLACES: dict[str, dict[str, object]] = {
     "n_atoms": {"huber_delta": None},
+    "huber_delta": {"n_atoms": None},
+    "layer_norm": {"batch_norm": False},
+    "use_sde": {"noise_repeat": 1},
     "munchausen": {"double_q": False},
     "param_noise": {"noisy": False, "action_noise_std": None},
     "action_noise": {"action_noise_std": None},

@@ -249,7 +249,8 @@ class Loader:
                 f"The weights in {file.name} do not fit its settings, spaces or overrides: {error!s:.600}"
             ) from None
         for name in state_dicts:
-            if name == "policy" or ("optimizer" in name and not keeps_optimizer):
+            is_new = name == "ent_coef_optimizer" and "ent_coef" in self.given and name not in file.state_dict_names()
+            if name == "policy" or is_new or ("optimizer" in name and not keeps_optimizer):
                 continue
             try:
                 with file.reading(f"{name}.pth"):
@@ -258,9 +259,7 @@ class Loader:
                 if not file.is_stock:
                     raise
                 self.lost.append(f"the state of `{name}` (it starts afresh)")
-        for name, value in (file.state_dict(VARIABLES) if variables else {}).items():
-            if name in variables and value is not None:
-                recursive_setattr(model, f"{name}.data", value.data.to(model.device))
+        load_variables(model, file, variables)
         if model.use_sde:
             with file.reading("use_sde"):
                 model.policy.reset_noise()  # type: ignore[operator]
@@ -279,6 +278,13 @@ class Loader:
             raise ValueError(
                 "`normalize=True` needs statistics, and SB3 saves none with a model: pass `env=` with them"
             )
+
+
+def load_variables(model: BaseAlgorithm, file: ModelFile, names: list[str]) -> None:
+    """The tensors that stand outside any network, such as SAC's temperature."""
+    for name, value in (file.state_dict(VARIABLES) if names else {}).items():
+        if name in names and value is not None:
+            recursive_setattr(model, f"{name}.data", value.data.to(model.device))
 
 
 def _check_overrides(model: BaseAlgorithm, file: ModelFile, options: LoadOptions) -> None:

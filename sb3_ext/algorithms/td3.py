@@ -27,7 +27,7 @@ class TD3(DDPG):
     :param policy_delay: Updates of the critics for each one of the actor and the target networks.
     :param target_policy_noise: Gaussian noise on the target's next action, in [-1, 1] units.
     :param target_noise_clip: The largest size of that noise.
-    :param twin_objective: The actor climbs the ``"first"`` critic, or the ``"mean"`` of all.
+    :param twin_objective: The actor climbs the ``"first"`` critic, or the ``"mean"`` or the ``"min"`` of all.
     :param target_actor: The actor's target network gives the next action. With ``False`` the actor itself does, so the
         critics follow its changes sooner.
     """

@@ -1,6 +1,8 @@
 """SB3's attributes whose values a model's trainer holds. They are read, assigned, deleted and saved as any other."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from operator import attrgetter
 from typing import TypeVar
 
@@ -33,7 +35,10 @@ def views(**paths: str) -> Callable[[Class], Class]:
 def attributes_of(model: object) -> dict[str, object]:
     """``vars(model)``, with the views that have a value."""
     found = {name: view for cls in type(model).__mro__ for name, view in vars(cls).items() if isinstance(view, View)}
-    held = {name: vars(view.holder(model)) for name, view in found.items()}
+    held: dict[str, dict[str, object]] = defaultdict(dict)
+    for name, view in found.items():
+        with suppress(AttributeError):  # A model that is not set up has no policy.
+            held[name] = vars(view.holder(model))
     return vars(model) | {name: held[name][view.name] for name, view in found.items() if view.name in held[name]}
 
 

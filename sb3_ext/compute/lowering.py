@@ -10,7 +10,7 @@ import torch as th
 from sb3_ext.compute import products
 from sb3_ext.compute.kernels import axes
 from sb3_ext.compute.rows import Row, Rows, is_contiguous, permuted, require, size_of, sliced, with_axis
-from sb3_ext.compute.tracing import View
+from sb3_ext.compute.tracing import Memory, View
 
 Operand: TypeAlias = View | float
 Results: TypeAlias = tuple[View, ...]
@@ -290,6 +290,68 @@ def _layer_norm_backward(
     require(all(map(is_contiguous, results)))
     operands, width = map(rows.contiguous, (grads, mean, inverse, a, gain)), math.prod(shape)
     rows.add(axes.layer_norm_back, 3, *results, *operands, size_of(a) // width, width)
+
+
+def _per_column(rows: Rows, value: View | None, default: float, width: int) -> View:
+    return rows.contiguous(
+        value or View(Memory(4 * width, th.full((width,), default), False), 0, (width,), (1,), th.float32)
+    )
+
+
+def _inverse_deviation(rows: Rows, variance: View, eps: float) -> View:
+    rows.apply("affine", result := rows.new(variance.shape), variance, p=1, q=eps)
+    rows.apply("sqrt", result, result)
+    rows.apply("div", inverse := rows.new(variance.shape), 1, result)
+    return inverse
+
+
+@_lowers("native_batch_norm")
+def _batch_norm(
+    rows: Rows,
+    out: Results,
+    a: View,
+    gain: View | None,
+    bias: View | None,
+    running_mean: View,
+    running_variance: View,
+    trains: bool,
+    momentum: float,
+    eps: float,
+    rectifies: bool = False,
+) -> None:
+    require(len(a.shape) == 2 and size_of(a) and is_contiguous(out[0]) and running_mean and running_variance)
+    require(all(each.dtype == th.float32 and is_contiguous(each) for each in (running_mean, running_variance)))
+    a, width = rows.contiguous(a), a.shape[1]
+    mean, inverse = out[1:] if trains else (running_mean, _inverse_deviation(rows, running_variance, eps))
+    if trains:
+        statistics = mean, inverse, running_mean, running_variance
+        rows.add(axes.batch_statistics, 4, *statistics, a, *a.shape, float(momentum), float(eps))
+    rows.apply("mul", factors := rows.new((width,)), inverse, _per_column(rows, gain, 1.0, width))
+    operands = a, mean, factors, _per_column(rows, bias, 0.0, width)
+    rows.add(axes.batch_norm, 1, out[0], *operands, *a.shape, 0.0 if rectifies else -math.inf)
+
+
+@_lowers("native_batch_norm_backward")
+def _batch_norm_backward(
+    rows: Rows,
+    out: Results,
+    grads: View,
+    a: View,
+    gain: View | None,
+    running_mean: View,
+    running_variance: View,
+    mean: View,
+    inverse: View,
+    trains: bool,
+    eps: float,
+    _: object,
+) -> None:
+    require(len(a.shape) == 2 and size_of(a))
+    results = [given or rows.new(shape) for given, shape in zip(out, (a.shape, a.shape[1:], a.shape[1:]), strict=True)]
+    require(all(map(is_contiguous, results)))
+    statistics = (mean, inverse) if trains else (running_mean, _inverse_deviation(rows, running_variance, eps))
+    operands = *map(rows.contiguous, (grads, a, *statistics)), _per_column(rows, gain, 1.0, a.shape[1])
+    rows.add(axes.batch_norm_back, 3, *results, *operands, *a.shape, int(trains))
 
 
 def _index(kind: str, rows: Rows, whole: View, part: View, axis: int, index: View) -> None:

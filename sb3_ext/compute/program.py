@@ -17,6 +17,7 @@ Nested = TypeVar("Nested")
 aten = th.ops.aten
 # They read only their argument's shape.
 _LIKE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"}
+_RECTIFYING = (aten.addmm.default, aten.native_batch_norm.default)  # Their kernels can apply a ReLU as they write.
 
 
 class Program:
@@ -108,11 +109,11 @@ def _with_fused_relus(calls: list[Call], kept: set[Memory], changed: set[Memory]
     result: list[Call] = []
     readers = Counter(memory for call in calls for memory in call.reads)
     for call in calls:
-        if call.operator is aten.relu.default and result and (last := result[-1]).operator is aten.addmm.default:
-            (view,), memory = last.results, call.reads[0]
+        if call.operator is aten.relu.default and result and (last := result[-1]).operator in _RECTIFYING:
+            (view, *others), memory = last.results, call.reads[0]
             is_alone = readers[memory] == 1 and memory not in kept and memory not in changed
             if is_alone and call.args[0] == view and call.results[0][1:] == view[1:]:  # type: ignore[index]
-                result[-1] = last._replace(kwargs={**last.kwargs, "rectifies": True}, results=call.results)
+                result[-1] = last._replace(kwargs={**last.kwargs, "rectifies": True}, results=(*call.results, *others))
                 continue
         result.append(call)
     return result
@@ -128,7 +129,8 @@ def _lowered(calls: list[Call], changed: set[Memory]) -> list[Row]:
         try:
             lower = LOWERINGS.get(_name(call).removesuffix("_"))
             views = [value for value in (*call.results, *call.args) if type(value) is View]
-            require(lower and bool(call.changes) == _name(call).endswith("_") and all(map(size_of, views)))
+            is_plain = bool(call.changes) == _name(call).endswith("_") and all(map(size_of, views))
+            require(lower and (is_plain or "batch_norm" in _name(call)))  # It has statistics, which may be empty.
             lower(rows, call.results[0] if len(call.results) == 1 else call.results, *call.args, **call.kwargs)  # type: ignore[misc]
         except (NoKernel, TypeError):  # The second for an overload with other arguments.
             del rows.rows[n_rows:]
@@ -136,11 +138,11 @@ def _lowered(calls: list[Call], changed: set[Memory]) -> list[Row]:
             # What it changes in place needs no copying.
             results = [view if view and view.memory not in call.reads else None for view in call.results]
             shapes = [call.args[0].memory] if _name(call) in _LIKE else []
-            kwargs = dict(call.kwargs)
-            operator = aten._addmm_activation.default if kwargs.pop("rectifies", False) else call.operator
-            rows.rows.append(
-                Row(_in_torch, [operator, results, call.args, kwargs], call.reads + shapes, _written(call))
-            )
+            kwargs = {name: value for name, value in call.kwargs.items() if name != "rectifies"}
+            entries = [call.operator, results, call.args, kwargs]
+            rows.rows.append(Row(_in_torch, entries, call.reads + shapes, _written(call)))
+            if "rectifies" in call.kwargs:
+                rows.rows.append(Row(th.relu_, [results[0]], [], _written(call)))
     return rows.rows
 
 

@@ -68,6 +68,15 @@ def categorical_projection(
     return results[0], results[1]
 
 
+def without_largest(values: th.Tensor, count: int) -> th.Tensor:
+    """As ``losses.without_largest``, without gradient."""
+    if not _fit(values) or values.ndim != 2 or not 0 <= count < values.shape[1]:
+        return losses.without_largest(values, count)
+    reordered = values.new_empty(values.shape)
+    run_kernel(kernels.largest_last, [reordered], values, *values.shape, count)
+    return reordered[:, : values.shape[1] - count]
+
+
 class _ChosenOutputs(th.autograd.Function):
     @staticmethod
     def forward(

@@ -83,6 +83,21 @@ def categorical_projection(row: Pointer) -> int:
 
 
 @Kernel
+def largest_last(row: Pointer) -> int:
+    width = row[3]
+    for b in range(row[2]):
+        out, values = floats(row[0] + 4 * b * width), floats(row[1] + 4 * b * width)
+        for k in range(width):
+            out[k] = values[k]
+        for last in range(width - 1, width - 1 - row[4], -1):
+            best, place = out[last], last
+            for k in range(last):
+                best, place = (out[k], k) if out[k] > best else (best, place)
+            out[place], out[last] = out[last], best
+    return 0
+
+
+@Kernel
 def quadratic_advantage(row: Pointer) -> int:
     advantage, n_entries, size = floats(row[0]), row[6], row[7]
     rows_below, diagonal, projected = size if n_entries > size else 0, np.empty(size, f32), np.empty(size, f32)

@@ -13,7 +13,7 @@ from torch import nn
 
 from sb3_ext._spaces import Tensors
 from sb3_ext.policies.base import Network, Policy
-from sb3_ext.policies.layers import RecoveringTanh, with_layer_norm
+from sb3_ext.policies.layers import RecoveringTanh, normalized
 
 
 class Actor(Network, stock_td3.Actor):
@@ -22,25 +22,38 @@ class Actor(Network, stock_td3.Actor):
     def __init__(self, *args: Any, layer_norm: bool = False, n_atoms: int | None = None, **kwargs: Any):
         super().__init__(*args, **kwargs)
         self.options.update(layer_norm=layer_norm, n_atoms=n_atoms)
-        if layer_norm:
-            self.mu = with_layer_norm(self.mu)
+        self.mu = normalized(self.mu, layer_norm)
 
     def before_tanh(self, obs: Tensors) -> th.Tensor:
         return self.mu[:-1](self.extract_features(obs, self.features_extractor))
 
 
-class Critic(Network, ContinuousCritic):
-    """With ``n_atoms``, each of its networks gives that many logits in place of a value."""
+class CriticNetworks(Network):
+    """Goes ahead of a critic of SB3's. With ``n_atoms``, each network gives that many logits in place of a value."""
 
-    def __init__(self, *args: Any, layer_norm: bool = False, n_atoms: int | None = None, **kwargs: Any):
+    q_networks: list[Any]
+    share_features_extractor: bool
+
+    def __init__(
+        self, *args: Any, layer_norm: bool = False, batch_norm: bool = False, n_atoms: int | None = None, **kwargs: Any
+    ):
         super().__init__(*args, **kwargs)
-        self.options.update(layer_norm=layer_norm, n_atoms=n_atoms)
-        for index, network in enumerate(self.q_networks):
-            last: Any
-            *hidden, last = network.children()
+        self.options.update(layer_norm=layer_norm, batch_norm=batch_norm, n_atoms=n_atoms)
+        for index, (*hidden, last) in enumerate(self.q_networks):
             layers = [*hidden, nn.Linear(last.in_features, n_atoms) if n_atoms else last]
-            self.q_networks[index] = with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
+            self.q_networks[index] = normalized(layers, layer_norm, batch_norm)
             self.add_module(f"qf{index}", self.q_networks[index])
+
+    def outputs_for(self, rows: slice, obs: Tensors, actions: th.Tensor) -> list[th.Tensor]:
+        """Each network's outputs for some rows of a batch. The others count only in the batch's statistics."""
+        with th.set_grad_enabled(th.is_grad_enabled() and not self.share_features_extractor):
+            features = self.extract_features(obs, self.features_extractor)  # type: ignore[arg-type]
+        inputs = th.cat([features, actions], dim=1)
+        return [network[-1](network[:-1](inputs)[rows]) for network in self.q_networks]
+
+
+class Critic(CriticNetworks, ContinuousCritic):
+    """SB3's, which gives a ``(B, K)`` tensor for each of its networks."""
 
 
 class DDPGPolicy(Policy, stock_td3.TD3Policy):
@@ -98,7 +111,7 @@ class QuadraticNetwork(Network, BasePolicy):
         self.action_dim = size = get_action_dim(action_space)
         n_entries = size * (size + 1) // 2 if covariance == "full" else size
         layers = create_mlp(features_dim, 1 + size + n_entries, net_arch, activation_fn)
-        self.q_net = with_layer_norm(layers) if layer_norm else nn.Sequential(*layers)
+        self.q_net = normalized(layers, layer_norm)
 
     def forward(self, obs: Tensors, least_slope: th.Tensor | float = 0.0) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         """V ``(B,)``, mu ``(B, D)``, and L's entries as ``sb3_ext.losses.quadratic_advantage`` takes them.

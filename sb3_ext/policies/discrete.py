@@ -16,7 +16,7 @@ from sb3_ext import losses, operators
 from sb3_ext._spaces import BranchedActions, DiscreteActions, Tensors, actions_for, branch_sizes
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead, ScalarHead
-from sb3_ext.policies.layers import NoisyLinear, count_noise, draw_noise, make_noisy, noise_on, with_layer_norm
+from sb3_ext.policies.layers import NoisyLinear, count_noise, draw_noise, make_noisy, noise_on, normalized
 
 _OPTIONS = ("head", "dueling", "noisy", "layer_norm")
 _COSINE_TERMS = 64
@@ -80,7 +80,7 @@ class ActionValueNetwork(Network):
         last: Any = mlp[-1]
         if last.out_features != self.n_columns * self.head.n_outputs:
             mlp[-1] = nn.Linear(last.in_features, self.n_columns * self.head.n_outputs)
-        return with_layer_norm(mlp) if self.layer_norm else mlp
+        return normalized(mlp, self.layer_norm)
 
     def _per_action(self, outputs: th.Tensor) -> th.Tensor:
         """``(B, K * columns)`` or ``(B, K, columns) -> (B, K, A)``. The value is the last column."""
@@ -161,9 +161,9 @@ class ImplicitQuantileNetwork(QuantileNetwork):
         width = before[-1] if before else self.features_dim
         torso = create_mlp(self.features_dim, -1, before, self.activation_fn)
         top = create_mlp(width, self.n_columns, after, self.activation_fn)
-        self.torso = with_layer_norm(torso, ends_in_output=False) if self.layer_norm else nn.Sequential(*torso)
+        self.torso = normalized(torso, self.layer_norm, ends_in_output=False)
         self.embedding = nn.Sequential(nn.Linear(_COSINE_TERMS, width), nn.ReLU())
-        self.quantile_net = with_layer_norm(top) if self.layer_norm else nn.Sequential(*top)
+        self.quantile_net = normalized(top, self.layer_norm)
 
     def forward(self, obs: Tensors, fractions: th.Tensor | None = None) -> th.Tensor:
         """``fractions`` is ``(B, K)`` or ``(1, K)``; by default, the midpoints."""

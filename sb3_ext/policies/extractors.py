@@ -6,7 +6,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 from torch import nn
 
-from sb3_ext.policies.layers import with_layer_norm
+from sb3_ext.policies.layers import normalized
 
 
 class _Convolutional(BaseFeaturesExtractor):
@@ -39,7 +39,7 @@ def normalize_features(extractor: nn.Module, spared: list[nn.Module]) -> None:
     """Add layer normalisation to the fully connected layer of each known CNN inside ``extractor``."""
     for module in [module for module in extractor.modules() if module not in spared]:
         if isinstance(module, NatureCNN | _Convolutional) and not isinstance(module.linear[1], nn.LayerNorm):
-            module.linear = with_layer_norm(module.linear, ends_in_output=False)
+            module.linear = normalized(module.linear, layer_norm=True, ends_in_output=False)
 
 
 class _Residual(nn.Sequential):

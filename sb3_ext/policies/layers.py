@@ -13,6 +13,8 @@ from torch import nn
 from sb3_ext._spaces import Random
 
 _INITIAL_SIGMA = 0.5
+_MOMENTUM = 0.01
+_INPUT_EPSILON = 1e-3  # An input may be constant in nearly every batch, as a flag is.
 
 
 class NoisyLinear(nn.Linear):
@@ -102,14 +104,49 @@ class RecoveringTanh(th.autograd.Function):
         return upstream * th.maximum(1 - outputs.square(), ctx.least_slope * (upstream * outputs > 0)), None
 
 
-def with_layer_norm(layers: Iterable[nn.Module], *, ends_in_output: bool = True) -> nn.Sequential:
-    """The same MLP, normalised after each hidden linear layer and before its activation."""
+class BatchNorm(nn.BatchNorm1d):
+    """Torch's, without the count of batches, which only an average without momentum needs."""
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        statistics = self.running_mean, self.running_var
+        return F.batch_norm(inputs, *statistics, self.weight, self.bias, self.training, _MOMENTUM, self.eps)
+
+
+class UnitLinear(nn.Linear):
+    """A layer ahead of a batch norm, which makes a bias and the length of each row idle.
+
+    Left to grow, that length would slow learning down (Lyle et al. 2024).
+    """
+
+    def __init__(self, in_features: int, out_features: int):
+        super().__init__(in_features, out_features, bias=False)
+        self.shorten_all(self)
+
+    @staticmethod
+    @th.no_grad()
+    def shorten_all(network: nn.Module) -> tuple[()]:
+        """Bring each row of these layers back to unit length."""
+        for layer in network.modules():
+            if isinstance(layer, UnitLinear):
+                layer.weight *= 1 / layer.weight.square().sum(dim=1, keepdim=True).sqrt().clamp(min=1e-12)
+        return ()
+
+
+def normalized(
+    layers: Iterable[nn.Module], layer_norm: bool, batch_norm: bool = False, *, ends_in_output: bool = True
+) -> nn.Sequential:
+    """The same MLP, with either norm between each hidden linear layer and its activation, or with none."""
     layers = list(layers)
     linear = [layer for layer in layers if isinstance(layer, nn.Linear)]
     hidden = linear[:-1] if ends_in_output else linear
     result = nn.Sequential()
+    if batch_norm and hidden:
+        result.append(BatchNorm(hidden[0].in_features, _INPUT_EPSILON, affine=False))
     for layer in layers:
-        result.append(layer)
-        if isinstance(layer, nn.Linear) and layer in hidden:
-            result.append(nn.LayerNorm(layer.out_features))
+        if not isinstance(layer, nn.Linear) or layer not in hidden:
+            result.append(layer)
+        elif batch_norm:
+            result.extend([UnitLinear(layer.in_features, layer.out_features), BatchNorm(layer.out_features)])
+        else:
+            result.extend([layer, nn.LayerNorm(layer.out_features)] if layer_norm else [layer])
     return result

@@ -10,20 +10,21 @@ from torch import nn
 
 from sb3_ext import losses
 from sb3_ext._spaces import to_tensors
-from sb3_ext.policies.continuous import Critic, QuadraticNetwork
+from sb3_ext.policies.continuous import Critic, CriticNetworks, QuadraticNetwork
 from sb3_ext.policies.discrete import ImplicitQuantileNetwork, QNetwork, QuantileNetwork
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.layers import NoisyLinear
+from sb3_ext.policies.soft import QuantileCritic
 from sb3_ext.replay.batch import Batch
 
-_NETWORKS = (QNetwork, QuantileNetwork, ImplicitQuantileNetwork, QuadraticNetwork, Critic)
+_NETWORKS = (QNetwork, QuantileNetwork, ImplicitQuantileNetwork, QuadraticNetwork, Critic, QuantileCritic)
 _HEADS = (ScalarHead, QuantileHead, ImplicitQuantileHead, CategoricalHead, type(None))
 _FITTING_STEPS = 100
 
 
 def _mlps(network: Any) -> list[nn.Sequential]:
-    if isinstance(network, Critic):
-        return network.q_networks  # type: ignore[return-value]
+    if isinstance(network, CriticNetworks):
+        return network.q_networks
     return [network.q_net if isinstance(network, QuadraticNetwork) else network.mlp]
 
 

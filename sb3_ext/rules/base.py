@@ -27,7 +27,7 @@ class Trained(NamedTuple):
     """A network that a rule trains.
 
     :param online: The network.
-    :param target: Its copy, which follows it slowly.
+    :param target: Its copy, which follows it slowly; or the network itself, if it has none.
     :param optimizer: What steps it.
     """
 
@@ -61,11 +61,13 @@ class Update(NamedTuple):
 
 
 @lru_cache(maxsize=64)
+def is_user_code(method: Callable) -> bool:
+    return not method.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_ext."))
+
+
+@lru_cache(maxsize=64)
 def _overrides_choosing(*classes: type) -> bool:
-    methods = [getattr(cls, name) for cls in classes for name in _CHOOSING if hasattr(cls, name)]
-    return not all(
-        method.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_ext.")) for method in methods
-    )
+    return any(is_user_code(getattr(cls, name)) for cls in classes for name in _CHOOSING if hasattr(cls, name))
 
 
 def _on_batch(loss: Callable[..., Loss], n_inputs: int, *tensors: Input) -> Loss:
@@ -95,7 +97,7 @@ class Replayed(ABC):
     :param report: Is told why an update runs on torch.
     """
 
-    # The policy's trained networks that have a target: the acting one first, and the one that gives values last.
+    # The policy's trained networks: the acting one first, and the one that gives values last.
     network_names: ClassVar[tuple[str, ...]] = ()
     policy: Any
     head: Any
@@ -136,6 +138,8 @@ class Replayed(ABC):
 class Rule(Replayed):
     """An off-policy update. Subclass this, and name it as an algorithm's ``rule_class``."""
 
+    is_stochastic: ClassVar[bool] = False  # Whether the policy itself draws its continuous actions.
+
     def __init__(self, policy: BasePolicy, head: Head | None, settings: Settings, report: Callable[[str], None]):
         super().__init__(policy, head, settings, report)
         self._n_noises = count_noise(self.networks[0].online) if settings.noisy else 0
@@ -144,7 +148,7 @@ class Rule(Replayed):
     def networks(self) -> list[Trained]:
         """Each has its own optimiser, or the policy's."""
         modules, shared = self.policy._modules, vars(self.policy).get("optimizer")
-        pairs = [(modules[name], modules[f"{name}_target"]) for name in self.network_names]
+        pairs = [(modules[name], modules.get(f"{name}_target", modules[name])) for name in self.network_names]
         return [Trained(online, target, shared or online.optimizer) for online, target in pairs]
 
     @abstractmethod
@@ -208,8 +212,7 @@ class Rule(Replayed):
     def _average_targets(self) -> tuple[()]:
         weights: dict[th.Tensor, th.Tensor] = {}
         statistics: dict[th.Tensor, th.Tensor] = {}
-        for name in self.network_names:
-            online, target = getattr(self.policy, name), getattr(self.policy, f"{name}_target")
+        for online, target, _ in self.networks:
             weights.update(zip(target.parameters(), online.parameters(), strict=True))
             if next(online.buffers(), None) is not None:
                 statistics.update(

@@ -1,7 +1,10 @@
 """The updates of NAF, and of DDPG, TD3 and D4PG."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch as th
+from torch import nn
 
 from sb3_ext import losses, operators
 from sb3_ext._spaces import Tensors
@@ -61,32 +64,53 @@ class DDPGRule(Rule):
         return self.policy.actor(observations)
 
     def q_values(self, observations: Tensors, actions: th.Tensor | None = None) -> th.Tensor:
-        return self.head.q_values(self.policy.critic.q1_forward(observations, actions))
+        return self.head.q_values(self.first_outputs(observations, actions))
+
+    def first_outputs(self, observations: Tensors, actions: th.Tensor | None) -> th.Tensor:
+        """The first critic's, ``(B, K)``."""
+        return self.policy.critic.q1_forward(observations, actions)
+
+    def _each(self, critic: nn.Module, observations: Tensors, actions: th.Tensor) -> Sequence[th.Tensor]:
+        """The outputs of each of the critic's networks, ``(B, K)``."""
+        return critic(observations, actions)
 
     def update(self, batch: Batch[np.ndarray], clock: Clock, rng: np.random.Generator) -> Update:
-        modules, settings = self.policy._modules, self.settings
+        modules = self.policy._modules
         update = self.descend(self.critic_loss, modules["critic"].optimizer, batch)
         update.logged["critic_loss"] = update.logged["loss"]
-        has_started = clock.pretraining or clock.num_timesteps >= settings.actor_learning_starts
-        if has_started and (clock.n_updates + 1) % settings.policy_delay == 0:
+        if self._is_actor_due(clock):
             update.logged.update(
                 self.descend(self.actor_loss, modules["actor"].optimizer, batch, left_out=self._critics_own).logged
             )
         return update
+
+    def _is_actor_due(self, clock: Clock) -> bool:
+        has_started = clock.pretraining or clock.num_timesteps >= self.settings.actor_learning_starts
+        return has_started and (clock.n_updates + 1) % self.settings.policy_delay == 0
 
     def _critics_own(self) -> set[th.Tensor]:
         """A module that the two share is stepped once: by the critic, if its loss reaches it."""
         return {parameter for parameter in parameters_of(self.networks[1].optimizer) if parameter.grad is not None}
 
     def critic_loss(self, batch: Batch[th.Tensor]) -> Loss:
-        head = self.head
         with th.no_grad():
             next_outputs = self._bootstrap(batch)
-        outputs = self.policy.critic(batch.observations, batch.actions)
-        first, *others = [head.learn(each, next_outputs, batch.rewards, batch.discounts) for each in outputs]
-        loss = (batch.weights * sum((each.loss for each in others), first.loss)).mean()
+        return self._fit(batch, self.policy.critic(batch.observations, batch.actions), next_outputs, batch.rewards)
 
-        logged = summary(loss, head.q_values(outputs[0]), batch.rewards + batch.discounts * head.q_values(next_outputs))
+    def _fit(
+        self,
+        batch: Batch[th.Tensor],
+        outputs: Sequence[th.Tensor],
+        next_outputs: th.Tensor,
+        rewards: th.Tensor,
+        share: float = 1.0,
+    ) -> Loss:
+        """A ``share`` of the sum of the critics' losses."""
+        head = self.head
+        first, *others = [head.learn(each, next_outputs, rewards, batch.discounts) for each in outputs]
+        loss = share * (batch.weights * sum((each.loss for each in others), first.loss)).mean()
+
+        logged = summary(loss, head.q_values(outputs[0]), rewards + batch.discounts * head.q_values(next_outputs))
         logged.update({name: values.mean() for name, values in (first.logged or {}).items()})
         return Loss(loss, logged, first.priorities if self.settings.prioritized else None)
 
@@ -100,17 +124,25 @@ class DDPGRule(Rule):
         actions = actions.clamp(-1, 1)
         if batch.follows_expert is not None and batch.next_expert_actions is not None:
             actions = th.where(batch.follows_expert[:, None], batch.next_expert_actions, actions)
-        lowest, *others = critic.target(batch.next_observations, actions)
+        return self._cautious(critic.target(batch.next_observations, actions))
+
+    def _cautious(self, outputs: Sequence[th.Tensor]) -> th.Tensor:
+        """For each sample, those of the critic that rates it lowest."""
+        lowest, *others = outputs
         for other in others:
             lowest = th.where((self.head.q_values(other) < self.head.q_values(lowest))[:, None], other, lowest)
         return lowest
 
     def _scores(self, observations: Tensors, actions: th.Tensor) -> th.Tensor:
         """What the actor climbs, ``(B,)``."""
-        critic, climbs_all = self.policy.critic, self.settings.twin_objective == "mean"
-        outputs = critic(observations, actions) if climbs_all else [critic.q1_forward(observations, actions)]
-        first, *others = [self.head.scores(each[:, None]).squeeze(1) for each in outputs]
-        return sum(others, first) / len(outputs) if others else first
+        if (objective := self.settings.twin_objective) == "first":
+            outputs: Sequence[th.Tensor] = [self.first_outputs(observations, actions)]
+        else:
+            outputs = self._each(self.policy.critic, observations, actions)
+        scores = [self.head.scores(each[:, None]) for each in outputs]
+        if len(scores) == 1:
+            return scores[0].squeeze(1)
+        return th.cat(scores, dim=1).min(dim=1).values if objective == "min" else th.cat(scores, dim=1).mean(dim=1)
 
     def actor_loss(self, batch: Batch[th.Tensor]) -> Loss:
         actor, penalty = self.policy.actor, self.settings.saturation_penalty

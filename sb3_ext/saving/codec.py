@@ -23,7 +23,7 @@ from torch import nn
 
 from sb3_ext import schedules
 from sb3_ext.exploration.explorer import Explorer
-from sb3_ext.policies import continuous, discrete, extractors
+from sb3_ext.policies import continuous, discrete, extractors, soft
 from sb3_ext.policies.base import Policy
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.saving import classes, unpickling
@@ -77,14 +77,18 @@ class NotData(Exception):
 @cache
 def known_classes() -> dict[str, type]:
     """Every class that a file can name. The names are part of the format."""
-    own_policies = [value for module in (discrete, continuous) for value in vars(module).values()]
+    own_policies = [value for module in (discrete, continuous, soft) for value in vars(module).values()]
     listed = [
         *(getattr(nn, name) for name in _ACTIVATIONS.split()),
         *(getattr(th.optim, name) for name in _OPTIMIZERS.split()),
         RMSpropTFLike,
         *(torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor),
         *(extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN),
-        *(value for value in own_policies if isinstance(value, type) and Policy in value.__mro__[1:]),
+        *(
+            value
+            for value in own_policies
+            if isinstance(value, type) and issubclass(value, Policy) and hasattr(value, "predict")
+        ),
         *(stock_policies.ActorCriticPolicy, stock_policies.ActorCriticCnnPolicy),
         stock_policies.MultiInputActorCriticPolicy,
         *(buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer, HerReplayBuffer),

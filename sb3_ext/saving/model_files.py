@@ -108,7 +108,9 @@ def _stock_algorithm(entries: Mapping[str, object]) -> str:
         raise ValueError("it lacks its header")
     if "exploration_fraction" in entries:
         return "QRDQN" if "n_quantiles" in entries else "DQN"
-    if "policy_delay" in entries and "target_entropy" not in entries:
+    if "policy_delay" in entries and "target_entropy" in entries:
+        return "CrossQ"
+    if "policy_delay" in entries:
         return "DDPG" if entries["policy_delay"] == 1 and entries.get("target_noise_clip") == 0 else "TD3"
     markers = {"top_quantiles_to_drop_per_net": "TQC", "target_entropy": "SAC", "clip_range": "PPO"}
     markers |= {"cg_max_steps": "TRPO", "gae_lambda": "A2C"}

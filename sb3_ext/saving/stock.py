@@ -36,8 +36,11 @@ _POLICY_MODULES = {
     "QRDQN": "sb3_contrib.qrdqn.policies",
     "DDPG": "stable_baselines3.td3.policies",
     "TD3": "stable_baselines3.td3.policies",
+    "SAC": "stable_baselines3.sac.policies",
+    "TQC": "sb3_contrib.tqc.policies",
     "A2C": "stable_baselines3.common.policies",
 }
+_WITH_CRITICS = ("DDPG", "TD3", "SAC", "TQC")
 # A decaying schedule ends near 0, or below it.
 _SMALLEST_USEFUL_RATE = 1e-6
 _SPACES = ("observation_space", "action_space")
@@ -344,9 +347,10 @@ class Importer:
             for name in [name for name in weights if name.startswith("features_extractor.")]:
                 for alias in ("pi_", "vf_"):  # Added in SB3 1.7.
                     weights.setdefault(alias + name, weights[name])
-        elif algorithm in ("DDPG", "TD3"):
+        elif algorithm in _WITH_CRITICS:
             keywords["n_critics"] = len({name.split(".")[1] for name in weights if name.startswith("critic.qf")})
-            widths = {"pi": _widths(weights, "actor.mu")[:-1], "qf": _widths(weights, "critic.qf0")[:-1]}
+            actor = _widths(weights, "actor.latent_pi") or _widths(weights, "actor.mu")[:-1]
+            widths = {"pi": actor, "qf": _widths(weights, "critic.qf0")[:-1]}
         else:
             widths = _widths(weights, "(q_net.q_net|quantile_net.quantile_net)")[:-1]
         if isinstance(widths, dict) and len({tuple(sizes) for sizes in widths.values()}) == 1:
@@ -355,7 +359,7 @@ class Importer:
             keywords["net_arch"] = widths
 
     def _last_learning_rate(self) -> Schedule:
-        name = "actor.optimizer" if self.file.algorithm in ("DDPG", "TD3") else "policy.optimizer"
+        name = "actor.optimizer" if self.file.algorithm in _WITH_CRITICS else "policy.optimizer"
         try:
             last = float(self.file.state_dict(name)["param_groups"][0]["lr"])
         except FileError:

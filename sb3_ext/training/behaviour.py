@@ -1,8 +1,7 @@
 """How an off-policy model chooses its actions in training: by its explorer, and with action noise."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 
 import numpy as np
 import torch as th
@@ -21,11 +20,6 @@ from sb3_ext.training.backend import Backend
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.scaling import Scaling
 from sb3_ext.training.state import Stateful
-
-
-@lru_cache(maxsize=64)
-def is_user_code(method: Callable) -> bool:
-    return not method.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_ext."))
 
 
 def missing_start(policy: BasePolicy, actions: Actions) -> int:

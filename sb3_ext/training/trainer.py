@@ -146,11 +146,14 @@ class Trainer(BaseTrainer[Rule], ABC):
             return behaviour.actions.to_env(actions), actions
         situation = self.observations, masks, n_envs, self.num_timesteps, settings.progress_remaining, self.epsilon
         step = Step(*situation, self.generators.own, behaviour, self.logger, self.noise_target, self._noise_probe)
-        actions = step.random_actions() if is_random else (choose or behaviour.explore)(step)
+        actions = self.warm_up_actions(step) if is_random else (choose or behaviour.explore)(step)
         actions = behaviour.add_noise(actions, action_noise, step)
         if self.imitation.expert is not None:
             actions = self.imitation.let_expert_act(actions, self.raw_observations(), step)
         return behaviour.actions.to_env(actions), actions
+
+    def warm_up_actions(self, step: Step) -> np.ndarray:
+        return step.random_actions()
 
     def raw_observations(self) -> Observations:
         """The current observations, before ``VecNormalize``."""

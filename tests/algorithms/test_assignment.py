@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext import A2C, A3C, C51, D4PG, DQN, IQN, NAF, QRDQN, Rainbow, load
+from sb3_ext import A2C, A3C, C51, D4PG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, load
 from sb3_ext.algorithms.inspection import option_names, setting_names
 from sb3_ext.experts import record
 from sb3_ext.exploration import Explorer
@@ -45,7 +45,9 @@ VALUES = {
     **dict.fromkeys(["param_noise_distance", "param_noise_initial_std"], 0.6),
     **dict.fromkeys(["expert_prob", "expert_target_prob", "bc_weight", "expert_margin"], 1.0),
     **dict.fromkeys(["n_steps", "batch_size", "train_freq", "gradient_steps", "target_update_interval", "seed"], 2),
-    **dict.fromkeys(["n_atoms", "n_quantiles", "pretrain_steps", "sde_sample_freq", "n_workers"], 3),
+    **dict.fromkeys(["n_atoms", "n_quantiles", "pretrain_steps", "sde_sample_freq", "n_workers", "noise_repeat"], 3),
+    **dict.fromkeys(["top_quantiles_to_drop_per_net", "target_entropy"], 3),
+    **dict.fromkeys(["batch_norm", "use_sde_at_warmup"], True),
     **dict.fromkeys(["buffer_size", "learning_starts", "actor_learning_starts"], 20),
     **dict.fromkeys(["prioritized", "param_noise", "double_q", "noisy", "munchausen", "use_masking", "q_filter"], True),
     **dict.fromkeys(["auto_scale", "layer_norm", "optimize_memory_usage", "normalize_advantage", "use_sde"], True),
@@ -82,11 +84,12 @@ CONTEXT = {
     **dict.fromkeys(["expert_", "bc_weight"], lambda algorithm: {"expert": rule_for(algorithm)}),
     "q_filter": lambda algorithm: {"expert": rule_for(algorithm), "bc_weight": 1},
     **dict.fromkeys(["demo_ratio", "pretrain_steps"], lambda algorithm: {"demonstrations": recorded_for(algorithm)}),
-    "cvar_alpha": lambda algorithm: {"n_atoms": 11} if algorithm in CONTINUOUS else {},
+    "cvar_alpha": lambda algorithm: {"n_atoms": 11} if algorithm in CONTINUOUS and algorithm is not TQC else {},
     "huber_delta": lambda algorithm: {"n_atoms": None} if algorithm is D4PG else {},
     "exploration_eps_jitter": lambda _: {"exploration_eps": 0.5},
     "exploration_initial_eps": lambda _: {"learning_starts": 0},
-    "sde_sample_freq": lambda _: {"use_sde": True},
+    "sde_sample_freq": lambda algorithm: {"use_sde": True} | ({} if algorithm is A2C else {"train_freq": 6}),
+    "use_sde_at_warmup": lambda _: {"use_sde": True},
 }
 # These change no weight in `learn`, and are tested one by one: below, or with `learn_offline`.
 WITHOUT_WEIGHT = {"backend", "stats_window_size", "tensorboard_log", "verbose", "conservatism"}
@@ -110,15 +113,18 @@ def build(algorithm, backend, **options):
         plain |= {"exploration_fraction": 0.5, "exploration_initial_eps": 1, "noisy": False}
     if algorithm is D4PG:
         plain |= {"target_actor": True, "twin_objective": "first"}
+    if algorithm is TQC:
+        plain |= {"twin_objective": "first"}
     if algorithm is Rainbow:
         plain |= {"double_q": False, "prioritized": False}
     return small(algorithm, make_env(algorithm), **{**plain, **options})
 
 
+# Only a recording can go stale, so torch is tried for one class of each trainer.
 CASES = [
     (algorithm, backend, name)
     for algorithm in (*DISCRETE, *CONTINUOUS, A2C)
-    for backend in (["torch"] if algorithm in (A2C, IQN) else ["torch", "fused"])
+    for backend in ["torch"] * (algorithm in (A2C, IQN, TD3, SAC)) + ["fused"] * (algorithm not in (A2C, IQN))
     for name in setting_names(algorithm)
     if name not in {*WITHOUT_WEIGHT, "seed"}
 ]
@@ -141,7 +147,8 @@ def test_it_takes_effect_or_raises(algorithm, backend, name):
             setattr(model, name, value)
         except ValueError as error:
             assert f"Cannot assign `{name}`" in str(error)
-            assert DECLARED[name].fixed_once or name in ("q_filter", "munchausen", "device")
+            is_idle = (algorithm, name) == (TQC, "huber_delta")
+            assert DECLARED[name].fixed_once or name in ("q_filter", "munchausen", "device") or is_idle
             assert outcome(model) == untouched
             return
         assigned = outcome(model)

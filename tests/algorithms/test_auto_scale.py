@@ -15,7 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, evaluate, load, plots
+from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, evaluate, load, plots
 from sb3_ext.experts import record
 from sb3_ext.exploration import Explorer
 from sb3_ext.policies.scale import Scale
@@ -244,8 +244,8 @@ def test_it_is_on_unless_the_class_has_a_twin_in_sb3_or_a_support_or_vec_normali
         env = wrap(make_vec_env(lambda: Noise(action_space=action_space_for(algorithm))))
         return algorithm("MlpPolicy", env, buffer_size=9, policy_kwargs={"net_arch": [4]}, **options).auto_scale
 
-    atoms = {"n_atoms": 11} if issubclass(algorithm, DDPG | C51) else {}
-    assert is_on() is (algorithm not in (DQN, QRDQN, DDPG, TD3))
+    atoms = {"n_atoms": 11} if issubclass(algorithm, DDPG | C51) or algorithm is SAC else {}
+    assert is_on() is (algorithm not in (DQN, QRDQN, DDPG, TD3, SAC, TQC))
     assert is_on(VecNormalize, **atoms) is is_on(auto_scale=False, **atoms) is False
     assert not atoms or (is_on(**atoms), is_on(v_max=10, **atoms)) == (True, False)
 

@@ -1,4 +1,4 @@
-"""DQN, QRDQN, DDPG and TD3 against the classes that they stand in for."""
+"""DQN, QRDQN, DDPG, TD3, SAC and TQC against the classes that they stand in for."""
 
 import inspect
 import subprocess
@@ -17,14 +17,14 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, TD3
+from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, SAC, TD3, TQC
 from sb3_ext.policies import A3CCNN, GridCNN, ImpalaCNN
 from sb3_ext.replay import ReplayBuffer
 from tests.envs import CONTINUOUS, DISCRETE, FAMILIES, Counter, Each, Noise, action_space_for, logged, small, weights
 from tests.sampling import sample
 
 TWINS = [(DQN, sb3.DQN, "CartPole-v1"), (QRDQN, sb3_contrib.QRDQN, "CartPole-v1"), (DDPG, sb3.DDPG, "Pendulum-v1")]
-TWINS += [(TD3, sb3.TD3, "Pendulum-v1")]
+TWINS += [(TD3, sb3.TD3, "Pendulum-v1"), (SAC, sb3.SAC, "Pendulum-v1"), (TQC, sb3_contrib.TQC, "Pendulum-v1")]
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
 
 
@@ -56,6 +56,8 @@ def test_updates_equal_theirs(ours, theirs, env, n_steps, backend):
     own = ours("MlpPolicy", env, backend=backend, **settings)
     own.set_logger(sb3.common.logger.Logger(None, []))
     own.set_parameters(stock.get_parameters())
+    if issubclass(ours, SAC):
+        own.log_ent_coef.data.copy_(stock.log_ent_coef)
     before, batch = weights(own), stock.replay_buffer.sample(32)
     for model in (own, stock):
         model.replay_buffer.sample = lambda *_, **__: batch

@@ -19,7 +19,7 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_ext
-from sb3_ext import A3C, C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, distributed
+from sb3_ext import A3C, C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, distributed
 from sb3_ext.algorithms.inspection import observation_statistics
 from sb3_ext.exploration import Explorer
 from tests.distributed.envs import AtStep, Tagged, assert_returns_stay_in_their_episodes
@@ -64,9 +64,9 @@ def test_the_learner_keeps_the_statistics_of_auto_scale_and_the_actors_act_on_th
     assert all(worker.model.policy.auto_scale.moments[0, 0] > 60 for worker in in_process)
 
 
-@pytest.mark.parametrize("cls", [DQN, C51, QRDQN, IQN, Rainbow, NAF, DDPG, TD3, D4PG])
+@pytest.mark.parametrize("cls", [DQN, C51, QRDQN, IQN, Rainbow, NAF, DDPG, TD3, D4PG, SAC, TQC])
 def test_every_algorithm_ends_as_an_ordinary_model(cls, in_process, tmp_path):
-    make_env = continuous if cls in (NAF, DDPG, TD3, D4PG) else lambda: Tagged(spaces.Discrete(3, start=-1))
+    make_env = continuous if cls in (NAF, DDPG, TD3, D4PG, SAC, TQC) else lambda: Tagged(spaces.Discrete(3, start=-1))
     model = cls("MlpPolicy", make_env(), learning_starts=150, gamma=1.0, n_steps=3, prioritized=True, **SMALL)
     assert distributed.learn(model, make_env, 200, 3, chunk_size=12) is model
     assert model.num_timesteps == model.replay_buffer.size() == 200 and model._n_updates > 0

@@ -19,7 +19,7 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_ext import A2C, DDPG, DQN, QRDQN, TD3, evaluate, load
+from sb3_ext import A2C, DDPG, DQN, QRDQN, SAC, TD3, TQC, evaluate, load
 from tests.algorithms.test_drop_in import IMAGE, Normalised
 from tests.envs import Noise, box, weights
 from tests.saving.test_model_files import Mark, altered, members
@@ -58,6 +58,8 @@ def as_published(path):
         (sb3_contrib.QRDQN, QRDQN, "CartPole-v1"),
         (sb3.DDPG, DDPG, "Pendulum-v1"),
         (sb3.TD3, TD3, "Pendulum-v1"),
+        (sb3.SAC, SAC, "Pendulum-v1"),
+        (sb3_contrib.TQC, TQC, "Pendulum-v1"),
     ],
 )
 def test_agents_like_the_published_ones_play_as_saved_and_train_on(stock, algorithm, env, tmp_path, no_pickle):
@@ -78,7 +80,13 @@ def test_agents_like_the_published_ones_play_as_saved_and_train_on(stock, algori
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published agents are not beside the checkout")
 @pytest.mark.parametrize(
     "name, algorithm, expected",
-    [("dqn-CartPole-v1", DQN, 500), ("qrdqn-Acrobot-v1", QRDQN, -68.8), ("ddpg-Pendulum-v1", DDPG, -135.2)],
+    [
+        ("dqn-CartPole-v1", DQN, 500),
+        ("qrdqn-Acrobot-v1", QRDQN, -68.8),
+        ("ddpg-Pendulum-v1", DDPG, -135.2),
+        ("sac-MountainCarContinuous-v0", SAC, 94.8),
+        ("tqc-Pendulum-v1", TQC, -140.2),
+    ],
 )
 def test_published_agents_play_as_published_and_train_on(name, algorithm, expected, no_pickle):
     env = gym.make(name.partition("-")[2])
@@ -209,7 +217,7 @@ def test_the_environment_must_fit(env, message, tmp_path):
         load(tmp_path / "stock", env)
 
 
-@pytest.mark.parametrize("algorithm", [sb3.SAC, sb3.PPO])
+@pytest.mark.parametrize("algorithm", [sb3_contrib.CrossQ, sb3.PPO])
 def test_other_algorithms_are_named(algorithm, tmp_path):
     algorithm("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [2]}).save(tmp_path / "stock")
     with pytest.raises(ValueError, match=f"was saved by {algorithm.__name__}"):

@@ -3,6 +3,7 @@ import shlex
 import pytest
 
 from sb3_ext.cli import main
+from tests.envs import CONTINUOUS_IDS
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def train(cli, tmp_path):
     """Trains from a tiny config of its own, to which `entry` adds lines, and returns the latest run's folder."""
 
     def run(algo="c51", flags="", entry="", env=None, fails=False):
-        env = env or ("Pendulum-v1" if algo in ("naf", "ext_ddpg", "ext_td3", "d4pg") else "CartPole-v1")
+        env = env or ("Pendulum-v1" if algo in CONTINUOUS_IDS else "CartPole-v1")
         lines = ["policy: MlpPolicy", "n_timesteps: 60", "policy_kwargs: dict(net_arch=[8])"]
         if algo not in ("ext_a2c", "a3c"):
             lines += ["learning_starts: 40", "buffer_size: 1000", "batch_size: 8"]

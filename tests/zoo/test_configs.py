@@ -9,6 +9,7 @@ import torch as th
 import sb3_ext
 from sb3_ext.algorithms.inspection import setting_names
 from sb3_ext.zoo import _IDS
+from tests.envs import CONTINUOUS_IDS
 
 
 def test_quoted_values_and_class_names_in_a_yaml_mapping(train):
@@ -89,7 +90,7 @@ def test_a_wrapper_that_the_run_cannot_name_is_reported_at_once(cli, tmp_path):
 
 @pytest.mark.parametrize("algo", [algo for algo, name in _IDS.items() if hasattr(getattr(sb3_ext, name), "auto")])
 def test_a_default_entry_is_auto(cli, algo):
-    env = "Thermostat-v0" if algo in ("naf", "ext_ddpg", "ext_td3", "d4pg") else "Stock-v0"
+    env = "Thermostat-v0" if algo in CONTINUOUS_IDS else "Stock-v0"
     cli(f"train --algo {algo} --env {env} --gym-packages benchmarks.tasks -n 4 --eval-freq -1 --seed 0 --verbose 0")
     model = sb3_ext.load(f"logs/{algo}/{env}_1/{env}.zip")
     auto = type(model).auto(env, seed=0)

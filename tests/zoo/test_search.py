@@ -6,6 +6,7 @@ import torch as th
 
 import sb3_ext
 from sb3_ext import zoo
+from tests.envs import CONTINUOUS_IDS
 
 optuna = pytest.importorskip("optuna")
 pytest.importorskip("rl_zoo3")
@@ -24,7 +25,7 @@ def trials():
 @pytest.mark.parametrize("algo", zoo._IDS)
 def test_every_sample_builds_a_model_and_is_recovered_from_its_trial(algo):
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-    env = gym.make("Pendulum-v1" if algo in ("naf", "ext_ddpg", "ext_td3", "d4pg") else "CartPole-v1")
+    env = gym.make("Pendulum-v1" if algo in CONTINUOUS_IDS else "CartPole-v1")
     small = {} if algo in ("ext_a2c", "a3c") else {"buffer_size": 100, "backend": "torch"}
     for _ in range(12):
         trial = study.ask()

@@ -1,4 +1,4 @@
-"""Kernels that work along one axis of contiguous float32 tensors: reductions, softmax, layer norm and indexing."""
+"""Kernels that work along one axis of contiguous float32 tensors: reductions, softmax, norms and indexing."""
 
 # Numba's numbers convert freely, as those of mypy do not.
 # mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
@@ -147,6 +147,77 @@ def layer_norm_back(row: Pointer) -> int:
             out[i * width + k] = (
                 grads[i * width + k] * gain[k] - shift - (values[i * width + k] - mean) * slope
             ) * inverse
+    return 0
+
+
+@Kernel
+def batch_statistics(row: Pointer) -> int:
+    """The row: each column's mean and inverse deviation, its running mean and variance, the values, their rows and
+    width, the momentum and epsilon.
+    """
+    means, inverses, running_mean, running_variance = floats(row[0]), floats(row[1]), floats(row[2]), floats(row[3])
+    first, count, width, momentum = floats(row[4]), row[5], row[6], f32(number(row[7]))
+    for k in range(width):
+        means[k] = inverses[k] = 0
+    for i in range(1, count):  # Around the first row, so that one pass loses few digits.
+        values = floats(row[4] + 4 * i * width)
+        for k in range(width):
+            deviation = values[k] - first[k]
+            means[k] += deviation
+            inverses[k] += deviation * deviation
+    for k in range(width):
+        shift = means[k] / f32(count)
+        variance = max(inverses[k] / f32(count) - shift * shift, f32(0))
+        means[k], inverses[k] = first[k] + shift, f32(1) / np.sqrt(variance + f32(number(row[8])))
+        running_mean[k] += momentum * (means[k] - running_mean[k])
+        running_variance[k] += momentum * (variance * f32(count / (count - 1)) - running_variance[k])
+    return 0
+
+
+@Kernel
+def batch_norm(row: Pointer) -> int:
+    """The row: the outputs, inputs, means, factors and biases, the rows and width, and a floor for the outputs."""
+    means, factors, bias, width, floor = floats(row[2]), floats(row[3]), floats(row[4]), row[6], f32(number(row[7]))
+    for i in range(row[5]):
+        out, values = floats(row[0] + 4 * i * width), floats(row[1] + 4 * i * width)
+        for k in range(width):
+            result = (values[k] - means[k]) * factors[k] + bias[k]
+            out[k] = floor if result < floor else result
+    return 0
+
+
+@Kernel
+def batch_norm_back(row: Pointer) -> int:
+    """The row: the gradients of the inputs, gains, biases and outputs, the inputs, means, inverse deviations and gains,
+    the rows and width, and whether the statistics were the batch's own.
+    """
+    d_gain, d_bias, means, inverses, gain = (
+        floats(row[1]),
+        floats(row[2]),
+        floats(row[5]),
+        floats(row[6]),
+        floats(row[7]),
+    )
+    count, width = row[8], row[9]
+    terms = np.zeros((3, width), f32)
+    factors, shifts, slopes = terms[0], terms[1], terms[2]
+    for i in range(count):
+        grads, values = floats(row[3] + 4 * i * width), floats(row[4] + 4 * i * width)
+        for k in range(width):
+            shifts[k] += grads[k]
+            slopes[k] += grads[k] * (values[k] - means[k])
+    share = f32(row[10] / count)
+    for k in range(width):
+        d_gain[k], d_bias[k], factors[k] = slopes[k] * inverses[k], shifts[k], gain[k] * inverses[k]
+        shifts[k], slopes[k] = share * shifts[k], share * slopes[k] * inverses[k] * inverses[k]
+    for i in range(count):
+        out, grads, values = (
+            floats(row[0] + 4 * i * width),
+            floats(row[3] + 4 * i * width),
+            floats(row[4] + 4 * i * width),
+        )
+        for k in range(width):
+            out[k] = (grads[k] - shifts[k] - (values[k] - means[k]) * slopes[k]) * factors[k]
     return 0
 
 
