@@ -61,6 +61,9 @@ CASES = {
     "small-td3": Case("TD3 Pendulum, 64x64, batch 100", "TD3", PENDULUM, 200, ("sb3", "rltools"), SMALL, warm_up=1000),
     "ddpg": Case("DDPG Pendulum, defaults: 400x300", "DDPG", PENDULUM, 16, warm_up=500),
     "td3": Case("TD3 Pendulum, defaults: 400x300", "TD3", PENDULUM, 16, warm_up=500),
+    "small-sac": Case("SAC Pendulum, 64x64, batch 100", "SAC", PENDULUM, 200, shared=SMALL, warm_up=1000),
+    "small-tqc": Case("TQC Pendulum, 64x64, batch 100", "TQC", PENDULUM, 200, shared=SMALL, warm_up=1000),
+    "sac": Case("SAC Pendulum, defaults: 256x256", "SAC", PENDULUM, 24, warm_up=500),
     "predict": Case("`predict`, DQN CartPole", "DQN", CART, 800, kind="predict", warm_up=100),
 }
 
@@ -95,7 +98,8 @@ def build(case: Case, library: str):
     env = case.env
     if case.kind == "vector":
         env = gym.make_vec(env, 64) if library == "ours" else make_vec_env(env, 64)
-    module = "sb3_ext" if library != "sb3" else "sb3_contrib" if case.algorithm == "QRDQN" else "stable_baselines3"
+    stock = "sb3_contrib" if case.algorithm in ("QRDQN", "TQC") else "stable_baselines3"
+    module = stock if library == "sb3" else "sb3_ext"
     settings = case.shared | (case.ours if library == "ours" else {})
     if case.network:
         settings["policy_kwargs"] = policy_kwargs(case.network)

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch.nn import functional
 
 import sb3_ext
-from sb3_ext import A2C, D4PG, DQN, IQN, NAF, QRDQN, Rainbow, load
+from sb3_ext import A2C, D4PG, DQN, IQN, NAF, QRDQN, SAC, TQC, Rainbow, load
 from sb3_ext.cli import main
 from tests.envs import BRANCHES, Noise, action_space_for, box, small
 
@@ -35,6 +35,8 @@ CASES = {
     "images": (DQN, IMAGE, spaces.Discrete(3), "CnnPolicy", SCALED, False),
     "naf": (NAF, MIXED, spaces.Box(-3, 80, (2, 2)), "MultiInputPolicy", {}, True),
     "d4pg": (D4PG, WIDE, box(2, 0, 100), "MlpPolicy", {}, False),
+    "sac": (SAC, WIDE, box(2, 0, 100), "MlpPolicy", {**SCALED, "batch_norm": True}, False),
+    "tqc, gsde": (TQC, box(3), box(2), "MlpPolicy", {"use_sde": True}, False),
     "a2c": (A2C, box(3), BRANCHES, "MlpPolicy", {}, False),
     "a2c, clipped": (A2C, WIDE, box(2, -0.1, 0.3), "MlpPolicy", {}, True),
 }
@@ -79,7 +81,7 @@ def test_the_file_answers_as_predict(name):
             (action,) = session.run(["action"], inputs)
             assert action.shape == expected.shape
             np.testing.assert_allclose(action, expected, atol=2e-3)
-            if algorithm not in (A2C, NAF, D4PG):
+            if algorithm not in (A2C, NAF, D4PG, SAC, TQC):
                 np.testing.assert_allclose(
                     session.run(["q_values"], inputs)[0], model.q_values(observations), atol=1e-3
                 )

@@ -65,8 +65,9 @@ class SAC(WithCritics):
     :param use_sde: Explore with noise that depends on the state (gSDE, Raffin et al. 2021).
     :param sde_sample_freq: Steps between two draws of that noise; it is also drawn as each rollout starts.
     :param use_sde_at_warmup: Use it in the warm-up too, in place of random actions.
-    :param batch_norm: The networks of XQC (Palenicek et al. 2025): batch normalisation of the inputs and the hidden
-        layers, whose weights stay at unit length. The critics see a batch and its next steps together.
+    :param batch_norm: The critics of XQC (Palenicek et al. 2025): batch normalisation of the inputs and the hidden
+        layers, whose weights stay at unit length. They see a batch and its next steps together. The actor gets layer
+        normalisation.
     :param noise_repeat: The most steps for which a draw of the policy's noise, or a random action of the warm-up, is
         held. The chance of ``k`` steps is in proportion to ``1 / k^2``.
     :param policy_delay: Updates of the critics for each one of the actor and the temperature.

@@ -9,8 +9,8 @@ import torch as th
 
 from sb3_ext.compute import products
 from sb3_ext.compute.kernels import axes
-from sb3_ext.compute.rows import Row, Rows, is_contiguous, permuted, require, size_of, sliced, with_axis
-from sb3_ext.compute.tracing import Memory, View
+from sb3_ext.compute.rows import Row, Rows, expanded, is_contiguous, permuted, require, size_of, sliced, with_axis
+from sb3_ext.compute.tracing import View
 
 Operand: TypeAlias = View | float
 Results: TypeAlias = tuple[View, ...]
@@ -293,9 +293,7 @@ def _layer_norm_backward(
 
 
 def _per_column(rows: Rows, value: View | None, default: float, width: int) -> View:
-    return rows.contiguous(
-        value or View(Memory(4 * width, th.full((width,), default), False), 0, (width,), (1,), th.float32)
-    )
+    return rows.contiguous(value or expanded(rows.operand(default, th.float32), (width,)))
 
 
 def _inverse_deviation(rows: Rows, variance: View, eps: float) -> View:

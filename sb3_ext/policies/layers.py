@@ -14,7 +14,7 @@ from sb3_ext._spaces import Random
 
 _INITIAL_SIGMA = 0.5
 _MOMENTUM = 0.01
-_INPUT_EPSILON = 1e-3  # An input may be constant in nearly every batch, as a flag is.
+_EPSILON = 1e-3  # Above torch's, since an input may be constant in nearly every batch, as a flag is.
 
 
 class NoisyLinear(nn.Linear):
@@ -141,12 +141,12 @@ def normalized(
     hidden = linear[:-1] if ends_in_output else linear
     result = nn.Sequential()
     if batch_norm and hidden:
-        result.append(BatchNorm(hidden[0].in_features, _INPUT_EPSILON, affine=False))
+        result.append(BatchNorm(hidden[0].in_features, _EPSILON, affine=False))
     for layer in layers:
         if not isinstance(layer, nn.Linear) or layer not in hidden:
             result.append(layer)
         elif batch_norm:
-            result.extend([UnitLinear(layer.in_features, layer.out_features), BatchNorm(layer.out_features)])
+            result.extend([UnitLinear(layer.in_features, layer.out_features), BatchNorm(layer.out_features, _EPSILON)])
         else:
             result.extend([layer, nn.LayerNorm(layer.out_features)] if layer_norm else [layer])
     return result

@@ -23,7 +23,8 @@ class SoftActor(Network, stock_sac.Actor):
     ):
         super().__init__(*args, **kwargs)
         self.options.update(layer_norm=layer_norm, batch_norm=batch_norm, n_atoms=n_atoms)
-        self.latent_pi = normalized(self.latent_pi, layer_norm, batch_norm, ends_in_output=False)
+        # Never batch norm: where the state hardly varies, its running statistics would make it act quite otherwise.
+        self.latent_pi = normalized(self.latent_pi, layer_norm or batch_norm, ends_in_output=False)
 
     def __getstate__(self) -> dict[str, object]:
         """SB3's distribution keeps its latest tensors, whose graph would stop a copy."""

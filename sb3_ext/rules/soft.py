@@ -100,8 +100,6 @@ class SACRule(DDPGRule):
             logged, log_densities = self.descend(
                 self.soft_actor_loss, actor.optimizer, batch, noise, left_out=self._critics_own
             )
-            if settings.batch_norm:
-                self.engine.run(self._shorten_actor)
             if policy.log_ent_coef is not None:
                 loss, optimizer = self.temperature_loss, policy.ent_coef_optimizer
                 logged |= self.engine.descend(loss.__name__, loss, [log_densities], optimizer)[0]
@@ -149,9 +147,6 @@ class SACRule(DDPGRule):
 
     def _shorten_critic(self) -> tuple[()]:
         return UnitLinear.shorten_all(self.policy.critic)
-
-    def _shorten_actor(self) -> tuple[()]:
-        return UnitLinear.shorten_all(self.policy.actor)
 
 
 class TQCRule(SACRule):

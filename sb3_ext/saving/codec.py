@@ -77,18 +77,14 @@ class NotData(Exception):
 @cache
 def known_classes() -> dict[str, type]:
     """Every class that a file can name. The names are part of the format."""
-    own_policies = [value for module in (discrete, continuous, soft) for value in vars(module).values()]
+    own = [value for module in (discrete, continuous, soft) for value in vars(module).values()]
     listed = [
         *(getattr(nn, name) for name in _ACTIVATIONS.split()),
         *(getattr(th.optim, name) for name in _OPTIMIZERS.split()),
         RMSpropTFLike,
         *(torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor),
         *(extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN),
-        *(
-            value
-            for value in own_policies
-            if isinstance(value, type) and issubclass(value, Policy) and hasattr(value, "predict")
-        ),
+        *(cls for cls in own if {Policy, stock_policies.BasePolicy} < {*getattr(cls, "__mro__", ())}),
         *(stock_policies.ActorCriticPolicy, stock_policies.ActorCriticCnnPolicy),
         stock_policies.MultiInputActorCriticPolicy,
         *(buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer, HerReplayBuffer),

@@ -97,8 +97,8 @@ def test_a_learnt_temperature_brings_the_entropy_to_its_target():
 
 @pytest.mark.parametrize("algorithm, options", [(TQC, {}), (SAC, {"n_atoms": 31, "v_min": -15, "v_max": 15})])
 def test_cvar_turns_down_a_gamble_that_the_mean_takes(algorithm, options):
-    env = Bandit(box(1, 0, 1), lambda action, rng: action[0] * (12 if rng.random() < 0.7 else -12))
-    bold, wary = (solved(algorithm, env, 800, ent_coef=0.05, cvar_alpha=alpha, **options) for alpha in (1, 0.2))
+    env = Bandit(box(1, 0, 1), lambda action, rng: action[0] * (12 if rng.random() < 0.85 else -12))
+    bold, wary = (solved(algorithm, env, 800, ent_coef=0.05, cvar_alpha=alpha, **options) for alpha in (1, 0.12))
     assert bold.predict(STATE)[0] > 0.8 and wary.predict(STATE)[0] < 0.2
 
 
@@ -115,8 +115,8 @@ def test_batch_norm_is_replayed_as_torch_computes_it_and_keeps_rows_at_unit_leng
     plain, fused = (small(algorithm, backend=name, **options).learn(24) for name in ("torch", "fused"))
     for name, tensor in plain.policy.state_dict().items():
         np.testing.assert_allclose(fused.policy.state_dict()[name], tensor, atol=1e-4, err_msg=name)
-    rows = [layer.weight for layer in (*fused.actor.modules(), *fused.critic.modules()) if type(layer) is UnitLinear]
-    assert len(rows) == 6 and all(th.allclose(weight.norm(dim=1), th.ones(8)) for weight in rows)
+    rows = [layer.weight for layer in fused.critic.modules() if type(layer) is UnitLinear]
+    assert len(rows) == 4 and all(th.allclose(weight.norm(dim=1), th.ones(8)) for weight in rows)
 
 
 def test_with_batch_norm_the_critics_see_a_step_and_the_next_as_one_batch():

@@ -191,14 +191,8 @@ def batch_norm_back(row: Pointer) -> int:
     """The row: the gradients of the inputs, gains, biases and outputs, the inputs, means, inverse deviations and gains,
     the rows and width, and whether the statistics were the batch's own.
     """
-    d_gain, d_bias, means, inverses, gain = (
-        floats(row[1]),
-        floats(row[2]),
-        floats(row[5]),
-        floats(row[6]),
-        floats(row[7]),
-    )
-    count, width = row[8], row[9]
+    d_gain, d_bias, means, inverses = floats(row[1]), floats(row[2]), floats(row[5]), floats(row[6])
+    gain, count, width = floats(row[7]), row[8], row[9]
     terms = np.zeros((3, width), f32)
     factors, shifts, slopes = terms[0], terms[1], terms[2]
     for i in range(count):
@@ -211,11 +205,8 @@ def batch_norm_back(row: Pointer) -> int:
         d_gain[k], d_bias[k], factors[k] = slopes[k] * inverses[k], shifts[k], gain[k] * inverses[k]
         shifts[k], slopes[k] = share * shifts[k], share * slopes[k] * inverses[k] * inverses[k]
     for i in range(count):
-        out, grads, values = (
-            floats(row[0] + 4 * i * width),
-            floats(row[3] + 4 * i * width),
-            floats(row[4] + 4 * i * width),
-        )
+        at = 4 * i * width
+        out, grads, values = floats(row[0] + at), floats(row[3] + at), floats(row[4] + at)
         for k in range(width):
             out[k] = (grads[k] - shifts[k] - (values[k] - means[k]) * slopes[k]) * factors[k]
     return 0
