@@ -153,8 +153,8 @@ class TQCRule(SACRule):
     def _each(self, critic: nn.Module, observations: Tensors, actions: th.Tensor) -> Sequence[th.Tensor]:
         return critic(observations, actions).unbind(1)
 
-    def first_outputs(self, observations: Tensors, actions: th.Tensor) -> th.Tensor:
-        return self._each(self.policy.critic, observations, actions)[0]
+    def first_outputs(self, observations: Tensors, actions: th.Tensor | None) -> th.Tensor:
+        return self.policy.critic(observations, actions)[:, 0]
 
     def _cautious(self, outputs: Sequence[th.Tensor]) -> th.Tensor:
         """The quantiles of all critics, without the highest (Kuznetsov et al. 2020)."""

@@ -33,7 +33,7 @@ def set_temperature(policy: BasePolicy, ent_coef: float | str, is_scaled: bool, 
 
 
 class HeldDraws(Stateful):
-    """Keeps an environment's draw for ``k`` steps, with a chance that goes as ``1 / k^2`` (Dabney et al. 2021)."""
+    """Keeps an environment's draw for ``k`` steps, at a chance that goes as ``1 / k^2`` (Dabney et al. 2021)."""
 
     state_names = ("draws", "steps_left")
 

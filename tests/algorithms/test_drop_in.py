@@ -74,7 +74,7 @@ def test_updates_equal_theirs(ours, theirs, env, n_steps, backend):
 @pytest.mark.parametrize("ours, theirs, env", TWINS)
 def test_a_seed_gives_sb3s_whole_run(ours, theirs, env, learning_starts, backend):
     settings = {
-        "seed": 4,
+        "seed": 5,
         "learning_starts": learning_starts,
         "learning_rate": 1e-3,
         "batch_size": 16,
