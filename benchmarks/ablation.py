@@ -5,8 +5,8 @@ python -m benchmarks.ablation
 
 from benchmarks import runs
 from sb3_ext import Rainbow
-from sb3_ext.compare import plot, tables, zoo_cases
-from sb3_ext.compare.study import Case, Study
+from sb3_ext.study import plot, tables, zoo_cases
+from sb3_ext.study.cases import Case, Study
 
 ENV = "LunarLander-v3"
 SEEDS = range(401, 406)

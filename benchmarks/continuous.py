@@ -18,8 +18,8 @@ from stable_baselines3.common.noise import NormalActionNoise
 from benchmarks import runs
 from benchmarks.untuned import number
 from sb3_ext import evaluate
-from sb3_ext.compare import curve, zoo_cases
-from sb3_ext.compare.study import Case, Study
+from sb3_ext.study import curve, zoo_cases
+from sb3_ext.study.cases import Case, Study
 
 SEEDS, LOCOMOTION_SEEDS = range(811, 816), range(831, 836)
 EPISODES = 20

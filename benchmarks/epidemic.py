@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import runs
 from examples import epidemic_control as example
 from sb3_ext import D4PG
-from sb3_ext.compare.study import Case, Study
+from sb3_ext.study.cases import Case, Study
 
 SEEDS = range(901, 906)
 # What is left out, and the longest delay in training. All are scored with the delay.

@@ -14,10 +14,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks import runs
 from sb3_ext import DDPG, DQN
-from sb3_ext.compare import plot
-from sb3_ext.compare.curve import Curve
-from sb3_ext.compare.study import Case
 from sb3_ext.experts import record
+from sb3_ext.study import plot
+from sb3_ext.study.cases import Case
+from sb3_ext.study.curve import Curve
 
 SEEDS = range(101, 106)
 EPISODES = 50

@@ -9,8 +9,8 @@ A score is the mean of 50 deterministic episodes of the final model.
 """
 
 from benchmarks import runs
-from sb3_ext.compare import plot, tables, zoo_cases
-from sb3_ext.compare.study import Study
+from sb3_ext.study import plot, tables, zoo_cases
+from sb3_ext.study.cases import Study
 
 SEEDS = range(201, 206)
 EPISODES = 50

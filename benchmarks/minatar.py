@@ -14,10 +14,10 @@ from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_ext
 from benchmarks import runs
-from sb3_ext.compare import plot
-from sb3_ext.compare.curve import Curve, training_return
-from sb3_ext.compare.study import Case, Study
-from sb3_ext.compare.zoo_cases import EVALUATION_SEED
+from sb3_ext.study import plot
+from sb3_ext.study.cases import Case, Study
+from sb3_ext.study.curve import Curve, training_return
+from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 FRAMES, EPISODES, N_ENVS = 1_000_000, 48, 16
 SEEDS = (111, 112, 113)

@@ -17,10 +17,10 @@ import numpy as np
 from benchmarks import runs, tasks
 from benchmarks.untuned import number
 from sb3_ext import DQN, TD3
-from sb3_ext.compare.study import Case, Study
-from sb3_ext.compare.zoo_cases import EVALUATION_SEED
 from sb3_ext.experts import batched, record
 from sb3_ext.offline import estimate_return
+from sb3_ext.study.cases import Case, Study
+from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 SEEDS = range(701, 704)
 STEPS, UPDATES, EPISODES = 20_000, 10_000, 20

@@ -8,9 +8,9 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from sb3_ext.compare import running
-from sb3_ext.compare.study import Case, Study
-from sb3_ext.compare.zoo_cases import EVALUATION_SEED
+from sb3_ext.study import running
+from sb3_ext.study.cases import Case, Study
+from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 RESULTS = Path(__file__).parent / "results"
 IMAGES = Path(__file__).parents[1] / "docs" / "images"

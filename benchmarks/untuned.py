@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import runs, tasks
-from sb3_ext.compare import tables, zoo_cases
-from sb3_ext.compare.study import Case, Study
+from sb3_ext.study import tables, zoo_cases
+from sb3_ext.study.cases import Case, Study
 
 SEEDS = range(601, 606)
 EPISODES = 20

@@ -22,7 +22,7 @@ from benchmarks import (
     speed,
     untuned,
 )
-from sb3_ext.compare import tables
+from sb3_ext.study import tables
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")

@@ -22,10 +22,10 @@ from stable_baselines3.common.utils import set_random_seed
 from sb3_ext import evaluate, zoo
 from sb3_ext._checks import checked, integer, number
 from sb3_ext._nested import leaves
-from sb3_ext.compare import code
-from sb3_ext.compare.curve import Curve
-from sb3_ext.compare.study import Case, Result
 from sb3_ext.settings import DECLARED
+from sb3_ext.study import code
+from sb3_ext.study.cases import Case, Result
+from sb3_ext.study.curve import Curve
 from sb3_ext.zoo.yaml_files import Entry
 
 # Every model is scored from the same starts.

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from sb3_ext.compare import plot, tables, workers
-from sb3_ext.compare.study import Run, Study
 from sb3_ext.saving.archive import atomic_writer
+from sb3_ext.study import plot, tables, workers
+from sb3_ext.study.cases import Run, Study
 
 RUNS, RESULTS, SUMMARY, CURVES = "runs.jsonl", "results.csv", "summary.md", "curves.png"
 

@@ -6,8 +6,8 @@ import re
 
 import numpy as np
 
-from sb3_ext.compare import statistics
-from sb3_ext.compare.study import Case, Study
+from sb3_ext.study import statistics
+from sb3_ext.study.cases import Case, Study
 
 COLUMNS = ("env", "algo", "variant", "seed", "score", "steps", "seconds")
 HEADER = """\

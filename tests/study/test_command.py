@@ -21,8 +21,8 @@ pytest.importorskip("rl_zoo3")
 
 import sb3_ext
 from sb3_ext.cli import main
-from sb3_ext.compare import workers
 from sb3_ext.distributed import cluster
+from sb3_ext.study import workers
 
 HERE = Path(__file__).parent
 TINY = "default: {policy: MlpPolicy, n_timesteps: 20, learning_starts: 10, buffer_size: 100, batch_size: 4}"

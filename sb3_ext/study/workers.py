@@ -13,8 +13,8 @@ from concurrent.futures import Future, as_completed
 import cloudpickle
 import torch as th
 
-from sb3_ext.compare.study import Case, Result, Run
 from sb3_ext.distributed import cluster
+from sb3_ext.study.cases import Case, Result, Run
 
 Outcomes = Generator[tuple[Case, int, Result], None, None]
 

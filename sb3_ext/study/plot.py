@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from sb3_ext.compare import curve, statistics
-from sb3_ext.compare.study import Study
+from sb3_ext.study import curve, statistics
+from sb3_ext.study.cases import Study
 
 
 def curves(study: Study, label: str = curve.LABEL) -> Figure:

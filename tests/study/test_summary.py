@@ -11,8 +11,8 @@ import pytest
 pytest.importorskip("scipy")
 pytest.importorskip("matplotlib")
 
-from sb3_ext.compare import plot, statistics, tables
-from sb3_ext.compare.study import Case, Study
+from sb3_ext.study import plot, statistics, tables
+from sb3_ext.study.cases import Case, Study
 
 
 @pytest.fixture
