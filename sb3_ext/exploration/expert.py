@@ -43,12 +43,16 @@ class Expert:
                 f"saved model, not {source!r:.200}"
             )
         try:
-            self.takes_masks = "action_masks" in inspect.signature(getattr(source, "predict", source)).parameters
+            names = set(inspect.signature(getattr(source, "predict", source)).parameters)
         except ValueError:  # Some built-in functions have no signature.
-            self.takes_masks = False
+            names = set()
+        self.takes_masks, self.takes_state = "action_masks" in names, self.predicts and "episode_start" in names
+        self._state: object = None
 
-    def ask(self, observations: Observations, masks: np.ndarray | None = None) -> object:
-        """The expert's own answer, unchecked."""
+    def ask(
+        self, observations: Observations, masks: np.ndarray | None = None, starts: np.ndarray | None = None
+    ) -> object:
+        """The expert's own answer, unchecked. With ``starts``, it is playing episodes, and may remember them."""
         # A copy, in case the expert writes into it, and without the axis that SB3's buffers add to a Discrete.
         observations = map_observations(
             lambda array, space: np.array(array).reshape(-1, *space.shape), observations, self.observation_space
@@ -65,6 +69,10 @@ class Expert:
             )
         if self.predicts:
             with as_trained(self.source):
+                if starts is not None and self.takes_state:
+                    memory = {"state": self._state, "episode_start": starts}
+                    actions, self._state = self.source.predict(observations, deterministic=True, **memory, **keywords)
+                    return actions
                 return self.source.predict(observations, deterministic=True, **keywords)[0]
         return self.source(observations, **keywords)
 
