@@ -62,7 +62,7 @@ class _Frozen(GymMeanStd):
         pass
 
 
-def _layers(env: VecEnv | None) -> list[object]:
+def layers_of(env: VecEnv | None) -> list[object]:
     """Every environment and wrapper that lives in this process, from the outside in."""
     layers: list[object] = [] if env is None else [env]
     for layer in layers:
@@ -76,7 +76,7 @@ class Wrappers:
     """Those in an environment that keep statistics under this name. False if there are none."""
 
     def __init__(self, env: VecEnv | None, name: str = OBSERVATIONS):
-        layers, self.name = _layers(env), name
+        layers, self.name = layers_of(env), name
         self.local = [layer for layer in layers if isinstance(layer, CLASSES[name])]
         self.remote: SubprocVecEnv | gym.vector.AsyncVectorEnv | None = None
         for layer in () if self.local else layers:
@@ -181,7 +181,7 @@ class Statistics:
 def training(env: VecEnv | None) -> Iterator[None]:
     """Let the statistics of a ``VecNormalizeObservation`` move."""
     with ExitStack() as undo:
-        for layer in _layers(env):
+        for layer in layers_of(env):
             if isinstance(layer, VecNormalizeObservation):
                 undo.callback(setattr, layer, "training", layer.training)
                 layer.training = True

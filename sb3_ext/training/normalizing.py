@@ -68,6 +68,13 @@ class WrapperStatistics:
             self._noted = state
             self._live.write(state)
 
+    def restore(self, state: State) -> None:
+        """During a run, go back to earlier ones."""
+        self._noted = state
+        with suppress(EOFError, OSError):  # As in `state`.
+            if self._live:
+                self._live.write(state)
+
     def unnormalized(self, observations: Any) -> Observations:
         """The environment's observations as they were before the wrappers, unless others have reshaped them since."""
         state = normalization.for_observations(normalization.joined(None, self.state()))
