@@ -1,6 +1,6 @@
 """Value-based methods, parameter noise and imitation for Stable-Baselines3."""
 
-from sb3_ext import _command_path, distributed, offline  # noqa: F401
+from sb3_ext import _command_path, callbacks, distributed, offline  # noqa: F401
 from sb3_ext._version import __version__
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.c51 import C51, Rainbow
@@ -16,4 +16,4 @@ from sb3_ext.evaluation import evaluate
 from sb3_ext.loading import load
 
 __all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "QRDQN", "SAC", "TD3", "TQC", "Rainbow"]
-__all__ += ["__version__", "distributed", "evaluate", "load", "offline", "register"]
+__all__ += ["__version__", "callbacks", "distributed", "evaluate", "load", "offline", "register"]

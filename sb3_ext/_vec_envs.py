@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_ext import _sb3
+from sb3_ext._flattening import flattened
 from sb3_ext._spaces import Observations, arrays_of, branch_sizes, map_observations, take
 from sb3_ext.exploration import masking
 
@@ -30,11 +31,21 @@ _ADAPTERS: WeakValueDictionary[int, "FromVectorEnv"] = WeakValueDictionary()
 _OWED_GAPS: WeakKeyDictionary[VectorEnv, np.ndarray | None] = WeakKeyDictionary()
 
 
+def made(env: Value | str) -> Value | gym.Env:
+    """SB3 would ask an id for ``render_mode="rgb_array"``, which some environments refuse and others pay for."""
+    return gym.make(env) if isinstance(env, str) else env
+
+
+def observation_space_of(env: object) -> gym.Space | None:
+    """For one environment, also of a Gymnasium vector."""
+    return env.single_observation_space if isinstance(env, VectorEnv) else getattr(env, "observation_space", None)
+
+
 def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
     """SB3's own vector environments are changed in place, so that they read an episode's end before they reset."""
     if isinstance(env, VectorEnv):
-        env = _ADAPTERS.get(id(env)) or _ADAPTERS.setdefault(id(env), FromVectorEnv(env))
-    wrapped = _sb3.wrap_env(env, verbose, monitor_wrapper)
+        env = _ADAPTERS.get(id(env)) or _ADAPTERS.setdefault(id(env), FromVectorEnv(flattened(env)))
+    wrapped = _sb3.wrap_env(flattened(env), verbose, monitor_wrapper)
     wrapped.unwrapped.__class__ = _reading_ends(type(wrapped.unwrapped))
     return wrapped
 
@@ -97,6 +108,15 @@ class _ReadsEnds:
 
 
 class InThisProcess(DummyVecEnv, _ReadsEnds):
+    def reset(self) -> VecEnvObs:
+        self.buf_dones[:] = True
+        return super().reset()
+
+    @property
+    def current_infos(self) -> list[Info]:
+        """Those that came with the observations at which the environments stand."""
+        return _current(self.buf_dones, self.reset_infos, self.buf_infos)
+
     def step_wait(self) -> VecEnvStepReturn:
         rows, infos = self.buf_obs.get(None), self.buf_infos  # type: ignore[call-overload]
         for index, env in enumerate(self.envs):
@@ -122,6 +142,13 @@ class InThisProcess(DummyVecEnv, _ReadsEnds):
 class InOtherProcesses(SubprocVecEnv, _ReadsEnds):
     """Asks the workers for ``step`` and ``reset`` as for any other method, since their own step resets at once."""
 
+    current_infos: Sequence[Info] = ()
+
+    def reset(self) -> VecEnvObs:
+        observations = super().reset()
+        self.current_infos = self.reset_infos
+        return observations
+
     def step_async(self, actions: np.ndarray) -> None:
         for remote, action in zip(self.remotes, actions, strict=True):
             remote.send(("env_method", ("step", (action,), {})))
@@ -143,8 +170,12 @@ class InOtherProcesses(SubprocVecEnv, _ReadsEnds):
             for index, first in zip(ended, self.env_method("reset", indices=ended), strict=True):
                 infos[index]["terminal_observation"] = observations[index]
                 observations[index], reset_infos[index] = first
-        self.reset_infos = reset_infos
+        self.reset_infos, self.current_infos = reset_infos, _current(dones, reset_infos, infos)
         return _sb3.stack_observations(observations, self.observation_space), np.stack(rewards), dones, infos
+
+
+def _current(dones: np.ndarray, reset_infos: Sequence[Info], infos: Sequence[Info]) -> list[Info]:
+    return [first if done else info for done, first, info in zip(dones, reset_infos, infos, strict=True)]
 
 
 def _mask_of(env: gym.Env) -> np.ndarray:
@@ -215,16 +246,18 @@ def _equal_parts(first: object, second: object) -> list[bool]:
 
 def _resets_over_its_last_observation(env: gym.Env) -> bool:
     """Tries it, after episodes of a few lengths."""
-    env.reset(seed=0)
+    observation, info = env.reset(seed=0)
     for length in range(1, 9):
         for _ in range(length):
-            observation, _, terminated, truncated, _ = env.step(masking.random_action(env))
+            action = masking.random_action(env.action_space, masking.of_env(env, observation, info))
+            observation, _, terminated, truncated, info = env.step(action)
             if terminated or truncated:
                 break
         kept = deepcopy(observation)
-        env.reset()
+        first, info = env.reset()
         if not all(_equal_parts(kept, observation)):
             return True
+        observation = first
     return False
 
 
@@ -236,6 +269,7 @@ class FromVectorEnv(VecEnv):
     """
 
     keeps_final_masks = False
+    current_infos: Sequence[Info] = ()
 
     def __init__(self, vector: Any):
         self.vector, self.core, self.mode = vector, vector.unwrapped, _stated_mode(vector)
@@ -282,7 +316,7 @@ class FromVectorEnv(VecEnv):
 
     def reset(self) -> VecEnvObs:
         observations, info = self._call(self.vector.reset, seed=self._seeds[0], options=self._options[0] or None)
-        self.reset_infos = self._unbatched(info)
+        self.reset_infos = self.current_infos = self._unbatched(info)
         self._reset_seeds()
         self._reset_options()
         self._begin()
@@ -312,6 +346,7 @@ class FromVectorEnv(VecEnv):
         is_array = type(observations) is np.ndarray  # The usual case, which is worth sparing a few calls.
         observations = observations.copy() if is_array else map_observations(np.array, observations)
         infos = self._unbatched(info) if info else [{} for _ in range(self.num_envs)]
+        self.current_infos = infos.copy()
         self.gaps, self.waiting, ended = self.waiting, None, dones.nonzero()[0].tolist()
         if self._may_owe_gaps and not self._steps and (owed := _OWED_GAPS.get(self.core)) is not None:
             owed = owed & ~dones & (scored == 0)
@@ -332,7 +367,8 @@ class FromVectorEnv(VecEnv):
         if ended and self.mode == _DISABLED:
             self._reset_some(observations, dones)
         elif self.mode == _NEXT_STEP and len(ended) == self.num_envs:  # None of them needs an action.
-            observations, paid, terminated, truncated, _ = self._call(self.vector.step, self.actions)
+            observations, paid, terminated, truncated, info = self._call(self.vector.step, self.actions)
+            self.current_infos = self._unbatched(info) if info else ()
             self._check_gaps(dones, paid, np.logical_or(terminated, truncated))
             observations, self._steps = map_observations(np.array, observations), self._steps + 1
         elif ended and self.mode == _NEXT_STEP:
@@ -352,7 +388,8 @@ class FromVectorEnv(VecEnv):
             raise self._wrong_mode("the step after an episode's end, which should only reset, gave a reward or an end")
 
     def _reset_some(self, observations: Observations, dones: np.ndarray) -> None:
-        firsts = self._call(self.vector.reset, options={"reset_mask": dones.copy()})[0]
+        firsts, info = self._call(self.vector.reset, options={"reset_mask": dones.copy()})
+        self.current_infos = _current(dones, self._unbatched(info), self.current_infos)
         if self.vector is self.core and not all(_equal_parts(take(firsts, ~dones), take(observations, ~dones))):
             raise self._wrong_mode("its `reset` does not keep to `options['reset_mask']`")
         # A wrapper may have changed the other rows a second time.

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import DISCRETE_SPACES, Observations, count, discrete_actions, map_observations, take
+from sb3_ext._spaces import DISCRETE_SPACES, Observations, count, map_observations, take
 from sb3_ext._vec_envs import as_vec_env
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.exploration import masking
@@ -44,8 +44,8 @@ def record(
 ) -> dict[str, Any]:
     """Play episodes with an expert, and return them as a dict of arrays for ``demonstrations=``.
 
-    :param expert: objectthing that ``expert=`` takes.
-    :param env: An environment, its id, or a ``VecEnv`` of one. Its ``action_masks()`` are recorded too, if it has them.
+    :param expert: Anything that ``expert=`` takes.
+    :param env: An environment, its id, or a ``VecEnv`` of one. Its action masks are recorded too, if it has them.
     :param n_episodes: How many episodes to play.
     :param path: Also save them there, as an ``.npz`` file.
     :param seed: Seeds the first reset.
@@ -73,26 +73,23 @@ def record(
 
 
 def _play(teacher: Expert, env: VecEnv, n_episodes: int, max_steps: int) -> Iterator[dict[str, Any]]:
-    has_masks = isinstance(env.action_space, DISCRETE_SPACES) and env.has_attr("action_masks")
-    if has_masks:
-        units = discrete_actions(env.action_space)
-        masking.keep_final_masks(env)
     observations: Any = env.reset()
+    if has_masks := isinstance(env.action_space, DISCRETE_SPACES) and (reader := masking.Reader(env)).is_offered():
+        masking.keep_final_masks(reader)
     for _ in range(n_episodes):
         for length in range(1, max_steps + 1):
             step = {"observations": map_observations(np.array, take(observations, 0))}
-            masks = masking.read(env, units, length) if has_masks else None
+            masks = reader.read(observations, length) if has_masks else None
             # Not held to the mask: an environment may offer one and still accept every action.
-            actions = teacher.actions.to_env(
-                teacher.actions.from_env(teacher.ask(observations, masks), 1, teacher.name)
-            )
+            answer = teacher.ask(observations, masks, np.array([length == 1]))
+            actions = teacher.actions.to_env(teacher.actions.from_env(answer, 1, teacher.name))
             observations, rewards, dones, infos = env.step(actions)
             after = infos[0]["terminal_observation"] if dones[0] else take(observations, 0)
             terminated = bool(dones[0]) and not infos[0].get("TimeLimit.truncated")
             step.update(actions=actions[0], rewards=rewards[0], next_observations=map_observations(np.array, after))
             step.update(terminations=terminated, truncations=not terminated and (dones[0] or length == max_steps))
             if masks is not None:
-                pair = masking.of_transitions(masks, masking.read(env, units, length), dones, infos, units)[0]
+                pair = reader.of_transitions(masks, reader.read(observations, length), dones, infos)[0]
                 step.update(action_masks=pair[0], next_action_masks=pair[1])
             yield step
             if dones[0]:

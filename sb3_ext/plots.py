@@ -1,11 +1,12 @@
 """Pictures of what a model has learnt. Needs the extra ``[plot]``."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import checked, integer, number
@@ -21,14 +22,46 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
     from PIL import Image
 except ImportError as error:
     raise ImportError("sb3_ext.plots needs the extra [plot]: `pip install '.[plot]'` in a checkout") from error
 
-__all__ = ["advantage_surface", "episode_gif", "return_distribution"]
+__all__ = ["advantage_surface", "episode_gif", "learning_curve", "return_distribution"]
 
 _QUANTILE_BINS = 30
 _GRID_POINTS = 61
+_CURVE_POINTS = 500
+
+
+def learning_curve(model: BaseAlgorithm | Mapping[str, BaseAlgorithm], ax: Axes | None = None) -> Figure:
+    """Draw the returns in ``model.history``, exploration included: a running mean, in a band of one deviation.
+
+    :param model: A model, or a dict of models by name.
+    :param ax: Where to draw; by default a new figure.
+    """
+    models = model if isinstance(model, Mapping) else {type(model).__name__: model}
+    curves = [_running_mean(name, each) for name, each in models.items()]
+    ax, lines = ax or plt.subplots(figsize=(6, 3.5), layout="constrained")[1], []
+    for steps, means, deviations in curves:
+        lines += ax.plot(steps, means, marker="o" if len(steps) == 1 else "")
+        ax.fill_between(steps, means - deviations, means + deviations, color=lines[-1].get_color(), alpha=0.15, lw=0)
+    ax.set(xlabel="steps", ylabel="return of a training episode")
+    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
+    for text in ax.legend(lines, list(map(str, models))).get_texts() if models is model else ():
+        text.set_parse_math(False)
+    return ax.figure  # type: ignore[return-value]
+
+
+def _running_mean(name: str, model: BaseAlgorithm) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over the latest twentieth of all episodes."""
+    if not isinstance(history := getattr(model, "history", None), Mapping):
+        raise TypeError(f"`learning_curve` needs models of sb3_ext, which have a `history`. `{name}` has none.")
+    if not (n := len(history["step"])):
+        raise ValueError(f"`{name}` has finished no episode in `learn`. If its episodes never end, give a time limit.")
+    ends = np.unique(np.linspace(1, n, _CURVE_POINTS).round().astype(int))
+    windows = [history["return"][max(end - max(n // 20, 1), 0) : end] for end in ends]
+    return history["step"][ends - 1], np.array(list(map(np.mean, windows))), np.array(list(map(np.std, windows)))
 
 
 def return_distribution(
@@ -157,11 +190,12 @@ def _play(
     with with_fixed_statistics(model, env) as player, as_trained(model):
         if seed is not None:
             player.venv.seed(seed)
-        observations = player.venv.reset()
+        observations, state, dones = player.venv.reset(), None, np.ones(1, bool)
         for step in range(max_steps):
             if step % every == 0:
                 drawn.append((np.array(env.render()), *_distribution(model, player.normalized(observations))))
-            observations, _, dones, _ = player.venv.step(player.predict(observations, deterministic=True)[0])
+            actions, state = player.predict(observations, state=state, episode_start=dones, deterministic=True)
+            observations, _, dones, _ = player.venv.step(actions)
             if dones[0]:
                 break
     return drawn

@@ -1,5 +1,6 @@
 """Gymnasium wrappers."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, SupportsFloat, TypeAlias
 
@@ -55,18 +56,28 @@ class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
         if policy is not None and not callable(policy) and not hasattr(policy, "predict"):
             raise ValueError(f"`policy` must be a function of one observation or have `predict`, not {policy!r:.200}")
         self.policy: Any = policy
+        self._remembers = (
+            hasattr(policy, "predict") and "episode_start" in inspect.signature(self.policy.predict).parameters
+        )
+        self._state: object = None
         self._rng = np.random.default_rng()
 
     def _plan(self) -> Callable[[int, object], bool]:
         """For one episode: whether to hand over, given the steps taken and the observation."""
         raise NotImplementedError
 
-    def _action(self, observation: object) -> object:
-        if hasattr(self.policy, "predict"):
-            is_masked = getattr(self.policy, "use_masking", False)
-            masks = {"action_masks": self.env.get_wrapper_attr("action_masks")()} if is_masked else {}
-            return self.policy.predict(observation, deterministic=True, **masks)[0]
-        return masking.random_action(self.env) if self.policy is None else self.policy(observation)
+    def _action(self, observation: object, info: dict[str, object], is_first: bool) -> object:
+        if self.policy is None:
+            return masking.random_action(self.action_space, masking.of_env(self.env, observation, info))
+        if not hasattr(self.policy, "predict"):
+            return self.policy(observation)
+        options: dict[str, object] = {"deterministic": True}
+        if getattr(self.policy, "use_masking", False):
+            options["action_masks"] = masking.of_env(self.env, observation, info)
+        if self._remembers:
+            options.update(state=None if is_first else self._state, episode_start=np.array([is_first]))
+        action, self._state = self.policy.predict(observation, **options)
+        return action
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, object] | None = None
@@ -82,7 +93,7 @@ class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
                     if (monitor := unwrap_wrapper(self.env, Monitor)) is not None:
                         monitor.rewards.clear()  # type: ignore[attr-defined]
                     return observation, {**info, "start_delay": steps}
-                observation, _, terminated, truncated, info = self.env.step(self._action(observation))
+                observation, _, terminated, truncated, info = self.env.step(self._action(observation, info, steps == 0))
                 if terminated or truncated:
                     break
         raise RuntimeError(

@@ -11,6 +11,7 @@ import sb3_ext
 from sb3_ext import (
     A2C,
     A3C,
+    callbacks,
     distributed,
     experts,
     exploration,
@@ -20,6 +21,7 @@ from sb3_ext import (
     replay,
     rules,
     schedules,
+    study,
     wrappers,
 )
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
@@ -29,6 +31,7 @@ from tests.envs import own_registrations
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [sb3_ext, distributed, experts, exploration, offline, plots, policies, replay, rules, schedules, wrappers]
+MODULES += [callbacks, study]
 # tests/distributed runs the blocks that need a cluster.
 BLOCKS = {
     f"{page.name}-{index}": block
@@ -51,6 +54,9 @@ def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
 
         monkeypatch.setattr(cls, "learn", learn)
     monkeypatch.setattr(OffPolicy, "learn_offline", lambda self, _, learn=OffPolicy.learn_offline: learn(self, 40))
+    # Another process would train in full.
+    monkeypatch.setattr(study.workers, "on_this_machine", lambda runs, _: study.workers.in_this_process(runs))
+    monkeypatch.setattr(study.own_cases, "EPISODES", 1)
 
 
 @pytest.mark.parametrize("name", BLOCKS)

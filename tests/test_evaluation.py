@@ -1,5 +1,6 @@
 import pickle
 import random
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +15,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 import sb3_ext
 from sb3_ext import DQN, IQN, NAF, Rainbow, evaluate, evaluation
+from sb3_ext.experts import record
+from tests.envs import Counter
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "buffer_size": 200, "seed": 0, "device": "cpu"}
 
@@ -168,3 +171,29 @@ def test_bad_arguments_are_named():
     for name, value in [("n_episodes", 0), ("seed", -1)]:
         with pytest.raises(ValueError, match=name):
             evaluate(model, "CartPole-v1", **{name: value})
+
+
+def test_a_rule_sees_raw_observations_and_its_actions_are_checked():
+    def rule(observations):
+        return np.clip(-observations[:, 2:], -2, 2)
+
+    stand_in = SimpleNamespace(predict=lambda observation, deterministic: (rule(observation[None])[0], None))
+    bare = gym.make("Pendulum-v1", max_episode_steps=20)
+    expected = by_hand(stand_in, np.asarray, bare, 2, 5)
+    scaled = gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(bare))
+    for env in (bare, normalized(), scaled):
+        assert evaluate(rule, env, 2, seed=5) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="outside Box"):
+        evaluate(lambda observations: np.full(len(observations), 3), bare)
+
+
+def test_a_saved_model_plays_as_the_model_and_a_rule_may_remember(tmp_path):
+    class Counting:
+        def predict(self, observations, state=None, episode_start=None, deterministic=False):
+            steps = np.where(episode_start, 0, state) if state is not None else np.zeros(len(observations), int)
+            return steps, steps + 1
+
+    (model := DQN("MlpPolicy", Gate(), use_masking=True, **SMALL)).save(tmp_path / "model")
+    assert evaluate(tmp_path / "model.zip", Gate(), 2).tolist() == evaluate(model, Gate(), 2).tolist() == [10, 10]
+    assert evaluate(Counting(), env := Counter(gym.spaces.Discrete(3), length=3), 2).tolist() == [3, 3]
+    assert np.ravel(env.actions).tolist() == record(Counting(), env, 2)["actions"].tolist() == [0, 1, 2] * 2

@@ -7,7 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, DQN, IQN, NAF, QRDQN, plots
-from tests.envs import Noise, box, small
+from tests.envs import Counter, Noise, box, small
 
 STATE = np.zeros(3, np.float32)
 
@@ -62,3 +62,14 @@ def test_errors():
         plots.advantage_surface(small(NAF), STATE, [0, 5])
     with pytest.raises(ValueError, match="rgb_array"):
         plots.episode_gif(small(C51), Noise(), "never.gif")
+
+
+def test_the_learning_curve_is_a_running_mean_of_the_history():
+    rising = Counter(length=1, spoil=lambda step, observation, reward: (observation, step))
+    models = {"_rising": small(DQN, rising, learning_starts=99).learn(40), "$\\bad{$": small(DQN).learn(10)}
+    (figure := plots.learning_curve(models)).canvas.draw()
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 1], *([step, step - 0.5] for step in range(2, 41))]
+    assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == list(models)
+    assert len(plots.learning_curve(models["_rising"]).axes[0].lines) == 1
+    with pytest.raises(ValueError, match="finished no episode"):
+        plots.learning_curve(small(DQN))

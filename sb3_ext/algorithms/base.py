@@ -10,9 +10,11 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from gymnasium.spaces import Dict, Tuple
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import get_system_info
@@ -20,9 +22,10 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._as_trained import is_as_trained
 from sb3_ext._checks import Keywords, checked, integer
+from sb3_ext._flattening import flat, flat_space
 from sb3_ext._random import globals_kept
 from sb3_ext._spaces import Observations
-from sb3_ext._vec_envs import as_vec_env
+from sb3_ext._vec_envs import as_vec_env, made, observation_space_of
 from sb3_ext.algorithms import onnx_export, playing, rebuild, spaces
 from sb3_ext.algorithms.inspection import (
     Registration,
@@ -70,6 +73,16 @@ class _ClassMethodOnly(classmethod):
         return method if instance is None else refuse
 
 
+class _Default:
+    """A property that gives way to an attribute, since users of SB3 may have one of its name."""
+
+    def __init__(self, getter: Callable[[Any], dict[str, np.ndarray]]):
+        self.getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> dict[str, np.ndarray]:
+        return None if instance is None else self.getter(instance)  # type: ignore[return-value]
+
+
 def _not_on_an_instance(method: Method) -> Method:
     return _ClassMethodOnly(method.__func__)  # type: ignore[attr-defined, return-value]
 
@@ -99,6 +112,21 @@ class Algorithm(BaseAlgorithm):
     """Goes ahead of an SB3 algorithm class. It holds its settings and SB3's attributes, and a trainer does the work."""
 
     registration: ClassVar[Registration]
+
+    def __init__(self, policy: str | type[BasePolicy], env: GymEnv | str | None, **stock: Any):
+        space = observation_space_of(env := made(env))
+        if isinstance(space, Tuple) and policy in ("MlpPolicy", "MultiInputPolicy"):  # Either is a fair guess.
+            policy = "MultiInputPolicy" if isinstance(flat_space(space), Dict) else "MlpPolicy"
+        super().__init__(policy, env, **stock)
+
+    @_Default
+    def history(self) -> dict[str, np.ndarray]:
+        """An entry for each episode that training has finished, over all calls of ``learn``. It is saved.
+
+        ``"step"`` is the count of all steps at its end, ``"return"`` is in the environment's units as in ``evaluate``,
+        exploration included, and ``"length"`` is its steps.
+        """
+        return self._trainer.history.arrays()
 
     @cached_property
     def _trainer(self) -> BaseTrainer:
@@ -226,8 +254,10 @@ class Algorithm(BaseAlgorithm):
     def _observed(self, observation: Observations) -> Observations:
         """A caller's observations as the networks take them."""
         trainer = self._trainer
-        if type(observation) is not np.ndarray and trainer.names.is_table(observation):
-            return self._from_raw(trainer.names.read(observation, self.observation_space).observations)
+        if type(observation) is not np.ndarray and observation is not trainer.observations:
+            if trainer.names.is_table(observation):
+                return self._from_raw(trainer.names.read(observation, self.observation_space).observations)
+            observation = flat(observation, trainer.observation_space)
         if observation is trainer.observations or (state := trainer.statistics()) is None or is_as_trained(self):
             return observation
         return trainer.input_check(observation, state, trainer.normalizer)
@@ -245,8 +275,8 @@ class Algorithm(BaseAlgorithm):
             self._trainer.generators.forget_load()
 
     @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        spaces.check_storable(getattr(env, "single_observation_space", getattr(env, "observation_space", None)))
+    def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        spaces.check_storable(observation_space_of(env := made(env)))
         return as_vec_env(env, verbose, monitor_wrapper)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
@@ -295,7 +325,7 @@ class Algorithm(BaseAlgorithm):
             )
             variables = dict(locals())
             try:
-                with playing.in_evaluations(self, callback):
+                with playing.in_evaluations(self, callback), playing.telling_of_failure(callback):
                     callback.on_training_start(variables, globals())
                     with trainer.backend.running(trainer.plain_policy(), user_code_may_run):
                         yield callback, trainer.rounds(total_timesteps)
@@ -376,10 +406,10 @@ class Algorithm(BaseAlgorithm):
     def export_onnx(self, path: Source) -> None:
         """Write the deterministic ``predict`` as an ONNX file, which runs without torch. It needs the extra ``onnx``.
 
-        The inputs are a batch of raw observations, as ``observation`` or under each key of a Dict, and with
-        ``use_masking`` a batch of ``action_masks``. The outputs are ``action``, in the environment's units, and for
-        DQN, C51, QRDQN, IQN and Rainbow ``q_values``. If the model learnt from a table, the file's metadata lists
-        the columns as JSON, under ``observations``, ``actions`` and ``action_masks``.
+        The inputs are a batch of raw observations, as ``observation`` or under each key of the model's Dict, and with
+        ``use_masking`` a batch of ``action_masks``, unless the Dict has them. The outputs are ``action``, in the
+        environment's units, and for DQN, C51, QRDQN, IQN and Rainbow ``q_values``. If the model learnt from a table,
+        the file's metadata lists the columns as JSON, under ``observations``, ``actions`` and ``action_masks``.
 
         :param path: A path (``.onnx`` is added if it has no suffix) or a binary file object.
         """
@@ -433,7 +463,7 @@ class Algorithm(BaseAlgorithm):
         """As in SB3, the constructor never sees the file's values: they are assigned, and then the model is set up."""
         with globals_kept():
             loader = rebuild.Loader(file, cls, options)
-            env = None if options.env is None else cls._wrap_env(maybe_make_env(options.env, 0), 0)
+            env = None if options.env is None else cls._wrap_env(options.env)
             model = cls(policy="MlpPolicy", env=None, device=options.device, _init_setup_model=False)  # type: ignore[call-arg]
             # Of what `include=` adds, a file is believed only in what the user's own class left out.
             untrusted = built_in_class(cls)._excluded_save_params(model)

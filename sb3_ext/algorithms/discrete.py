@@ -2,6 +2,7 @@
 
 import warnings
 from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -48,7 +49,8 @@ class DiscreteAlgorithm(OffPolicy):
         Epsilon still applies, so set it to 0 for noise alone.
     :param munchausen: Add ``0.9 * clip(0.03 * log pi(a), -1, 0)`` to the first of n rewards, and bootstrap from the
         soft value.
-    :param use_masking: Respect the environment's ``action_masks()``.
+    :param use_masking: Respect the environment's ``action_masks()``, or else the ``action_mask`` in its Dict
+        observation or in its ``info``.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -116,14 +118,23 @@ class DiscreteAlgorithm(OffPolicy):
     def _setup_model(self) -> None:
         super()._setup_model()
         self._apply_setting("exploration_fraction")
-        if self.use_masking and self.env is not None and self._trainer.is_space_inferred is None:
-            masking.check_offered(self.env)
         if self.n_envs > self.target_update_interval:
             warnings.warn(
                 f"The number of environments used is greater than `target_update_interval` ({self.n_envs} > "
                 f"{self.target_update_interval}), so the target network is updated at every step.",
                 stacklevel=2,
             )
+
+    def _check_given(self, names: Collection[str]) -> None:
+        super()._check_given(names)
+        env = self.env if self._trainer.is_space_inferred is None else None
+        if "use_masking" in names and self.use_masking and env is not None:
+            if not (reader := masking.Reader(env)).is_offered():  # Only a reset can tell.
+                env.unwrapped.reset()
+                self._trainer.observations = None  # type: ignore[assignment]
+                if self.seed is not None:
+                    env.seed(self.seed)
+            reader.check_offered()
 
     def _head(self) -> Head:
         return self.make_head()
@@ -177,17 +188,19 @@ class DiscreteAlgorithm(OffPolicy):
         :param episode_start: Unused; for SB3's interface.
         :param deterministic: ``False`` explores as training does, by epsilon and the noisy layers' noise.
         :param action_masks: True for each allowed action: one row, or one for each observation. A model with
-            ``use_masking`` needs them.
+            ``use_masking`` needs them, unless the observation has an ``action_mask``.
         """
         if action_masks is None and self.use_masking and (names := self._trainer.names).is_table(observation):
             action_masks = names.read(observation, self.observation_space, with_masks=True).masks
-        if action_masks is None and self.use_masking:
-            raise ValueError(
-                "This model was trained with masks, so it knows nothing of the actions that they bar. Pass "
-                "`action_masks=env.action_masks()`, or play it with `sb3_ext.evaluate` or sb3-contrib's "
-                "`evaluate_policy`."
-            )
         observation, rule, masks = self._observed(observation), self._trainer.rule(), None
+        if action_masks is None and self.use_masking:
+            if not masking.is_observed(self.observation_space, self.action_space):
+                raise ValueError(
+                    "This model was trained with masks, so it knows nothing of the actions that they bar. Pass "
+                    "`action_masks=env.action_masks()` or `=info['action_mask']`, or play it with `sb3_ext.evaluate` "
+                    "or sb3-contrib's `evaluate_policy`."
+                )
+            action_masks = masking.observed(observation) if isinstance(observation, dict) else None
         space: Any = self._trainer.behaviour.actions
         if action_masks is None and rule.chooses_itself():
             actions, state = rule.policy.predict(observation, state, episode_start, deterministic)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common import utils
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
@@ -19,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import checked, integer
 from sb3_ext._spaces import Infos, Observations
+from sb3_ext._vec_envs import made
 from sb3_ext.algorithms import offline, presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
 from sb3_ext.algorithms.inspection import Registration, option_names
@@ -145,20 +145,18 @@ class OffPolicy(OffPolicyAssembly):
     def auto(cls: type[SelfOffPolicy], env: GymEnv | str | None, **overrides: Any) -> SelfOffPolicy:
         """A model with settings that work untuned on a small task, in whatever units it has.
 
-        ``auto_scale`` is on, the policy suits the observations, and action masks are used if there are any.
-        The warm-up takes at most a fifth of a short run.
+        ``auto_scale`` is on, the policy suits the observations, and masks are used if there is an
+        ``action_masks()`` or the observation has an ``action_mask``. The warm-up takes at most a fifth of a short run.
 
         :param env: The environment, or its id. ``None`` needs ``demonstrations`` and ``action_space``.
         :param overrides: Any of the constructor's arguments. ``policy_kwargs`` add to those chosen here.
         """
-        made = seen = None if env is None else maybe_make_env(env, overrides.get("verbose", 0))
-        if isinstance(made, VectorEnv):
-            made = seen = cls._wrap_env(made)
-        if made is None:
+        env = seen = cls._wrap_env(env) if isinstance(env, VectorEnv) else made(env)
+        if env is None:
             seen = offline.absent_env(*map(overrides.get, ("demonstrations", "observation_space", "action_space")))[0]
         if not hasattr(seen, "observation_space"):
             raise ValueError(f"`env` must be an environment or the id of one, not {env!r:.200}")
-        model = cls(env=made, **presets.settings_for(cls.registration.auto, option_names(cls), seen, overrides))
+        model = cls(env=env, **presets.settings_for(cls.registration.auto, option_names(cls), seen, overrides))
         if "learning_starts" not in overrides:
             model._trainer.warm_up.chosen_by_auto = model.learning_starts
         return model
@@ -178,7 +176,8 @@ class OffPolicy(OffPolicyAssembly):
         :param callback: Called at every step.
         :param log_interval: Episodes between two logs.
         :param tb_log_name: The run's name in TensorBoard; by default the algorithm's.
-        :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included.
+        :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included. ``True``
+            starts the schedules and the warm-up again, with the weights and the buffer as they are.
         :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
         """
         trainer, name = self._trainer, tb_log_name or type(self).__name__

@@ -19,6 +19,7 @@ from torch import nn
 from sb3_ext import _extras
 from sb3_ext._spaces import BoxActions, State, actions_for
 from sb3_ext.algorithms.inspection import observation_statistics
+from sb3_ext.exploration import masking
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
 from sb3_ext.rules.base import is_user_code
@@ -44,13 +45,18 @@ class _Predict(nn.Module):
             scale = getattr(self.policy, "auto_scale", None)
             self.centre_and_unit: list[float] = [0.0, 1.0] if scale is None else scale.centre_and_unit()
         self.normalization = observation_statistics(model)
+        uses_masks = getattr(model, "use_masking", False)
+        self.observes_masks = uses_masks and masking.is_observed(space, model.action_space)
+        self.takes_masks = uses_masks and not self.observes_masks
 
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
         parts: Any = {
             key: self._normalized(key, _as_stored(values, space))
             for (key, space), values in zip(self.parts.items(), inputs, strict=False)
         }
-        observations, masks = parts.get(None, parts), inputs[-1] if len(inputs) > len(parts) else None
+        observations, masks = parts.get(None, parts), inputs[-1] if self.takes_masks else None
+        if self.observes_masks:
+            masks = inputs[list(parts).index(masking.KEY)].flatten(1).float() > 0
         if self.head is not None:
             outputs = self.head.outputs(self.network, observations)
             scores = self.head.network_scores(self.network, observations, outputs)
@@ -106,11 +112,11 @@ def export(model: BaseAlgorithm, path: Source, columns: State) -> None:
     module, space = _Predict(model), deepcopy(model.observation_space)
     parts: Any = dict(space.items()) if isinstance(space, spaces.Dict) else {"observation": space}
     outputs = ["action", "q_values"][: 1 + (module.head is not None)]
-    for name in parts.keys() & {*outputs, *["action_masks"] * getattr(model, "use_masking", False)}:
+    for name in parts.keys() & {*outputs, *["action_masks"] * module.takes_masks}:
         raise ValueError(f"The observation's key {name!r} is the name of another value in the ONNX file: rename it")
     _refuse_own_choosing(model)
     probes = {name: np.stack([part.sample(), part.sample()]) for name, part in parts.items()}
-    if getattr(model, "use_masking", False):
+    if module.takes_masks:
         probes["action_masks"] = np.ones((2, module.actions.n), bool)  # type: ignore[union-attr]
     free = {name: range(1, 4) for name, part in parts.items() if _has_two_layouts(part)}
     batch = {0: th.export.Dim("batch")}

@@ -14,11 +14,35 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._as_trained import as_trained
-from sb3_ext._spaces import Observations
-from sb3_ext._vec_envs import as_vec_env
+from sb3_ext._flattening import flat_space
+from sb3_ext._spaces import DISCRETE_SPACES, BoxActions, Observations, count
+from sb3_ext._vec_envs import as_vec_env, observation_space_of
 from sb3_ext.algorithms.inspection import normalization_of, normalizer_of, observation_statistics
 from sb3_ext.exploration import masking
+from sb3_ext.exploration.expert import Expert
 from sb3_ext.saving import gym_statistics
+
+
+class RuleAsModel:
+    """SB3's ``predict`` for an expert that is no model. It sees raw observations, and any masks that it asks for."""
+
+    def __init__(self, expert: Expert, env: VecEnv):
+        self.expert, self.env, self.observation_space = expert, env, expert.observation_space
+        has_masks = expert.takes_masks and isinstance(env.action_space, DISCRETE_SPACES)
+        self.reader = masking.Reader(env) if has_masks else None
+
+    def predict(
+        self, observations: Observations, episode_start: np.ndarray, **unused: object
+    ) -> tuple[np.ndarray, None]:
+        expert, reader, units = self.expert, self.reader, self.expert.actions
+        masks = reader.read(observations) if reader is not None and reader.is_offered() else None
+        answer = expert.ask(observations, masks, episode_start)
+        stored = units.from_env(answer, count(observations), expert.name)
+        if isinstance(units, BoxActions):  # Its own numbers, which scaling there and back would round.
+            return np.asarray(answer, units.space.dtype).reshape(-1, *units.space.shape).clip(
+                units.space.low, units.space.high
+            ), None
+        return units.to_env(stored), None
 
 
 class Player:
@@ -26,19 +50,18 @@ class Player:
 
     model: Any
     venv: VecEnv
-    _masks: bool
+    _masks: masking.Reader | None
     _normalize: Callable[[Observations], Observations] | None
 
     def __init__(self, model: Any, env: gym.Env | VecEnv):
         venv: Any = as_vec_env(env)
         trained_on = get_obs_shape(model.observation_space)
         # Images that VecNormalize turned into floats were never transposed.
-        given = env.single_observation_space if isinstance(env, gym.vector.VectorEnv) else env.observation_space
+        given = flat_space(observation_space_of(env))  # type: ignore[arg-type]
         if get_obs_shape(given) == trained_on != get_obs_shape(venv.observation_space):
             venv = venv.venv
-        masks = getattr(model, "use_masking", isinstance(model, MaskablePPO) and venv.has_attr("action_masks"))
-        if masks:
-            masking.check_offered(venv)
+        is_masked = getattr(model, "use_masking", isinstance(model, MaskablePPO) and venv.has_attr("action_masks"))
+        masks = masking.Reader(venv) if is_masked else None
         wrapper = unwrap_vec_normalize(venv)
         is_normalized = (wrapper is not None and wrapper.norm_obs) or gym_statistics.Wrappers(venv)
         normalize = None if is_normalized else partial(_normalized_for, model)
@@ -67,7 +90,7 @@ class Player:
 
     def predict(self, observation: object, *more: object, **options: object) -> Any:
         if self._masks and options.get("action_masks") is None:
-            options["action_masks"] = masking.read(self.venv)
+            options["action_masks"] = self._masks.read(observation)
         with as_trained(self.model):
             return self.model.predict(self.normalized(observation), *more, **options)
 
@@ -89,7 +112,9 @@ def with_fixed_statistics(model: object, env: gym.Env | VecEnv) -> Iterator[Play
     with ExitStack() as stack:
         if rewards := gym_statistics.Wrappers(player.venv, gym_statistics.REWARDS):
             stack.enter_context(rewards.idle())
-        if observations and state is not None:
+        if observations and isinstance(model, RuleAsModel):
+            stack.enter_context(observations.idle())
+        elif observations and state is not None:
             seen, clip = state["obs_rms"], state["clip_obs"]
             same = gym_statistics.moments(seen.mean, seen.var + state["epsilon"] - observations.epsilon, seen.count)
             stack.enter_context(observations.holding(gym_statistics.stacked([same])))
@@ -101,7 +126,7 @@ def with_fixed_statistics(model: object, env: gym.Env | VecEnv) -> Iterator[Play
         if wrapper is not None:
             changes: dict[str, object] = {"training": False, "norm_reward": False}
             # A model that was trained under a wrapper which left observations alone has none to take from this one.
-            if normalization_of(model) is not None or getattr(model, "auto_scale", False):
+            if normalization_of(model) is not None or getattr(model, "auto_scale", isinstance(model, RuleAsModel)):
                 changes["normalize_obs"], vars(player)["_normalize"] = normalize or deepcopy, None
             stack.enter_context(_replaced(wrapper, changes))
         yield player
@@ -117,6 +142,17 @@ def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
                     step = partial(_step, model, each, each._on_step)
                     stack.enter_context(_replaced(each, {"model": Player(model, each.eval_env), "_on_step": step}))
         yield
+
+
+@contextmanager
+def telling_of_failure(callback: BaseCallback) -> Iterator[None]:
+    """SB3 has no hook for a run that Ctrl-C or an error ends. Here it is ``on_training_failure``."""
+    try:
+        yield
+    except BaseException:
+        for each in _with_children(callback):
+            getattr(each, "on_training_failure", lambda: None)()
+        raise
 
 
 def _step(model: Any, callback: Any, on_step: Callable[[], bool]) -> bool:

@@ -8,8 +8,10 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import Keywords, keywords
+from sb3_ext._flattening import flat_space
 from sb3_ext.algorithms.inspection import Candidates
 from sb3_ext.algorithms.offline import AbsentEnv
+from sb3_ext.exploration import masking
 from sb3_ext.saving import demonstrations
 
 SEARCHED_IN_ALL: dict[str, Candidates] = {
@@ -35,8 +37,8 @@ _SMALLEST_FOR_A_CNN = 36  # SB3's fails on less.
 def settings_for(preset: Mapping[str, object], options: set[str], env: Any, overrides: Keywords) -> Keywords:
     """The constructor's keywords, apart from ``env``. ``options`` are the names that it takes."""
     settings = keywords(dict(preset))
-    settings.update(auto_scale=None, policy=_policy_for(env.observation_space))
-    parts = env.observation_space.values() if settings["policy"] == "MultiInputPolicy" else ()
+    settings.update(auto_scale=None, policy=_policy_for(space := flat_space(env.observation_space)))
+    parts = space.values() if isinstance(space, spaces.Dict) else ()
     if settings["policy"] != "CnnPolicy" and not any(map(is_image_space, parts)):
         settings["device"] = "cpu"  # Where the fused backend is.
     if "use_masking" in options:
@@ -56,7 +58,8 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
 def _has_masks(env: Any, overrides: Keywords) -> bool:
     if isinstance(env, AbsentEnv):
         return demonstrations.has_masks(overrides["demonstrations"])
-    return (env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr)("action_masks")
+    has_method = (env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr)("action_masks")
+    return has_method or masking.is_observed(flat_space(env.observation_space), env.action_space)
 
 
 def _policy_for(space: spaces.Space) -> str:

@@ -1,10 +1,13 @@
 """Spaces that cannot work, refused by name before they fail somewhere inside SB3 or torch."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from torch import nn
+
+from sb3_ext._flattening import as_plain, parts_of
 
 _FLATTEN = "Gymnasium's `FlattenObservation` wrapper turns it into one that works."
 
@@ -17,13 +20,20 @@ def _parts(space: spaces.Space) -> list[Any]:
     return list(space.spaces.values()) if isinstance(space, spaces.Dict) else [space]
 
 
-def check_storable(space: Any) -> None:
-    for part in _parts(space):
-        if isinstance(part, spaces.Text | spaces.Sequence | spaces.Graph | spaces.OneOf):
+def check_storable(space: spaces.Space | None) -> None:
+    parts = dict(parts_of(space)) if isinstance(space, spaces.Space) else {}
+    unread = {key: part for key, part in parts.items() if as_plain(part) is None}
+    for key, part in unread.items():
+        if isinstance(part, spaces.Text | spaces.Sequence | spaces.Graph | spaces.OneOf) or len(unread) == len(parts):
             raise UnsupportedSpaceError(
                 f"The observation space has a {type(part).__name__}, which is no array of one shape. Encode it as one "
                 "in a wrapper, or drop it with Gymnasium's `FilterObservation`."
             )
+        warnings.warn(
+            f"The model does not see `{key}` in the observations, since a {type(part).__name__} is no array. If the "
+            "best action depends on it, encode it as one in a wrapper.",
+            stacklevel=2,
+        )
 
 
 def check_for_built_in_networks(observation_space: Any, action_space: Any, counts_from_start: bool) -> None:

@@ -16,15 +16,15 @@ from sb3_ext._checks import checked, integer
 from sb3_ext._extras import require
 from sb3_ext.cli import parsing, zoo_flags
 from sb3_ext.cli.parsing import UsageError
-from sb3_ext.study import code
+from sb3_ext.study import code, running
 from sb3_ext.study.cases import Case, Result, Study
 from sb3_ext.zoo import imports
 
 
 def run(verb: str, arguments: list[str]) -> None:
-    require("zoo", "compare", "scipy", "matplotlib", "pebble")
+    require("zoo", "compare", *running.MODULES)
     zoo.register()
-    from sb3_ext.study import running, zoo_cases
+    from sb3_ext.study import zoo_cases
 
     imports.use_current_folder()
     args, now = _parse(arguments), cache(code.fingerprint)

@@ -112,6 +112,7 @@ class A3C(A2C):
 
         def take_step() -> dict[str, object]:
             trainer.num_timesteps += 1
+            trainer.history.add_step(gradient.episodes.get(driver.steps + 1))
             step = gradient.steps[driver.steps]
             self._update_info_buffer(step["infos"], step["dones"])
             return {**step, "worker": worker}

@@ -23,6 +23,7 @@ from sb3_ext.algorithms.views import set_attributes
 from sb3_ext.replay.batch import Transition
 from sb3_ext.rules import actor_critic
 from sb3_ext.saving import gym_statistics
+from sb3_ext.training.history import Episode, History
 from sb3_ext.training.state import Stateful
 from sb3_ext.training.trainer import DiscreteTrainer
 
@@ -96,6 +97,7 @@ class RemoteActor(ABC, Generic[Model]):
         trainer.update_progress(*order[:2])
         unflatten(self.weights_of(model), order.weights)
         trainer.set_state({"warm_up": order.warm_up})
+        trainer.history = History()  # Its steps then count from the start of this work.
         with gym_statistics.training(model.env), trainer.wrapper_statistics.running(model.env):
             return self.work()
 
@@ -119,6 +121,7 @@ class Chunk(NamedTuple):
     rows: Transition  # With a row for each step, in place of each environment.
     logged: dict[str, float]
     statistics: State | None  # Of Gymnasium's wrappers in the actor's environment.
+    episodes: dict[int, Episode]  # By the step that ended each, from 1.
 
 
 def epsilon_exponent(index: int, n_workers: int) -> float:
@@ -165,7 +168,9 @@ class TransitionActor(RemoteActor[OffPolicy]):
             map_observations(lambda *parts: np.concatenate(parts), *rows) for rows in zip(*self.rows, strict=True)
         ]
         rows = Transition._make([*arrays, self.infos])
-        return Chunk(rows, dict(model.logger.name_to_value), trainer.wrapper_statistics.state())
+        return Chunk(
+            rows, dict(model.logger.name_to_value), trainer.wrapper_statistics.state(), trainer.history.by_step()
+        )
 
     def add(self, *transition: Any) -> None:
         *arrays, infos = transition
@@ -184,6 +189,7 @@ class Gradient(NamedTuple):
     steps: list[Keywords]
     logged: dict[str, float]
     statistics: State | None  # Of Gymnasium's wrappers in the actor's environment.
+    episodes: dict[int, Episode]  # By the step that ended each, from 1.
 
 
 class _Recorder(BaseCallback):
@@ -227,6 +233,5 @@ class GradientActor(RemoteActor[A2C]):
         model.train()
         gradient = flatten(th.zeros_like(p) if p.grad is None else p.grad for p in policy.parameters())
         logged = {name: float(value) for name, value in model.logger.name_to_value.items()}
-        return Gradient(
-            gradient, flatten(policy.buffers()), self.callback.steps, logged, model._trainer.wrapper_statistics.state()
-        )
+        statistics, episodes = model._trainer.wrapper_statistics.state(), model._trainer.history.by_step()
+        return Gradient(gradient, flatten(policy.buffers()), self.callback.steps, logged, statistics, episodes)

@@ -21,6 +21,8 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
+from sb3_ext._flattening import flattened
+
 EnvFactory = Callable[[], gym.Env]
 # Workers apply the first two themselves, and the others change nothing that a model sees.
 _REPRODUCIBLE = (VecFrameStack, VecTransposeImage, VecMonitor, VecCheckNan)
@@ -93,7 +95,7 @@ def _channels_order(stacked: Any) -> Any:
 
 
 def _make(make_env: EnvFactory, stacks: list[tuple[int, Any]]) -> VecEnv:
-    single = make_env()
+    single = flattened(make_env())
     if not isinstance(single, gym.Env):
         raise ValueError(f"`make_env` must return one Gymnasium environment, not {single!r:.200}")
     env: VecEnv = DummyVecEnv([lambda: single if is_wrapped(single, Monitor) else Monitor(single)])

@@ -106,6 +106,7 @@ def _arrivals(pool: workers.Pool, trainer: Trainer) -> Generator[_Arrival, None,
         try:
             for row, info in enumerate(chunk.rows.infos[: trainer.total_timesteps - trainer.num_timesteps]):
                 trainer.num_timesteps += 1
+                trainer.history.add_step(chunk.episodes.get(row + 1))
                 step = Transition._make([*(take(array, slice(row, row + 1)) for array in arrays), [info]])
                 ended = step.dones.nonzero()[0].tolist()
                 yield _Arrival(step.next_observations, step.rewards, step.dones, step.infos, ended, step, worker)

@@ -42,7 +42,7 @@ class Case:
         return _identity(vars(self))
 
     def __str__(self) -> str:
-        return f"{self.env} {self.algo} {self.variant}"
+        return f"{self.env} {self.algo} {self.variant}".strip()
 
 
 Run = tuple[Case, int]
@@ -51,14 +51,17 @@ Run = tuple[Case, int]
 class Study:
     """The file is only ever appended to, so it also keeps the runs that these cases do not ask for.
 
+    :param path: None keeps the runs only in memory.
     :param still_holds: Whether a stored run may be used.
     """
 
-    def __init__(self, path: Path, cases: Iterable[Case], still_holds: Callable[[Result], bool] = lambda _: True):
+    def __init__(
+        self, path: Path | None, cases: Iterable[Case], still_holds: Callable[[Result], bool] = lambda _: True
+    ):
         self.path, self.cases = path, list(cases)
         self._results: dict[tuple[str, int], Result] = {}
         self._outdated: set[tuple[str, int]] = set()
-        lines = path.read_bytes().splitlines() if path.exists() else []
+        lines = path.read_bytes().splitlines() if path and path.exists() else []
         if lines and not _START.startswith(lines[0][: len(_START)]):
             raise FileExistsError(f"{path} is not the file of a study. Give another folder.")
         for line in lines:
@@ -92,6 +95,9 @@ class Study:
         return [(case, seed) for case, seed in self.missing() if (case.identity, seed) in self._outdated]
 
     def add(self, case: Case, seed: int, result: Result) -> None:
+        self._results[case.identity, seed] = result
+        if self.path is None:
+            return
         record = {"env": case.env, "algo": case.algo, "seed": seed, **result, "settings": case.settings}
         with self.path.open("a+b") as file:
             file.seek(max(file.tell() - 1, 0))
@@ -99,7 +105,6 @@ class Study:
             file.write(end_of_torn_line + json.dumps(record, separators=(",", ":")).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
-        self._results[case.identity, seed] = result
 
 
 def _identity(record: Mapping[str, object]) -> str:

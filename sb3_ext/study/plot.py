@@ -1,7 +1,8 @@
-"""``curves.png``."""
+"""The learning curves of a study."""
 
 import math
 import textwrap
+from collections.abc import Callable
 from itertools import cycle, product
 
 import numpy as np
@@ -12,12 +13,12 @@ from sb3_ext.study import curve, statistics
 from sb3_ext.study.cases import Study
 
 
-def curves(study: Study, label: str = curve.LABEL) -> Figure:
+def curves(study: Study, label: str = curve.LABEL, make_figure: Callable[..., Figure] = Figure) -> Figure:
     """A panel for each environment: the interquartile mean over seeds, in a band from the worst to the best."""
     envs = list(dict.fromkeys(case.env for case in study.cases))
     rows = math.ceil(len(envs) / 3)
     columns = math.ceil(len(envs) / rows)
-    figure = Figure((3 + 4 * columns, 4.5 * rows), layout="constrained")
+    figure = make_figure(figsize=(3 + 4 * columns, 4.5 * rows), layout="constrained")
     # A row has the same look in every panel.
     names = dict.fromkeys((case.algo, case.variant) for case in study.cases)
     styles = dict(zip(names, cycle(product(["-", "--", ":", "-."], range(10))), strict=False))
@@ -32,10 +33,11 @@ def curves(study: Study, label: str = curve.LABEL) -> Figure:
                 values = np.array(list(points), float).reshape(-1, len(runs))
                 steps = np.linspace(0, min(run["steps"] for run in runs), len(values) + 1)[1:]
                 dashes, color = styles[case.algo, case.variant]
-                name = textwrap.fill(f"{case.algo} {case.variant}".removesuffix(" default"), 40)
+                name = textwrap.fill(f"{case.algo} {case.variant}".removesuffix(" default").strip(), 40)
                 axes.plot(steps, statistics.interquartile_mean(values, 1), dashes, color=f"C{color}", label=name)
                 axes.fill_between(steps, values.min(1), values.max(1), color=f"C{color}", alpha=0.12, linewidth=0)
-        for text in axes.legend(fontsize="small").get_texts() if axes.lines else ():
+        labels = [str(line.get_label()) for line in axes.lines]  # Given, or one that starts with "_" is left out.
+        for text in axes.legend(axes.lines, labels, fontsize="small").get_texts() if labels else ():
             text.set_parse_math(False)
     figure.supylabel(label, fontsize="medium")
     return figure

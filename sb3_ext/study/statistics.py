@@ -3,27 +3,42 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
 
 SIGNIFICANCE = 0.05
 
 
 def interquartile_mean(scores: Sequence[float] | np.ndarray, axis: int = 0) -> np.ndarray:
+    from scipy import stats
+
     return stats.trim_mean(scores, 0.25, axis)
 
 
 def interval(scores: Sequence[float]) -> tuple[float, float]:
     """The 95% percentile bootstrap interval of the interquartile mean, from two scores or more."""
+    from scipy import stats
+
     return stats.bootstrap((scores,), interquartile_mean, method="percentile", rng=0).confidence_interval
+
+
+def mean_interval(values: Sequence[float], risk: float = SIGNIFICANCE) -> tuple[float, float]:
+    """Student's, from two values or more. On few seeds it is as wide as it should be, which a bootstrap is not."""
+    from scipy import stats
+
+    mean, half = np.mean(values), stats.t.isf(risk / 2, len(values) - 1) * stats.sem(values)
+    return float(mean - half), float(mean + half)
 
 
 def chance_to_beat(scores: Sequence[float], rivals: Sequence[float]) -> float:
     """The share of all pairs that ``scores`` wins, with a tie as half."""
+    from scipy import stats
+
     return stats.mannwhitneyu(scores, rivals, method="asymptotic").statistic / (len(scores) * len(rivals))
 
 
 def p_value(scores: Sequence[float], rivals: Sequence[float]) -> float:
     """By permutation. The bootstrap, and with ties the usual approximation, are too sure of themselves on few seeds."""
+    from scipy import stats
+
     if min(len(scores), len(rivals)) < 2:
         return 1.0
     return stats.mannwhitneyu(scores, rivals, method=stats.PermutationMethod(rng=0)).pvalue

@@ -20,6 +20,7 @@ from sb3_ext.training.backend import AnyRule, Backend
 from sb3_ext.training.collector import Collector, Outcome, check_finite
 from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
+from sb3_ext.training.history import History, OpenEpisodes
 from sb3_ext.training.names import Names
 from sb3_ext.training.normalizing import InputCheck, WrapperStatistics
 from sb3_ext.training.state import Stateful
@@ -47,7 +48,7 @@ class BaseTrainer(Generic[AnyRule]):
         self.settings, self.generators, self.driver = Settings(), Generators(), Driver()
         self.collector, self.backend = Collector(self.settings), Backend(self.settings, rule_class)
         self.wrapper_statistics, self.input_check = WrapperStatistics(), InputCheck()
-        self.names = Names()
+        self.names, self.history, self.open_episodes = Names(), History(), OpenEpisodes()
         self.logger = Logger(None, [])  # For what is called without a run.
         self.num_timesteps = self.total_timesteps = self.n_updates = self.n_episodes = 0
         self.loaded_statistics: State | None = None  # A file's, until an environment carries them.
@@ -120,7 +121,8 @@ class BaseTrainer(Generic[AnyRule]):
                 f"{name} cannot leave out the step after an episode's end, which is no transition in this vector "
                 "environment. Make it with `autoreset_mode=AutoresetMode.SAME_STEP`, or use SB3's `make_vec_env`."
             )
-        self.collector.join(env, self.num_timesteps, callback)
+        self.collector.join(env, self.observations, self.num_timesteps, callback)
+        self.open_episodes.join(env)
 
     def what_cannot_skip_gaps(self) -> str | None:
         return None
@@ -133,6 +135,7 @@ class BaseTrainer(Generic[AnyRule]):
             observations, self.observations = map_observations(np.array, self.observations), None
             check_finite(self.num_timesteps, observations if self.normalizer is None else self.normalizer.old_obs)
         self.observations, self.episode_starts = observations, np.ones(self.n_envs, bool)
+        self.open_episodes.begin(self.n_envs)
         self.begin_episodes()
 
     def begin_episodes(self) -> None:
@@ -171,7 +174,14 @@ class BaseTrainer(Generic[AnyRule]):
         if collector.gaps is not None:
             self.driver.gaps += (n_gaps := len(collector.gaps.nonzero()[0]))
             num_timesteps -= n_gaps
+        self.history.steps += num_timesteps - self.num_timesteps
         self.num_timesteps = num_timesteps
+        if env is collector.env:
+            rewards = outcome.rewards if self.normalizer is None else self.normalizer.old_reward
+            self.open_episodes.add_step(env, rewards, outcome.ended, outcome.infos, collector.gaps)
+            for index in outcome.ended:
+                if (episode := self.open_episodes.end(index, outcome.infos[index])) is not None:
+                    self.history.add(episode)
         if self.driver.user_code_may_run:
             collector.note_position(num_timesteps)
         return outcome

@@ -12,12 +12,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ext._spaces import (
-    DiscreteActions,
     Infos,
     Observations,
+    State,
     all_finite,
     count,
-    discrete_actions,
     map_observations,
     take,
 )
@@ -26,6 +25,7 @@ from sb3_ext.exploration import masking
 from sb3_ext.replay.batch import Transition
 from sb3_ext.saving import normalization
 from sb3_ext.settings import Settings
+from sb3_ext.training.state import Stateful
 
 _FINAL = "terminal_observation"
 # SB3's vector environments, and two common wrappers, put a new object under one of these names at any step or reset.
@@ -69,7 +69,7 @@ class _KeepFinals:
         return result
 
 
-class Collector:
+class Collector(Stateful):
     """Refuses what is not finite, reads action masks, and notices when something else has used the environments."""
 
     def __init__(self, settings: Settings):
@@ -79,7 +79,7 @@ class Collector:
         self.gaps: np.ndarray | None = None  # The environments that spent the latest step on a reset, if any.
         self.adapter: FromVectorEnv | None = None
         self._transition_masks = np.zeros(0, bool)
-        self._actions: DiscreteActions
+        self._reader: masking.Reader
         self._raw: _Raw | None = None
         self._evaluation_envs: list[VecEnv] = []
         self._watched: list[Any] = [(), ()]  # Objects' attributes, and a name in each.
@@ -89,15 +89,27 @@ class Collector:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(Collector(self.settings)), "masks": self.masks, "_transition_masks": self._transition_masks}
 
-    def join(self, env: VecEnv, num_timesteps: int, callback: BaseCallback | None = None) -> None:
+    def get_state(self) -> State:
+        return {} if self.masks is None else {"masks": self.masks}
+
+    def set_state(self, state: State) -> None:
+        self.masks = state.get("masks")
+
+    def join(
+        self, env: VecEnv, observations: Observations | None, num_timesteps: int, callback: BaseCallback | None = None
+    ) -> None:
         """Go on with these environments from where they stand."""
         if callback is not None:
             self._evaluation_envs = list(_evaluation_envs(callback))
         if self.settings.use_masking:
-            masking.check_offered(env)
-            masking.keep_final_masks(env)
-            self._actions = discrete_actions(env.action_space)
-        self.masks = masking.read(env, self._actions, num_timesteps) if self.settings.use_masking else None
+            reader = self._reader = masking.Reader(env)
+            masking.keep_final_masks(reader)
+            if reader.is_offered() or self.masks is None:
+                self.masks = reader.read(observations, num_timesteps)
+            else:  # A loaded model goes on in mid-episode, and the last `info` is gone.
+                self.masks = masking.as_masks(self.masks, env.num_envs, reader.actions, "The saved mask")
+        else:
+            self.masks = None
         self.adapter = env.unwrapped if isinstance(env.unwrapped, FromVectorEnv) else None
         layers = _layers(env)
         cores = {id(layer.unwrapped) for layer in layers}
@@ -123,7 +135,7 @@ class Collector:
     @contextmanager
     def resetting(self, normalizer: VecNormalize | None) -> Iterator[None]:
         """A reset that fails in here leaves no trace in the statistics."""
-        self.env, statistics = None, normalization.snapshot(normalizer)
+        self.env, self.masks, statistics = None, None, normalization.snapshot(normalizer)
         try:
             yield
         except BaseException:
@@ -155,8 +167,9 @@ class Collector:
                 if ended or not (all_finite(raw.observations) and all_finite(raw.rewards)):
                     check_finite(num_timesteps, *raw[:3])
             if self.masks is not None:
-                before, self.masks = self.masks, masking.read(env, self._actions, num_timesteps)
-                self._transition_masks = masking.of_transitions(before, self.masks, dones, infos, self._actions)
+                reader = self._reader if env is self.env else masking.Reader(env)
+                before, self.masks = self.masks, reader.read(observations, num_timesteps)
+                self._transition_masks = reader.of_transitions(before, self.masks, dones, infos)
         except BaseException:
             normalization.roll_back(statistics)
             raise

@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 import sb3_ext
 from sb3_ext import A3C, C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, distributed
 from sb3_ext.algorithms.inspection import observation_statistics
+from sb3_ext.callbacks import KeepBest
 from sb3_ext.exploration import Explorer
 from tests.distributed.envs import AtStep, Tagged, assert_returns_stay_in_their_episodes
 from tests.envs import Counter
@@ -280,3 +281,19 @@ def test_actors_take_no_second_warm_up(in_process):
     for _ in range(2):
         distributed.learn(model, Counter, 40, 1, chunk_size=2)
     assert model.replay_buffer.actions[:30].any() and not model.replay_buffer.actions[40:80].any()
+
+
+@pytest.mark.parametrize("algorithm", [DQN, A3C])
+def test_the_learner_has_the_history_of_all_workers_and_keeps_the_best(algorithm, in_process):
+    def make_env():
+        return gym.wrappers.NormalizeReward(Counter(length=3))
+
+    keeper = KeepBest(make_env(), 1, 2)
+    if algorithm is A3C:
+        model = A3C("MlpPolicy", make_env=make_env, n_steps=4).learn(16, keeper)
+    else:
+        model = distributed.learn(
+            DQN("MlpPolicy", make_env(), buffer_size=20), make_env, 16, chunk_size=4, callback=keeper
+        )
+    assert model.history["step"].tolist() == [3, 7, 10, 14]  # The two workers take turns of four steps.
+    assert model.history["return"] == pytest.approx([3] * 4) and keeper.scores == {0: 3, 8: 3, 16: 3}

@@ -52,9 +52,8 @@ def trained(monkeypatch):
     started = []
 
     def in_turn(runs, jobs):
-        for case, seed in runs:
-            started.append((case.variant, seed))
-            yield case, seed, workers._attempt(case, seed)
+        started.extend((case.variant, seed) for case, seed in runs)
+        return workers.in_this_process(runs)
 
     monkeypatch.setattr(workers, "on_this_machine", in_turn)
     return started

@@ -1,0 +1,137 @@
+"""Cases that train or play what a program hands in."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import SupportsFloat
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
+
+from sb3_ext._checks import checked, integer
+from sb3_ext.evaluation import on_same_episodes
+from sb3_ext.saving.gym_statistics import layers_of
+from sb3_ext.study import curve
+from sb3_ext.study.cases import Case, Result
+
+MakeEnv = Callable[[], GymEnv]
+MakeModel = Callable[..., BaseAlgorithm]
+EPISODES = 20
+
+
+@dataclass
+class Task:
+    """An environment and a number of steps. Whatever runs with one seed is scored on the same episodes."""
+
+    make_env: MakeEnv
+    steps: int
+    _specs: dict[str, bytes] = field(default_factory=dict)
+
+    @classmethod
+    def checked(cls, make_env: MakeEnv | str, steps: int) -> "Task":
+        make_env = partial(gym.make, make_env) if isinstance(make_env, str) else make_env
+        wanted = "`make_env` must be an id, or a function or class that makes a new environment"
+        if not callable(make_env):
+            raise ValueError(f"{wanted}, not {make_env!r:.200}")
+        steps = checked("steps", steps, integer(1))
+        if not isinstance(env := make_env(), gym.Env | VecEnv | gym.vector.VectorEnv):
+            raise ValueError(f"{wanted}, but it gave {env!r:.200}")
+        env.close()
+        return cls(make_env, steps, _own_specs())
+
+    def env(self) -> GymEnv:
+        for name in self._specs.keys() - gym.registry.keys():
+            with suppress(ImportError):  # If that one is needed, `gym.make` says that it is missing.
+                gym.registry.setdefault(name, pickle.loads(self._specs[name]))
+        return self.make_env()
+
+    def of_model(self, name: str, make_model: MakeModel, seeds: Sequence[int]) -> Case:
+        return Case("", name, "", seeds, {}, partial(self._train, make_model))
+
+    def of_rule(self, name: str, rule: object, seeds: Sequence[int]) -> Case:
+        return Case("", name, "", seeds, {}, partial(self._play, rule))
+
+    def _play(self, rule: object, seed: int) -> Result:
+        score = self._score(rule, seed)
+        return {"score": score, "steps": self.steps, "curve": [score] * curve.POINTS}
+
+    def _train(self, make_model: MakeModel, seed: int) -> Result:
+        set_random_seed(seed)
+        with closing(self.env()) as env:
+            model = make_model(env, seed=seed)
+            if not isinstance(model, BaseAlgorithm):
+                raise TypeError(f"A candidate must return a model, not {model!r:.200}. Rules go under `rules=`.")
+            with closing(model.get_env() or env):
+                points = curve.learn(model, self.steps)
+                if (tally := _tally_under_own_wrappers(model, env)) is None:
+                    score = self._score(model, seed)
+                else:  # The model plays through its wrappers, and the rewards count from before them.
+                    on_same_episodes(model, model.get_env() or env, EPISODES, _first_episode(seed))
+                    score = float(np.mean(list(tally.returns.values())))
+        return {"score": score, "steps": model.num_timesteps, "curve": points}
+
+    def _score(self, model: object, seed: int) -> float:
+        with closing(self.env()) as env:
+            return float(on_same_episodes(model, env, EPISODES, _first_episode(seed)).mean())
+
+
+def _first_episode(seed: int) -> int:
+    """Far from the seeds that train."""
+    return 2**29 + 1000 * seed
+
+
+def _own_specs() -> dict[str, bytes]:
+    """The ids that this program has registered, which another process would not know."""
+    specs = {}
+    for name, spec in gym.registry.items():
+        if not str(spec.entry_point).startswith("gymnasium."):
+            with suppress(pickle.PicklingError, TypeError, AttributeError):  # As for a missing module.
+                is_in_main = str(spec.entry_point).startswith("__main__:")
+                maker = load_env_creator(str(spec.entry_point)) if is_in_main else spec.entry_point
+                specs[name] = cloudpickle.dumps(replace(spec, entry_point=maker))
+    return specs
+
+
+def _tally_under_own_wrappers(model: BaseAlgorithm, env: GymEnv) -> "_Tally | None":
+    """Put one next to ``env``, if the candidate has added wrappers that may change what its model sees or does."""
+    added = layers_of(model.get_env())[: -len(layers_of(env))]  # type: ignore[arg-type]
+    changes = [
+        layer for layer in added if isinstance(layer, gym.Wrapper | VecFrameStack) and type(layer) is not Monitor
+    ]
+    if changes and model.n_envs == 1 and isinstance(env, gym.Env):
+        holder, tally = vars(added[-1]), _Tally(env)
+        for name, old, new in (("env", env, tally), ("envs", [env], [tally])):
+            if holder.get(name) == old:
+                holder[name] = new
+                return tally
+    return None
+
+
+class _Tally(gym.Wrapper):
+    """The return of each episode that was given a seed."""
+
+    def __init__(self, env: gym.Env):
+        super().__init__(env)
+        self.returns: dict[int, float] = {}
+        self._seed: int | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, object] | None = None) -> tuple:
+        self._seed = seed
+        if seed is not None:
+            self.returns[seed] = 0.0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, object]]:
+        result = self.env.step(action)
+        if self._seed is not None:
+            self.returns[self._seed] += float(result[1])
+        return result
