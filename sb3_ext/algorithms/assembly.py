@@ -4,7 +4,6 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from gymnasium import Space
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
@@ -285,7 +284,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._check_scaling(env)
         if self._trainer.is_space_inferred is not None:
-            env = offline.fit_to_env(self._trainer, self._wrap_env(maybe_make_env(env, self.verbose), self.verbose))
+            env = offline.fit_to_env(self._trainer, self._wrap_env(env, self.verbose))
         super().set_env(env, force_reset)
         if isinstance(buffer := self._trainer.built_buffer, HerReplayBuffer):
             buffer.env = self.env  # It computes rewards there.

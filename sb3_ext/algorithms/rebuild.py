@@ -378,7 +378,8 @@ def _may_set(cls: type, name: str) -> bool:
     """Not a method or a property, nor anything that our class has but a default for a plain value."""
     member, ours = getattr(cls, name, None), getattr(built_in_class(cls), name, None)
     is_code = callable(member) or hasattr(member, "__get__") or name.startswith("__")
-    return isinstance(member, View) or (not is_code and isinstance(ours, int | float | None))
+    is_users_too = name == "history"  # An attribute of that name takes the place of ours.
+    return isinstance(member, View) or is_users_too or (not is_code and isinstance(ours, int | float | None))
 
 
 def _apply(model: BaseAlgorithm, data: State, given: Keywords) -> dict[str, State]:

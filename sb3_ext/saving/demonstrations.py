@@ -28,6 +28,7 @@ from sb3_ext._spaces import (
     narrowest,
     take,
 )
+from sb3_ext.exploration import masking
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import COLUMNS, ReplayBuffer
 from sb3_ext.saving.archive import Archive
@@ -187,6 +188,14 @@ def _checked(
     ending = "dones" if "dones" in columns and "terminations" not in columns else "terminations"
     has_next = any(name.startswith("next") for name in columns)  # Even misspelt: its rows may be in any order.
     paired = ["observations", *["action_masks"] * use_masking]
+    if use_masking and masking.is_observed(observation_space, units.space):
+        seen = {mask: columns.get(mask.replace("action_masks", "observations")) for mask in _MASKS}
+        columns = {
+            **{
+                mask: part[masking.KEY] for mask, part in seen.items() if isinstance(part, dict) and masking.KEY in part
+            },
+            **columns,
+        }
     _require(columns, (*_REQUIRED, ending, *paired, *(f"next_{name}" for name in paired if has_next)))
     size = np.size(columns["rewards"])
     if not size:
