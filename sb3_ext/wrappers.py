@@ -56,9 +56,8 @@ class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
         if policy is not None and not callable(policy) and not hasattr(policy, "predict"):
             raise ValueError(f"`policy` must be a function of one observation or have `predict`, not {policy!r:.200}")
         self.policy: Any = policy
-        self._remembers = (
-            hasattr(policy, "predict") and "episode_start" in inspect.signature(self.policy.predict).parameters
-        )
+        predict = getattr(policy, "predict", None)
+        self._remembers = predict is not None and "episode_start" in inspect.signature(predict).parameters
         self._state: object = None
         self._rng = np.random.default_rng()
 

@@ -84,7 +84,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         options = {name: setting.default for name, setting in declared_in(*self.registration.options).items()} | options
         stock: Keywords = {name: options.pop(name) for name in _SB3_ARGUMENTS & options.keys()}
         try:
-            super().__init__(policy, env, **stock, sde_support=False, support_multi_env=True)  # type: ignore[arg-type]
+            super().__init__(policy, env, **stock, sde_support=False, support_multi_env=True)
         finally:  # Ahead of SB3's own complaints about a space that is wrong anyway.
             if hasattr(self, "action_space") and not isinstance(self.action_space, self._action_space_classes):
                 kinds = " or ".join(kind.__name__ for kind in self._action_space_classes)

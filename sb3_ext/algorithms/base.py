@@ -464,7 +464,7 @@ class Algorithm(BaseAlgorithm):
         with globals_kept():
             loader = rebuild.Loader(file, cls, options)
             env = None if options.env is None else cls._wrap_env(options.env)
-            model = cls(policy="MlpPolicy", env=None, device=options.device, _init_setup_model=False)  # type: ignore[call-arg]
+            model = cls(policy="MlpPolicy", env=None, device=options.device, _init_setup_model=False)
             # Of what `include=` adds, a file is believed only in what the user's own class left out.
             untrusted = built_in_class(cls)._excluded_save_params(model)
             loader.set_attributes(model, env, model._excluded_save_params(), untrusted)

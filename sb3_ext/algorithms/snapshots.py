@@ -17,7 +17,7 @@ class Snapshot:
         self.parameters = deepcopy(model.get_parameters())
         temperature = getattr(model, "log_ent_coef", None)  # SAC's, which is in no network.
         self.temperature = None if temperature is None else temperature.detach().clone()
-        self.statistics = deepcopy(normalization_of(model)) or {}
+        self.statistics = deepcopy(normalization_of(model) or {})
 
     def has_nan(self) -> bool:
         return any(isinstance(each, th.Tensor) and each.isnan().any() for each in self.parameters["policy"].values())

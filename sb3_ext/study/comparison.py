@@ -97,6 +97,8 @@ class Comparison:
 
     The verdict sets the best mean against each other, by a t-interval of their differences seed by seed. Together the
     intervals of all pairs hold with 95%. Fewer than four seeds give none.
+
+    :param study: The runs. Only ``compare`` and ``tune`` make one.
     """
 
     def __init__(self, study: Study):

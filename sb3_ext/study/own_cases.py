@@ -97,7 +97,7 @@ def _own_specs() -> dict[str, bytes]:
             with suppress(pickle.PicklingError, TypeError, AttributeError):  # As for a missing module.
                 is_in_main = str(spec.entry_point).startswith("__main__:")
                 maker = load_env_creator(str(spec.entry_point)) if is_in_main else spec.entry_point
-                specs[name] = cloudpickle.dumps(replace(spec, entry_point=maker))
+                specs[name] = cloudpickle.dumps(replace(spec, entry_point=maker))  # type: ignore[arg-type]
     return specs
 
 

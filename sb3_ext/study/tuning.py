@@ -17,7 +17,7 @@ from sb3_ext.schedules import linear
 from sb3_ext.study import running
 from sb3_ext.study.cases import Case, Run, Study
 from sb3_ext.study.comparison import Comparison, check_sendable, checked_jobs
-from sb3_ext.study.own_cases import MakeEnv, Task
+from sb3_ext.study.own_cases import MakeEnv, MakeModel, Task
 
 if TYPE_CHECKING:
     import optuna
@@ -84,9 +84,10 @@ def tune(
     with globals_kept(), closing(task.env()) as env:
         space = _around(algorithm.auto(env, **fixed), fixed)
     changes: dict[str, Keywords] = {"auto": {}}
+    auto: MakeModel = algorithm.auto
 
     def case(name: str, seeds: range) -> Case:
-        return task.of_model(name, partial(algorithm.auto, **changes[name], **fixed), seeds)
+        return task.of_model(name, partial(auto, **changes[name], **fixed), seeds)
 
     check_sendable([case("auto", _SEARCH_SEEDS)], jobs)
     search, final, fresh = Study(None, []), Study(None, []), Study(None, [])
@@ -151,7 +152,7 @@ def _around(model: OffPolicy, fixed: Mapping[str, object]) -> dict[str, dict[int
         own = getattr(value := getattr(model, name, None), "frequency", value)
         size = own.start if isinstance(own, linear) else own
         is_idle = name == "priority_alpha" and not model.prioritized  # type: ignore[attr-defined]
-        if name in fixed or is_idle or type(size) not in (int, float) or not size > 0:
+        if name in fixed or is_idle or not isinstance(size, int | float) or isinstance(size, bool) or size <= 0:
             continue
         if isinstance(offered, tuple):
             low, high = min(offered[0], size), max(offered[1], size)
