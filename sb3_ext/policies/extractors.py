@@ -3,7 +3,7 @@
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from torch import nn
 
 from sb3_ext.policies.layers import normalized
@@ -96,3 +96,16 @@ class A3CCNN(_Convolutional):
 
     def _convolutions(self, channels: int) -> list[nn.Module]:
         return [nn.Conv2d(channels, 16, 8, stride=4), nn.ReLU(), nn.Conv2d(16, 32, 4, stride=2), nn.ReLU()]
+
+
+def is_small_image(space: spaces.Space) -> bool:
+    """SB3's convolutions fail on a side below 36."""
+    return is_image_space(space) and sorted(space.shape or ())[1] < 36
+
+
+class SmallImagesFlat(CombinedExtractor):
+    """SB3's extractor for a Dict, which reads an image that is too small for its convolutions as a vector."""
+
+    def __init__(self, observation_space: spaces.Dict, cnn_output_dim: int = 256):
+        parts = [(key, spaces.Box(0, 1, p.shape) if is_small_image(p) else p) for key, p in observation_space.items()]
+        super().__init__(spaces.Dict(parts), cnn_output_dim)
