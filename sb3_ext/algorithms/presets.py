@@ -12,6 +12,7 @@ from sb3_ext._flattening import flat_space
 from sb3_ext.algorithms.inspection import Candidates
 from sb3_ext.algorithms.offline import AbsentEnv
 from sb3_ext.exploration import masking
+from sb3_ext.policies.extractors import SmallImagesFlat, is_small_image
 from sb3_ext.saving import demonstrations
 
 SEARCHED_IN_ALL: dict[str, Candidates] = {
@@ -31,7 +32,6 @@ _DISPLACES: dict[str, dict[str, object]] = {
     "explorer": {"action_noise_std": None},
     "replay_buffer_class": {"n_steps": 1, "prioritized": False},
 }
-_SMALLEST_FOR_A_CNN = 36  # SB3's fails on less.
 
 
 def settings_for(preset: Mapping[str, object], options: set[str], env: Any, overrides: Keywords) -> Keywords:
@@ -39,7 +39,9 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
     settings = keywords(dict(preset))
     settings.update(auto_scale=None, policy=_policy_for(space := flat_space(env.observation_space)))
     parts = space.values() if isinstance(space, spaces.Dict) else ()
-    if settings["policy"] != "CnnPolicy" and not any(map(is_image_space, parts)):
+    if any(map(is_small_image, parts)):
+        settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": SmallImagesFlat}
+    if not any(map(_needs_a_cnn, [space, *parts])):
         settings["device"] = "cpu"  # Where the fused backend is.
     if "use_masking" in options:
         settings["use_masking"] = _has_masks(env, overrides)
@@ -62,7 +64,11 @@ def _has_masks(env: Any, overrides: Keywords) -> bool:
     return has_method or masking.is_observed(flat_space(env.observation_space), env.action_space)
 
 
+def _needs_a_cnn(space: spaces.Space) -> bool:
+    return is_image_space(space) and not is_small_image(space)
+
+
 def _policy_for(space: spaces.Space) -> str:
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
-    return "CnnPolicy" if is_image_space(space) and sorted(space.shape or ())[1] >= _SMALLEST_FOR_A_CNN else "MlpPolicy"
+    return "CnnPolicy" if _needs_a_cnn(space) else "MlpPolicy"

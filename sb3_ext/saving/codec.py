@@ -83,7 +83,7 @@ def known_classes() -> dict[str, type]:
         *(getattr(th.optim, name) for name in _OPTIMIZERS.split()),
         RMSpropTFLike,
         *(torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor),
-        *(extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN),
+        *(extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN, extractors.SmallImagesFlat),
         *(cls for cls in own if {Policy, stock_policies.BasePolicy} < {*getattr(cls, "__mro__", ())}),
         *(stock_policies.ActorCriticPolicy, stock_policies.ActorCriticCnnPolicy),
         stock_policies.MultiInputActorCriticPolicy,

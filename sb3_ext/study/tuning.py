@@ -14,7 +14,7 @@ from sb3_ext._extras import require
 from sb3_ext._random import globals_kept
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.schedules import linear
-from sb3_ext.study import running
+from sb3_ext.study import running, tables
 from sb3_ext.study.cases import Case, Run, Study
 from sb3_ext.study.comparison import Comparison, check_sendable, checked_jobs
 from sb3_ext.study.own_cases import MakeEnv, MakeModel, Task
@@ -36,7 +36,7 @@ class Tuning:
 
     :param settings: For ``Class.auto(env, **settings)``: what is changed, and the fixed ones.
     :param score: Their mean score on seeds that had no part in choosing them. None if no such run finished.
-    :param trials: A row for each finished trial: its ``score`` on one seed, and what it changed.
+    :param trials: A row for each finished trial: its ``score`` on one seed, and the settings that were searched.
     :param comparison: ``"tuned"`` against ``"auto"`` on those fresh seeds; only ``"auto"`` if nothing beat it.
     """
 
@@ -46,9 +46,12 @@ class Tuning:
     comparison: Comparison
 
     def __repr__(self) -> str:
+        best = f"Best settings of {len(self.trials)} trials: {self.settings}"
         if self.score is None:
-            return f"Best settings of {len(self.trials)} trials: {self.settings}\nNot rescored, so they may be luck."
-        return f"Best settings of {len(self.trials)} trials: {self.settings}\nOn fresh seeds. {self.comparison}"
+            return f"{best}\nThey were not rescored, and may be luck."
+        if "tuned" not in set(self.comparison.runs["name"]):
+            return f"{best}\nNothing beat `auto`, which scores {tables.number(self.score)} on fresh seeds."
+        return f"{best}\nOn fresh seeds, they score {tables.number(self.score)}.\n\n{self.comparison}"
 
 
 def tune(
@@ -122,7 +125,8 @@ def tune(
         print("Interrupted. The result has the best settings so far.", file=sys.stderr)
     best = best or next(iter(_ranked(search)), "auto")
     scores = fresh.scores(fresh.cases[0]) if fresh.cases else []
-    rows = [{"score": score, **changes[each.algo]} for each in search.cases for score in search.scores(each)]
+    own = {name: values[0] for name, values in space.items()}
+    rows = [{"score": score, **own, **changes[each.algo]} for each in search.cases for score in search.scores(each)]
     return Tuning(changes[best] | fixed, float(np.mean(scores)) if scores else None, DataFrame(rows), Comparison(fresh))
 
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 from sb3_ext import A2C, DQN, evaluate, load
 from sb3_ext.experts import batched, record
 from sb3_ext.wrappers import DelayedStart
-from tests.envs import Counter, box, small
+from tests.envs import Counter, Noise, box, small
 
 SOON = {"learning_starts": 20, "batch_size": 4, "buffer_size": 200, "seed": 0, "policy_kwargs": {"net_arch": [8]}}
 VECTORS = {
@@ -101,6 +101,13 @@ def test_a_dict_with_a_tuple_and_spaces_of_its_own(tmp_path):
     env.observation_space = Words()
     with pytest.raises(ValueError, match="observation space has a Words"):
         DQN.auto(env)
+
+
+def test_a_small_image_in_a_dict_is_read_as_a_vector():
+    space = spaces.Dict(image=spaces.Box(0, 255, (7, 7, 3), np.uint8), direction=spaces.Discrete(4))
+    model, seen = DQN.auto(Noise(space), **SOON).learn(24), space.sample()
+    assert model.q_net.features_dim == 7 * 7 * 3 + 4
+    np.testing.assert_array_equal(reloaded(model).q_values(seen), model.q_values(seen))
 
 
 class Turns(gym.Env):

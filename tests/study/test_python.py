@@ -188,7 +188,8 @@ def test_tuning_keeps_auto_unless_something_beats_it_and_survives_ctrl_c(scored_
         return len(runs)
 
     scored_by(lambda settings, seed: bool(settings) == (seed == 0))
-    assert study.tune(DQN, LOTTERY, 10, trials=3, jobs=1).settings == {}
+    result = study.tune(DQN, LOTTERY, 10, trials=3, jobs=1)
+    assert result.settings == {} and result.trials["gamma"][0] == 0.99 and "Nothing beat" in str(result)
     runs = scored_by(interrupted)
     result = study.tune(DQN, LOTTERY, 10, jobs=1)
     assert (result.settings, result.score, len(result.trials)) == (runs[1][0], None, 2) and "luck" in str(result)
