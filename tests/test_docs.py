@@ -57,6 +57,7 @@ def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
     # Another process would train in full.
     monkeypatch.setattr(study.workers, "on_this_machine", lambda runs, _: study.workers.in_this_process(runs))
     monkeypatch.setattr(study.own_cases, "EPISODES", 1)
+    monkeypatch.setattr(study.curve, "learn", lambda model, _, learn=study.curve.learn: learn(model, 3))
 
 
 @pytest.mark.parametrize("name", BLOCKS)
