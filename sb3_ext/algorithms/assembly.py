@@ -79,6 +79,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             env, self._trainer.is_space_inferred = offline.absent_env(
                 options.get("demonstrations"), observation_space, action_space
             )
+            options.setdefault("auto_scale", None)  # In raw units, a network cannot even copy the logs.
         elif observation_space is not None or action_space is not None:
             raise ValueError("`observation_space` and `action_space` are for `env=None`: an environment has its own")
         options = {name: setting.default for name, setting in declared_in(*self.registration.options).items()} | options
