@@ -63,7 +63,8 @@ class OffPolicy(OffPolicyAssembly):
     :param device: A torch device; ``"auto"`` takes a GPU if there is one.
     :param auto_scale: Standardise observations and scale returns inside the model, so that their units do not matter.
         ``None`` turns it on unless there is a ``VecNormalize`` or a given support, with which ``True`` is refused.
-        That is the default, except in DQN, QRDQN, and DDPG and TD3 without ``n_atoms``, which keep SB3's.
+        That is the default, except in DQN, QRDQN, and DDPG and TD3 without ``n_atoms``, which keep SB3's
+        unless ``env`` is ``None``.
         Each entry of a ``Box``, also in a Dict, is scaled by its running mean and standard deviation, and clipped at
         10 deviations; a constant one becomes 0. Wild readings are not counted: up to 5% that lie ten times as far out
         as all others. Images, and grids within [0, 1], stay as they are. Values are centred, and divided so that the
@@ -114,7 +115,8 @@ class OffPolicy(OffPolicyAssembly):
     :param demo_ratio: The share of each batch that comes from the demonstrations (0.25).
     :param pretrain_steps: Updates on the demonstrations alone, before the first step in the environment (0).
         They count over the model's life, so raise this to pretrain a loaded model again.
-    :param conservatism: How closely ``learn_offline`` keeps to the logged actions (1); 0 lets it go anywhere.
+    :param conservatism: Multiplies the hold that keeps ``learn_offline`` to the logged actions (1), which is the
+        tighter the less noise they have; 0 lets it go anywhere.
         For discrete actions it multiplies CQL's loss (Kumar et al. 2020), whose weight matches the pull of the head's
         own loss at an error of 1/1500 of the range of the logs' returns. For continuous ones it multiplies the actor's
         squared distance to the logged action, as in TD3+BC (Fujimoto and Gu 2021) with alpha 2.5.

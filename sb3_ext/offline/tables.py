@@ -129,6 +129,7 @@ class _Steps(NamedTuple):
     following: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    n_lost: int  # Last rows that have a reward, and so were steps too.
 
 
 def _steps(
@@ -163,7 +164,8 @@ def _steps(
             stacklevel=3,
         )
     following = np.where(ends[rows], rows, next_rows[rows])
-    return _Steps(rows, following, ends[rows], ~is_step[following])
+    n_lost = int(np.count_nonzero(~is_step & cells.columns[reward].notna().to_numpy()))
+    return _Steps(rows, following, ends[rows], ~is_step[following], n_lost)
 
 
 def _transitions(
@@ -193,7 +195,7 @@ def _transitions(
     if allowed:
         masks = cells.matrix(allowed, layout.action_masks) == 1
         transitions.update(action_masks=masks[rows], next_action_masks=masks[following])
-    transitions.rows, transitions.layout = steps.index, layout
+    transitions.rows, transitions.layout, transitions.n_lost = steps.index, layout, found.n_lost
     transitions.unordered = [
         column.name
         for name, column in zip([*seen, *done], [*layout.observations, *layout.actions], strict=True)

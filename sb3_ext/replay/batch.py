@@ -43,7 +43,7 @@ class Batch(Generic[Array]):
     cloning_weights: Array | None = None  # 0 where the expert's action is unknown
     next_expert_actions: Array | None = None
     follows_expert: Array | None = None  # where the target's next action is the expert's
-    conservatism: Array | None = None  # one number: how hard to hold the policy to `actions`
+    conservatism: Array | None = None  # `(1,)` or `(D,)`: how hard to hold the policy to `actions`
     value_unit: Array | None = None  # one number: what `auto_scale` would make 1
     # No loss gets these.
     indices: np.ndarray | None = None  # for `update_priorities`; demonstrations have negative ones

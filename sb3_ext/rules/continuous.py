@@ -165,6 +165,7 @@ class DDPGRule(Rule):
             logged["cloning_loss"] = _cloning_loss(actions, batch, better)
             loss = loss + logged["cloning_loss"]
         if batch.conservatism is not None:  # The weight of the distance to the logged actions has the values' own size.
-            logged["conservative_loss"] = (batch.weights * losses.cloning_loss(actions, batch.actions)).mean()
-            loss = loss + batch.conservatism * scores.detach().abs().mean() / _ALPHA * logged["conservative_loss"]
+            distances = (batch.weights[:, None] * (actions - batch.actions).square()).mean(dim=0)
+            logged["conservative_loss"] = distances.mean()
+            loss = loss + scores.detach().abs().mean() / _ALPHA * (batch.conservatism * distances).mean()
         return Loss(loss, logged)

@@ -17,7 +17,8 @@ from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.base import Clock, Rule, Update, summary
 
 # The error in a value, in the units of `auto_scale`, whose pull the conservative loss matches.
-_CONSERVATIVE_ERROR = 0.01
+# A head that learns only the mean takes more: on broad logs, its errors otherwise lead the policy in some runs.
+_CONSERVATIVE_ERROR, _FOR_A_MEAN = 0.01, 0.03
 Drawn = dict[str, th.Tensor]
 
 
@@ -41,8 +42,8 @@ class DiscreteRule(Rule):
         self.rng, head, size, pull = rng, self.head, len(batch.rewards), None
         if batch.conservatism is not None and batch.value_unit is not None:
             # It follows the slope of the head's own loss, so it does the same for any.
-            unit = float(batch.value_unit)
-            pull = np.array(batch.conservatism * head._slope(_CONSERVATIVE_ERROR * unit, unit) * unit, np.float32)
+            unit, error = float(batch.value_unit), _FOR_A_MEAN if head.n_outputs == 1 else _CONSERVATIVE_ERROR
+            pull = np.array(batch.conservatism[0] * head._slope(error * unit, unit) * unit, np.float32)
         drawn = self.draw_noise(rng), self.draw_noise(rng), head.draw(size, rng) or None, head.draw(size, rng) or None
         return self.descend(self.loss, self.policy.optimizer, batch, *drawn, pull)
 

@@ -57,6 +57,7 @@ class TableTransitions(dict):
 
     rows: Sequence[object] | None = None  # The label of each transition's row, for errors.
     layout: Layout | None = None
+    n_lost = 0  # As in `Transitions`.
     unordered: Sequence[object] = ()  # The columns whose categories only the alphabet has put in order.
 
     def copy(self) -> "TableTransitions":
@@ -82,6 +83,7 @@ class Transitions(NamedTuple):
     truncated: np.ndarray
     masks: np.ndarray | None  # Before and after the step.
     n_breaks: int  # How often the next row does not carry on, though no episode ended.
+    n_lost: int  # Steps that were taken and did not terminate, but are left out for want of a next observation.
 
 
 def add_demonstrations(buffer: buffers.ReplayBuffer, source: object) -> None:
@@ -123,9 +125,10 @@ def checked_transitions(
 ) -> Transitions:
     columns = _columns(source)
     with _naming(source):
-        return _checked(
+        logs = _checked(
             columns, observation_space, actions_for(action_space), use_masking, getattr(source, "rows", None)
         )
+    return logs._replace(n_lost=source.n_lost) if isinstance(source, TableTransitions) else logs
 
 
 def spaces_of(
@@ -216,7 +219,7 @@ def _checked(
         allowed = masks[np.arange(size)[:, None], 0, units.for_networks(actions).reshape(size, -1)].all(axis=1)
         for row in np.flatnonzero(~allowed)[:1]:
             raise ValueError(f"`demonstrations` holds an action that its `action_masks` forbid, in row {rows[row]}")
-    logs = Transitions(observations, actions, rewards, observations, terminated, truncated, masks, 0)
+    logs = Transitions(observations, actions, rewards, observations, terminated, truncated, masks, 0, 0)
     if not has_next:
         return _with_next_rows(logs)
     next_observations = _checked_observations(
@@ -238,9 +241,8 @@ def _with_next_rows(logs: Transitions) -> Transitions:
     following = rows + ~logs.terminated[rows]
     masks = None if logs.masks is None else np.concatenate([logs.masks[rows], logs.masks[following]], axis=1)
     before, after = take(logs.observations, rows), take(logs.observations, following)
-    return Transitions(
-        before, logs.actions[rows], logs.rewards[rows], after, logs.terminated[rows], ~is_step[following], masks, 0
-    )
+    ends = logs.terminated[rows], ~is_step[following]
+    return Transitions(before, logs.actions[rows], logs.rewards[rows], after, *ends, masks, 0, len(is_step) - len(rows))
 
 
 def _checked_array(values: object, shape: tuple[int, ...] | None, name: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import io
 import signal
+from functools import partial
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -18,6 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, load, losses
 from sb3_ext.experts import record
+from sb3_ext.training.conservatism import tightness_for
 from tests.compute.test_matches_torch import options_for
 from tests.envs import BRANCHES, DISCRETE, Bandit, Each, Noise, action_space_for, box, small, stop_at, weights
 
@@ -131,6 +133,48 @@ def test_corrected_logs_of_the_same_length_are_measured_anew():
     model = without_env(DQN, one_step_logs([0, 1], [0, 1])).learn_offline(1)
     model.demonstrations = one_step_logs([0, 1], [0, 150])
     assert model.learn_offline(1).logger.name_to_value["train/value_unit"] == pytest.approx(10)
+
+
+def tightness(space, act, size=3000):
+    states = np.random.default_rng(1).normal(50, 1, (size, 6)).astype(np.float32)
+    logs = one_step_logs(act(states - 50), np.zeros(size)) | {"observations": states, "next_observations": states}
+    return tightness_for(
+        without_env(TD3 if isinstance(space, spaces.Box) else DQN, logs, space).replay_buffer.demonstrations
+    )
+
+
+def test_each_entry_is_held_by_the_inverse_of_its_own_noise():
+    noise = np.random.default_rng(0).normal(size=(3000, 4)) * [0, 0.02, 0.15, 0.35]
+    found = tightness(
+        box(4, -10, 10), lambda seen: 10 * (0.2 * np.tanh(seen[:, :1] - seen[:, 1:2]) + noise).clip(-1, 1)
+    )
+    assert found == pytest.approx([1e4, (0.1 / 0.02) ** 2, 1, (0.25 / 0.35) ** 2], rel=0.25)
+    assert tightness(box(), lambda seen: np.sign(seen[:, 0]) / 2 + seen[:, 1] / 10, 10_000) > [
+        100
+    ]  # A step is no noise.
+
+
+def test_choices_are_held_tighter_only_if_the_logs_make_no_exceptions():
+    is_exception = np.random.default_rng(0).random(3000) < 0.1
+    assert tightness(spaces.Discrete(2), lambda seen: seen[:, 0] > seen[:, 1]) == [30]
+    assert tightness(spaces.Discrete(2), lambda seen: (seen[:, 0] > seen[:, 1]) ^ is_exception) == [1]
+
+
+@pytest.mark.parametrize("algorithm, make", [(TD3, "auto"), (D4PG, "auto"), (DDPG, "plain")])
+def test_a_rule_without_noise_is_copied_although_more_seems_better(algorithm, make):
+    """The reward goes by the state alone, but the rule's action rises with it."""
+    states = np.random.default_rng(0).uniform(990, 1010, (500, 1)).astype(np.float32)
+    logs = one_step_logs(states - 950, states[:, 0]) | {"observations": states, "next_observations": states}
+    options = {"demonstrations": logs, "seed": 0, "batch_size": 32, "policy_kwargs": {"net_arch": [32]}}
+    build = algorithm.auto if make == "auto" else partial(algorithm, "MlpPolicy")
+    model = build(None, action_space=box(1, 0, 100), **options).learn_offline(1500)
+    assert abs(model.predict(states)[0] - logs["actions"]).mean() < 0.4
+
+
+def test_a_tight_hold_is_saved_and_eases_sooner():
+    without_env(TD3, one_step_logs(np.zeros(9), np.ones(9)), box()).learn_offline(1).save(file := io.BytesIO())
+    load(file)._trainer.conservatism.mark(batch := SimpleNamespace(), 2000)
+    assert batch.conservatism == pytest.approx([1e4**0.5 / 2])
 
 
 def test_the_hold_fades_by_halves_once_steps_are_taken():
