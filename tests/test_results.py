@@ -42,7 +42,7 @@ def test_the_docs_give_the_untuned_figures_of_every_seed_at_the_settings_of_auto
 
 def test_the_docs_give_the_ablation_and_the_figures_from_logs():
     assert ablation.study().missing() == [] and tables.summary(ablation.study()).split("\n\n")[1] in PAGE
-    assert [str(case) for case, _ in offline.study().missing() if case.algo != "d3rlpy"] == []
+    assert offline.study().missing() == []
     assert all(table in PAGE for table in offline.tables(offline.study()))
 
 
