@@ -65,8 +65,10 @@ def test_values_under_a_short_time_limit_are_exact_and_in_the_environments_units
 @pytest.mark.parametrize("algorithm", CONTINUOUS)
 def test_continuous_values_and_actions(algorithm):
     env = Loop(box(1, 0, 500), lambda action, _: 1e5 - (action[0] - 300) ** 2 / 10)
-    unbiased = {"top_quantiles_to_drop_per_net": 0} if algorithm is TQC else {}
-    model = solve(algorithm, env, 1500, auto_scale=True, **unbiased)
+    # Dropping quantiles lowers the value by design, and extreme ones are slow to settle.
+    few = {"net_arch": [16, 16], "activation_fn": th.nn.Tanh, "n_quantiles": 3}
+    options = {"top_quantiles_to_drop_per_net": 0, "policy_kwargs": few} if algorithm is TQC else {}
+    model = solve(algorithm, env, 1500, auto_scale=True, **options)
     assert model.predict(STATE)[0] == pytest.approx(300, abs=25)
     assert model.q_values(STATE, [100]) == pytest.approx(2e5 - 4000, abs=400)
 
