@@ -68,8 +68,8 @@ class SAC(WithCritics):
     :param batch_norm: The critics of XQC (Palenicek et al. 2025): batch normalisation of the inputs and the hidden
         layers, whose weights stay at unit length. They see a batch and its next steps together. The actor gets layer
         normalisation.
-    :param noise_repeat: The most steps for which a draw of the policy's noise, or a random action of the warm-up, is
-        held. The chance of ``k`` steps is in proportion to ``1 / k^2``.
+    :param noise_repeat: The most steps for which a draw of the policy's noise is held; the chance of ``k`` steps goes
+        as ``1 / k^2``. The warm-up holds one entry of its random actions at a time, for any such ``k`` alike.
     :param policy_delay: Updates of the critics for each one of the actor and the temperature.
     :param twin_objective: The actor climbs the ``"min"`` of the critics, their ``"mean"``, or the ``"first"``.
     :param critic_learning_rate: The critic's own step size (schedule); by default ``learning_rate``.

@@ -32,25 +32,37 @@ def set_temperature(policy: BasePolicy, ent_coef: float | str, is_scaled: bool, 
         vars(policy).update(ent_coef_tensor=th.tensor(ent_coef, device=policy.device))
 
 
-class HeldDraws(Stateful):
+class HeldNoise(Stateful):
     """Keeps an environment's draw for ``k`` steps, at a chance that goes as ``1 / k^2`` (Dabney et al. 2021)."""
 
     state_names = ("draws", "steps_left")
 
     def __init__(self) -> None:
-        self.draws, self.steps_left = np.zeros((0, 0), np.float32), np.zeros(0, int)
+        self.draws, self.steps_left = np.zeros((0, 0), np.float32), np.zeros((0, 0), int)
 
     def __call__(self, new: np.ndarray, longest: int, rng: np.random.Generator) -> np.ndarray:
         if longest == 1:
             return new
         if self.draws.shape != new.shape:
-            self.draws, self.steps_left = new.copy(), np.zeros(len(new), int)
-        for env in (self.steps_left <= 0).nonzero()[0]:
-            while (length := rng.zipf(2)) > longest:
-                pass
-            self.draws[env], self.steps_left[env] = new[env], length
+            self.draws, self.steps_left = new, np.zeros(new.shape, int)
+        self.draws = np.where(self.steps_left > 0, self.draws, new)
+        for steps_left in self.steps_left:
+            if steps_left.max() <= 0:
+                self._hold(steps_left, longest, rng)
         self.steps_left -= 1
         return self.draws.copy()
+
+    def _hold(self, steps_left: np.ndarray, longest: int, rng: np.random.Generator) -> None:
+        while (length := rng.zipf(2)) > longest:
+            pass
+        steps_left[:] = length
+
+
+class HeldEntry(HeldNoise):
+    """Pushes with one entry at a time. Holding all of a random action throws a legged robot over."""
+
+    def _hold(self, steps_left: np.ndarray, longest: int, rng: np.random.Generator) -> None:
+        steps_left[rng.integers(len(steps_left))] = 1 + rng.integers(longest)
 
 
 class StateDependentNoise(Stateful):
@@ -78,7 +90,7 @@ class StateDependentNoise(Stateful):
 class SoftTrainer(ContinuousTrainer):
     def __init__(self, rule_class: type[Rule]):
         super().__init__(rule_class)
-        self.held_noise, self.held_actions, self.sde = HeldDraws(), HeldDraws(), StateDependentNoise()
+        self.held_noise, self.held_actions, self.sde = HeldNoise(), HeldEntry(), StateDependentNoise()
 
     def act(
         self,

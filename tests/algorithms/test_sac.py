@@ -16,7 +16,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_ext import A2C, SAC, TQC, load
 from sb3_ext.policies.layers import BatchNorm, UnitLinear
-from sb3_ext.training.soft import HeldDraws
+from sb3_ext.training.soft import HeldEntry, HeldNoise
 from tests.envs import Bandit, Counter, Loop, Noise, box, logged, reopened, small, stop_at, weights
 
 TWINS = [(SAC, sb3.SAC), (TQC, sb3_contrib.TQC)]
@@ -134,12 +134,19 @@ def test_with_batch_norm_the_critics_see_a_step_and_the_next_as_one_batch():
 
 
 def test_draws_are_held_for_k_steps_with_a_chance_in_proportion_to_one_over_k_squared():
-    held, rng = HeldDraws(), np.random.default_rng(0)
+    held, rng = HeldNoise(), np.random.default_rng(0)
     draws = np.array([held(np.full((3, 1), step), 5, rng)[:, 0] for step in range(4000)])
     lengths = np.concatenate([np.unique(column, return_counts=True)[1][:-1] for column in draws.T])
     chances = np.arange(1.0, 6) ** -2
     assert stats.chisquare(np.bincount(lengths)[1:], len(lengths) * chances / chances.sum()).pvalue > 0.01
     assert (draws[:, 0] != draws[:, 1]).any()
+
+
+def test_the_warm_up_holds_one_entry_at_a_time():
+    held, rng = HeldEntry(), np.random.default_rng(0)
+    is_held = np.diff([held(np.full((1, 3), step), 9, rng)[0] for step in range(3000)], axis=0) == 0
+    assert is_held.sum(axis=1).max() == 1
+    assert is_held.mean(axis=0) == pytest.approx([4 / 5 / 3] * 3, abs=0.04)  # All steps but the first of five.
 
 
 @pytest.mark.parametrize("learning_starts", [0, 999])
