@@ -139,13 +139,13 @@ def advantage_surface(
 ) -> Figure:
     """Draw ``Q(s, a) - Q(s, policy(s))`` over one or two entries of the action, with the others at the policy's.
 
-    :param model: A model for a ``Box`` of actions: NAF, DDPG, TD3 or D4PG.
+    :param model: A model for a ``Box`` of actions.
     :param observation: One observation, as for ``predict``.
     :param entries: Which entries to vary; by default the first two, or the only one.
     :param ax: Where to draw; by default a new figure.
     """
     if not isinstance(model, ContinuousAlgorithm):
-        raise TypeError(f"`advantage_surface` needs a D4PG, TD3, NAF or DDPG model, not {type(model).__name__}")
+        raise TypeError(f"`advantage_surface` needs a model such as SAC, TD3, NAF or DDPG, not {type(model).__name__}")
     low, high = model.action_space.low.ravel(), model.action_space.high.ravel()
     entries = list(range(min(len(low), 2)) if entries is None else entries)
     if len(entries) not in (1, 2) or len(set(entries) & set(range(len(low)))) != len(entries):

@@ -50,6 +50,7 @@ class OffPolicyOptions:
     priority_alpha: float = _setting(number(0), 0.6)
     priority_beta: Schedule = _setting(schedule(0, 1), 0.4)
     priority_eps: float = _setting(number(0), 1e-6)
+    recency: float = _setting(number(0), 0.0)
 
     param_noise: bool = _setting(flag, False)
     param_noise_distance: Schedule | None = _setting(optional(schedule(0)))

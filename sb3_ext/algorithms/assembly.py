@@ -79,9 +79,10 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             env, self._trainer.is_space_inferred = offline.absent_env(
                 options.get("demonstrations"), observation_space, action_space
             )
-            options.setdefault("auto_scale", None)  # In raw units, a network cannot even copy the logs.
         elif observation_space is not None or action_space is not None:
             raise ValueError("`observation_space` and `action_space` are for `env=None`: an environment has its own")
+        if options.get("demonstrations") is not None:
+            options.setdefault("auto_scale", None)  # In raw units, a network cannot even copy the logs.
         options = {name: setting.default for name, setting in declared_in(*self.registration.options).items()} | options
         stock: Keywords = {name: options.pop(name) for name in _SB3_ARGUMENTS & options.keys()}
         try:
@@ -138,7 +139,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if self.layer_norm is None:
             self.layer_norm = self._trainer.settings.param_noise and issubclass(self.policy_class, Policy)
         if self.auto_scale is None:
-            self.auto_scale = self._vec_normalize_env is None
+            self.auto_scale = self._vec_normalize_env is None and issubclass(self.policy_class, Policy)
         self._trainer.backend.use_head(self._new_head())
 
     def _check_scaling(self, env: GymEnv | None) -> None:
@@ -162,6 +163,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             raise ValueError(
                 f"`param_noise` and `{'noisy' if settings.noisy else 'explorer'}` exclude each other: use one"
             )
+        if settings.recency and settings.prioritized:
+            raise ValueError("`recency` and `prioritized` exclude each other: use one")
         if settings.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
             raise ValueError("`train_freq` in episodes needs a single environment. Give it in steps.")
 

@@ -58,6 +58,7 @@ class ContinuousAlgorithm(OffPolicy):
         """The action for one observation or a batch, in the environment's units.
 
         :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
+            A model that learnt from a table also takes rows by name.
         :param state: Returned as it is; for SB3's interface.
         :param episode_start: Unused; for SB3's interface.
         :param deterministic: With ``False``, SAC and TQC draw from their policy. The other classes add no noise.

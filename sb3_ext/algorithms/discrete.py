@@ -60,7 +60,7 @@ class DiscreteAlgorithm(OffPolicy):
     }
     _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
     _action_space_classes = DISCRETE_SPACES
-    _advice_for_other_spaces = "Use D4PG, TD3, NAF or DDPG for a Box."
+    _advice_for_other_spaces = "Use SAC, TQC, D4PG, TD3, NAF or DDPG for a Box."
     _trainer_class = DiscreteTrainer
     rule_class: ClassVar[type[Rule]] = DiscreteRule
     registration = replace(OffPolicy.registration, options=(OffPolicyOptions, DiscreteOptions)).extended(
@@ -147,7 +147,7 @@ class DiscreteAlgorithm(OffPolicy):
         if settings.munchausen and not isinstance(self._trainer.backend.head, ScalarHead | QuantileHead):
             raise ValueError(f"`munchausen` does not work with {type(self).__name__}: use DQN, QRDQN or IQN")
         if settings.q_filter:
-            raise ValueError("`q_filter` is for DDPG, TD3 and D4PG. Discrete actions are cloned with `expert_margin`.")
+            raise ValueError("`q_filter` is for classes with a critic. Discrete ones clone with `expert_margin`.")
         if not isinstance(self.action_space, spaces.Discrete):
             self._check_branches()
 

@@ -63,8 +63,8 @@ class OffPolicy(OffPolicyAssembly):
     :param device: A torch device; ``"auto"`` takes a GPU if there is one.
     :param auto_scale: Standardise observations and scale returns inside the model, so that their units do not matter.
         ``None`` turns it on unless there is a ``VecNormalize`` or a given support, with which ``True`` is refused.
-        That is the default, except in DQN, QRDQN, and DDPG and TD3 without ``n_atoms``, which keep SB3's
-        unless ``env`` is ``None``.
+        That is the default, except in the twins of SB3's classes, which keep SB3's unless they have ``n_atoms`` or
+        ``demonstrations``.
         Each entry of a ``Box``, also in a Dict, is scaled by its running mean and standard deviation, and clipped at
         10 deviations; a constant one becomes 0. Wild readings are not counted: up to 5% that lie ten times as far out
         as all others. Images, and grids within [0, 1], stay as they are. Values are centred, and divided so that the
@@ -78,6 +78,8 @@ class OffPolicy(OffPolicyAssembly):
     :param priority_beta: The importance weights' exponent at the start (0.4); it rises to 1. A schedule is used as
         it is. It is logged as ``train/priority_beta``.
     :param priority_eps: Added to each priority (1e-6).
+    :param recency: Replay newer transitions more (0). The chance of one goes as its place, counted from the oldest, to
+        this power. Demonstrations are drawn evenly.
     :param param_noise: Explore with noisy weights, drawn for each episode (Plappert et al. 2018). Replaces
         epsilon-greedy. Normalisation layers get none. A draw is rescaled and repeated, ten times at most, until its
         distance is between half and twice the target; if it is still too far, the episode has the clean weights.
@@ -100,7 +102,7 @@ class OffPolicy(OffPolicyAssembly):
         By default ``expert_prob``.
     :param bc_weight: The weight of the cloning loss (schedule). By default 1, down to 0 at half time.
         That loss is the mean squared error in [-1, 1] units, or for discrete actions the large-margin loss.
-    :param q_filter: Clone only where the critic rates the expert's action higher. For DDPG, TD3 and D4PG.
+    :param q_filter: Clone only where the critic rates the expert's action higher. For classes with a critic.
     :param expert_margin: By how much the expert's action should lead the others (0.8), for discrete actions.
     :param demonstrations: Recorded transitions: a dict of arrays, an ``.npz`` or ``.hdf5`` file of them, what
         ``sb3_ext.offline.read_table`` returns, an SB3 replay buffer, or a
@@ -179,7 +181,7 @@ class OffPolicy(OffPolicyAssembly):
         :param log_interval: Episodes between two logs.
         :param tb_log_name: The run's name in TensorBoard; by default the algorithm's.
         :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included. ``True``
-            starts the schedules and the warm-up again, with the weights and the buffer as they are.
+            starts the schedules again, with the weights and the buffer as they are.
         :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
         """
         trainer, name = self._trainer, tb_log_name or type(self).__name__

@@ -30,7 +30,8 @@ _DISPLACES: dict[str, dict[str, object]] = {
     "param_noise": {"noisy": False, "action_noise_std": None},
     "action_noise": {"action_noise_std": None},
     "explorer": {"action_noise_std": None},
-    "replay_buffer_class": {"n_steps": 1, "prioritized": False},
+    "replay_buffer_class": {"n_steps": 1, "prioritized": False, "recency": 0},
+    "prioritized": {"recency": 0},
 }
 
 

@@ -58,6 +58,7 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
     """
     if not isinstance(model, OffPolicy):
         raise TypeError(f"`estimate_return` needs an off-policy model of sb3_ext, not {type(model).__name__}")
+    demonstrations = model._trainer.names.aligned(demonstrations, model.action_space)
     logs = checked_transitions(demonstrations, model.observation_space, model.action_space, model.use_masking)
     if logs.n_breaks > _TOO_MANY_BREAKS * len(logs.rewards):
         raise ValueError(

@@ -85,8 +85,8 @@ class Head(nn.Module, ABC):
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """Returns and their probabilities, each ``(B, A, K)``."""
         raise TypeError(
-            "This model learns only the mean return. C51, QRDQN, IQN, Rainbow and D4PG learn its distribution, and so "
-            "do DDPG and TD3 with `n_atoms`."
+            "This model learns only the mean return. C51, QRDQN, IQN, Rainbow, TQC and D4PG learn its distribution, "
+            "and so do SAC, DDPG and TD3 with `n_atoms`."
         )
 
     def scores(self, outputs: th.Tensor) -> th.Tensor:

@@ -14,7 +14,7 @@ from sb3_ext._spaces import Random
 
 _INITIAL_SIGMA = 0.5
 _MOMENTUM = 0.01
-_EPSILON = 1e-3  # Above torch's, since an input may be constant in nearly every batch, as a flag is.
+_EPSILON = 1e-2  # Above torch's, since an input may be constant in nearly every batch, as a flag is.
 
 
 class NoisyLinear(nn.Linear):

@@ -98,6 +98,7 @@ class ReplayBuffer(NStepReplayBuffer):
     action_space: Any
     # Once there is one, ``(rows, n_envs)``: the slots that hold no transition, and are never sampled.
     gaps: np.ndarray | None = None
+    recency = 0.0  # A model keeps it at its own.
 
     def __init__(
         self,
@@ -293,12 +294,18 @@ class ReplayBuffer(NStepReplayBuffer):
             raise ValueError("The replay buffer is empty: there is nothing to sample")
         if self._priorities is not None:
             return self._priorities.draw(count, beta, rng)
-        slots = integers(rng, filled, count)
+        slots = self._any_slots(count, filled, rng)
         while self.gaps is not None and len(again := self.gaps.take(slots).nonzero()[0]):
-            slots[again] = integers(rng, filled, len(again))
+            slots[again] = self._any_slots(len(again), filled, rng)
         weights = np.empty(count, np.float32)
         weights.fill(1)
         return slots, weights
+
+    def _any_slots(self, count: int, filled: int, rng: Random) -> np.ndarray:
+        if not self.recency:
+            return integers(rng, filled, count)
+        places = (filled * rng.random(count) ** (1 / (1 + self.recency))).astype(np.int64)  # From the oldest.
+        return (np.minimum(places, filled - 1) + self.pos * self.n_envs) % filled
 
     def _follow(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """For each slot: the last one of its return, the count of steps, the return and the discount."""

@@ -57,6 +57,7 @@ def _refuse(kind: type, settings: Settings, n_steps: int | None, prioritized: bo
     lacks = {
         "prioritized": settings.prioritized and not prioritized,
         "n_steps": settings.n_steps not in (1, n_steps),
+        "recency": settings.recency and not issubclass(kind, ReplayBuffer),
         "use_masking": settings.use_masking and not has_masks,
         "demonstrations": settings.demonstrations is not None and not issubclass(kind, ReplayBuffer),
     }

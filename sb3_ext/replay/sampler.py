@@ -20,11 +20,13 @@ class Sampler:
         self.buffer, self.normalizer, self.settings, self.rng = buffer, normalizer, settings, rng
         self.demonstrations: Any = getattr(buffer, "demonstrations", None)
         self._is_direct = any_buffer.samples_as_ours(buffer)
-        if not self._is_direct and (settings.use_masking or self.demonstrations is not None):
-            raise ValueError("A buffer with its own `sample` cannot honour `use_masking` or `demonstrations`")
+        if not self._is_direct and (settings.use_masking or settings.recency or self.demonstrations is not None):
+            raise ValueError(
+                "A buffer with its own `sample` cannot honour `recency`, `use_masking` or `demonstrations`"
+            )
         building.check_buffer(buffer, settings)
         if isinstance(buffer, ReplayBuffer):
-            buffer.n_steps, buffer.gamma = settings.n_steps, settings.discount
+            buffer.n_steps, buffer.gamma, buffer.recency = settings.n_steps, settings.discount, settings.recency
 
     def follow_schedules(self) -> float | None:
         """Before a round of updates. Gives the exponent of the importance weights, if there are any."""

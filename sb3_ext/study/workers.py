@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import psutil
 import torch as th
@@ -19,9 +18,6 @@ import torch as th
 from sb3_ext._random import globals_kept
 from sb3_ext.distributed import cluster
 from sb3_ext.study.cases import Case, Result, Run
-
-if TYPE_CHECKING:
-    pass
 
 Outcomes = Generator[tuple[Case, int, Result], None, None]
 # Results then do not depend on the number of jobs.

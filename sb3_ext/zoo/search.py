@@ -17,7 +17,9 @@ _YIELDS_TO = {
     "huber_delta": ("n_atoms",),
     "target": ("double_q", "munchausen"),
     **dict.fromkeys(["exploration", "noise", "noise_scale"], _EXPLORATION),
-    **dict.fromkeys(["n_steps", "prioritized", "priority_alpha"], ("replay_buffer_class", "optimize_memory_usage")),
+    **dict.fromkeys(
+        ["n_steps", "prioritized", "priority_alpha", "recency"], ("replay_buffer_class", "optimize_memory_usage")
+    ),
 }
 # Choices that no space offers. A config that makes one keeps it.
 _ALWAYS_PINNED = ("explorer", "noise_type", "action_noise", "replay_buffer_class", "optimize_memory_usage")

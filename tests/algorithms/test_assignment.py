@@ -46,7 +46,7 @@ VALUES = {
     **dict.fromkeys(["expert_prob", "expert_target_prob", "bc_weight", "expert_margin"], 1.0),
     **dict.fromkeys(["n_steps", "batch_size", "train_freq", "gradient_steps", "target_update_interval", "seed"], 2),
     **dict.fromkeys(["n_atoms", "n_quantiles", "pretrain_steps", "sde_sample_freq", "n_workers", "noise_repeat"], 3),
-    **dict.fromkeys(["top_quantiles_to_drop_per_net", "target_entropy"], 3),
+    **dict.fromkeys(["top_quantiles_to_drop_per_net", "target_entropy", "recency"], 3),
     **dict.fromkeys(["batch_norm", "use_sde_at_warmup"], True),
     **dict.fromkeys(["buffer_size", "learning_starts", "actor_learning_starts"], 20),
     **dict.fromkeys(["prioritized", "param_noise", "double_q", "noisy", "munchausen", "use_masking", "q_filter"], True),

@@ -250,6 +250,8 @@ def test_it_is_on_unless_the_class_has_a_twin_in_sb3_or_a_support_or_vec_normali
     atoms = {"n_atoms": 11} if issubclass(algorithm, DDPG | C51) or algorithm is SAC else {}
     assert is_on() is (algorithm not in (DQN, QRDQN, DDPG, TD3, SAC, TQC))
     assert is_on(VecNormalize, **atoms) is is_on(auto_scale=False, **atoms) is False
+    logs = record(small(algorithm), Noise(action_space=action_space_for(algorithm)), 1)
+    assert is_on(demonstrations=logs) and not is_on(VecNormalize, demonstrations=logs)
     assert not atoms or (is_on(**atoms), is_on(v_max=10, **atoms)) == (True, False)
 
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_ext import DQN, TD3, load
 from sb3_ext.cli import main
-from sb3_ext.offline import read_table
+from sb3_ext.offline import estimate_return, read_table
 from tests.envs import Noise, small
 
 rng = np.random.default_rng(0)
@@ -43,6 +43,11 @@ def test_decide_gives_labels_under_the_rows_index(model, tmp_path):
     assert model.decide(TODAY.loc["south"])["order"] == "pallet" and model.decide(TODAY[:0]).shape == (0, 1)
     TODAY.to_csv(tmp_path / "today.csv", sep=";")
     assert model.decide(tmp_path / "today.csv")["order"].to_dict() == {2: "none", 3: "pallet"}
+
+
+def test_an_estimate_reads_another_table_by_name(model):
+    turned = logs(observations=["day", "stock"], categories={"order": ["pallet", "none"]})
+    assert estimate_return(model, turned).estimated == pytest.approx(1, abs=0.02)  # Every choice is the best.
 
 
 def test_predict_and_q_values_take_rows_by_name(model):

@@ -4,14 +4,17 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from stable_baselines3.common import buffers
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext import DQN, SAC
 from sb3_ext.replay import ReplayBuffer
 from sb3_ext.replay.any_buffer import cut_episodes
 from sb3_ext.replay.priorities import Priorities
-from tests.envs import box
+from tests.envs import Counter, box, small
+from tests.sampling import sample
 
 ACTIONS = spaces.Discrete(2)
 
@@ -189,3 +192,20 @@ def test_a_buffer_that_will_not_fit_in_memory_says_so(space, megabytes, monkeypa
         ReplayBuffer(100_000, space, spaces.Discrete(2))
         assert len(recwarn) == n_warnings
     assert f"needs {megabytes / 1000:.1f} GB of memory" in str(recwarn[0].message)
+
+
+@pytest.mark.parametrize("n_steps, recency", [(5, 1), (11, 1), (11, 2.5)])
+def test_recency_draws_by_a_power_of_the_place_also_once_the_oldest_are_overwritten(n_steps, recency):
+    env = make_vec_env(Counter, 2)
+    model = small(DQN, env, buffer_size=16, recency=recency, learning_starts=99).learn(2 * n_steps)
+    oldest, kept = max(n_steps - 8, 0), min(n_steps, 8)
+    steps = sample(model, 20_000).observations[:, 0].astype(int)
+    chances = np.diff(np.linspace(0, 1, kept + 1) ** (1 + recency))
+    assert stats.chisquare(np.bincount(steps - oldest, minlength=kept), 20_000 * chances).pvalue > 0.01
+
+
+@pytest.mark.parametrize("options", [{"prioritized": True}, {"replay_buffer_class": buffers.ReplayBuffer}])
+def test_recency_is_refused_where_something_else_draws_and_gives_way_in_auto(options):
+    with pytest.raises(ValueError, match="`recency`"):
+        small(DQN, recency=1, **options)
+    assert SAC.auto("Pendulum-v1", buffer_size=9, **options).recency == 0
