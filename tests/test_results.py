@@ -19,6 +19,7 @@ from benchmarks import (
     minatar,
     offline,
     runs,
+    sac,
     speed,
     untuned,
 )
@@ -48,7 +49,8 @@ def test_the_docs_give_the_ablation_and_the_figures_from_logs():
 
 def test_the_docs_give_the_figures_of_continuous_control():
     assert continuous.study().missing() == []
-    assert all(table in PAGE for table in continuous.tables(continuous.study()))
+    assert continuous.table(continuous.study()) in PAGE
+    assert sac.study().missing() == [] and all(table in PAGE for table in sac.tables(sac.study()))
     assert epidemic.study().missing() == []
     assert epidemic.table(epidemic.study()) in (ROOT / "docs" / "imitation.md").read_text(encoding="utf-8")
 

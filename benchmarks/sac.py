@@ -1,0 +1,126 @@
+"""`SAC.auto` on locomotion, beside SB3's SAC given as much time; and on small tasks, beside `D4PG.auto`.
+
+    python -m benchmarks.sac             # everything that results/sac.jsonl still lacks
+    python -m benchmarks.sac Hopper Ant  # names that contain one of these
+    python -m benchmarks.sac --jobs 0    # only the tables and the plot
+
+It needs the `zoo` extra and `gymnasium[box2d,mujoco]`.
+"""
+
+import time
+from functools import partial
+
+import gymnasium as gym
+import matplotlib.pyplot as plt
+import numpy as np
+import stable_baselines3 as sb3
+
+from benchmarks import runs, tasks
+from benchmarks.untuned import number
+from examples import epidemic_control
+from sb3_ext import D4PG, SAC, evaluate
+from sb3_ext.study import curve, zoo_cases
+from sb3_ext.study.cases import Case, Study
+
+SEEDS, EPISODES, STEPS = range(1001, 1006), 20, 100_000
+# The seeds of each.
+LOCOMOTION = {"Hopper-v5": 5, "Walker2d-v5": 5, "HalfCheetah-v5": 5, "Ant-v5": 5, "Humanoid-v5": 1}
+# The steps and the seeds.
+SMALL = {
+    "OddPendulum-v1": (10_000, 5),
+    "MountainCarContinuous-v0": (15_000, 5),
+    "Thermostat-v0": (15_000, 3),
+    "Battery-v0": (15_000, 3),
+    "Tank-v0": (10_000, 3),
+    "Epidemic": (15_000, 3),
+    "InvertedPendulum-v5": (10_000, 3),
+    "Reacher-v5": (15_000, 3),
+    "LunarLanderContinuous-v3": (25_000, 3),
+    "BipedalWalker-v3": (40_000, 3),
+}
+PEER_SECONDS = 470
+
+
+def score(model, env: str) -> float:
+    if env == "Epidemic":
+        return float(epidemic_control.play(lambda rows: model.predict(rows)[0])[0].sum())
+    return float(evaluate(model, env, EPISODES, seed=zoo_cases.EVALUATION_SEED).mean())
+
+
+def train(algorithm, env: str, steps: int, seed: int) -> dict:
+    model = algorithm.auto(epidemic_control.make_env() if env == "Epidemic" else gym.make(env), seed=seed)
+    points = curve.learn(model, steps)
+    return {"score": score(model, env), "steps": steps, "curve": points}
+
+
+def train_peer(env: str, seed: int) -> dict:
+    """SB3's defaults, with our warm-up: the zoo's 10,000 random steps would leave as many to learn from."""
+    model = sb3.SAC("MlpPolicy", env, learning_starts=3000, seed=seed, device="cpu")
+    start, points = time.process_time(), []
+
+    def goes_on(*_) -> bool:
+        while len(points) < min((time.process_time() - start) * curve.POINTS // PEER_SECONDS, curve.POINTS):
+            points.append(curve.training_return(model))
+        return len(points) < curve.POINTS
+
+    return {"score": score(model.learn(10**6, goes_on), env), "steps": model.num_timesteps, "curve": points}
+
+
+def case(algorithm, env: str, steps: int, n_seeds: int) -> Case:
+    settings = {**algorithm.registration.auto, "steps": steps}
+    return Case(
+        env, algorithm.registration.zoo_id, "auto", SEEDS[:n_seeds], settings, partial(train, algorithm, env, steps)
+    )
+
+
+def study() -> Study:
+    cases = [case(SAC, env, STEPS, n_seeds) for env, n_seeds in LOCOMOTION.items()]
+    cases += [case(algorithm, env, *size) for env, size in SMALL.items() for algorithm in (SAC, D4PG)]
+    for env in [*LOCOMOTION][:4]:
+        cases.append(Case(env, "SAC", "SB3", [811], {"seconds": PEER_SECONDS}, partial(train_peer, env)))
+    return runs.study("sac", cases)
+
+
+def minutes(study: Study, case: Case) -> list[float]:
+    return [result["cpu_seconds"] / 60 for result in study.finished(case).values()]
+
+
+def tables(study: Study) -> list[str]:
+    cases = {(case.env, case.algo): case for case in study.cases}
+    large = [["Task", "Minutes", "Median", "Seeds", "SB3's SAC"], ["---", "---:", "---:", "---", "---:"]]
+    for env in LOCOMOTION:
+        if scores := study.scores(own := cases[env, "ext_sac"]):
+            peers = study.finished(cases[env, "SAC"]).values() if (env, "SAC") in cases else ()
+            peer = "".join(f"{number(result['score'])} after {result['steps'] // 1000}k steps" for result in peers)
+            each = "; ".join(map(number, sorted(scores)))
+            large.append([env, f"{max(minutes(study, own)):.1f}", f"**{number(np.median(scores))}**", each, peer])
+
+    def cell(case: Case) -> str:
+        scores = np.array(study.scores(case)) / tasks.REWARD_FACTORS.get(case.env.removeprefix("Odd"), 1)
+        return f"{number(np.median(scores))} ({number(scores.min())})" if len(scores) else ""
+
+    small = [["Task", "Steps", "Seeds", "`SAC.auto`", "`D4PG.auto`"], ["---", *["---:"] * 4]]
+    for env, (steps, _) in SMALL.items():
+        pair = cases[env, "ext_sac"], cases[env, "d4pg"]
+        n_seeds = min(len(study.scores(each)) for each in pair)
+        small.append([env.removeprefix("Odd").partition("-")[0], f"{steps // 1000}k", str(n_seeds), *map(cell, pair)])
+    return [runs.markdown(large), runs.markdown(small)]
+
+
+def against_minutes(study: Study) -> plt.Figure:
+    figure, panels = plt.subplots(1, 4, figsize=(12, 3), layout="constrained")
+    for axes, env in zip(panels, LOCOMOTION, strict=False):
+        for each in (case for case in study.cases if case.env == env and study.scores(case)):
+            curves = np.array([result["curve"] for result in study.finished(each).values()], float)
+            times = np.linspace(0, np.median(minutes(study, each)), curves.shape[1] + 1)[1:]
+            axes.plot(times, np.median(curves, axis=0), label="SB3's SAC" if each.variant == "SB3" else "SAC.auto")
+            axes.fill_between(times, curves.min(axis=0), curves.max(axis=0), alpha=0.15)
+        axes.set(title=env, xlabel="minutes of one core")
+    panels[0].set_ylabel(curve.LABEL, fontsize="small")
+    panels[0].legend()
+    return figure
+
+
+if __name__ == "__main__":
+    print(*tables(finished := runs.train_missing(study(), __doc__)), sep="\n\n")
+    against_minutes(finished).savefig(runs.IMAGES / "sac.png", dpi=90)
