@@ -15,7 +15,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import stable_baselines3 as sb3
 
-from benchmarks import runs, tasks
+from benchmarks import offline, runs, tasks
 from benchmarks.untuned import number
 from examples import epidemic_control
 from sb3_ext import D4PG, SAC, evaluate
@@ -41,14 +41,20 @@ SMALL = {
 PEER_SECONDS = 470
 
 
+def make(env: str) -> gym.Env:
+    if env == "Tank-v0":
+        return gym.wrappers.TimeLimit(offline.Tank(), offline.Tank.steps)
+    return epidemic_control.make_env() if env == "Epidemic" else gym.make(env)
+
+
 def score(model, env: str) -> float:
     if env == "Epidemic":
         return float(epidemic_control.play(lambda rows: model.predict(rows)[0])[0].sum())
-    return float(evaluate(model, env, EPISODES, seed=zoo_cases.EVALUATION_SEED).mean())
+    return float(evaluate(model, make(env), EPISODES, seed=zoo_cases.EVALUATION_SEED).mean())
 
 
 def train(algorithm, env: str, steps: int, seed: int) -> dict:
-    model = algorithm.auto(epidemic_control.make_env() if env == "Epidemic" else gym.make(env), seed=seed)
+    model = algorithm.auto(make(env), seed=seed)
     points = curve.learn(model, steps)
     return {"score": score(model, env), "steps": steps, "curve": points}
 
