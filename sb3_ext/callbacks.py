@@ -6,7 +6,6 @@ from copy import deepcopy
 from typing import NamedTuple
 
 import gymnasium as gym
-import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
@@ -14,12 +13,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from sb3_ext import _sb3
 from sb3_ext._checks import checked, integer
 from sb3_ext.algorithms.snapshots import Snapshot
-from sb3_ext.evaluation import MAX_EPISODE_STEPS, on_same_episodes
+from sb3_ext.evaluation import on_same_episodes
 from sb3_ext.saving.gym_statistics import layers_of
 
 __all__ = ["KeepBest"]
 
-_FINALISTS = 3
+_FINALISTS, _FEWEST_STEPS = 3, 1000
 # Far from the seeds that people train and report on.
 _SEED, _FINAL_SEED = 2**30, 2**30 + 2**20
 
@@ -45,7 +44,8 @@ class KeepBest(BaseCallback):
 
     Afterwards ``scores`` has each check's mean return by step, and ``best_step`` is the one that was kept.
 
-    :param env: An environment or its id, as for ``evaluate``. If it is the one that trains, a copy plays.
+    :param env: An environment or its id, as for ``evaluate``. If it is the one that trains, a copy plays. Without a
+        ``TimeLimit``, an episode is cut at the steps between two checks, or at 1,000 if that is more.
     :param n_episodes: Episodes in a check.
     :param n_checks: How many checks are spread over the run, after the one at its start.
     """
@@ -114,8 +114,7 @@ class KeepBest(BaseCallback):
 
     def _score(self, n_episodes: int, seed: int) -> float:
         # Without a time limit, a policy that goes round in circles would take far longer to score than to train.
-        lengths = [episode["l"] for episode in self.model.ep_info_buffer or ()]
-        max_steps = max(10 * int(np.median(lengths)), 1000) if lengths else MAX_EPISODE_STEPS
+        max_steps = max(self._every, _FEWEST_STEPS)
         score = float(on_same_episodes(self.model, self._played, n_episodes, seed, max_steps).mean())
         return -math.inf if math.isnan(score) else score
 

@@ -160,7 +160,7 @@ def test_a_policy_that_never_finishes_is_cut_short():
 
         first = np.zeros(3, np.float32)
 
-    small(DQN).learn(12).learn(1, keeper := KeepBest(Stuck(), 1), reset_num_timesteps=False)
+    small(DQN, Stuck()).learn(1, keeper := KeepBest(Stuck(), 1))
     assert set(keeper.scores.values()) == {-1000}
 
 

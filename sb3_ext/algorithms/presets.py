@@ -5,7 +5,7 @@ from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._checks import Keywords, keywords
 from sb3_ext._flattening import flat_space
@@ -49,13 +49,19 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
     if not overrides.keys() & {"train_freq", "gradient_steps"}:  # As many updates for each transition as with one.
         n_envs, every = getattr(env, "num_envs", 1), settings["train_freq"]
         settings.update(train_freq=max(round(every / n_envs), 1), gradient_steps=max(round(n_envs / every), 1))
-    for name, displaced in _DISPLACES.items():
-        if overrides.get(name):
-            settings.update({other: value for other, value in displaced.items() if other in options})
+    settings.update({name: value for name, value in displaced_by(overrides).items() if name in options})
+    is_normalized = isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None
+    if settings.get("n_atoms") and "ent_coef" in options and not overrides.keys() & {"v_min", "v_max"}:
+        # Without `auto_scale`, nothing would fit the support to the returns and their bonus for entropy.
+        settings["n_atoms"] = None if is_normalized or overrides.get("auto_scale") is False else settings["n_atoms"]
     given = keywords(overrides.get("policy_kwargs"))
     if "n_quantiles" in given:
         settings.pop("n_quantiles", None)
     return {**settings, **overrides, "policy_kwargs": settings["policy_kwargs"] | given}
+
+
+def displaced_by(overrides: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for key, others in _DISPLACES.items() if overrides.get(key) for name, value in others.items()}
 
 
 def _has_masks(env: Any, overrides: Keywords) -> bool:

@@ -25,31 +25,44 @@ class Steps(NamedTuple):
         return Steps(*(each[rows] for each in self))
 
 
+class Value(NamedTuple):
+    mean: float
+    margin: float  # Half of its interval.
+    visits: np.ndarray  # The share of the policy's discounted time that each step stands for. Some may be negative.
+
+
 def mean_value(
     steps: Steps,
     current: Sequence[np.ndarray],
     following: Sequence[np.ndarray],
     first: Sequence[np.ndarray],
     rng: np.random.Generator,
-) -> tuple[float, float]:
-    """The mean value at ``first``, and half of its interval. The inputs are states, with or without actions."""
-    layer, values, variances = Rectifiers(current, rng), [], []
+) -> Value:
+    """The mean value at ``first``. The inputs are states, with or without actions."""
+    layer, values, variances, visits = Rectifiers(current, rng), [], [], np.zeros(len(steps.rewards))
     for fit in range(_ROUGH_FITS + _FITS):
         rows = at_most(_ROUGH_ROWS, np.arange(len(steps.rewards)), rng) if fit < _ROUGH_FITS else slice(None)
         some = steps.at(rows)
         features, ahead = (layer(*(block[rows] for block in blocks)) for blocks in (current, following))
-        value, variance, onward = _solve(some, features, ahead, layer(*first))
+        value, variance, onward, effects = _solve(some, features, ahead, layer(*first))
         if fit < _ROUGH_FITS:
             layer.focus(ridge(features, standardised(np.stack([some.rewards, onward], axis=1))))
         else:
             values.append(value)
             variances.append(variance)
+            visits += effects
             layer.redraw()
-    return float(np.mean(values)), 2 * math.sqrt(np.mean(variances) + np.var(values, ddof=1))
+    return Value(
+        float(np.mean(values)), 2 * math.sqrt(np.mean(variances) + np.var(values, ddof=1)), visits / visits.sum()
+    )
 
 
-def _solve(steps: Steps, features: np.ndarray, ahead: np.ndarray, first: np.ndarray) -> tuple[float, float, np.ndarray]:
-    """LSTD (Bradtke and Barto 1996): the mean value at ``first``, its variance, and each step's onward value."""
+def _solve(
+    steps: Steps, features: np.ndarray, ahead: np.ndarray, first: np.ndarray
+) -> tuple[float, float, np.ndarray, np.ndarray]:
+    """LSTD (Bradtke and Barto 1996): the mean value at ``first``, its variance, each step's onward value, and
+    the weight of each reward in that mean.
+    """
     weighted, size = features * (steps.weights / steps.weights.sum())[:, None], features.shape[1]
     ahead *= steps.discounts[:, None]
     products = weighted.T @ features
@@ -64,4 +77,4 @@ def _solve(steps: Steps, features: np.ndarray, ahead: np.ndarray, first: np.ndar
     # What drawing the episodes anew would do, to first order: each step's error, times its effect on the mean.
     effects = weighted @ (first.mean(axis=0) @ inverse)
     errors = np.bincount(steps.stretches, effects * (steps.rewards + onward - features @ coefficients))
-    return values.mean(), np.square(errors).sum() + values.var() / len(values), onward
+    return values.mean(), np.square(errors).sum() + values.var() / len(values), onward, effects

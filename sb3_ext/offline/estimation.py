@@ -18,6 +18,7 @@ from sb3_ext.training.logged_actions import LoggedActions, encoded, flat
 
 _MOST_ROWS, _MOST_STARTS, _JUDGED_ROWS, _ROWS_AT_ONCE = 30_000, 4096, 2000, 4096
 _MOST_ENTRIES = 1024  # An observation with more counts as an image.
+_TAIL = 0.005
 _FEWEST_STRETCHES = 40  # Fewer episodes are cut into pieces, for the interval.
 _TOO_MANY_UNSUPPORTED, _TOO_MANY_FIRST, _TOO_WIDE, _TOO_MANY_BREAKS = 0.05, 0.1, 0.2, 0.1
 
@@ -27,7 +28,7 @@ class Estimate:
     """Discounted returns from the logs' first states, in the environment's units. They run on through time limits.
 
     :param estimated: The model's, acting deterministically. NaN if the logs cannot tell.
-    :param interval: About 95% for ``estimated``. NaN if the model leaves the logged actions.
+    :param interval: About 95% for ``estimated``. NaN if the model leaves the logged actions or states.
     :param logged: That of whatever made the logs.
     :param logged_interval: About 95% for ``logged``.
     :param unsupported: The share of states in which the logs hold next to nothing like the model's action; or of
@@ -76,7 +77,7 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
     next_states, next_chosen = _read(model, logs.next_observations, masks[1], rows)
 
     # Without actions among its inputs, the critic gives the value of those that were logged.
-    logged, margin = mean_value(steps, [states[now]], [next_states], [states[first]], rng)
+    logged, margin, _ = mean_value(steps, [states[now]], [next_states], [states[first]], rng)
     of_logs = logged, (logged - margin, logged + margin)
 
     # First states are few among all, but every episode passes through one.
@@ -92,7 +93,14 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
         return Estimate(math.nan, (math.nan, math.nan), *of_logs, unsupported, reason)
 
     current = [states[now], usual.as_copied(chosen)[now]]
-    estimated, margin = mean_value(steps, current, [next_states, next_chosen], [states[first], chosen[first]], rng)
+    onward = [next_states, next_chosen]
+    estimated, margin, visits = mean_value(steps, current, onward, [states[first], chosen[first]], rng)
+    if (outside := _at_the_edge(states[now], next_states, visits * (steps.discounts > 0))) > _TOO_MANY_UNSUPPORTED:
+        reason = (
+            f"The policy drifts out of the logs' states: for {min(outside, 1):.0%} of its time, an entry of the "
+            "observation is at or past the edge of what they hold. Log longer runs, or from more states."
+        )
+        return Estimate(math.nan, (math.nan, math.nan), *of_logs, unsupported, reason)
     low, high = estimated - margin, estimated + margin
     if margin <= _TOO_WIDE * max(abs(estimated), _least_scale(steps)):
         return Estimate(estimated, (low, high), *of_logs, unsupported, None)
@@ -114,6 +122,17 @@ def _steps(logs: Transitions, is_first: np.ndarray, gamma: float, rng: np.random
     stretches = is_first.cumsum() + np.arange(size) * _FEWEST_STRETCHES // size
     rows = at_most(_MOST_ROWS, np.flatnonzero(is_known), rng)
     return rows, Steps(logs.rewards.astype(float), gamma * ~ends, weights, stretches).at(rows)
+
+
+def _at_the_edge(states: np.ndarray, next_states: np.ndarray, visits: np.ndarray) -> float:
+    """The largest share of time spent on steps into the far tail of one entry. What lies past it, no critic knows.
+
+    Logged actions do not prevent that: a random walk holds both directions everywhere, and never goes far.
+    """
+    low, high = np.quantile(states, [_TAIL, 1 - _TAIL], axis=0)
+    is_measured = ~np.isin(states, (0, 1)).all(axis=0)  # A rare flag has nothing past it.
+    tails = np.hstack([next_states < low, next_states > high]) & np.tile(is_measured, 2)
+    return float((visits @ tails).max())
 
 
 def _least_scale(steps: Steps) -> float:

@@ -1,5 +1,6 @@
 """Which row follows which, by their times."""
 
+import re
 import warnings
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -81,6 +82,8 @@ def _readings(cells: Cells, name: Hashable) -> tuple[list[np.ndarray], bool]:
     column = cells.columns[name]
     if column.dtype.kind in "mM":
         readings = [column]
+    elif (compact := _compact_dates(column)) is not None:
+        readings = [compact]
     elif np.isfinite(cells.take(np.arange(1)).any_numbers(name)).all():
         values, whole = cells.numbers(name), column.astype(TEXT).str.strip()
         if whole.str.fullmatch(r"1?\d{1,18}").all():  # Floats would round nanoseconds away.
@@ -90,6 +93,15 @@ def _readings(cells: Cells, name: Hashable) -> tuple[list[np.ndarray], bool]:
         readings = _dates(column.astype(TEXT).str.strip().str.upper().fillna(""))
     cells.refuse(name, min((each.isna() for each in readings), key=np.count_nonzero), "a number or a time")
     return [(each - each.min()).dt.total_seconds().to_numpy(float) for each in readings if each.notna().all()], True
+
+
+def _compact_dates(column: pd.Series) -> pd.Series | None:
+    """Such as 20240131 or 202401310815. As numbers, they would jump at each month's or hour's end."""
+    if not re.fullmatch(r"(19|20)\d{6}(\d{4}|\d{6})?", first := str(column.iloc[0]).strip()):
+        return None
+    text = column.astype(TEXT).str.strip()
+    moments = pd.to_datetime(text, format="%Y%m%d%H%M%S"[: len(first) - 2], errors="coerce")
+    return moments if moments.notna().all() else None
 
 
 def _dates(text: pd.Series) -> list[pd.Series]:

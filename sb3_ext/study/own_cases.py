@@ -11,11 +11,12 @@ import cloudpickle
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
+from stable_baselines3.common import vec_env
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import checked, integer
 from sb3_ext.evaluation import on_same_episodes
@@ -26,6 +27,9 @@ from sb3_ext.study.cases import Case, Result
 MakeEnv = Callable[[], GymEnv]
 MakeModel = Callable[..., BaseAlgorithm]
 EPISODES = 20
+# Scoring does without these wrappers, or applies them itself.
+_NEUTRAL = (Monitor, vec_env.VecMonitor, vec_env.VecNormalize, vec_env.VecTransposeImage, vec_env.VecCheckNan)
+_OURS = ("sb3_ext._", "sb3_ext.exploration", "sb3_ext.saving")
 
 
 @dataclass
@@ -71,10 +75,12 @@ class Task:
             if not isinstance(model, BaseAlgorithm):
                 raise TypeError(f"A candidate must return a model, not {model!r:.200}. Rules go under `rules=`.")
             with closing(model.get_env() or env):
+                tally = _tally_under_own_wrappers(model, env)  # First, since it may refuse.
                 points = curve.learn(model, self.steps)
-                if (tally := _tally_under_own_wrappers(model, env)) is None:
+                if tally is None:
                     score = self._score(model, seed)
                 else:  # The model plays through its wrappers, and the rewards count from before them.
+                    tally.returns.clear()
                     on_same_episodes(model, model.get_env() or env, EPISODES, _first_episode(seed))
                     score = float(np.mean(list(tally.returns.values())))
         return {"score": score, "steps": model.num_timesteps, "curve": points}
@@ -103,16 +109,20 @@ def _own_specs() -> dict[str, bytes]:
 
 def _tally_under_own_wrappers(model: BaseAlgorithm, env: GymEnv) -> "_Tally | None":
     """Put one next to ``env``, if the candidate has added wrappers that may change what its model sees or does."""
-    added = layers_of(model.get_env())[: -len(layers_of(env))]  # type: ignore[arg-type]
-    changes = [
-        layer for layer in added if isinstance(layer, gym.Wrapper | VecFrameStack) and type(layer) is not Monitor
-    ]
-    if changes and model.n_envs == 1 and isinstance(env, gym.Env):
-        holder, tally = vars(added[-1]), _Tally(env)
+    layers, own = layers_of(model.get_env()), {*map(type, layers_of(env))}  # type: ignore[arg-type]
+    wrappers = [type(layer) for layer in layers if isinstance(layer, gym.Wrapper | vec_env.VecEnvWrapper)]
+    wrappers = [cls for cls in wrappers if cls not in _NEUTRAL and not cls.__module__.startswith(_OURS)]
+    if model.n_envs == 1 and isinstance(env, gym.Env) and env in layers:
+        holder, tally = vars(layers[layers.index(env) - 1]), _Tally(env)
         for name, old, new in (("env", env, tally), ("envs", [env], [tally])):
-            if holder.get(name) == old:
+            if {*map(type, layers[: layers.index(env)])} & {*wrappers} and holder.get(name) == old:
                 holder[name] = new
                 return tally
+    for cls in (cls for cls in wrappers if cls not in own):
+        raise ValueError(
+            f"The candidate trains under {cls.__name__}, so it must be scored under that too. That takes a model on "
+            "the one environment that it is given. Wrap only that, or put the wrapper in `make_env`."
+        )
     return None
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from sb3_ext._checks import Keywords, checked, integer
 from sb3_ext._extras import require
 from sb3_ext._random import globals_kept
+from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.schedules import linear
 from sb3_ext.study import running, tables
@@ -151,6 +152,7 @@ def _optimizer() -> Iterator["optuna.Study"]:
 def _around(model: OffPolicy, fixed: Mapping[str, object]) -> dict[str, dict[int, object]]:
     """For each number that the class offers for a search, values by their place. The model's own is at 0."""
     space: dict[str, dict[int, object]] = {}
+    fixed = {**presets.displaced_by(fixed), **fixed}
     for key, offered in model.registration.search.items():
         name = _SETTING_OF.get(key, key)
         own = getattr(value := getattr(model, name, None), "frequency", value)

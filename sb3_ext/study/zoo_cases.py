@@ -107,7 +107,7 @@ def _train(
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), ExitStack() as stack:
         (empty := Path(folder, "empty.yml")).write_text(json.dumps({env: {}}))
         options = {"hyperparams": copy.deepcopy(entry), "config": str(empty), "eval_freq": -1, "verbose": 0}
-        manager: Any = ExperimentManager(argparse.Namespace(), algo, env, folder, seed=seed, **options)  # type: ignore[arg-type]
+        manager: Any = ExperimentManager(argparse.Namespace(env_kwargs=None), algo, env, folder, seed=seed, **options)  # type: ignore[arg-type]
         model = manager.setup_experiment()[0]
         stack.callback(model.env.close)
         if only_build:

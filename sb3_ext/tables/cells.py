@@ -47,12 +47,12 @@ class Cells:
     """
 
     def __init__(self, table: Table, numeric: Collection[Hashable]):
-        self.columns, self.is_text, self.has_semicolons = table
+        self.columns, self.is_text, self.separator = table
         self.has_decimal_commas = False
         for column in map(self.columns.__getitem__, numeric):
             if isinstance(next(iter(column.dropna()), None), str):
                 text = _text(column)
-                is_unclear = text.str.fullmatch(_TWO_WAYS) & (not self.has_semicolons)
+                is_unclear = text.str.fullmatch(_TWO_WAYS) & (self.separator != ";")
                 self.has_decimal_commas |= bool((text.str.fullmatch(_DECIMAL_COMMA) & ~is_unclear).any())
 
     @property
@@ -163,9 +163,11 @@ class Cells:
     def numbers(self, name: Hashable, advice: str = "") -> np.ndarray:
         values, point = self.any_numbers(name), "comma, as in other cells," if self.has_decimal_commas else "point"
         self.refuse(name, ~np.isfinite(values), f"a number with a decimal {point} and no thousands separator", advice)
-        if self.has_semicolons and not self.has_decimal_commas:  # Where semicolons are usual, 1.234 is a thousand.
+        if self.separator not in ("", ",") and not self.has_decimal_commas:  # There, 1.234 may be a thousand.
             text = _text(self.columns[name])
-            if ((is_unclear := text.str.fullmatch(_TWO_WAYS)) | text.str.fullmatch(r"[-+]?\d{1,3}")).all():
+            is_unclear, is_small = text.str.fullmatch(_TWO_WAYS), text.str.fullmatch(r"[-+]?\d{1,3}")
+            # Three decimals throughout are usual enough, except where semicolons are.
+            if (is_unclear | is_small).all() and (self.separator == ";" or is_small.any()):
                 self.refuse(name, is_unclear, "a number that cannot be read two ways")
         return values
 

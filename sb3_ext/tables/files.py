@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import re
+import warnings
 import zipfile
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
@@ -23,7 +24,8 @@ MAX_COLUMNS = 100_000
 TEXT = "string[pyarrow]"  # Its patterns take linear time.
 _SEPARATORS = ",;\t|"
 _ROWS_TO_HEADER, _ROWS_AT_ONCE, _ROWS_OF_A_SHEET = 50, 50_000, 2**20
-_DIGIT_FIRST = re.compile(r"\W*\d")
+_DIGIT_FIRST = re.compile(r"\W*\d(?!/[^\W\d]+$)")  # But 1/min is a unit.
+_MISSING = re.compile(r"(?i)#?n/?a|nan|null|none|unknown|[-?]+")
 
 Row = Sequence[str]
 
@@ -31,7 +33,7 @@ Row = Sequence[str]
 class Table(NamedTuple):
     columns: dict[Hashable, pd.Series]
     is_text: bool = False  # Whether its numbers have come as text.
-    has_semicolons: bool = False
+    separator: str = ""
 
 
 class _Header(NamedTuple):
@@ -99,7 +101,7 @@ def _from_text(path: Path, names: Sequence[Hashable], encoding: str | None) -> T
     separator = max(headers, key=lambda each: (headers[each].n_names, len(headers[each].cells) > 1))
     header = headers[separator]
     body = islice(_whole(rows(separator), separator, header, names), header.row, None)
-    return Table(_columns(body, header, names), True, separator == ";")
+    return Table(_columns(body, header, names), True, separator)
 
 
 def _whole(rows: Iterator[Row], separator: str, header: _Header, names: Sequence[Hashable]) -> Iterator[Row]:
@@ -161,11 +163,17 @@ def _columns(rows: Iterator[Row], header: _Header, names: Sequence[Hashable]) ->
         cells = {at: [row[at].strip() or None if at < len(row) else None for row in some.values()] for at in parts[0]}
         parts.append(pd.DataFrame(cells, list(some), dtype=TEXT))
     frame = pd.concat(parts[1:] or parts)
-    frame = frame.iloc[1:] if len(frame) > 1 and _starts_with_units(frame) else frame
+    if len(frame) > 1 and _starts_with_units(frame):
+        warnings.warn(
+            f"Row {frame.index[0]} is taken as the header's units: {[*frame.iloc[0].dropna()]!s:.200}", stacklevel=2
+        )
+        frame = frame.iloc[1:]
     return {name: frame[at] for name, at in places.items()}
 
 
 def _starts_with_units(frame: pd.DataFrame) -> bool:
-    """A first row with no number, date or category of the rows below is the header's second line."""
-    first = frame.iloc[0].dropna()
-    return not any(_DIGIT_FIRST.match(cell) or (frame[at].iloc[1:] == cell).any() for at, cell in first.items())
+    """Whether the first row has text above a number or date, and none of those itself, nor a category of the rest."""
+    first, second = frame.iloc[0].dropna(), frame.iloc[1].fillna("")
+    if any(_DIGIT_FIRST.match(cell) or (frame[at].iloc[1:] == cell).any() for at, cell in first.items()):
+        return False
+    return any(_DIGIT_FIRST.match(second[at]) and not _MISSING.fullmatch(cell) for at, cell in first.items())

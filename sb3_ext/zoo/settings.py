@@ -19,6 +19,7 @@ from sb3_ext._checks import checked, flag, integer, keywords, nearest, number
 from sb3_ext.algorithms.c51 import C51
 from sb3_ext.algorithms.inspection import check_names
 from sb3_ext.algorithms.naf import NAF
+from sb3_ext.algorithms.sac import SAC
 from sb3_ext.settings import DECLARED, MAX_ENVS, NETWORKS, cleaned
 from sb3_ext.zoo import yaml_files
 from sb3_ext.zoo.names import nearest_attribute, resolve
@@ -87,6 +88,8 @@ def yielding_to(given: Entry, entry: Entry, algorithm: type[BaseAlgorithm], load
     normalizes = given.get("normalize") not in (None, "None") and _normalization(given["normalize"])
     scales_by_hand = normalizes or "VecNormalize" in str(given.get("vec_env_wrapper")) or given.keys() & _SUPPORT.keys()
     if entry.get("auto_scale") and (scales_by_hand or cleaned("auto_scale", given.get("auto_scale")) is False):
+        if issubclass(algorithm, SAC) and not given.keys() & _SUPPORT.keys():  # As in `auto`.
+            entry = {name: value for name, value in entry.items() if name != "n_atoms"}
         return {**entry, "auto_scale": False, **(_SUPPORT if issubclass(algorithm, C51) else {})}
     return entry
 

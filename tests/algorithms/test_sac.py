@@ -13,6 +13,7 @@ from scipy import integrate, stats
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import A2C, SAC, TQC, load
 from sb3_ext.policies.layers import BatchNorm, UnitLinear
@@ -193,6 +194,14 @@ def test_the_temperature_follows_what_is_assigned_or_overridden():
 def test_in_scaled_units_a_learnt_temperature_starts_low():
     assert small(SAC, n_atoms=11).log_ent_coef.exp().item() == pytest.approx(0.01)
     assert small(SAC).log_ent_coef == small(SAC, auto_scale=True, ent_coef="auto_1").log_ent_coef == 0
+
+
+def test_auto_has_a_categorical_critic_only_where_something_sets_its_support():
+    def n_atoms(wrap=lambda env: env, **options):
+        return SAC.auto(wrap(make_vec_env("Pendulum-v1")), buffer_size=9, **options).n_atoms
+
+    assert n_atoms() == n_atoms(VecNormalize, v_min=-50) == 51
+    assert n_atoms(VecNormalize) is n_atoms(auto_scale=False) is None
 
 
 def test_an_actor_with_its_own_way_to_draw_is_asked():

@@ -239,3 +239,16 @@ def test_a_model_that_takes_raw_observations_is_not_normalised_twice():
     logs["actions"] = load(file, normalize=True).predict(logs["observations"])[0]
     plain, raw = (estimate_return(load(file, normalize=normalize), logs) for normalize in (None, True))
     assert raw == plain and raw.unsupported == 0
+
+
+@pytest.mark.parametrize("pay", [lambda places, steps: steps + 1 - (places / 40) ** 2, lambda places, steps: steps + 1])
+def test_a_policy_that_walks_out_of_the_logs_on_logged_actions_gets_none(pay):
+    steps = np.random.default_rng(0).choice([-1, 1], (100, 20))
+    after = steps.cumsum(axis=1).reshape(-1, 1) + 0.5
+    logs = {"observations": after - steps.reshape(-1, 1), "next_observations": after, "actions": steps.ravel() > 0}
+    logs |= {"terminations": np.zeros(2000, bool), "truncations": np.arange(2000) % 20 == 19}
+    logs["rewards"], logs["actions"] = pay(logs["observations"][:, 0], steps.ravel()), logs["actions"].astype(int)
+    away = estimate_return(playing(lambda seen: [1] * len(seen), logs, spaces.Discrete(2), 0.99), logs)
+    assert has_none(away, "drifts out") and away.unsupported < 0.05
+    home = estimate_return(playing(lambda seen: seen[:, 0] < 0, logs, spaces.Discrete(2), 0.99), logs)
+    assert home.estimated == pytest.approx(100 - 1 / 1.99, rel=0.02)  # To and fro, starting backwards.

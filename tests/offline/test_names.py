@@ -45,6 +45,12 @@ def test_decide_gives_labels_under_the_rows_index(model, tmp_path):
     assert model.decide(tmp_path / "today.csv")["order"].to_dict() == {2: "none", 3: "pallet"}
 
 
+def test_a_first_row_with_a_category_of_its_own_is_a_row(tmp_path):
+    (tmp_path / "days.csv").write_text("day\nholiday\nwork\nwork\n")
+    by_day = DQN.auto(None, demonstrations=logs(observations="day"), **TINY)
+    assert by_day.decide(tmp_path / "days.csv").index.tolist() == [2, 3, 4]
+
+
 def test_an_estimate_reads_another_table_by_name(model):
     turned = logs(observations=["day", "stock"], categories={"order": ["pallet", "none"]})
     assert estimate_return(model, turned).estimated == pytest.approx(1, abs=0.02)  # Every choice is the best.

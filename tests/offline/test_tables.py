@@ -67,6 +67,7 @@ SAVED_AS = {
     "a name of two lines": CLEAN.replace("water level", '"water\nlevel"'),
     "a name in two rows": CLEAN.replace("water level", "water").replace("done\n", "done\n,,level,,,\n"),
     "units": CLEAN.replace("done\n", "done\n,s,m³,-,€,\n"),
+    "units with digits": CLEAN.replace("done\n", "done\n,s,m³,1/min,€,\n"),
     "a note of two lines": CLEAN.replace("done", "done,note").replace("true", 'true,"off,\nand on"'),
     "a loss in brackets": CLEAN.replace("-3", "(3.0)"),
     "a minus behind": CLEAN.replace("-3", "3-"),
@@ -87,6 +88,8 @@ SAVED_AS = {
     "midnight settles the day": dated("01/02/2024 23:58", "01/02/2024 23:59", "02/02/2024 00:00"),
     "short years": dated("31.01.24 23:00", "01.02.24", '"01.02.24 0:00:00,5"'),
     "months by name": dated("31 Jan 2024", "1 Feb 2024", "2 Feb 2024"),
+    "digits alone": dated("202401312345", "202402010000", "202402010015"),
+    "days in digits": dated("20231231", "20240101", "20240102"),
     "a clock": dated("9:59", "10:00", "10:00:30"),
     "nanoseconds": dated(*(str(1_700_000_000_000_000_000 + step) for step in range(3))),
 }
@@ -95,6 +98,11 @@ SAVED_AS = {
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_a_file_however_it_was_saved(read, name):
     assert plain(read(SAVED_AS[name])) == EXPECTED
+
+
+def test_a_row_of_units_is_named(read):
+    with pytest.warns(UserWarning, match="Row 2 is taken as the header's units"):
+        read(SAVED_AS["units"])
 
 
 def test_a_dataframe_and_parquet(read, tmp_path):
@@ -128,6 +136,8 @@ def test_a_dataframe_and_parquet(read, tmp_path):
         (dated("23:59", "00:00", "00:01"), "past midnight"),
         (CLEAN.replace("7.5", "F"), "row 3, column `water level` holds 'F'"),
         ("run;at;water level;valve;profit;done\na;1;980;0;0;no\na;2;1.050;0;0;no", "row 3.*'1.050'.*two ways"),
+        ("run\tat\twater level\tvalve\tprofit\tdone\na\t1\t980\t0\t0\tno\na\t2\t1.050\t0\t0\tno", "'1.050'.*two ways"),
+        (CLEAN.replace("done\n", "done\nc,n/a,n/a,,,\n"), "row 2, column `at` holds 'n/a'"),
         (CLEAN.replace("done", "done,note").replace("e\nb", 'e,"\nb'), "stray quote.*row 2"),
         (CLEAN.replace("7.5", '"7.5'), "stray quote.*row 3"),
         pytest.param(CLEAN + "1" * 10**6, "row 7.*too long a cell", id="a long cell"),

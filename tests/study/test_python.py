@@ -13,14 +13,15 @@ import numpy as np
 import pytest
 import stable_baselines3 as sb3
 from sb3_contrib import RecurrentPPO
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack
 
 pytest.importorskip("loky")
 pytest.importorskip("optuna")
 
 import matplotlib.pyplot as plt
 
-from sb3_ext import A2C, DQN, study
+from sb3_ext import A2C, DQN, SAC, study
 from sb3_ext.study import own_cases, tuning
 from sb3_ext.study.cases import Case, Study
 from tests.envs import CONTINUOUS, DISCRETE, Bandit, Noise, action_space_for, small
@@ -212,3 +213,32 @@ def test_tuning_trains_and_names_mistakes(monkeypatch):
     for algorithm, fixed, words in [(A2C, {}, "`auto`"), (sb3.DQN, {}, "`auto`"), (DQN, {"gama": 1}, "`gamma`")]:
         with pytest.raises(TypeError, match=words):
             study.tune(algorithm, LOTTERY, 2, **fixed)
+
+
+def test_a_candidate_is_scored_under_its_vector_wrapper_or_fails():
+    class Shifted(VecEnvWrapper):
+        def reset(self):
+            return self.venv.reset()
+
+        def step_async(self, actions):
+            self.venv.step_async(0 * actions + 7)
+
+        def step_wait(self):
+            return self.venv.step_wait()
+
+    def make():
+        return Bandit(gym.spaces.Discrete(9), lambda action, _: action)
+
+    def on(n_envs):
+        def make_model(env, seed):
+            return tiny(Shifted(DummyVecEnv([lambda: env, make][:n_envs])), seed)
+
+        return make_model
+
+    result = study.compare({"one": on(1), "two": on(2)}, make, 4, seeds=2, jobs=1)
+    assert result.runs.dropna(subset="score").groupby("name").score.agg(list).to_dict() == {"one": [7, 7]}
+
+
+def test_tuning_leaves_out_what_a_fixed_setting_rules_out():
+    fixed = {"replay_buffer_class": ReplayBuffer, "buffer_size": 9}
+    assert {"n_steps", "recency", "gamma"} & tuning._around(SAC.auto("Pendulum-v1", **fixed), fixed).keys() == {"gamma"}
