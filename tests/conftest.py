@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -14,3 +15,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection, and each search among live objects, would walk through all the libraries.

@@ -150,3 +150,12 @@ def test_margin_loss_on_worked_numbers():
 
 def test_cloning_loss_on_worked_numbers():
     close(losses.cloning_loss(t([[0.0, 1.0]]), t([[0.5, -1.0]])), [(0.25 + 4) / 2])
+
+
+@given(st.integers(1, 9), st.integers(0, 2**31), st.data())
+def test_the_kernel_drops_the_largest_as_sorting_does(width, seed, data):
+    values = th.tensor(np.random.default_rng(seed).integers(-3, 4, (5, width)), dtype=th.float32)  # With ties.
+    count = data.draw(st.integers(0, width - 1))
+    kept = [sorted(row)[: width - count] for row in values.tolist()]
+    assert losses.without_largest(values, count).tolist() == kept
+    assert list(map(sorted, operators.without_largest(values, count).tolist())) == kept

@@ -20,10 +20,13 @@ class Sampler:
         self.buffer, self.normalizer, self.settings, self.rng = buffer, normalizer, settings, rng
         self.demonstrations: Any = getattr(buffer, "demonstrations", None)
         self._is_direct = any_buffer.samples_as_ours(buffer)
-        if not self._is_direct and (settings.use_masking or settings.recency or self.demonstrations is not None):
-            raise ValueError(
-                "A buffer with its own `sample` cannot honour `recency`, `use_masking` or `demonstrations`"
-            )
+        asked = {
+            "use_masking": settings.use_masking,
+            "recency": settings.recency,
+            "demonstrations": self.demonstrations,
+        }
+        for name in (name for name, value in asked.items() if value and not self._is_direct):
+            raise ValueError(f"A buffer with its own `sample` cannot honour `{name}`")
         building.check_buffer(buffer, settings)
         if isinstance(buffer, ReplayBuffer):
             buffer.n_steps, buffer.gamma, buffer.recency = settings.n_steps, settings.discount, settings.recency

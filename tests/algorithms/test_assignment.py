@@ -1,6 +1,7 @@
 """Assigning a setting to a built model has the effect of giving it to the constructor, or raises with its name."""
 
 import io
+from functools import cache
 
 import numpy as np
 import pytest
@@ -106,6 +107,7 @@ def test_every_argument_is_declared_and_tried_here():
 def build(algorithm, backend, **options):
     if algorithm is A2C:
         return A2C("MlpPolicy", Noise(action_space=box() if options.get("use_sde") else None), **{"seed": 0, **options})
+    backend = "auto" if backend == "fused" else backend  # To insist would cost a trial update for each model.
     plain = {"backend": backend, "layer_norm": False, "learning_rate": 0.01, "target_update_interval": 5}
     plain["policy_kwargs"] = {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-4}}  # QRDQN's follows the batch size.
     plain["auto_scale"] = False
@@ -130,29 +132,41 @@ CASES = [
 ]
 
 
+def context_for(algorithm, start):
+    return {} if start is None else CONTEXT[start](algorithm)
+
+
+def outcome(model, steps, backend):
+    model.learn(steps, log_interval=None)
+    assert isinstance(model, A2C) or model.active_backend == backend
+    return weights(model).tolist(), model.logger.name_to_value
+
+
+@cache
+def untouched_outcome(algorithm, backend, start, steps, seed):
+    return outcome(build(algorithm, backend, seed=seed, **context_for(algorithm, start)), steps, backend)
+
+
 @pytest.mark.parametrize("algorithm, backend, name", CASES)
 def test_it_takes_effect_or_raises(algorithm, backend, name):
     value = VALUES[name](algorithm) if name in ("expert", "demonstrations") else VALUES[name]
-    context = next((make(algorithm) for start, make in CONTEXT.items() if name.startswith(start)), {})
-
-    def outcome(model):
-        model.learn(70 if name == "param_noise_factor" else 24, log_interval=None)
-        return weights(model).tolist(), model.logger.name_to_value
+    start, steps = next(filter(name.startswith, CONTEXT), None), 70 if name == "param_noise_factor" else 24
 
     for seed in range(5):  # Some settings only matter where they change which action is best, so try until one does.
-        options = {"seed": seed, **context}
-        untouched, model = outcome(build(algorithm, backend, **options)), build(algorithm, backend, **options)
-        assert algorithm is A2C or model.active_backend == backend  # So that it exists before the assignment.
+        options = {"seed": seed, **context_for(algorithm, start)}
+        untouched = untouched_outcome(algorithm, backend, start, steps, seed)
+        model = build(algorithm, backend, **options)
+        model._trainer.rule()  # So that it exists before the assignment.
         try:
             setattr(model, name, value)
         except ValueError as error:
             assert f"Cannot assign `{name}`" in str(error)
             is_idle = (algorithm, name) == (TQC, "huber_delta")
             assert DECLARED[name].fixed_once or name in ("q_filter", "munchausen", "device") or is_idle
-            assert outcome(model) == untouched
+            assert outcome(model, steps, backend) == untouched
             return
-        assigned = outcome(model)
-        assert assigned == outcome(build(algorithm, backend, **options, **{name: value}))
+        assigned = outcome(model, steps, backend)
+        assert assigned == outcome(build(algorithm, backend, **options, **{name: value}), steps, backend)
         if assigned != untouched or (algorithm, name) in INERT:
             return
     pytest.fail("the value changes nothing, so this shows nothing")
