@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch as th
@@ -49,6 +50,19 @@ class SACRule(DDPGRule):
 
     is_stochastic = True
 
+    @cached_property
+    def _noises(self) -> dict[str, tuple[th.Tensor, np.ndarray]]:
+        return {}
+
+    def normal(self, rows: int, use: str) -> np.ndarray:
+        """From torch's generator, so that a seed gives SB3's run. The next draw for this ``use`` overwrites it."""
+        if use not in self._noises or len(self._noises[use][1]) != rows:
+            tensor = th.empty(rows, get_action_dim(self.policy.action_space), dtype=th.float32)
+            self._noises[use] = tensor, tensor.numpy()
+        tensor, array = self._noises[use]
+        tensor.normal_()
+        return array
+
     def forward(self, observations: Tensors) -> th.Tensor:
         return self.policy.actor(observations, deterministic=True)
 
@@ -86,11 +100,11 @@ class SACRule(DDPGRule):
         return policy.ent_coef_tensor if policy.log_ent_coef is None else policy.log_ent_coef.detach().exp()
 
     def update(self, batch: Batch[np.ndarray], clock: Clock, rng: np.random.Generator) -> Update:
-        policy, settings, (actor, critic) = self.policy, self.settings, self.networks
-        rows = actor.online.action_dist.latent_sde_dim if settings.use_sde else len(batch.rewards)
-        # From torch's generator and in SB3's order, so that a seed gives SB3's run.
-        noise = th.randn(rows, get_action_dim(policy.action_space)).numpy()
-        next_noise = noise if settings.use_sde else th.randn(noise.shape).numpy()
+        policy, settings = self.policy, self.settings
+        actor, critic = policy._modules["actor"], policy._modules["critic"]
+        rows = actor.action_dist.latent_sde_dim if settings.use_sde else len(batch.rewards)
+        noise = self.normal(rows, "actor")  # In SB3's order.
+        next_noise = noise if settings.use_sde else self.normal(rows, "critic")
 
         update = self.descend(self.soft_critic_loss, critic.optimizer, batch, next_noise)
         update.logged["critic_loss"] = update.logged["loss"]

@@ -113,10 +113,10 @@ class SoftTrainer(ContinuousTrainer):
     def _drawn_actions(self, step: Step) -> np.ndarray:
         rule, actions = self.backend.rule, self.behaviour.actions
         assert isinstance(rule, SACRule)
-        if self.settings.use_sde or rule.chooses_itself() or not draws_as_sb3(rule.policy.actor):
+        if self.settings.use_sde or not draws_as_sb3(rule.policy._modules["actor"]) or rule.chooses_itself():
             chosen = rule.policy.predict(step.observations, deterministic=False)[0]
             return actions.from_env(chosen, step.n_envs, "The policy")
-        noise = th.randn(step.n_envs, math.prod(self.action_space.shape or ())).numpy()
+        noise = rule.normal(step.n_envs, "acting")
         return rule.explore(step.observations, self.held_noise(noise, self.settings.noise_repeat, step.rng))
 
     def optimizers(self) -> list[th.optim.Optimizer]:
