@@ -48,6 +48,7 @@ def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
 
         def learn(self, total_timesteps, *args, learn=cls.learn, **kwargs):
             limit = getattr(self, "learning_starts", 0) + 40
+            limit = min(limit, 1040) if getattr(self, "batch_norm", False) else limit  # `auto` shortens its warm-up.
             return learn(
                 self, total_timesteps if total_timesteps <= 1000 else min(total_timesteps, limit), *args, **kwargs
             )

@@ -19,7 +19,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.save_util import recursive_getattr, recursive_setattr
+from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
@@ -284,7 +284,9 @@ def load_variables(model: BaseAlgorithm, file: ModelFile, names: list[str]) -> N
     """The tensors that stand outside any network, such as SAC's temperature."""
     for name, value in (file.state_dict(VARIABLES) if names else {}).items():
         if name in names and value is not None:
-            recursive_setattr(model, f"{name}.data", value.data.to(model.device))
+            with file.reading(f"{VARIABLES}.pth"):  # A compiled optimiser step trusts the size of what it trains.
+                own = recursive_getattr(model, name)
+                own.data = own.data.copy_(value.data) if own.requires_grad else value.data.to(model.device)
 
 
 def _check_overrides(model: BaseAlgorithm, file: ModelFile, options: LoadOptions) -> None:

@@ -38,7 +38,8 @@ class HeldNoise(Stateful):
     state_names = ("draws", "steps_left")
 
     def __init__(self) -> None:
-        self.draws, self.steps_left = np.zeros((0, 0), np.float32), np.zeros((0, 0), int)
+        self.draws: np.ndarray = np.zeros((0, 0), np.float32)
+        self.steps_left: np.ndarray = np.zeros((0, 0), int)
 
     def __call__(self, new: np.ndarray, longest: int, rng: np.random.Generator) -> np.ndarray:
         if longest == 1:

@@ -191,6 +191,13 @@ def test_the_temperature_follows_what_is_assigned_or_overridden():
     assert logged(learnt.learn(12), "train/ent_coef") == learnt.ent_coef == 0.125 and learnt.ent_coef_optimizer is None
 
 
+def test_a_file_whose_temperature_has_another_size_is_refused():
+    (model := small(SAC)).log_ent_coef.data = th.zeros(1000)
+    model.save(file := io.BytesIO())
+    with pytest.raises(ValueError, match="pytorch_variables"):
+        load(file)
+
+
 def test_in_scaled_units_a_learnt_temperature_starts_low():
     assert small(SAC, n_atoms=11).log_ent_coef.exp().item() == pytest.approx(0.01)
     assert small(SAC).log_ent_coef == small(SAC, auto_scale=True, ent_coef="auto_1").log_ent_coef == 0
