@@ -58,6 +58,18 @@ def flag(value: object) -> bool:
     raise ValueError("must be True or False")
 
 
+def flag_or(check: Check) -> Check:
+    def either(value: object) -> object:
+        if isinstance(value, bool | np.bool_) or str(value).strip().lower() in ("true", "false"):
+            return flag(value)
+        try:
+            return check(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or True or False") from None
+
+    return either
+
+
 def choice(*allowed: str) -> Callable[[object], str]:
     def check(value: object) -> str:
         if not isinstance(value, str) or value not in allowed:

@@ -8,11 +8,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.utils import is_vectorized_observation
 
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
 Tensors: TypeAlias = th.Tensor | dict[str, th.Tensor]
 Infos: TypeAlias = list[dict[str, Any]]  # One for each environment.
 State: TypeAlias = dict[str, Any]  # Plain data, as a file holds it.
+# `predict`'s `state` and `episode_start`.
+Recalled: TypeAlias = tuple[np.ndarray, ...] | None
+Starts: TypeAlias = np.ndarray | bool | None
 # A model's own generator, or the ``numpy.random`` module where SB3 would use that.
 Random: TypeAlias = Any
 # For so few numbers, Python is quicker than a call to NumPy.
@@ -44,6 +48,17 @@ def arrays_of(observations: Observations) -> list[np.ndarray]:
 
 def count(observations: Observations | Tensors) -> int:
     return len(observations[next(iter(observations))]) if isinstance(observations, dict) else len(observations)
+
+
+def as_batch(observation: Observations, space: spaces.Space) -> tuple[Observations, bool]:
+    """From one observation or a batch, as SB3's ``predict`` takes them. Also says whether it was a batch."""
+    if isinstance(space, spaces.Dict) != isinstance(observation, dict):
+        raise ValueError(f"The observation {observation!r:.200} is not in {space}")
+    if isinstance(observation, dict):
+        parts = {key: as_batch(observation[key], space[key]) for key in space}  # type: ignore[index, attr-defined]
+        return {key: part[0] for key, part in parts.items()}, any(part[1] for part in parts.values())  # type: ignore[misc]
+    is_batch = is_vectorized_observation(array := np.asarray(observation), space)
+    return array if is_batch else array[None], is_batch
 
 
 def all_finite(values: Observations) -> bool:
@@ -198,6 +213,25 @@ def actions_for(space: spaces.Space) -> Actions:
     if isinstance(space, spaces.Box):
         return BoxActions(space)
     raise ValueError(f"Only discrete and Box action spaces are supported, not {space}")
+
+
+def encoded(space: Actions, stored: np.ndarray) -> np.ndarray:
+    """``(N, D)``: in [-1, 1], or one-hot."""
+    values = space.for_networks(stored).reshape(len(stored), -1)
+    if isinstance(space, BoxActions):
+        return values.astype(float)
+    np.put_along_axis(one_hot := np.zeros((len(stored), space.n)), values, 1, axis=1)
+    return one_hot
+
+
+def flat(space: spaces.Space, observations: Observations) -> np.ndarray:
+    """``(N, S)``. Discrete entries are one-hot."""
+    if isinstance(observations, dict):
+        assert isinstance(space, spaces.Dict)
+        return np.hstack([flat(space[key], observations[key]) for key in space])
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return observations.reshape(len(observations), -1)
+    return encoded(actions_for(space), observations)
 
 
 def _numbers(actions: object, shapes: list[tuple[int, ...]], source: str) -> np.ndarray:

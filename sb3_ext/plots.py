@@ -10,7 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import checked, integer, number
-from sb3_ext._spaces import DISCRETE_SPACES, Observations, branch_sizes, map_observations, take
+from sb3_ext._spaces import DISCRETE_SPACES, Observations, Recalled, Starts, as_batch, branch_sizes, take
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.playing import with_fixed_statistics
@@ -73,7 +73,7 @@ def return_distribution(
     """Draw each action's return distribution, with its mean as a dashed line.
 
     :param model: A C51, Rainbow, QRDQN or IQN model.
-    :param observation: One observation, as for ``predict``.
+    :param observation: One observation, as for ``predict``. With ``memory``, it counts as an episode's first.
     :param action_names: A label for each action.
     :param ax: Where to draw; by default a new figure.
     """
@@ -140,7 +140,7 @@ def advantage_surface(
     """Draw ``Q(s, a) - Q(s, policy(s))`` over one or two entries of the action, with the others at the policy's.
 
     :param model: A model for a ``Box`` of actions.
-    :param observation: One observation, as for ``predict``.
+    :param observation: One observation, as for ``predict``. With ``memory``, it counts as an episode's first.
     :param entries: Which entries to vary; by default the first two, or the only one.
     :param ax: Where to draw; by default a new figure.
     """
@@ -150,17 +150,15 @@ def advantage_surface(
     entries = list(range(min(len(low), 2)) if entries is None else entries)
     if len(entries) not in (1, 2) or len(set(entries) & set(range(len(low)))) != len(entries):
         raise ValueError(f"`entries` must be one or two different numbers below {len(low)}, not {entries}")
-    best = model.predict(observation, deterministic=True)[0].ravel()
+    best = model.predict(observation, episode_start=True, deterministic=True)[0].ravel()
     if len(best) != len(low):
         raise ValueError("`observation` must be a single observation, not a batch")
     grids = np.meshgrid(*(np.linspace(low[entry], high[entry], _GRID_POINTS) for entry in entries))
     actions = np.tile(best, (grids[0].size, 1))
     actions[:, entries] = np.stack([grid.ravel() for grid in grids], axis=1)
-    arrays = map_observations(lambda tensor: tensor.cpu().numpy(), model.policy.obs_to_tensor(observation)[0])
-    rows = [
-        model.q_values(take(arrays, [0] * _GRID_POINTS), row) for row in actions.reshape(-1, _GRID_POINTS, len(low))
-    ]
-    advantages = np.reshape(rows, grids[0].shape) - model.q_values(observation, best)
+    repeated = take(as_batch(observation, model.observation_space)[0], [0] * _GRID_POINTS)
+    rows = [model.q_values(repeated, row, episode_start=True) for row in actions.reshape(-1, _GRID_POINTS, len(low))]
+    advantages = np.reshape(rows, grids[0].shape) - model.q_values(observation, best, episode_start=True)
 
     ax = ax or plt.subplots(figsize=(5, 3.8), layout="constrained")[1]
     ax.set_xlabel(f"action[{entries[0]}]")
@@ -176,8 +174,10 @@ def advantage_surface(
     return ax.figure  # type: ignore[return-value]
 
 
-def _distribution(model: DiscreteAlgorithm, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
-    values, probabilities = model.return_distribution(observation)
+def _distribution(
+    model: DiscreteAlgorithm, observation: Observations, state: Recalled = None, starts: Starts = True
+) -> tuple[np.ndarray, np.ndarray]:
+    values, probabilities = model.return_distribution(observation, state=state, episode_start=starts)
     if values.ndim == 3 and len(values) > 1:
         raise ValueError("`observation` must be a single observation, not a batch")
     return values.reshape(values.shape[-2:]), probabilities.reshape(values.shape[-2:])
@@ -193,7 +193,9 @@ def _play(
         observations, state, dones = player.venv.reset(), None, np.ones(1, bool)
         for step in range(max_steps):
             if step % every == 0:
-                drawn.append((np.array(env.render()), *_distribution(model, player.normalized(observations))))
+                drawn.append(
+                    (np.array(env.render()), *_distribution(model, player.normalized(observations), state, dones))
+                )
             actions, state = player.predict(observations, state=state, episode_start=dones, deterministic=True)
             observations, _, dones, _ = player.venv.step(actions)
             if dones[0]:

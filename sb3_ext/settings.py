@@ -17,6 +17,7 @@ from sb3_ext.schedules import Schedule
 
 MAX_ENVS = 65_536
 MAX_ATOMS = 10_000
+MAX_MEMORY = 1000
 # What a setting may go into, after which it cannot be assigned.
 NETWORKS, BUFFER, PROCESS = "the networks are built", "the replay buffer is built", "the model is set up"
 
@@ -42,6 +43,8 @@ class OffPolicyOptions:
     """The keywords of every off-policy class."""
 
     auto_scale: bool | None = _setting(optional(flag), False, NETWORKS)
+    memory: int = _setting(_checks.flag_or(integer(0, MAX_MEMORY)), False, NETWORKS)
+    input_penalty: float = _setting(number(0), 1.0)
 
     replay_buffer_class: type[ReplayBuffer] | None = _setting(fixed_once=BUFFER)
     replay_buffer_kwargs: Keywords = _setting(keywords, fixed_once=BUFFER)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+import numpy as np
 from gymnasium import Space
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -13,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext._checks import Keywords, keywords
-from sb3_ext._spaces import Observations, Tensors, actions_for
+from sb3_ext._spaces import BoxActions, Observations, Recalled, Starts, Tensors, actions_for, as_batch, count, take
 from sb3_ext.algorithms import offline
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.inspection import check_names, setting_names
@@ -29,7 +30,6 @@ from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.base import Rule, Trained
 from sb3_ext.saving import buffer_files
 from sb3_ext.saving.archive import Source
-from sb3_ext.saving.demonstrations import add_demonstrations
 from sb3_ext.schedules import Schedule
 from sb3_ext.settings import cleaned, declared_in
 from sb3_ext.training.trainer import Trainer
@@ -61,6 +61,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     replay_buffer: Any
     auto_scale: bool | None
     layer_norm: bool | None
+    memory: int
     # What the classes without these settings read as.
     exploration_rate, noisy, use_masking, max_grad_norm = 0.0, False, False, None
 
@@ -81,8 +82,9 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             )
         elif observation_space is not None or action_space is not None:
             raise ValueError("`observation_space` and `action_space` are for `env=None`: an environment has its own")
-        if options.get("demonstrations") is not None:
-            options.setdefault("auto_scale", None)  # In raw units, a network cannot even copy the logs.
+        # In raw units, a network cannot even copy the logs, and hardly sees the changes that a memory holds.
+        if options.get("demonstrations") is not None or cleaned("memory", options.get("memory", False)):
+            options.setdefault("auto_scale", None)
         options = {name: setting.default for name, setting in declared_in(*self.registration.options).items()} | options
         stock: Keywords = {name: options.pop(name) for name in _SB3_ARGUMENTS & options.keys()}
         try:
@@ -116,6 +118,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if self._trainer.built_buffer is None:
             vars(self._trainer).pop("buffer", None)  # SB3's None, so that it is built at first use.
         with self._setting_up():
+            self._trainer.memory.set_up(self.memory, self.observation_space, self.action_space)
             self._apply_setting("expert")  # Before seeding, since building a saved expert draws random weights.
             self._setup_lr_schedule()
             self.set_random_seed(self.seed)
@@ -144,7 +147,12 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     def _check_scaling(self, env: GymEnv | None) -> None:
         settings = self._trainer.settings
-        if settings.auto_scale and isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None:
+        is_normalized = isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None
+        if settings.memory and is_normalized:
+            raise ValueError(
+                "`memory` does not work under VecNormalize. Leave that to `auto_scale`."
+            )
+        if settings.auto_scale and is_normalized:
             raise ValueError("`auto_scale=True` does the work of VecNormalize: pass the environment without it")
         if settings.auto_scale and (settings.v_min, settings.v_max) not in ((None, None), (V_MIN, V_MAX)):
             raise ValueError(_SCALED_SUPPORT)
@@ -163,6 +171,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             raise ValueError(
                 f"`param_noise` and `{'noisy' if settings.noisy else 'explorer'}` exclude each other: use one"
             )
+        if settings.memory and issubclass(settings.replay_buffer_class or object, HerReplayBuffer):
+            raise ValueError("`memory` does not work with HerReplayBuffer, whose new goals its traces would not follow")
         if settings.recency and settings.prioritized:
             raise ValueError("`recency` and `prioritized` exclude each other: use one")
         if settings.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
@@ -181,13 +191,14 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         trainer, settings, buffer = self._trainer, self._trainer.settings, self._trainer.built_buffer
         building.apply_setting(buffer, settings, name)
         if name == "demonstrations" and isinstance(buffer, ReplayBuffer):
-            add_demonstrations(buffer, settings.demonstrations)
+            trainer.add_demonstrations(buffer, settings.demonstrations)
             if settings.demonstrations is None:
                 buffer.demonstrations = None
         elif name == "expert":
             both_spaces, source = (self.observation_space, self.action_space), settings.expert
             expert = None if source is None else make_expert(source, *both_spaces, self.device)
             if expert is not None:
+                expert.check_forgetful()
                 expert.unnormalize = trainer.wrapper_statistics.unnormalized
             trainer.imitation.expert = expert
         elif name in ("explorer", "param_noise") or (name == "param_noise_initial_std" and settings.param_noise):
@@ -235,13 +246,14 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     def _build_policy(self) -> None:
         options, arguments = self._policy_options(), keywords(self.policy_kwargs)
+        space = self._trainer.input_space
         if self.auto_scale:
-            options["auto_scale"] = self._trainer.scaling.scale = Scale(self.observation_space)
+            options["auto_scale"] = self._trainer.scaling.scale = Scale(space)
         for name in arguments.keys() & {*options, "auto_scale"}:
             raise ValueError(f"Pass `{name}` to {type(self).__name__} itself, not in `policy_kwargs`")
         if issubclass(self.policy_class, Policy):
             arguments.update(options)
-        policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **arguments)
+        policy = self.policy_class(space, self.action_space, self.lr_schedule, **arguments)
         self.policy = policy.to(self.device)
         for network, _, _ in self._networks():
             for name, value in options.items():
@@ -274,10 +286,28 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
 
-    def _inspect(self, observation: Observations) -> tuple[Rule, Tensors, bool]:
-        """The rule in evaluation mode, what ``_observed`` gave as a batch of tensors, and whether it was a batch."""
+    def _recalled(
+        self, observation: Observations, state: Recalled, episode_start: Starts
+    ) -> tuple[Observations, np.ndarray | None]:
+        """A caller's observations as the networks take them, and with ``memory`` the states that they lead to."""
+        observation, memory = self._observed(observation), self._trainer.memory.filter
+        if memory is None:
+            return observation, None
+        batch, is_batch = as_batch(observation, self.observation_space)
+        states = memory.advanced(*memory.checked(state, episode_start, count(batch)), batch)
+        return take(memory.inputs(batch, states), slice(None) if is_batch else 0), states
+
+    def _next_state(self, states: np.ndarray, actions: np.ndarray) -> Recalled:
+        """What ``predict`` returns beside these actions."""
+        memory = self._trainer.memory.filter
+        assert memory is not None
+        stored = memory.actions.scale(actions) if isinstance(memory.actions, BoxActions) else np.asarray(actions)
+        return (memory.with_actions(states, stored.reshape(len(states), -1)),)
+
+    def _inspect(self, observation: Observations, state: Recalled, episode_start: Starts) -> tuple[Rule, Tensors, bool]:
+        """The rule in evaluation mode, its inputs as a batch of tensors, and whether they were a batch."""
         self.policy.set_training_mode(False)
-        tensors, is_batch = self.policy.obs_to_tensor(observation)
+        tensors, is_batch = self.policy.obs_to_tensor(self._recalled(observation, state, episode_start)[0])
         return self._trainer.rule(), tensors, is_batch
 
     # ---- The replay buffer
@@ -321,5 +351,5 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
                 buffer.truncate_last_trajectory()
         if trainer.driver.is_running:  # Its open episodes are not the ones that go on.
             any_buffer.cut_episodes(buffer)
-        add_demonstrations(buffer, trainer.settings.demonstrations)
+        trainer.add_demonstrations(buffer, trainer.settings.demonstrations)
         self.replay_buffer = buffer

@@ -411,9 +411,11 @@ class Algorithm(BaseAlgorithm):
         environment's units, and for DQN, C51, QRDQN, IQN and Rainbow ``q_values``. If the model learnt from a table,
         the file's metadata lists the columns as JSON, under ``observations``, ``actions`` and ``action_masks``.
 
+        With ``memory`` it also takes ``state`` and ``episode_start``, and gives ``next_state``. The first is zeros.
+
         :param path: A path (``.onnx`` is added if it has no suffix) or a binary file object.
         """
-        onnx_export.export(self, path, self._trainer.names.get_state())
+        onnx_export.export(self, path, self._trainer.names.layout, self._trainer.memory.filter)
 
     @_not_on_an_instance
     @classmethod

@@ -4,7 +4,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_ext._spaces import BoxActions, Observations, Tensors, count, to_tensors
+from sb3_ext._spaces import BoxActions, Observations, Recalled, Starts, Tensors, count, to_tensors
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.rules.base import Rule
 from sb3_ext.settings import cleaned
@@ -51,39 +51,45 @@ class ContinuousAlgorithm(OffPolicy):
     def predict(
         self,
         observation: Observations,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
+        state: Recalled = None,
+        episode_start: Starts = None,
         deterministic: bool = True,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+    ) -> tuple[np.ndarray, Recalled]:
         """The action for one observation or a batch, in the environment's units.
 
         :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
             A model that learnt from a table also takes rows by name.
-        :param state: Returned as it is; for SB3's interface.
-        :param episode_start: Unused; for SB3's interface.
+        :param state: With ``memory``, what the last call returned. Without, it is returned as it is.
+        :param episode_start: With ``memory``, whether each observation is its episode's first.
         :param deterministic: With ``False``, SAC and TQC draw from their policy. The other classes add no noise.
         """
-        observation, rule, shape = self._observed(observation), self._trainer.rule(), self.action_space.shape
+        (observation, states), rule = self._recalled(observation, state, episode_start), self._trainer.rule()
         if rule.chooses_itself() or (rule.is_stochastic and not deterministic):
-            return super().predict(observation, state, episode_start, deterministic)
-        actions, is_batch = rule.outputs_for(observation)
-        return rule.policy.unscale_action(actions.reshape((-1, *shape) if is_batch else shape)), state
+            actions, state = rule.policy.predict(observation, state, episode_start, deterministic)
+        else:
+            (actions, is_batch), shape = rule.outputs_for(observation), self.action_space.shape
+            actions = rule.policy.unscale_action(actions.reshape((-1, *shape) if is_batch else shape))
+        return actions, state if states is None else self._next_state(states, actions)
 
-    def q_values(self, observation: Observations, actions: np.ndarray) -> np.ndarray:
+    def q_values(
+        self, observation: Observations, actions: np.ndarray, *, state: Recalled = None, episode_start: Starts = None
+    ) -> np.ndarray:
         """The expected return: ``(B,)``, or a scalar array for a single observation.
 
         :param observation: One observation or a batch, as for ``predict``.
         :param actions: One for each observation, in the environment's units.
+        :param state: With ``memory``, as for ``predict``.
+        :param episode_start: Likewise.
         """
-        rule, inputs, is_batch = self._inspect_actions(observation, actions)
+        rule, inputs, is_batch = self._inspect_actions(observation, actions, state, episode_start)
         with th.no_grad():
             values = self._trainer.scaling.in_env_units(rule.q_values(*inputs).cpu().numpy())
         return values if is_batch else values.reshape(())
 
     def _inspect_actions(
-        self, observation: Observations, actions: np.ndarray
+        self, observation: Observations, actions: np.ndarray, state: Recalled, episode_start: Starts
     ) -> tuple[Rule, tuple[Tensors, th.Tensor], bool]:
-        rule, tensors, is_batch = self._inspect(self._observed(observation))
+        rule, tensors, is_batch = self._inspect(observation, state, episode_start)
         actions, shape = np.asarray(actions), (count(tensors), *self.action_space.shape)
         if actions.size != np.prod(shape):
             raise ValueError(f"`actions` has shape {actions.shape} where {shape if is_batch else shape[1:]} is needed")

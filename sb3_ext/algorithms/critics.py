@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 
 from sb3_ext._checks import Keywords, keywords
-from sb3_ext._spaces import Observations
+from sb3_ext._spaces import Observations, Recalled, Starts
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
 from sb3_ext.policies.scale import V_MAX, V_MIN
@@ -39,13 +39,17 @@ class WithCritics(ContinuousAlgorithm):
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor.optimizer", "critic.optimizer"], []
 
-    def return_distribution(self, observation: Observations, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def return_distribution(
+        self, observation: Observations, actions: np.ndarray, *, state: Recalled = None, episode_start: Starts = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The first critic's returns and their probabilities: each ``(B, K)``, or ``(K,)`` for a single observation.
 
         :param observation: One observation or a batch, as for ``predict``.
         :param actions: One for each observation, in the environment's units.
+        :param state: With ``memory``, as for ``predict``.
+        :param episode_start: Likewise.
         """
-        rule, inputs, is_batch = self._inspect_actions(observation, actions)
+        rule, inputs, is_batch = self._inspect_actions(observation, actions, state, episode_start)
         assert isinstance(rule, DDPGRule)
         with th.no_grad():
             pair = rule.head.distribution(rule.first_outputs(*inputs))

@@ -14,7 +14,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn import policies as stock
 
 from sb3_ext._checks import Keywords
-from sb3_ext._spaces import DISCRETE_SPACES, Observations
+from sb3_ext._spaces import DISCRETE_SPACES, Observations, Recalled, Starts
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.algorithms.views import views
@@ -175,24 +175,28 @@ class DiscreteAlgorithm(OffPolicy):
     def predict(
         self,
         observation: Observations,
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
+        state: Recalled = None,
+        episode_start: Starts = None,
         deterministic: bool = True,
         action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+    ) -> tuple[np.ndarray, Recalled]:
         """The best action for one observation or a batch.
 
         :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
             A model that learnt from a table also takes its rows by name, as ``decide`` does.
-        :param state: Returned as it is; for SB3's interface.
-        :param episode_start: Unused; for SB3's interface.
+        :param state: With ``memory``, what the last call returned. Without, it is returned as it is.
+        :param episode_start: With ``memory``, whether each observation is its episode's first.
         :param deterministic: ``False`` explores as training does, by epsilon and the noisy layers' noise.
         :param action_masks: True for each allowed action: one row, or one for each observation. A model with
             ``use_masking`` needs them, unless the observation has an ``action_mask``.
         """
         if action_masks is None and self.use_masking and (names := self._trainer.names).is_table(observation):
             action_masks = names.read(observation, self.observation_space, with_masks=True).masks
-        observation, rule, masks = self._observed(observation), self._trainer.rule(), None
+        (observation, states), rule, masks = (
+            self._recalled(observation, state, episode_start),
+            self._trainer.rule(),
+            None,
+        )
         if action_masks is None and self.use_masking:
             if not masking.is_observed(self.observation_space, self.action_space):
                 raise ValueError(
@@ -213,27 +217,35 @@ class DiscreteAlgorithm(OffPolicy):
         if not deterministic and np.count_nonzero(explores := np.random.random(actions.shape) < self.exploration_rate):
             rng, n = np.random.default_rng(np.random.randint(2**31)), actions.size // len(space.sizes)
             actions = np.where(explores, space.random(rng, n, masks).reshape(actions.shape), actions)
-        return space.to_env(actions), state
+        return space.to_env(actions), state if states is None else self._next_state(states, actions)
 
-    def q_values(self, observation: Observations) -> np.ndarray:
+    def q_values(
+        self, observation: Observations, *, state: Recalled = None, episode_start: Starts = None
+    ) -> np.ndarray:
         """The expected return of each action: ``(B, actions)``, or ``(actions,)`` for a single observation.
 
         For ``MultiDiscrete`` and ``MultiBinary``, the entries' choices lie side by side, and an action's value is the
         mean of those that it makes.
 
         :param observation: One observation or a batch, as for ``predict``.
+        :param state: With ``memory``, as for ``predict``.
+        :param episode_start: Likewise.
         """
-        rule, tensors, is_batch = self._inspect(self._observed(observation))
+        rule, tensors, is_batch = self._inspect(observation, state, episode_start)
         with th.no_grad():
             values = self._trainer.scaling.in_env_units(rule.q_values(tensors).cpu().numpy())
         return values if is_batch else values[0]
 
-    def return_distribution(self, observation: Observations) -> tuple[np.ndarray, np.ndarray]:
+    def return_distribution(
+        self, observation: Observations, *, state: Recalled = None, episode_start: Starts = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Returns and their probabilities: each ``(B, actions, K)``, or ``(actions, K)`` for a single observation.
 
         :param observation: One observation or a batch, as for ``predict``.
+        :param state: With ``memory``, as for ``predict``.
+        :param episode_start: Likewise.
         """
-        rule, tensors, is_batch = self._inspect(self._observed(observation))
+        rule, tensors, is_batch = self._inspect(observation, state, episode_start)
         with th.no_grad():
             pair = rule.head.distribution(rule.head.outputs(rule.networks[0].online, tensors))
         values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)

@@ -17,9 +17,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import Infos, Observations
+from sb3_ext._spaces import Infos, Observations, Recalled, take
 from sb3_ext._vec_envs import made
-from sb3_ext.algorithms import offline, presets
+from sb3_ext.algorithms import offline, playing, presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
 from sb3_ext.algorithms.inspection import Registration, option_names
 from sb3_ext.exploration.explorer import Step
@@ -63,8 +63,8 @@ class OffPolicy(OffPolicyAssembly):
     :param device: A torch device; ``"auto"`` takes a GPU if there is one.
     :param auto_scale: Standardise observations and scale returns inside the model, so that their units do not matter.
         ``None`` turns it on unless there is a ``VecNormalize`` or a given support, with which ``True`` is refused.
-        That is the default, except in the twins of SB3's classes, which keep SB3's unless they have ``n_atoms`` or
-        ``demonstrations``.
+        That is the default, except in the twins of SB3's classes, which keep SB3's unless they have ``n_atoms``,
+        ``memory`` or ``demonstrations``.
         Each entry of a ``Box``, also in a Dict, is scaled by its running mean and standard deviation, and clipped at
         10 deviations; a constant one becomes 0. Wild readings are not counted: up to 5% that lie ten times as far out
         as all others. Images, and grids within [0, 1], stay as they are. Values are centred, and divided so that the
@@ -73,6 +73,14 @@ class OffPolicy(OffPolicyAssembly):
         so that the values stay. With a head or value network of your own, the range moves at the learning rate.
         The buffer keeps raw values. The statistics are saved with the policy; collection and demonstrations update
         them, and ``predict`` does not.
+    :param memory: Also give the networks the episode's past: the last three changes in the observation and the last
+        three actions, and running averages of both at decays of 0.7, 0.9 and 0.98. A number keeps that many steps in
+        place of three. ``predict`` then needs ``state`` and ``episode_start``. The policy, the buffer and an explorer
+        get one vector, the observation's entries first, or a Dict with the further key ``memory``.
+        Images, HER and ``VecNormalize`` are refused.
+    :param input_penalty: With ``auto_scale``, how hard to shrink the weights of inputs that may be useless (1); 0 is
+        off. Those are the ``memory``, and each entry that no chain of linear effects links to actions or rewards.
+        It is a group lasso on the first layer, which eases as the buffer fills.
     :param prioritized: Replay transitions in proportion to their last error.
     :param priority_alpha: How much priorities count (0.6); 0 is uniform.
     :param priority_beta: The importance weights' exponent at the start (0.4); it rises to 1. A schedule is used as
@@ -239,13 +247,23 @@ class OffPolicy(OffPolicyAssembly):
 
         :param table: A DataFrame, whose index the result keeps, or a file as for ``read_table``. It needs the columns
             of the observation and of any masks, in any order. A Series or a dict is one row, and gives a Series.
+            With ``memory`` the rows are a history, which the columns of episodes and times divide and order if it has
+            them. Its columns of actions say what was done; without them, the model's own decisions count as done.
         """
-        rows = self._trainer.names.read(table, self.observation_space, with_masks=self.use_masking)
-        masks: Any = {} if rows.masks is None else {"action_masks": rows.masks}
+        names, memory = self._trainer.names, self._trainer.memory.filter
+        rows = names.read(table, self.observation_space, with_masks=self.use_masking, as_history=memory is not None)
         if not rows.observations.size:
             return rows.with_actions(_NO_ACTIONS)
+        seen = self._from_raw(rows.observations)
+
+        def predict(some: slice | np.ndarray, **options: Any) -> tuple[np.ndarray, Recalled]:
+            options |= {} if rows.masks is None else {"action_masks": rows.masks[some]}
+            return self.predict(take(seen, some), deterministic=True, **options)
+
         with as_trained(self):
-            return rows.with_actions(self.predict(self._from_raw(rows.observations), deterministic=True, **masks)[0])
+            if memory is None or rows.history is None:
+                return rows.with_actions(predict(slice(None))[0])
+            return rows.with_actions(playing.along_history(predict, memory, seen, rows.history))
 
     def _complete_settings(self) -> None:
         super()._complete_settings()
@@ -374,9 +392,12 @@ class OffPolicy(OffPolicyAssembly):
 
     def _predicted_actions(self, step: Step) -> np.ndarray:
         """SB3 collects through ``predict``, so an override of that chooses the actions."""
-        masks: Any = {} if step.action_masks is None else {"action_masks": step.action_masks}
+        options: Any = {} if step.action_masks is None else {"action_masks": step.action_masks}
+        if (memory := self._trainer.memory).filter is not None:
+            states, starts = memory.position(step.n_envs)
+            options.update(state=(states,), episode_start=starts)
         with as_trained(self):
-            chosen = self.predict(step.observations, deterministic=False, **masks)[0]
+            chosen = self.predict(self._trainer.observations, deterministic=False, **options)[0]
         return self._trainer.behaviour.actions.from_env(chosen, step.n_envs, "`predict`")
 
     def _store_step(

@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.saving.demonstrations import add_demonstrations, spaces_of
+from sb3_ext.saving.demonstrations import spaces_of
 from sb3_ext.training.trainer import Trainer
 
 _ONE_STEP = TrainFreq(1, TrainFrequencyUnit.STEP)
@@ -68,8 +68,9 @@ def fit_to_env(trainer: Trainer, env: VecEnv) -> VecEnv:
         trainer.is_space_inferred = None
     if (old := trainer.built_buffer) is None or not old.size():  # It is built anew, for this environment.
         trainer.observation_space, trainer.n_envs = own, env.num_envs
+        trainer.memory.set_up(trainer.settings.memory, own, trainer.action_space)
         if vars(trainer).pop("buffer", None) is not None and trainer.settings.demonstrations is None:
-            add_demonstrations(trainer.buffer, getattr(old, "demonstrations", None))
+            trainer.add_demonstrations(trainer.buffer, getattr(old, "demonstrations", None))
     return env
 
 

@@ -17,22 +17,25 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_ext import _extras
-from sb3_ext._spaces import BoxActions, State, actions_for
+from sb3_ext._spaces import BoxActions, actions_for, branch_sizes
 from sb3_ext.algorithms.inspection import observation_statistics
 from sb3_ext.exploration import masking
+from sb3_ext.exploration.memory import DECAYS, KEY, Filter
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
 from sb3_ext.rules.base import is_user_code
 from sb3_ext.saving.archive import Source, atomic_writer
+from sb3_ext.tables.layout import Layout
 
 _CHOOSING = ("predict", "_predict", "get_distribution", "_get_action_dist_from_latent")
 
 
 class _Predict(nn.Module):
-    """Takes a batch of raw observations, key by key, and then any masks. Gives the actions, and any Q-values."""
+    """Takes a batch of raw observations, key by key, any state and masks. Gives actions, any Q-values and state."""
 
-    def __init__(self, model: Any):
+    def __init__(self, model: Any, memory: Filter | None):
         super().__init__()
+        self.memory = memory
         space, self.actions = model.observation_space, actions_for(model.action_space)
         self.parts: dict[str | None, spaces.Space] = (
             dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
@@ -57,6 +60,21 @@ class _Predict(nn.Module):
         observations, masks = parts.get(None, parts), inputs[-1] if self.takes_masks else None
         if self.observes_masks:
             masks = inputs[list(parts).index(masking.KEY)].flatten(1).float() > 0
+        if (memory := self.memory) is None:
+            return self._choose(observations, masks)
+        watched = memory.watched.items() if isinstance(memory.watched, spaces.Dict) else [(None, memory.watched)]
+        state, starts = inputs[len(parts) : len(parts) + 2]
+        seen = th.cat([state[:, :0], *(_flat(space, parts[key]).to(state.dtype) for key, space in watched)], 1)
+        traces = th.where(starts[:, None], 0, _traces(memory, state, seen))
+        outputs = self._choose(th.cat([seen, traces], 1) if None in parts else {**parts, KEY: traces}, masks)
+        taken = _flat(space := self.actions.space, outputs[0])
+        if isinstance(actions := self.actions, BoxActions):
+            taken = (taken - th.tensor(actions.centre)) / th.tensor(actions.half_range)
+        elif isinstance(space, spaces.MultiBinary):
+            taken = th.stack([1 - taken, taken], 2).flatten(1)
+        return *outputs, th.cat([seen, traces, taken.to(state.dtype)], 1)
+
+    def _choose(self, observations: Any, masks: th.Tensor | None) -> tuple[th.Tensor, ...]:
         if self.head is not None:
             outputs = self.head.outputs(self.network, observations)
             scores = self.head.network_scores(self.network, observations, outputs)
@@ -92,6 +110,23 @@ class _Predict(nn.Module):
         return flat.reshape(-1, *space.shape).clamp(th.tensor(space.low).float(), th.tensor(space.high).float())
 
 
+def _flat(space: spaces.Space, values: th.Tensor) -> th.Tensor:
+    """Discrete entries are one-hot."""
+    values = values.reshape(values.shape[0], -1)
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return values
+    sizes, values = branch_sizes(space), values.long() - th.tensor(np.ravel(space.start))
+    return th.cat([values[:, [index]] == th.arange(size) for index, size in enumerate(sizes)], 1)
+
+
+def _traces(memory: Filter, state: th.Tensor, seen: th.Tensor) -> th.Tensor:
+    """``Filter.advanced``, in mid-episode."""
+    latest = th.cat([seen - state[:, : memory.size], state[:, memory.traces.stop :]], 1)
+    earlier = state[:, memory.traces].split(memory.width, 1)
+    averages = (decay * old + (1 - decay) * latest for decay, old in zip(DECAYS, earlier[memory.steps :], strict=True))
+    return th.cat([latest, *earlier[: memory.steps - 1], *averages], 1)
+
+
 def _has_two_layouts(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and is_image_space(space) and space.shape[0] != space.shape[2]
 
@@ -105,19 +140,20 @@ def _as_stored(values: th.Tensor, space: spaces.Space) -> th.Tensor:
     return th.where(is_last, flat.reshape(-1, *size, channels).permute(0, 3, 1, 2), flat.reshape(-1, channels, *size))
 
 
-def export(model: BaseAlgorithm, path: Source, columns: State) -> None:
+def export(model: BaseAlgorithm, path: Source, layout: Layout | None, memory: Filter | None) -> None:
     _extras.require("onnx", "Exporting to ONNX", "onnx", "onnxscript")
     from sb3_ext.algorithms import onnx_format
 
-    module, space = _Predict(model), deepcopy(model.observation_space)
+    module, space = _Predict(model, memory), deepcopy(model.observation_space)
     parts: Any = dict(space.items()) if isinstance(space, spaces.Dict) else {"observation": space}
-    outputs = ["action", "q_values"][: 1 + (module.head is not None)]
-    for name in parts.keys() & {*outputs, *["action_masks"] * module.takes_masks}:
+    outputs = ["action", "q_values"][: 1 + (module.head is not None)] + ["next_state"] * (memory is not None)
+    more = {} if memory is None else {"state": memory.blank(2), "episode_start": np.ones(2, bool)}
+    if module.takes_masks:
+        more["action_masks"] = np.ones((2, module.actions.n), bool)  # type: ignore[union-attr]
+    for name in parts.keys() & {*outputs, *more}:
         raise ValueError(f"The observation's key {name!r} is the name of another value in the ONNX file: rename it")
     _refuse_own_choosing(model)
-    probes = {name: np.stack([part.sample(), part.sample()]) for name, part in parts.items()}
-    if module.takes_masks:
-        probes["action_masks"] = np.ones((2, module.actions.n), bool)  # type: ignore[union-attr]
+    probes = {name: np.stack([part.sample(), part.sample()]) for name, part in parts.items()} | more
     free = {name: range(1, 4) for name, part in parts.items() if _has_two_layouts(part)}
     batch = {0: th.export.Dim("batch")}
     with _quietly(), th.no_grad():
@@ -131,6 +167,7 @@ def export(model: BaseAlgorithm, path: Source, columns: State) -> None:
             verbose=False,
         )
     assert program is not None
+    columns = {} if layout is None else layout.as_data()
     metadata = {role: json.dumps(each, ensure_ascii=False) for role, each in columns.items() if each}
     with atomic_writer(path, ".onnx") as file:
         file.write(onnx_format.portable(program.model, list(probes), metadata).SerializeToString())

@@ -15,12 +15,14 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext._as_trained import as_trained
 from sb3_ext._flattening import flat_space
-from sb3_ext._spaces import DISCRETE_SPACES, BoxActions, Observations, count
+from sb3_ext._spaces import DISCRETE_SPACES, BoxActions, Observations, Recalled, count, take
 from sb3_ext._vec_envs import as_vec_env, observation_space_of
 from sb3_ext.algorithms.inspection import normalization_of, normalizer_of, observation_statistics
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
+from sb3_ext.exploration.memory import Filter
 from sb3_ext.saving import gym_statistics
+from sb3_ext.training.names import RowHistory
 
 
 class RuleAsModel:
@@ -93,6 +95,23 @@ class Player:
             options["action_masks"] = self._masks.read(observation)
         with as_trained(self.model):
             return self.model.predict(self.normalized(observation), *more, **options)
+
+
+def along_history(
+    predict: Callable[..., tuple[np.ndarray, Recalled]], memory: Filter, observations: Observations, history: RowHistory
+) -> np.ndarray:
+    """A decision for each row. ``predict`` takes the places of rows, and keywords."""
+    order, starts, done, labels = history
+    if done is None:
+        state, actions = None, []
+        for row, is_first in zip(order[:, None], starts, strict=True):
+            chosen, state = predict(row, state=state, episode_start=is_first)
+            actions.append(chosen)
+        return np.concatenate(actions)[order.argsort()]
+    some = memory.actions.from_env(done, len(done), "The table", labels)
+    (stored := np.repeat(some[:1], len(order), axis=0))[:-1][~starts[1:]] = some  # No row follows from the others.
+    states = memory.along(take(observations, order), stored, starts)
+    return predict(order, state=(states[:-1],), episode_start=starts)[0][order.argsort()]
 
 
 def _normalized_for(model: object, observations: Observations) -> Observations:

@@ -124,6 +124,7 @@ def _learn_from(
         names = dict(
             zip(("obs", "new_obs", "buffer_actions", "rewards", "dones", "infos"), step.transition, strict=True)
         )
+        names["obs"], names["new_obs"] = map(trainer.memory.plain, step.transition[:2])
         return {**names, "actions": trainer.behaviour.actions.to_env(step.transition.actions), "worker": step.worker}
 
     def store(step: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from sb3_contrib import RecurrentPPO
 
 from sb3_ext._as_trained import as_trained
 from sb3_ext._spaces import Observations, actions_for, count, map_observations, take
@@ -48,6 +49,15 @@ class Expert:
             names = set()
         self.takes_masks, self.takes_state = "action_masks" in names, self.predicts and "episode_start" in names
         self._state: object = None
+
+    def check_forgetful(self) -> None:
+        """In training it is asked about single steps, in any order."""
+        is_ours = hasattr(self.source, "registration")
+        if (is_ours and getattr(self.source, "memory", False)) or isinstance(self.source, RecurrentPPO):
+            raise ValueError(
+                f"{self.name} has a memory, so it cannot judge a step apart from its episode. Record its episodes "
+                "with `sb3_ext.experts.record`, and pass them as `demonstrations`."
+            )
 
     def ask(
         self, observations: Observations, masks: np.ndarray | None = None, starts: np.ndarray | None = None

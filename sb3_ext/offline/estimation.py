@@ -8,19 +8,20 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ext._as_trained import as_trained
+from sb3_ext._checks import Keywords
 from sb3_ext._regression import at_most
-from sb3_ext._spaces import Observations, actions_for, take, to_tensors
+from sb3_ext._spaces import Observations, actions_for, encoded, flat, take, to_tensors
 from sb3_ext.algorithms.inspection import discount_of, normalizer_of
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.offline.critic import Steps, mean_value
 from sb3_ext.saving.demonstrations import Transitions, checked_transitions
-from sb3_ext.training.logged_actions import LoggedActions, encoded, flat
+from sb3_ext.training.logged_actions import LoggedActions
 
 _MOST_ROWS, _MOST_STARTS, _JUDGED_ROWS, _ROWS_AT_ONCE = 30_000, 4096, 2000, 4096
 _MOST_ENTRIES = 1024  # An observation with more counts as an image.
 _TAIL = 0.005
 _FEWEST_STRETCHES = 40  # Fewer episodes are cut into pieces, for the interval.
-_TOO_MANY_UNSUPPORTED, _TOO_MANY_FIRST, _TOO_WIDE, _TOO_MANY_BREAKS = 0.05, 0.1, 0.2, 0.1
+_TOO_MANY_UNSUPPORTED, _TOO_MANY_FIRST, _TOO_WIDE = 0.05, 0.1, 0.2
 
 
 @dataclass(frozen=True)
@@ -61,20 +62,19 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
         raise TypeError(f"`estimate_return` needs an off-policy model of sb3_ext, not {type(model).__name__}")
     demonstrations = model._trainer.names.aligned(demonstrations, model.action_space)
     logs = checked_transitions(demonstrations, model.observation_space, model.action_space, model.use_masking)
-    if logs.n_breaks > _TOO_MANY_BREAKS * len(logs.rewards):
-        raise ValueError(
-            "The rows of `demonstrations` are not in episode order: too few start where the one before ended. "
-            "Sort them, and mark the ends of episodes in `terminations` or `truncations`."
-        )
     space, rng = actions_for(model.action_space), np.random.default_rng(0)
-    is_first = np.append(True, (logs.terminated | logs.truncated)[:-1])
+    is_first, memory = logs.starts(), model._trainer.memory.filter
+    recalled: list[tuple[np.ndarray, np.ndarray] | None] = [None, None]
+    if memory is not None:
+        along = memory.along(logs.observations, logs.actions, is_first)
+        recalled = [(along[:-1], is_first), (along[1:], np.zeros_like(is_first))]
     rows, steps = _steps(logs, is_first, discount_of(model), rng)
     starts = at_most(_MOST_STARTS, np.flatnonzero(is_first), rng)
     seen = np.union1d(rows, starts)
     now, first = seen.searchsorted(rows), seen.searchsorted(starts)
     masks = (None, None) if logs.masks is None else (logs.masks[:, 0], logs.masks[:, 1] | logs.terminated[:, None])
-    states, chosen = _read(model, logs.observations, masks[0], seen)
-    next_states, next_chosen = _read(model, logs.next_observations, masks[1], rows)
+    states, chosen = _read(model, logs.observations, masks[0], recalled[0], seen)
+    next_states, next_chosen = _read(model, logs.next_observations, masks[1], recalled[1], rows)
 
     # Without actions among its inputs, the critic gives the value of those that were logged.
     logged, margin, _ = mean_value(steps, [states[now]], [next_states], [states[first]], rng)
@@ -144,18 +144,30 @@ def _least_scale(steps: Steps) -> float:
 
 @th.no_grad()
 def _read(
-    model: OffPolicy, observations: Observations, masks: np.ndarray | None, rows: np.ndarray
+    model: OffPolicy,
+    observations: Observations,
+    masks: np.ndarray | None,
+    recalled: tuple[np.ndarray, np.ndarray] | None,
+    rows: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """States with their masks, and the model's actions. Its extractor may lose much, so only images go through it."""
+    """States with their masks, and the model's actions. Its extractor may lose much, so only images go through it.
+
+    :param recalled: With ``memory``, each row's ``state`` and ``episode_start``. The traces count as the state too.
+    """
     space, normalize, states, chosen = actions_for(model.action_space), normalizer_of(model), [], []
     network = next(each for each in model.policy.modules() if getattr(each, "features_extractor", None))
     for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
-        raw, allowed = take(observations, some), {} if masks is None else {"action_masks": masks[some]}
+        raw = take(observations, some)
+        options: Keywords = {} if masks is None else {"action_masks": masks[some]}
+        if recalled is not None:
+            options.update(state=(recalled[0][some],), episode_start=recalled[1][some])
         seen = raw if normalize is None else normalize(raw)
         with as_trained(model):
-            actions = model.predict(seen, deterministic=True, **allowed)[0]
+            actions, state = model.predict(seen, deterministic=True, **options)
         chosen.append(encoded(space, space.from_env(actions, len(some), "`predict`")))
-        if spaces.flatdim(model.observation_space) <= _MOST_ENTRIES:
+        if (memory := model._trainer.memory.filter) is not None and state is not None:
+            states.append(flat(memory.space, memory.inputs(raw, state[0])))
+        elif spaces.flatdim(model.observation_space) <= _MOST_ENTRIES:
             states.append(flat(model.observation_space, raw))
         else:
             features = network.extract_features(to_tensors(seen, model.device), network.features_extractor)

@@ -13,7 +13,7 @@ import numpy as np
 from sb3_ext import _extras
 from sb3_ext._spaces import narrowest
 from sb3_ext.saving.demonstrations import TableTransitions
-from sb3_ext.tables.layout import Column, Layout, as_label, as_name, position
+from sb3_ext.tables.layout import Column, Layout, Order, as_label, as_name, position
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Timedelta
@@ -81,9 +81,13 @@ def read_table(
     try:
         filled = source.dropna(how="all") if isinstance(source, pd.DataFrame) else source
         cells = Cells(files.read(filled, names, encoding, sheet), set(names) - {episode, *orders})
-        return _transitions(cells, _steps(cells, gap, **single), seen, done, allowed, reward, orders)
+        transitions = _transitions(cells, _steps(cells, gap, **single), seen, done, allowed, reward, orders)
     except ValueError as error:
         raise ValueError(f"{where}: {str(error).strip()}") from None
+    longest = gap.total_seconds() if isinstance(gap, pd.Timedelta) else gap
+    episode, time = (None if name is None else as_name(name) for name in (episode, time))
+    transitions.sequence = Order(episode, time, longest)
+    return transitions
 
 
 def _listed(argument: str, names: Names) -> list[Hashable]:
@@ -140,14 +144,11 @@ def _steps(
     terminated: Hashable,
     time: Hashable,
 ) -> _Steps:
-    from sb3_ext.offline import times
+    from sb3_ext.tables import times
 
     size = len(cells.index)
     episodes = np.zeros(size, int) if episode is None else cells.groups(episode, in_order=time is not None)
-    order = np.argsort(episodes, kind="stable")
-    goes_on = np.diff(episodes[order]) == 0
-    if time is not None and size:
-        order, goes_on = times.sequence(cells, time, episodes, max_gap)
+    order, goes_on = times.sequence(cells, time, episodes, max_gap)
     next_rows, ends = np.full(size, -1), np.zeros(size, bool)
     next_rows[order[:-1][goes_on]] = order[1:][goes_on]
     if terminated is not None:  # A last row may hold nothing but the observation.

@@ -100,7 +100,7 @@ def _fit(returns: np.ndarray, growth: float) -> tuple[float, float]:
     return centre, half / HALF_RANGE + 1e-12 * (half == HALF_RANGE)  # Exactly (0, 1) stands for no range yet.
 
 
-def _is_measurement(space: spaces.Space) -> bool:
+def is_measurement(space: spaces.Space) -> bool:
     """Pixels and grids are at unit scale already, and a convolution needs them all on the same one."""
     if not isinstance(space, spaces.Box) or is_image_space(space):
         return False
@@ -121,7 +121,7 @@ class Scale(nn.Module):
         self.spans: dict[str | None, slice] = {}  # By the key of a Dict, or under None.
         size = 0
         for key, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
-            if _is_measurement(part):
+            if is_measurement(part):
                 self.spans[key] = slice(size, size := size + spaces.flatdim(part))
                 self.wide += () if np.can_cast(np.dtype(part.dtype), np.float32) else (key,)
         self.register_buffer("moments", th.zeros(size, 4, dtype=th.float64))

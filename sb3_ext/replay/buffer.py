@@ -1,5 +1,6 @@
 """The replay buffer."""
 
+import math
 import warnings
 from functools import cached_property
 from itertools import compress
@@ -287,6 +288,13 @@ class ReplayBuffer(NStepReplayBuffer):
     def _sample_batch(self, batch_size: int, env: VecNormalize | None, rng: Random, beta: float = 1.0) -> Batch:
         """What ``sample`` draws, as the NumPy arrays that a learner takes."""
         return self._gather(*self._draw(batch_size, beta, rng), env)
+
+    def _distinct(self, share: float, rng: np.random.Generator) -> Batch:
+        """About this share of the transitions, each once at most, and whatever their priorities."""
+        filled = self.size() * self.n_envs
+        slots = rng.choice(filled, min(math.ceil(share * filled), filled), replace=False)
+        slots = slots if self.gaps is None else slots[~self.gaps.take(slots)]
+        return self._gather(slots, np.ones(len(slots), np.float32), None)
 
     def _draw(self, count: int, beta: float, rng: Random) -> tuple[np.ndarray, np.ndarray]:
         filled = self.size() * self.n_envs

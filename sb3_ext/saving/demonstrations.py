@@ -29,10 +29,11 @@ from sb3_ext._spaces import (
     take,
 )
 from sb3_ext.exploration import masking
+from sb3_ext.exploration.memory import Filter
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import COLUMNS, ReplayBuffer
 from sb3_ext.saving.archive import Archive
-from sb3_ext.tables.layout import Layout, width
+from sb3_ext.tables.layout import Layout, Order, width
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 # As a source gave them, and not yet checked: arrays, dicts of arrays, and perhaps the spaces.
 Columns: TypeAlias = dict[str, Any]
 
+_TOO_MANY_BREAKS = 0.1
 _REQUIRED = ("observations", "actions", "rewards")
 _MASKS = ("action_masks", "next_action_masks")
 _SYNONYMS = {
@@ -57,6 +59,7 @@ class TableTransitions(dict):
 
     rows: Sequence[object] | None = None  # The label of each transition's row, for errors.
     layout: Layout | None = None
+    sequence: Order | None = None
     n_lost = 0  # As in `Transitions`.
     unordered: Sequence[object] = ()  # The columns whose categories only the alphabet has put in order.
 
@@ -85,12 +88,28 @@ class Transitions(NamedTuple):
     n_breaks: int  # How often the next row does not carry on, though no episode ended.
     n_lost: int  # Steps that were taken and did not terminate, but are left out for want of a next observation.
 
+    def starts(self) -> np.ndarray:
+        """Which rows are an episode's first, for whatever follows episodes."""
+        if self.n_breaks > _TOO_MANY_BREAKS * len(self.rewards):
+            raise ValueError(
+                "The rows of `demonstrations` are not in episode order: too few start where the one before ended. "
+                "Sort them, and mark the ends of episodes in `terminations` or `truncations`."
+            )
+        return np.append(True, (self.terminated | self.truncated)[:-1])
 
-def add_demonstrations(buffer: buffers.ReplayBuffer, source: object) -> None:
+    def with_traces(self, memory: Filter) -> "Transitions":
+        """As a model with memory would have collected them."""
+        states = memory.along(self.observations, self.actions, self.starts())[1:]
+        following = memory.advanced(states, np.zeros(len(self.rewards), bool), self.next_observations)
+        before, after = memory.inputs(self.observations, states), memory.inputs(self.next_observations, following)
+        return self._replace(observations=before, next_observations=after)
+
+
+def add_demonstrations(buffer: buffers.ReplayBuffer, source: object, memory: Filter | None = None) -> None:
     """A buffer that has the same ones keeps its own, with their priorities."""
     if source is not None:
         assert isinstance(buffer, ReplayBuffer)  # The settings refuse any other.
-        new, held = demonstration_buffer(source, buffer), buffer.demonstrations
+        new, held = demonstration_buffer(source, buffer, memory), buffer.demonstrations
         if held is None or not _hold_the_same(new, held):
             buffer.demonstrations = new
 
@@ -100,9 +119,13 @@ def _hold_the_same(*pair: ReplayBuffer) -> bool:
     return len(first) == len(second) and all(map(np.array_equal, first, second))
 
 
-def demonstration_buffer(source: object, like: ReplayBuffer) -> ReplayBuffer:
+def demonstration_buffer(source: object, like: ReplayBuffer, memory: Filter | None = None) -> ReplayBuffer:
     """Check ``source`` against the spaces of ``like``, and store it in a buffer that samples the same way."""
-    logs = checked_transitions(source, like.observation_space, like.action_space, like.use_masking)
+    if memory is None or getattr(source, "obs_shape", None) == like.obs_shape:  # Such a buffer has its traces.
+        logs = checked_transitions(source, like.observation_space, like.action_space, like.use_masking)
+    else:
+        logs = checked_transitions(source, memory.plain_space, like.action_space, like.use_masking)
+        logs = logs.with_traces(memory)
     buffer = like._empty_demonstrations(size := len(logs.rewards))
     columns = logs.actions, logs.rewards, logs.terminated | logs.truncated, logs.truncated & ~logs.terminated
     state: dict[str, object] = {"pos": 0, **({} if logs.masks is None else {"masks": logs.masks[:, None]})}

@@ -37,6 +37,10 @@ def as_label(cell: object, reads_numerals: bool = True) -> Label:
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
+class NoColumn(ValueError):
+    pass
+
+
 def position(name: Hashable, header: Sequence[Hashable]) -> int:
     """Case and spaces count only where they tell two columns apart."""
     found = [index for index, each in enumerate(header) if each == name]
@@ -45,7 +49,7 @@ def position(name: Hashable, header: Sequence[Hashable]) -> int:
         raise ValueError(f"it has {len(found)} columns named `{name}`")
     if not found:
         known = [str(each)[:60] for each in header[:1000]]
-        raise ValueError(f"it has no column `{name}`, only {known!s:.1000}.{nearest(str(name), known)}")
+        raise NoColumn(f"it has no column `{name}`, only {known!s:.1000}.{nearest(str(name), known)}")
     return found[0]
 
 
@@ -97,6 +101,14 @@ def rearranged(values: np.ndarray, found: Sequence[Column], wanted: Sequence[Col
             raise ValueError(f"it has {own!s:.300}, and the model has {column!s:.300}")
         result.append(part)
     return np.concatenate(result, axis=1)
+
+
+class Order(NamedTuple):
+    """What puts a table's rows in order: the names of two columns, and ``max_gap`` in its units or seconds."""
+
+    episode: str | int | None = None
+    time: str | int | None = None
+    max_gap: float | None = None
 
 
 class Layout(NamedTuple):

@@ -23,6 +23,7 @@ from sb3_ext.training.generators import Generators
 from sb3_ext.training.history import History, OpenEpisodes
 from sb3_ext.training.names import Names
 from sb3_ext.training.normalizing import InputCheck, WrapperStatistics
+from sb3_ext.training.remembering import Memory
 from sb3_ext.training.state import Stateful
 
 
@@ -49,6 +50,7 @@ class BaseTrainer(Generic[AnyRule]):
         self.collector, self.backend = Collector(self.settings), Backend(self.settings, rule_class)
         self.wrapper_statistics, self.input_check = WrapperStatistics(), InputCheck()
         self.names, self.history, self.open_episodes = Names(), History(), OpenEpisodes()
+        self.memory = Memory()
         self.logger = Logger(None, [])  # For what is called without a run.
         self.num_timesteps = self.total_timesteps = self.n_updates = self.n_episodes = 0
         self.loaded_statistics: State | None = None  # A file's, until an environment carries them.

@@ -7,12 +7,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext._regression import at_most
-from sb3_ext._spaces import BoxActions, State, actions_for, take
+from sb3_ext._spaces import BoxActions, State, actions_for, encoded, flat, take
 from sb3_ext.policies.scale import Scale, add_rewards
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.settings import Settings
-from sb3_ext.training.logged_actions import LoggedActions, encoded, flat
+from sb3_ext.training.logged_actions import LoggedActions
 from sb3_ext.training.state import Stateful
 
 # Let go at once, the values of actions that were never tried would lead the policy before any had been corrected.

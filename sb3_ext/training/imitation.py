@@ -9,6 +9,7 @@ from sb3_ext.replay.batch import Batch
 from sb3_ext.schedules import _value_at, linear
 from sb3_ext.settings import Settings
 from sb3_ext.training.conservatism import Conservatism
+from sb3_ext.training.remembering import Memory
 from sb3_ext.training.state import Stateful
 
 # The expert hands over during the first half of training, and the second half is the agent's own.
@@ -27,8 +28,8 @@ _NEEDS = {
 class Imitation(Stateful):
     state_names = ("had_expert", "had_demonstrations", "pretrained_steps", "expert_choices", "all_choices")
 
-    def __init__(self, settings: Settings, conservatism: Conservatism):
-        self.settings, self.conservatism = settings, conservatism
+    def __init__(self, settings: Settings, conservatism: Conservatism, memory: Memory):
+        self.settings, self.conservatism, self.memory = settings, conservatism, memory
         self.expert: Expert | None = None
         self.had_expert = self.had_demonstrations = False  # So that a resumed run can tell what it lacks.
         self.pretrained_steps, self.is_pretraining = 0, False
@@ -108,10 +109,12 @@ class Imitation(Stateful):
         if expert is not None and probability > 0:
             batch.follows_expert = (rng.random(size) < probability) & (batch.discounts * batch.weights > 0)
             batch.next_expert_actions = np.zeros_like(batch.actions)
-            expert.fill(batch.next_expert_actions, batch.follows_expert, batch.raw_next_observations, batch.next_masks)
+            seen = self.memory.plain(batch.raw_next_observations)  # type: ignore[arg-type]
+            expert.fill(batch.next_expert_actions, batch.follows_expert, seen, batch.next_masks)
         if weight > 0:  # A demonstration is cloned from its own action, any other sample from the expert's.
             demonstrated = np.zeros(size, bool) if batch.indices is None else np.asarray(batch.indices) < 0
             batch.expert_actions = batch.actions.copy()
             batch.cloning_weights = np.float32(weight) * (demonstrated | (expert is not None))
             if expert is not None:
-                expert.fill(batch.expert_actions, ~demonstrated, batch.raw_observations, batch.masks)
+                seen = self.memory.plain(batch.raw_observations)  # type: ignore[arg-type]
+                expert.fill(batch.expert_actions, ~demonstrated, seen, batch.masks)

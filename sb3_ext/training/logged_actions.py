@@ -3,10 +3,9 @@
 from functools import cached_property
 
 import numpy as np
-from gymnasium import spaces
 
 from sb3_ext._regression import Rectifiers, ridge, standardised
-from sb3_ext._spaces import Actions, BoxActions, DiscreteActions, Observations, actions_for
+from sb3_ext._spaces import Actions, BoxActions, DiscreteActions
 
 _ROUNDS, _STRETCHES, _TRIMMINGS, _KEPT_SHARE = 8, 16, 5, 0.8
 # The spread is that of this share of the rows, since a model blurs the steps of a rule that has no noise at all.
@@ -16,25 +15,6 @@ _SAME_SHARE, _SAME = 0.05, 0.005
 _LIKE_CHANCES = 0.25  # States are alike for discrete actions if no chance differs by more.
 _COPY = 0.2  # A close copy is mostly within this share of that.
 _LONELIEST_SHARE, _MOST_TESTED, _ROWS_AT_ONCE = 0.02, 2000, 128
-
-
-def encoded(space: Actions, stored: np.ndarray) -> np.ndarray:
-    """``(N, D)``: in [-1, 1], or one-hot."""
-    values = space.for_networks(stored).reshape(len(stored), -1)
-    if isinstance(space, BoxActions):
-        return values.astype(float)
-    np.put_along_axis(one_hot := np.zeros((len(stored), space.n)), values, 1, axis=1)
-    return one_hot
-
-
-def flat(space: spaces.Space, observations: Observations) -> np.ndarray:
-    """``(N, S)``. Discrete entries are one-hot."""
-    if isinstance(observations, dict):
-        assert isinstance(space, spaces.Dict)
-        return np.hstack([flat(space[key], part) for key, part in observations.items()])
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        return observations.reshape(len(observations), -1)
-    return encoded(actions_for(space), observations)
 
 
 class LoggedActions:

@@ -1,7 +1,8 @@
 """The columns of the table that a model learnt from."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -10,11 +11,22 @@ from gymnasium import Space
 from sb3_ext import _extras
 from sb3_ext._spaces import State
 from sb3_ext.saving.demonstrations import TableTransitions, layout_of
-from sb3_ext.tables.layout import Layout, rearranged
+from sb3_ext.tables.layout import Column, Layout, NoColumn, Order, rearranged
 from sb3_ext.training.state import Stateful
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
+
+    from sb3_ext.tables.cells import Cells
+
+
+class RowHistory(NamedTuple):
+    """A table's rows as episodes."""
+
+    order: np.ndarray
+    starts: np.ndarray  # In that order.
+    done: np.ndarray | None  # The logged actions of the rows that another follows from, if the table has actions.
+    labels: Sequence[object]  # Of those rows.
 
 
 class Rows(NamedTuple):
@@ -23,22 +35,25 @@ class Rows(NamedTuple):
     observations: np.ndarray
     masks: np.ndarray | None
     with_actions: Callable[[np.ndarray], "DataFrame | Series"]
+    history: RowHistory | None
 
 
 class Names(Stateful):
     """The first table that a model is given sets them, and any later one is read by them."""
 
     layout: Layout | None = None
+    order = Order()
 
     def get_state(self) -> State:
-        return {} if self.layout is None else self.layout.as_data()
+        return {} if self.layout is None else {**self.layout.as_data(), "order": list(self.order)}
 
     def set_state(self, state: State) -> None:
         if state:
-            self.layout = Layout.from_data(state)
+            self.layout, self.order = Layout.from_data(state), Order(*state.get("order", ()))
 
     def adopt(self, demonstrations: object) -> None:
-        self.layout = self.layout or layout_of(demonstrations)
+        if self.layout is None and (layout := layout_of(demonstrations)):
+            self.layout, self.order = layout, getattr(demonstrations, "sequence", None) or Order()
 
     def aligned(self, demonstrations: object, action_space: Space, has_env: bool = False) -> object:
         """Another table may have its columns in another order, and only some of the categories."""
@@ -66,7 +81,7 @@ class Names(Stateful):
         """Without names, a DataFrame is an array like any other."""
         return self.layout is not None and (hasattr(observation, "iloc") or isinstance(observation, Mapping))
 
-    def read(self, table: object, space: Space, with_masks: bool = False) -> Rows:
+    def read(self, table: object, space: Space, with_masks: bool = False, as_history: bool = False) -> Rows:
         if (layout := self.layout) is None:
             raise ValueError(
                 "This model has no columns' names. It gets them from what `sb3_ext.offline.read_table` returns, "
@@ -80,12 +95,22 @@ class Names(Stateful):
 
         where = os.fspath(table) if isinstance(table, str | os.PathLike) else "The table"
         if is_one := isinstance(table, pd.Series | Mapping):
+            if as_history:
+                raise ValueError("A model with `memory` needs the episode's rows so far, as a table, and not one row")
             label = table.name if isinstance(table, pd.Series) and table.name is not None else 0
             table = pd.DataFrame([dict(table)], pd.Index([label], tupleize_cols=False))
         seen, allowed = layout.observations, layout.action_masks if with_masks else []
         try:
-            found = files.read(table, [column.name for column in (*seen, *allowed)])
-            cells = Cells(found, [column.name for column in seen if column.kind == "number"])
+            names: list[Hashable] = [column.name for column in (*seen, *allowed)]
+            found = files.read(table, names)
+            logged, (episode, time, _) = [column.name for column in layout.actions], self.order
+            for more in ([episode], [time], logged) if as_history else ():
+                with suppress(NoColumn):
+                    found = found if more == [None] else files.read(table, [*names, *more])
+                    names = list(found.columns)
+            numbers = [column.name for column in (*seen, *layout.actions) if column.kind == "number"]
+            cells = Cells(found, [name for name in (*numbers, time) if name in names])
+            history = self._history(cells, layout.actions) if as_history else None
             observations = cells.matrix([column.name for column in seen], seen)
             masks = cells.matrix([column.name for column in allowed], allowed) == 1 if allowed else None
         except ValueError as error:
@@ -96,4 +121,14 @@ class Names(Stateful):
             frame = as_frame(actions, layout.actions, cells.index)
             return frame.astype(object).iloc[0] if is_one else frame
 
-        return Rows(observations[0] if is_one else observations, masks, with_actions)
+        return Rows(observations[0] if is_one else observations, masks, with_actions, history)
+
+    def _history(self, cells: "Cells", actions: list[Column]) -> RowHistory:
+        from sb3_ext.tables import times
+
+        episode, time = (name if name in cells.columns else None for name in self.order[:2])
+        episodes = np.zeros(len(cells.index), int) if episode is None else cells.groups(episode, time is not None)
+        order, goes_on = times.sequence(cells, time, episodes, self.order.max_gap)
+        steps, names = cells.take(order[:-1][goes_on]), [column.name for column in actions]
+        done = steps.matrix(names, actions) if goes_on.any() and names[0] in cells.columns else None
+        return RowHistory(order, np.append(True, ~goes_on), done, steps.index)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import numpy as np
 import torch as th
+from gymnasium import Space
 from stable_baselines3.common import buffers
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
@@ -27,6 +28,7 @@ from sb3_ext.training.behaviour import Behaviour
 from sb3_ext.training.collector import Outcome
 from sb3_ext.training.conservatism import Conservatism
 from sb3_ext.training.imitation import Imitation
+from sb3_ext.training.input_penalty import InputPenalty
 from sb3_ext.training.scaling import Scaling
 from sb3_ext.training.units import UnitsWatch
 from sb3_ext.training.update_log import ClippingWatch, UpdateLog, check_converging
@@ -49,7 +51,8 @@ class Trainer(BaseTrainer[Rule], ABC):
         settings, self.epsilon = self.settings, 0.0
         self.scaling, self.conservatism, self.warm_up = Scaling(settings), Conservatism(settings), WarmUp()
         self.behaviour = Behaviour(settings, self.generators, self.backend, self.scaling)
-        self.imitation = Imitation(settings, self.conservatism)
+        self.imitation = Imitation(settings, self.conservatism, self.memory)
+        self.input_penalty = InputPenalty(settings)
         self.units_watch, self.clipping = UnitsWatch(), ClippingWatch(settings)
         self.update_log = UpdateLog(self.scaling.widen_if_clipped, self.clipping)
 
@@ -83,7 +86,7 @@ class Trainer(BaseTrainer[Rule], ABC):
     def take_over_buffer(self, carries_on: bool, steps_now: int) -> None:
         """It may have been loaded, lost or replaced since the last run."""
         building.check_buffer(self.buffer, self.settings)
-        if not carries_on or not any_buffer.leads_to(self.buffer, self.raw_observations()):
+        if not carries_on or not any_buffer.leads_to(self.buffer, self.memory.inputs(self.raw_observations())):
             self.cut_episodes()
         self.warm_up.start_run(self.buffer, self.num_timesteps, steps_now, self.conservatism.has_learned)
 
@@ -117,6 +120,7 @@ class Trainer(BaseTrainer[Rule], ABC):
         return bool(self.imitation.pretrained_steps) or self.conservatism.has_learned
 
     def begin_episodes(self) -> None:
+        self.memory.restart()
         if self.normalizer is not None:
             self.original_observations = normalization.raw_observations(self.normalizer, self.observations)
         if self.settings.action_noise is not None:
@@ -141,10 +145,11 @@ class Trainer(BaseTrainer[Rule], ABC):
         # A run that goes on without its buffer fills a new one by its policy.
         is_early = self.num_timesteps < learning_starts and not self.has_policy_from_logs()
         is_random = is_early and self.num_timesteps < self.warm_up.last_step(learning_starts, self.total_timesteps)
+        inputs = self.observations if self.memory.filter is None else self.memory.inputs(self.observations)
         if behaviour.is_epsilon_greedy and not is_random and choose is None and self.imitation.expert is None:
-            actions = behaviour.epsilon_greedy(self.observations, masks, n_envs, self.epsilon)  # It needs no `Step`.
+            actions = behaviour.epsilon_greedy(inputs, masks, n_envs, self.epsilon)  # It needs no `Step`.
             return behaviour.actions.to_env(actions), actions
-        situation = self.observations, masks, n_envs, self.num_timesteps, settings.progress_remaining, self.epsilon
+        situation = inputs, masks, n_envs, self.num_timesteps, settings.progress_remaining, self.epsilon
         step = Step(*situation, self.generators.own, behaviour, self.logger, self.noise_target, self._noise_probe)
         actions = self.warm_up_actions(step) if is_random else (choose or behaviour.explore)(step)
         actions = behaviour.add_noise(actions, action_noise, step)
@@ -166,9 +171,9 @@ class Trainer(BaseTrainer[Rule], ABC):
 
     def _noise_probe(self) -> tuple[Observations, Observations]:
         if not self.buffer.size():
-            return self.observations, self.raw_observations()
+            return self.memory.inputs(self.observations), self.raw_observations()
         raw = any_buffer.sample_observations(self.buffer, self.settings.batch_size, self.generators.own)
-        return raw if self.normalizer is None else self.normalizer.normalize_obs(raw), raw
+        return raw if self.normalizer is None else self.normalizer.normalize_obs(raw), self.memory.plain(raw)
 
     # ---- Storing
 
@@ -176,11 +181,19 @@ class Trainer(BaseTrainer[Rule], ABC):
     def buffer(self) -> buffers.ReplayBuffer:
         """Built at first use, so that a model loaded to predict needs neither the memory nor, for HER, an env."""
         buffer = self.empty_buffer()
-        add_demonstrations(buffer, self.settings.demonstrations)
+        self.add_demonstrations(buffer, self.settings.demonstrations)
         return buffer
 
+    def add_demonstrations(self, buffer: buffers.ReplayBuffer, source: object) -> None:
+        add_demonstrations(buffer, source, self.memory.filter)
+
+    @property
+    def input_space(self) -> Space:
+        """Of the networks and the buffer."""
+        return self.observation_space if self.memory.filter is None else self.memory.filter.space
+
     def empty_buffer(self) -> ReplayBuffer:
-        return building.empty_buffer(self.settings, self.observation_space, self.action_space, self.n_envs, self.env)
+        return building.empty_buffer(self.settings, self.input_space, self.action_space, self.n_envs, self.env)
 
     @property
     def built_buffer(self) -> buffers.ReplayBuffer | None:
@@ -223,6 +236,8 @@ class Trainer(BaseTrainer[Rule], ABC):
         collector, normalizer = self.collector, self.normalizer
         before = self.observations if normalizer is None else self.raw_observations()
         transition, after = collector.transition(before, actions, outcome, normalizer)
+        if self.memory.filter is not None:
+            transition = self.memory.take_in(transition, collector.gaps)
         buffer.add(*transition)  # type: ignore[arg-type]
         if collector.gaps is not None:
             buffer._mark_gaps(collector.gaps)  # type: ignore[attr-defined]
@@ -302,6 +317,8 @@ class Trainer(BaseTrainer[Rule], ABC):
                 check_converging(float(priorities.sum()), self.num_timesteps)
                 sampler.update_priorities(batch, priorities)
             self.n_updates += 1
+            if settings.auto_scale:
+                self.input_penalty.after_update(self.n_updates, rule.networks, self.buffer, self.memory.filter)
             if self.are_targets_due(is_from_logs):
                 rule.update_targets()
             log.unread.append(scaling.logs_in_env_units(logged) if settings.auto_scale else logged)

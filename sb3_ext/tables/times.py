@@ -25,6 +25,10 @@ class Chain(NamedTuple):
 
 
 def sequence(cells: Cells, name: Hashable, episodes: np.ndarray, max_gap: float | pd.Timedelta | None) -> Chain:
+    """Without the ``name`` of a column of times, each episode's rows are in order already."""
+    if name is None or not len(episodes):
+        order = np.argsort(episodes, kind="stable")
+        return Chain(order, np.diff(episodes[order]) == 0)
     readings, is_clock = _readings(cells, name)
     if isinstance(max_gap, pd.Timedelta):
         if not is_clock:
