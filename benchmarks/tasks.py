@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 
-def _readings(size: int) -> spaces.Box:
+def readings(size: int) -> spaces.Box:
     return spaces.Box(-np.inf, np.inf, (size,), np.float32)
 
 
@@ -39,7 +39,7 @@ class Task(gym.Env):
 class Stock(Task):
     """Order 0 to 7 pallets of 40 units, which arrive a day later. Weekends sell more. Rewards are profits in euros."""
 
-    observation_space, action_space, steps = _readings(4), spaces.Discrete(8), 56
+    observation_space, action_space, steps = readings(4), spaces.Discrete(8), 56
     best_constants, grid = (220, 440), (range(100, 301, 20), range(240, 561, 40))
     demand = (50, 40, 40, 60, 110, 170, 90)
 
@@ -64,7 +64,7 @@ class Stock(Task):
 class Queue(Task):
     """Stop a server, start one or do neither, as load follows the day. Servers, starts and waiting cost cents."""
 
-    observation_space, action_space, steps = _readings(4), spaces.Discrete(3), 96
+    observation_space, action_space, steps = readings(4), spaces.Discrete(3), 96
     best_constants, grid = (0, 85, 2), ((0, 20, 40), range(10, 161, 15), range(1, 8))
 
     def start(self, rng):
@@ -88,7 +88,7 @@ class Queue(Task):
 class Thermostat(Task):
     """Heat a room with up to 6,000 W, each half hour. Power is dear in the evening, and cold costs only by day."""
 
-    observation_space, action_space, steps = _readings(4), spaces.Box(0, 6000, (1,), np.float32), 96
+    observation_space, action_space, steps = readings(4), spaces.Box(0, 6000, (1,), np.float32), 96
     best_constants, grid = (294, 286, 2000), ((293, 293.5, 294, 294.5), range(280, 295, 2), (1000, 2000, 4000))
 
     def start(self, rng):
@@ -117,7 +117,7 @@ class Thermostat(Task):
 class Battery(Task):
     """Charge or discharge 4,000 kWh at up to 1,000 kW, each hour. Prices are per MWh, and hard use wears it."""
 
-    observation_space, action_space, steps = _readings(4), spaces.Box(-1000, 1000, (1,), np.float32), 72
+    observation_space, action_space, steps = readings(4), spaces.Box(-1000, 1000, (1,), np.float32), 72
     best_constants, grid = (60, 95, 800), (range(50, 81, 5), range(80, 111, 5), (400, 600, 800, 1000))
 
     def start(self, rng):
@@ -147,7 +147,7 @@ class OddUnits(gym.Wrapper):
     def __init__(self, env: gym.Env, factor: float):
         super().__init__(env)
         size = env.observation_space.shape[0]
-        self.observation_space, self.factor = _readings(size), factor
+        self.observation_space, self.factor = readings(size), factor
         self.scale, self.shift = np.resize([1e3, 1e-4, 50, 1e4, 1e-2], size), np.resize([5, -20, 0], size)
 
     def _observed(self, observation):
