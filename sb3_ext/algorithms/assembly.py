@@ -149,9 +149,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         settings = self._trainer.settings
         is_normalized = isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None
         if settings.memory and is_normalized:
-            raise ValueError(
-                "`memory` does not work under VecNormalize. Leave that to `auto_scale`."
-            )
+            raise ValueError("`memory` does not work under VecNormalize. Leave that to `auto_scale`.")
         if settings.auto_scale and is_normalized:
             raise ValueError("`auto_scale=True` does the work of VecNormalize: pass the environment without it")
         if settings.auto_scale and (settings.v_min, settings.v_max) not in ((None, None), (V_MIN, V_MAX)):

@@ -297,3 +297,12 @@ def test_the_learner_has_the_history_of_all_workers_and_keeps_the_best(algorithm
         )
     assert model.history["step"].tolist() == [3, 7, 10, 14]  # The two workers take turns of four steps.
     assert model.history["return"] == pytest.approx([3] * 4) and keeper.scores == {0: 3, 8: 3, 16: 3}
+
+
+def test_each_actor_keeps_its_own_memory_across_chunks(in_process):
+    model, shapes = DQN("MlpPolicy", Counter(length=9), memory=1, **SMALL), set()
+    watch = AtStep(lambda callback: shapes.add(callback.locals["new_obs"].shape))
+    distributed.learn(model, lambda: Counter(length=9), 60, callback=watch, chunk_size=4)
+    inputs = model.replay_buffer._observations_at(np.arange(60))
+    np.testing.assert_allclose(inputs[:, 4], 1 - 0.7 ** inputs[:, 0], atol=1e-6)  # The first average of its changes.
+    assert inputs[:, 0].max() == 8 and shapes == {(1, 1)}

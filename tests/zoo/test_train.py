@@ -328,3 +328,9 @@ def test_mistakes_get_a_short_error_and_leave_no_run(train, tmp_path, flags, ent
     error = train(flags=flags, entry=entry, fails=True)
     assert message in error and len(error) < 500
     assert not list(tmp_path.glob("logs/*/*"))
+
+
+def test_a_model_with_memory_is_evaluated_and_enjoyed(cli, train):
+    run = train("ext_dqn", "--eval-freq 50 --eval-episodes 1", "memory: true")
+    assert model_in(run).memory is True and (run / "best_model.zip").exists()
+    assert "Mean reward" in cli("enjoy --algo ext_dqn --env CartPole-v1 --no-render -n 200")
