@@ -26,22 +26,23 @@ _ADAPTIVE = (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop)
 _MLPS = ("torso", "latent_pi", "mu", "q_net", "quantile_net")  # A network's first is the first of these that it has.
 
 
-def _with_sizes(columns: np.ndarray) -> np.ndarray:
-    return np.hstack([values := standardised(columns), standardised(abs(values))])
-
-
 def linked(states: np.ndarray, changes: np.ndarray, actions: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
     """Which entries a chain of effects, in either direction, joins to the actions or the outcomes.
 
-    An effect is linear, in a value or its size. Once a column is 0, no gradient would show one of the second kind.
+    An effect is that of a value or its size, on a target or its spread. Once a column is 0, the gradient would show
+    only those of the first kind.
     """
-    inputs, targets = _with_sizes(np.hstack([states, actions])), _with_sizes(np.hstack([changes, outcomes]))
-    inverse, size = np.linalg.pinv(inputs.T @ inputs, 1e-9, hermitian=True), states.shape[1]
-    effects = inverse @ (inputs.T @ targets)
-    # With the floor, rounding is no effect where the dynamics are exactly linear.
-    variances = np.maximum(np.square(targets - inputs @ effects).sum(axis=0) / (len(inputs) - len(inverse)), 1e-6)
-    is_significant = np.square(effects) > _SIGNIFICANT**2 * np.outer(inverse.diagonal(), variances)
-    acts_on = is_significant.reshape(2, len(inverse) // 2, 2, -1).any(axis=(0, 2))
+    values, targets = standardised(np.hstack([states, actions])), standardised(np.hstack([changes, outcomes]))
+    inputs, size = np.hstack([values, standardised(abs(values))]), states.shape[1]
+    inverse = np.linalg.pinv(inputs.T @ inputs, 1e-9, hermitian=True)
+    acts_on = np.zeros((values.shape[1], targets.shape[1]), bool)
+    for _ in range(2):
+        errors = targets - inputs @ (effects := inverse @ (inputs.T @ targets))
+        # With the floors, rounding is no effect where a target is exactly linear, or an input constant.
+        variances = np.maximum(np.square(errors).sum(axis=0) / (len(inputs) - len(inverse)), 1e-6)
+        is_significant = np.square(effects) > _SIGNIFICANT**2 * np.outer(inverse.diagonal().clip(1e-9), variances)
+        acts_on |= is_significant.reshape(2, *acts_on.shape).any(axis=0)
+        targets = abs(errors) - abs(errors).mean(axis=0)
     is_linked = acts_on[size:, :size].any(axis=0) | acts_on[:size, size:].any(axis=1)
     links = acts_on[:size, :size] | acts_on[:size, :size].T
     while (found := links[is_linked].any(axis=0) & ~is_linked).any():
