@@ -69,5 +69,5 @@ class Cluttered(gym.ObservationWrapper):
 gym.register("Cue-v0", Cue)
 gym.register("Supply-v0", Supply, max_episode_steps=Supply.steps)
 gym.register("SupplyShown-v0", Supply, max_episode_steps=Supply.steps, kwargs={"shows_orders": True})
-gym.register("CartPoleNoVelocity-v1", lambda: without("CartPole-v1", [1, 3]))
-gym.register("PendulumNoVelocity-v1", lambda: without("Pendulum-v1", [2]))
+gym.register("CartPoleNoVelocity-v1", lambda: without("CartPole-v1", [1, 3]), disable_env_checker=True)
+gym.register("PendulumNoVelocity-v1", lambda: without("Pendulum-v1", [2]), disable_env_checker=True)

@@ -2,6 +2,7 @@
 
     python -m benchmarks.speed            # every case; writes results/speed.json and docs/images/speed.png
     python -m benchmarks.speed dqn ddpg   # some cases
+    python -m benchmarks.speed dqn --beside ../old  # also the package in another checkout; nothing is written
 
 Each library has a process of its own, and one thread. Nothing else should be running.
 """
@@ -23,7 +24,7 @@ RESULTS, CHART = ROOT / "benchmarks" / "results" / "speed.json", ROOT / "docs" /
 ROUNDS = 21
 
 
-def compare(name: str) -> dict:
+def compare(name: str, beside: Path | None = None) -> dict:
     """The libraries take short turns, and ratios are taken within a round, since a shared machine's speed drifts."""
     case, servers = CASES[name], {}
 
@@ -32,12 +33,12 @@ def compare(name: str) -> dict:
         return next(float(line.split()[1]) for line in servers[library].stdout if line.startswith("answer"))
 
     def start(library: str) -> subprocess.Popen:
-        variables = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        variables = {"PYTHONPATH": str(beside if library == "other" else ROOT), "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-W", "ignore", speed_cases.__file__, name, library]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen(command, env=os.environ | variables, **pipes)
 
-    for library in ("ours", *case.rivals):
+    for library in ("ours", *case.rivals, *["other"] * bool(beside)):
         if library != "rltools" or importlib.util.find_spec("rltools"):
             servers[library] = start(library)
     for library in servers:
@@ -91,8 +92,11 @@ def chart(results: dict) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--beside", type=Path, help="another checkout")
+    if (args := parser.parse_args()).beside:
+        return print(*(f"{name} {compare(name, args.beside.resolve())}" for name in args.cases), sep="\n")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for name in parser.parse_args().cases:
+    for name in args.cases:
         results[name] = compare(name)
         print(name, results[name], flush=True)
         results = {name: results[name] for name in CASES if name in results}

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 import gymnasium as gym
+import numpy as np
 
 ACROBOT = {
     "learning_rate": 6.3e-4,
@@ -56,6 +57,8 @@ CASES = {
     "qrdqn": Case("QR-DQN Acrobot, zoo's 170 quantiles", "QRDQN", ARM, 16, shared=QUANTILES, warm_up=100),
     "c51": Case("C51 CartPole, defaults", "C51", CART, 400, ()),
     "rainbow": Case("Rainbow CartPole, defaults", "Rainbow", CART, 400, ()),
+    "iqn": Case("IQN CartPole, defaults", "IQN", CART, 200, ()),
+    "board": Case("DQN, 3x3 convolution on a 4x10x10 board", "DQN", "Board", 200, network="convolution"),
     "naf": Case("NAF Pendulum, defaults", "NAF", PENDULUM, 300, (), warm_up=1000),
     "small-ddpg": Case("DDPG Pendulum, 64x64, batch 100", "DDPG", PENDULUM, 200, shared=SMALL, warm_up=1000),
     "small-td3": Case("TD3 Pendulum, 64x64, batch 100", "TD3", PENDULUM, 200, ("sb3", "rltools"), SMALL, warm_up=1000),
@@ -66,6 +69,28 @@ CASES = {
     "sac": Case("SAC Pendulum, defaults: 256x256", "SAC", PENDULUM, 24, warm_up=500),
     "predict": Case("`predict`, DQN CartPole", "DQN", CART, 800, kind="predict", warm_up=100),
 }
+
+
+class Board(gym.Env):
+    """Random boards, with a tenth of their cells set."""
+
+    observation_space, action_space = gym.spaces.Box(0, 1, (4, 10, 10), bool), gym.spaces.Discrete(6)
+    boards = np.random.default_rng(0).random((1000, 4, 10, 10)) < 0.1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at = int(self.np_random.integers(900))
+        return self.boards[self.at].copy(), {}
+
+    def step(self, action):
+        self.at += 1
+        return (
+            self.boards[self.at].copy(),
+            float(self.boards[self.at - 1, 0, 0, action]),
+            self.at % 100 == 99,
+            False,
+            {},
+        )
 
 
 def policy_kwargs(network: str) -> dict:
@@ -85,7 +110,16 @@ def policy_kwargs(network: str) -> dict:
             features = th.tanh(self.first(observations))
             return self.norm(features + th.nn.functional.gelu(self.second(features)))
 
+    class Convolution(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 16 * 8 * 8)
+            self.layer = th.nn.Conv2d(4, 16, 3)
+
+        def forward(self, observations):
+            return self.layer(observations).relu().flatten(1)
+
     return {
+        "convolution": {"features_extractor_class": Convolution, "net_arch": [128]},
         "SiLU": {"activation_fn": th.nn.SiLU},
         "AdamW": {"optimizer_class": th.optim.AdamW},
         "extractor": {"features_extractor_class": Residual},
@@ -95,12 +129,12 @@ def policy_kwargs(network: str) -> dict:
 def build(case: Case, library: str):
     from stable_baselines3.common.env_util import make_vec_env
 
-    env = case.env
+    env = Board() if case.env == "Board" else case.env
     if case.kind == "vector":
-        env = gym.make_vec(env, 64) if library == "ours" else make_vec_env(env, 64)
+        env = gym.make_vec(env, 64) if library != "sb3" else make_vec_env(env, 64)
     stock = "sb3_contrib" if case.algorithm in ("QRDQN", "TQC") else "stable_baselines3"
     module = stock if library == "sb3" else "sb3_ext"
-    settings = case.shared | (case.ours if library == "ours" else {})
+    settings = case.shared | (case.ours if library in ("ours", "other") else {})
     if case.network:
         settings["policy_kwargs"] = policy_kwargs(case.network)
     return getattr(importlib.import_module(module), case.algorithm)("MlpPolicy", env, seed=0, **settings)
@@ -164,6 +198,8 @@ def multiplications(row) -> int:
     name, entries = getattr(row.kernel, "name", None) or row.kernel.__name__, row.entries
     if name == "multiply_in_torch":
         return math.prod(entries[0].shape) * entries[2].shape[1]
+    if name == "convolve":
+        return math.prod(entries[2].shape) * math.prod(entries[1].shape[1:])
     times, first = {"product": (1, 9), "chosen_outputs": (1, 5), "chosen_outputs_back": (2, 7)}.get(name, (0, 0))
     return times and times * math.prod(entries[first : first + 3])
 

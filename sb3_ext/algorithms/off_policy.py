@@ -79,8 +79,8 @@ class OffPolicy(OffPolicyAssembly):
         get one vector, the observation's entries first, or a Dict with the further key ``memory``.
         Images, HER and ``VecNormalize`` are refused.
     :param input_penalty: With ``auto_scale``, how hard to shrink the weights of inputs that may be useless (1); 0 is
-        off. Those are the ``memory``, and each entry that no chain of effects links to actions or rewards.
-        It is a group lasso on the first layer, which eases as the buffer fills.
+        off. Those are the entries that no chain of effects links to actions or rewards, and the traces of ``memory``
+        that foretell little. It is a group lasso on the first layer, which eases as the buffer fills.
     :param prioritized: Replay transitions in proportion to their last error.
     :param priority_alpha: How much priorities count (0.6); 0 is uniform.
     :param priority_beta: The importance weights' exponent at the start (0.4); it rises to 1. A schedule is used as

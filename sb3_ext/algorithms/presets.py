@@ -12,7 +12,7 @@ from sb3_ext._flattening import flat_space
 from sb3_ext.algorithms.inspection import Candidates
 from sb3_ext.algorithms.offline import AbsentEnv
 from sb3_ext.exploration import masking
-from sb3_ext.policies.extractors import SmallImagesFlat, is_small_image
+from sb3_ext.policies.extractors import GridCNN, SmallImagesFlat, is_board, is_small_image
 from sb3_ext.saving import demonstrations
 
 SEARCHED_IN_ALL: dict[str, Candidates] = {
@@ -42,6 +42,8 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
     parts = space.values() if isinstance(space, spaces.Dict) else ()
     if any(map(is_small_image, parts)):
         settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": SmallImagesFlat}
+    elif is_board(space):
+        settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": GridCNN}
     if not any(map(_needs_a_cnn, [space, *parts])):
         settings["device"] = "cpu"  # Where the fused backend is.
     if "use_masking" in options:

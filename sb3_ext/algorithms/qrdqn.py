@@ -112,7 +112,8 @@ class QRDQN(_QuantileAlgorithm):
 class IQN(_QuantileAlgorithm):
     """Implicit quantile networks (Dabney et al. 2018): learns the return at any fraction of its distribution.
 
-    The fractions' cosine embedding is multiplied in before the last hidden layer.
+    The fractions' cosine embedding is multiplied in before the last hidden layer. An update draws one fraction
+    from each equal share of [0, 1], and uses them for the whole batch, where the paper draws anew for each sample.
 
     ``args`` and ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 

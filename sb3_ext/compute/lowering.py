@@ -16,6 +16,7 @@ Operand: TypeAlias = View | float
 Results: TypeAlias = tuple[View, ...]
 Function = TypeVar("Function", bound=Callable[..., None])
 LOWERINGS: dict[str, Callable[..., None]] = {"mm": products.mm, "addmm": products.addmm, "mv": products.mv}
+LOWERINGS |= {"convolution": products.convolve, "convolution_backward": products.convolve_back}
 
 
 def _lowers(*names: str) -> Callable[[Function], Function]:

@@ -1,4 +1,4 @@
-"""What multiplies two matrices.
+"""What multiplies two matrices, or convolves.
 
 The choice follows from the shapes and the processor, never from a stopwatch: libraries round differently, so a
 choice that could change between runs would stop a seed from repeating.
@@ -9,14 +9,16 @@ from functools import cache
 
 import torch as th
 
-from sb3_ext.compute.kernels import matmul
-from sb3_ext.compute.rows import Row, Rows, is_contiguous, require, with_axis
+from sb3_ext.compute.kernels import convolution, matmul
+from sb3_ext.compute.rows import Row, Rows, is_contiguous, require, size_of, sliced, with_axis
 from sb3_ext.compute.tracing import View
 
 # Torch has threads and wider vectors, and a cost per call that only large products repay.
 _LARGE, _HUGE = 128**3, 512**3
 # From this many multiplications on, it pays to look for units that no sample of the batch activated.
 _WORTH_A_LOOK = 2**20
+_DEEPEST = 256  # A weight's gradient is summed over parts of a larger batch, which stay in the cache.
+_SMALL_CONVOLUTION = 2**18  # Multiplications for one image.
 
 
 @cache
@@ -44,6 +46,14 @@ def mm(rows: Rows, out: View, left: View, right: View, bias: View | None = None,
         rows.rows.append(
             Row(multiply_in_torch, [out, rectifies, *operands], [each.memory for each in operands], [out.memory])
         )
+        return
+
+    if (depth := sizes[1]) >= 4 * _DEEPEST and _strides(left)[1] != 4 and bias is None and size_of(out) <= 2**16:
+        for start in range(0, depth, _DEEPEST):
+            part, length = rows.new(out.shape) if start else out, min(_DEEPEST, depth - start)
+            mm(rows, part, sliced(left, 1, start, length), sliced(right, 0, start, length))
+            if start:
+                rows.apply("add", out, out, part, p=1)
         return
 
     right, idle = right if 4 in _strides(right) else rows.contiguous(right), matmul.DENSE
@@ -82,3 +92,33 @@ def addmm(
 
 def mv(rows: Rows, out: View, left: View, vector: View) -> None:
     mm(rows, with_axis(out, 1), left, with_axis(vector, 1))
+
+
+def _convolve(rows: Rows, views: list[View | None], floor: float, backward: bool, options: tuple) -> None:
+    """``views`` are the images, the weights, the outputs and the bias. The ``options`` are ATen's."""
+    (images, weights, outputs, _), (stride, padding, dilation, is_transposed, _, groups) = views, options
+    assert images and weights and outputs
+    require(len(images.shape) == 4 and {*stride, *dilation, groups} == {1} and not is_transposed and len(padding) == 2)
+    require(all(margin < size for margin, size in zip(padding, weights.shape[2:], strict=True)))
+    work = size_of(weights) * math.prod(outputs.shape[2:])
+    require(work <= _SMALL_CONVOLUTION and (th.get_num_threads() == 1 or work * images.shape[0] <= 4 * _LARGE))
+    written = [view for view in (views[1::2] if backward else [outputs]) if view]
+    require(all(view.dtype == th.float32 and is_contiguous(view) for view in written))
+    views = [view and rows.contiguous(view) for view in views]
+    entries = [*(view or 0 for view in views), floor, *images.shape, weights.shape[0], *weights.shape[2:], *padding]
+    reads = [view.memory for view in views if view and view not in written]
+    rows.rows.append(Row(convolution.convolve, [*entries, int(backward)], reads, [view.memory for view in written]))
+
+
+def convolve(
+    rows: Rows, out: View, images: View, weights: View, bias: View | None, *options: object, rectifies: bool = False
+) -> None:
+    _convolve(rows, [images, weights, out, bias], 0.0 if rectifies else -math.inf, False, options)
+
+
+def convolve_back(
+    rows: Rows, out: tuple[View | None, ...], grads: View, images: View, weights: View, *more: object
+) -> None:
+    """For a first layer, whose images need no gradient."""
+    require(out[0] is None and out[1])
+    _convolve(rows, [images, out[1], grads, out[2]], 0.0, True, more[1:-1])

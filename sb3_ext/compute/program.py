@@ -10,14 +10,15 @@ import torch as th
 
 from sb3_ext.compute.kernels.rows import Kernel, table
 from sb3_ext.compute.lowering import LOWERINGS
-from sb3_ext.compute.rows import NoKernel, Row, Rows, require, size_of
+from sb3_ext.compute.rows import NoKernel, Row, Rows, is_contiguous, require, size_of
 from sb3_ext.compute.tracing import Call, Memory, View
 
 Nested = TypeVar("Nested")
 aten = th.ops.aten
 # They read only their argument's shape.
 _LIKE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"}
-_RECTIFYING = (aten.addmm.default, aten.native_batch_norm.default)  # Their kernels can apply a ReLU as they write.
+# Their kernels can apply a ReLU as they write.
+_RECTIFYING = (aten.addmm.default, aten.native_batch_norm.default, aten.convolution.default)
 
 
 class Program:
@@ -111,9 +112,13 @@ def _with_fused_relus(calls: list[Call], kept: set[Memory], changed: set[Memory]
     for call in calls:
         if call.operator is aten.relu.default and result and (last := result[-1]).operator in _RECTIFYING:
             (view, *others), memory = last.results, call.reads[0]
+            assert view is not None
             is_alone = readers[memory] == 1 and memory not in kept and memory not in changed
-            if is_alone and call.args[0] == view and call.results[0][1:] == view[1:]:  # type: ignore[index]
-                result[-1] = last._replace(kwargs={**last.kwargs, "rectifies": True}, results=(*call.results, *others))
+            shapes = [view, call.args[0], call.results[0]]  # A layer may flatten its input, and undo that.
+            is_whole = all(is_contiguous(each) and 4 * size_of(each) == memory.n_bytes for each in shapes)
+            if is_alone and view.memory is memory and (is_whole or view[1:] == shapes[1][1:] == shapes[2][1:]):
+                results = view._replace(memory=shapes[2].memory), *others
+                result[-1] = last._replace(kwargs={**last.kwargs, "rectifies": True}, results=results)
                 continue
         result.append(call)
     return result

@@ -7,6 +7,13 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from sb3_ext.policies.layers import normalized
+from sb3_ext.policies.scale import is_measurement
+
+
+def _has_channels_last(space: spaces.Box) -> bool:
+    """SB3 puts the channels of uint8 images first, and leaves other grids as they come."""
+    shape = space.shape
+    return shape[2] < shape[0] if is_image_space(space) or len(set(shape)) == 3 else shape[0] == shape[1]
 
 
 class _Convolutional(BaseFeaturesExtractor):
@@ -16,12 +23,7 @@ class _Convolutional(BaseFeaturesExtractor):
         if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 3:
             raise ValueError(f"{type(self).__name__} needs a Box of three dimensions, not {observation_space}")
         super().__init__(observation_space, features_dim)
-        # SB3 puts the channels of uint8 images first, and leaves other grids as they come.
-        shape = observation_space.shape
-        if is_image_space(observation_space) or len(set(shape)) == 3:
-            self.channels_last = shape[2] < shape[0]
-        else:
-            self.channels_last = shape[0] == shape[1]
+        shape, self.channels_last = observation_space.shape, _has_channels_last(observation_space)
         channels, height, width = (shape[2], *shape[:2]) if self.channels_last else shape
         self.cnn = nn.Sequential(*self._convolutions(channels), nn.Flatten())
         with th.no_grad():
@@ -32,7 +34,10 @@ class _Convolutional(BaseFeaturesExtractor):
         raise NotImplementedError
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        return self.linear(self.cnn(observations.permute(0, 3, 1, 2) if self.channels_last else observations))
+        return self.linear(self.cnn(self._as_images(observations)))
+
+    def _as_images(self, observations: th.Tensor) -> th.Tensor:
+        return observations.permute(0, 3, 1, 2) if self.channels_last else observations
 
 
 def normalize_features(extractor: nn.Module, spared: list[nn.Module]) -> None:
@@ -83,6 +88,9 @@ class GridCNN(_Convolutional):
     def _convolutions(self, channels: int) -> list[nn.Module]:
         return [nn.Conv2d(channels, 16, 3), nn.ReLU()]
 
+    def _as_images(self, observations: th.Tensor) -> th.Tensor:
+        return super()._as_images(observations).contiguous()  # The layout of our kernel, and of the next layer.
+
 
 class A3CCNN(_Convolutional):
     """The small Atari network of A3C (Mnih et al. 2016): 16 filters of 8x8, then 32 of 4x4.
@@ -101,6 +109,14 @@ class A3CCNN(_Convolutional):
 def is_small_image(space: spaces.Space) -> bool:
     """SB3's convolutions fail on a side below 36."""
     return is_image_space(space) and sorted(space.shape or ())[1] < 36
+
+
+def is_board(space: spaces.Space) -> bool:
+    """A small image or a grid of flags, with room for a convolution. Other arrays of three axes may be any table."""
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3 or is_measurement(space):
+        return False
+    sides = space.shape[:2] if _has_channels_last(space) else space.shape[1:]
+    return min(sides) >= 5 and max(sides) < 36
 
 
 class SmallImagesFlat(CombinedExtractor):

@@ -186,7 +186,9 @@ class ImplicitQuantileHead(QuantileHead):
     """Quantiles at fractions that are inputs of the network (Dabney et al. 2018): drawn ones, or the midpoints."""
 
     def draw(self, batch_size: int, rng: Random) -> dict[str, Any]:
-        return {"fractions": rng.random((batch_size, self.n_outputs), np.float32)}
+        # One in each equal share, and the same for all samples: no more bias, and one embedding in place of many.
+        shares = np.arange(self.n_outputs, dtype=np.float32) + rng.random((1, self.n_outputs), np.float32)
+        return {"fractions": shares / self.n_outputs}
 
     def outputs(
         self, network: nn.Module, observations: Tensors, rng: Random = None, fractions: th.Tensor | None = None

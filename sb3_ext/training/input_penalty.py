@@ -22,6 +22,7 @@ from sb3_ext.training.state import Stateful
 
 _EVERY, _STANDARD_ERRORS = 16, 1.5
 _SCREEN_GROWTH, _SAMPLE_ROWS, _ROWS_PER_ENTRY, _SIGNIFICANT = 1.5, 4096, 4, 5.0
+_CORRELATED = 0.6
 _ADAPTIVE = (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop)
 _MLPS = ("torso", "latent_pi", "mu", "q_net", "quantile_net")  # A network's first is the first of these that it has.
 
@@ -48,6 +49,14 @@ def linked(states: np.ndarray, changes: np.ndarray, actions: np.ndarray, outcome
     while (found := links[is_linked].any(axis=0) & ~is_linked).any():
         is_linked |= found
     return is_linked
+
+
+def foretelling(traces: np.ndarray, known: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """Which traces tell much of a change that what is known leaves open, as the last one does for a hidden speed."""
+    inputs, both = standardised(known), standardised(np.hstack([traces, changes]))
+    rest = both - inputs @ (np.linalg.pinv(inputs.T @ inputs, 1e-9, hermitian=True) @ (inputs.T @ both))
+    news, open_changes = np.hsplit(rest / np.linalg.norm(rest, axis=0).clip(1e-2 * len(rest) ** 0.5), [traces.shape[1]])
+    return (abs(news.T @ open_changes) > _CORRELATED).any(axis=1)
 
 
 def _first_layers(network: nn.Module) -> list[nn.Linear]:
@@ -117,17 +126,14 @@ def _suspects(sources: list[ReplayBuffer], stored: int, memory: Filter | None) -
     columns = []
     for each in sources:
         batch = each._distinct(n_rows / stored, rng)
-        before, after = (
-            flat(space, both)[:, ~is_trace].astype(float) for both in (batch.observations, batch.next_observations)
-        )
+        before, after = (flat(space, seen).astype(float) for seen in (batch.observations, batch.next_observations))
         taken = encoded(kind, each.actions.reshape(-1, each.action_dim)[batch.indices])
-        columns.append((before, after - before, taken, np.stack([batch.rewards, batch.discounts == 0], axis=1)))
-    states, *others = (np.vstack(both) for both in zip(*columns, strict=True))
+        outcomes = np.stack([batch.rewards, batch.discounts == 0], axis=1)
+        columns.append((before[:, is_trace], before[:, ~is_trace], (after - before)[:, ~is_trace], taken, outcomes))
+    traces, states, changes, actions, outcomes = (np.vstack(both) for both in zip(*columns, strict=True))
+    is_linked, suspects = linked(states, changes, actions, outcomes), is_trace.copy()
     # A category or a flag may matter in one state out of thousands, and a constant may yet begin to vary.
-    is_measured = np.repeat([*map(is_measurement, parts.values())], sizes)[~is_trace] & ~np.isin(states, (0, 1)).all(
-        axis=0
-    )
-    (suspects := is_trace.copy())[~is_trace] = (
-        is_measured & np.ptp(states, axis=0).astype(bool) & ~linked(states, *others)
-    )
+    is_measured = np.repeat([*map(is_measurement, parts.values())], sizes)[~is_trace] & (np.ptp(states, axis=0) > 0)
+    suspects[~is_trace] = is_measured & ~np.isin(states, (0, 1)).all(axis=0) & ~is_linked
+    suspects[is_trace] = ~foretelling(traces, np.hstack([states, actions]), changes[:, is_linked])
     return suspects

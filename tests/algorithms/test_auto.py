@@ -75,3 +75,19 @@ def test_mistakes_are_named():
 def test_it_beats_the_rule_on_a_task_in_its_own_units():
     model = DQN.auto("Stock-v0", seed=0).learn(10_000)
     assert evaluate(model, "Stock-v0", 10, seed=0).mean() > tasks.rule_score("Stock-v0", 10, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("space", "channels"),
+    [
+        (spaces.Box(0, 1, (10, 10, 4), bool), 4),
+        (spaces.Box(0, 1, (2, 6, 7)), 2),
+        (spaces.Box(0, 255, (7, 7, 3), np.uint8), 3),
+        (spaces.Box(0, 1, (3, 3, 2)), None),
+        (spaces.Box(-5, 5, (4, 10, 10)), None),
+    ],
+)
+def test_a_board_gets_a_small_convolution(space, channels):
+    model = DQN.auto(Noise(space), learning_starts=10, use_masking=False).learn(20)
+    found = [each.in_channels for each in model.q_net.modules() if hasattr(each, "in_channels")]
+    assert found == [channels] * bool(channels) and model.active_backend == "fused"

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from benchmarks.hidden_tasks import without
 from sb3_ext import DQN, IQN, NAF, SAC, TD3, Rainbow
 from sb3_ext.training.input_penalty import linked
 from tests.envs import action_space_for, box, small, weights
@@ -64,3 +65,8 @@ def test_it_changes_nothing_where_every_entry_plays_a_part():
 
     for make_env, is_same in [(lambda: "CartPole-v1", True), (lambda: Cluttered(spaces.Discrete(2)), False)]:
         assert np.array_equal(trained(make_env, 0), trained(make_env, 1)) == is_same
+
+
+def test_the_trace_of_a_hidden_speed_is_spared():
+    model = DQN.auto(without("CartPole-v1", [1, 3]), memory=1, seed=0, n_steps=1).learn(1100)
+    assert model._trainer.input_penalty.suspects[:6].tolist() == [0, 0, 0, 0, 1, 1]  # The last two are the action.

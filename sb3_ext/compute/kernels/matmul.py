@@ -20,8 +20,8 @@ from sb3_ext._jit import intrinsic, kernel
 from sb3_ext.compute.kernels.rows import Intrinsic, Kernel, Pointer, f32, floats, number
 
 # The sums of a tile of 6 x 16 stay in registers, with AVX2 as with NEON.
-_WIDTH = 16
-_LINE = 4 * _WIDTH
+WIDTH = 16
+LINE = 4 * WIDTH
 # With no more rows or columns than this, laying out a panel costs more than it saves.
 _THIN = 4
 _INT, _LONG = ir.IntType(32), ir.IntType(64)
@@ -36,17 +36,17 @@ def _offset(builder: ir.IRBuilder, address: ir.Value, count: int, size: ir.Value
     return builder.add(address, builder.mul(size.type(count), size))
 
 
-def _vector_at(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
+def vector_at(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
     return builder.inttoptr(address, ir.VectorType(ir.FloatType(), size).as_pointer())
 
 
-def _load(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
-    return builder.load(_vector_at(builder, address, size), align=4)
+def load(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
+    return builder.load(vector_at(builder, address, size), align=4)
 
 
 def _spread(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    one = _load(builder, address, 1)
-    return builder.shuffle_vector(one, one, ir.VectorType(_INT, _WIDTH)(None))
+    one = load(builder, address, 1)
+    return builder.shuffle_vector(one, one, ir.VectorType(_INT, WIDTH)(None))
 
 
 def _tile(height: int) -> Callable[[tuple[int, ...]], None]:
@@ -63,21 +63,21 @@ def _tile(height: int) -> Callable[[tuple[int, ...]], None]:
                 return builder.load(builder.inttoptr(_offset(builder, table, 8, index), _LONG.as_pointer()))
 
             rows, outs, steps, panel, depth = cgutils.unpack_tuple(builder, values[0])
-            bias = _load(builder, builder.sub(panel, _LONG(2 * _LINE)), _WIDTH)
+            bias = load(builder, builder.sub(panel, _LONG(2 * LINE)), WIDTH)
             sums = [cgutils.alloca_once_value(builder, bias) for _ in range(height)]
             starts = [entry(rows, _LONG(row)) for row in range(height)]
             with cgutils.for_range(builder, depth) as loop:
                 right, step = (
-                    _load(builder, _offset(builder, panel, _LINE, loop.index), _WIDTH),
+                    load(builder, _offset(builder, panel, LINE, loop.index), WIDTH),
                     entry(steps, loop.index),
                 )
                 for start, total in zip(starts, sums, strict=True):
                     term = builder.fmul(_spread(builder, builder.add(start, step)), right, flags=["contract"])
                     builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-            floor = _load(builder, builder.sub(panel, _LONG(_LINE)), _WIDTH)
+            floor = load(builder, builder.sub(panel, _LONG(LINE)), WIDTH)
             for row, total in enumerate(map(builder.load, sums)):
                 total = builder.select(builder.fcmp_ordered("<", total, floor), floor, total)
-                builder.store(total, _vector_at(builder, entry(outs, _LONG(row)), _WIDTH), align=4)
+                builder.store(total, vector_at(builder, entry(outs, _LONG(row)), WIDTH), align=4)
 
         return types.void(types.UniTuple(types.int64, 5)), generate
 
@@ -90,7 +90,7 @@ _tile_6, _tile_4, _tile_1 = _tile(6), _tile(4), _tile(1)
 @intrinsic
 def _copy_line(_: object, source: types.Type, target: types.Type) -> Intrinsic:
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
-        builder.store(_load(builder, values[0], _WIDTH), _vector_at(builder, values[1], _WIDTH), align=4)
+        builder.store(load(builder, values[0], WIDTH), vector_at(builder, values[1], WIDTH), align=4)
 
     return types.void(types.int64, types.int64), generate
 
@@ -101,14 +101,14 @@ def _copy_columns(_: object, source: types.Type, stride: types.Type, target: typ
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
         source, stride, target = values
-        for first in range(0, _WIDTH, 4):
-            parts = [_load(builder, _offset(builder, source, first + j, stride), 4) for j in range(4)]
+        for first in range(0, WIDTH, 4):
+            parts = [load(builder, _offset(builder, source, first + j, stride), 4) for j in range(4)]
             for _ in range(2):  # Interleaving twice transposes 4 x 4.
                 masks = [ir.VectorType(_INT, 4)([at, at + 4, at + 1, at + 5]) for at in (0, 2)]
                 parts = [builder.shuffle_vector(parts[j], parts[j + 2], mask) for j in (0, 1) for mask in masks]
             for k, part in enumerate(parts):
-                address = builder.add(target, target.type(4 * (k * _WIDTH + first)))
-                builder.store(part, _vector_at(builder, address, 4), align=4)
+                address = builder.add(target, target.type(4 * (k * WIDTH + first)))
+                builder.store(part, vector_at(builder, address, 4), align=4)
 
     return types.void(types.int64, types.int64, types.int64), generate
 
@@ -145,7 +145,7 @@ def multiply(
                 results[j] = f32(floor) if total < floor else total
         return
 
-    lists, scratch = np.empty((5, max(height, depth)), np.int64), np.empty((3 + depth + height) * _WIDTH, f32)
+    lists, scratch = np.empty((5, max(height, depth)), np.int64), np.empty((3 + depth + height) * WIDTH, f32)
     rows, outs, steps, lines, kept, n_rows, n_lines = lists[0], lists[1], lists[2], lists[3], lists[4], height, depth
     for k in range(len(lines)):
         lines[k] = kept[k] = k
@@ -161,27 +161,27 @@ def multiply(
     for i in range(n_rows):
         rows[i] = left[0] + kept[i] * left[1]
 
-    before = (np.int64(scratch.ctypes.data) + _LINE - 1) // _LINE * _LINE
-    panel, edge, listed = before + 2 * _LINE, before + (2 + depth) * _LINE, np.int64(lists.ctypes.data)
-    for first in range(0, width, _WIDTH):
-        count, start = min(_WIDTH, width - first), right[0] + first * right[2]
-        for j in range(_WIDTH):
-            floats(before)[j], floats(before)[_WIDTH + j] = floats(bias)[first + j] if bias and j < count else 0, floor
-        if count == _WIDTH and right[2] == 4:
+    before = (np.int64(scratch.ctypes.data) + LINE - 1) // LINE * LINE
+    panel, edge, listed = before + 2 * LINE, before + (2 + depth) * LINE, np.int64(lists.ctypes.data)
+    for first in range(0, width, WIDTH):
+        count, start = min(WIDTH, width - first), right[0] + first * right[2]
+        for j in range(WIDTH):
+            floats(before)[j], floats(before)[WIDTH + j] = floats(bias)[first + j] if bias and j < count else 0, floor
+        if count == WIDTH and right[2] == 4:
             for k in range(n_lines):
-                _copy_line(start + lines[k] * right[1], panel + k * _LINE)
+                _copy_line(start + lines[k] * right[1], panel + k * LINE)
         else:
-            whole = depth // 4 * 4 if count == _WIDTH else 0
+            whole = depth // 4 * 4 if count == WIDTH else 0
             for k in range(0, whole, 4):
-                _copy_columns(start + 4 * k, right[2], panel + k * _LINE)
+                _copy_columns(start + 4 * k, right[2], panel + k * LINE)
             for k in range(whole, depth):
-                _copy_line(before, panel + k * _LINE)  # Zeros past the last column.
+                _copy_line(before, panel + k * LINE)  # Zeros past the last column.
                 for j in range(count):
-                    floats(panel + k * _LINE)[j] = floats(start + k * right[1] + j * right[2])[0]
+                    floats(panel + k * LINE)[j] = floats(start + k * right[1] + j * right[2])[0]
             for k in range(n_lines if n_lines < depth else 0):
-                _copy_line(panel + lines[k] * _LINE, panel + k * _LINE)
+                _copy_line(panel + lines[k] * LINE, panel + k * LINE)
         for i in range(n_rows):
-            outs[i] = out[0] + kept[i] * out[1] + 4 * first if count == _WIDTH else edge + i * _LINE
+            outs[i] = out[0] + kept[i] * out[1] + 4 * first if count == WIDTH else edge + i * LINE
         i, size = 0, 8 * len(rows)
         while i < n_rows:
             where = listed + 8 * i, listed + size + 8 * i, listed + 2 * size, panel, n_lines
@@ -196,9 +196,9 @@ def multiply(
                 i += 1
         # Read through the array, since Numba frees that after its last use, whatever still points into it.
         at = (edge - np.int64(scratch.ctypes.data)) // 4
-        for j in range(count % _WIDTH):
+        for j in range(count % WIDTH):
             for i in range(n_rows):
-                floats(out[0] + kept[i] * out[1])[first + j] = scratch[at + i * _WIDTH + j]
+                floats(out[0] + kept[i] * out[1])[first + j] = scratch[at + i * WIDTH + j]
 
 
 @Kernel
