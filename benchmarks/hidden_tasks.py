@@ -8,7 +8,7 @@ from benchmarks.tasks import Task, readings
 
 
 class Cue(gym.Env):
-    """The first observation is -1 or 1. After 10 to 30 blank steps comes a prompt, where the action that matches pays 1."""
+    """The first observation is -1 or 1. After 10 to 30 steps comes a prompt, where the matching action pays 1."""
 
     observation_space, action_space = spaces.Box(-1, 1, (2,), np.float32), spaces.Discrete(2)
 

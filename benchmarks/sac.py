@@ -82,7 +82,7 @@ def case(algorithm, env: str, steps: int, n_seeds: int) -> Case:
 def study() -> Study:
     cases = [case(SAC, env, STEPS, n_seeds) for env, n_seeds in LOCOMOTION.items()]
     cases += [case(algorithm, env, *size) for env, size in SMALL.items() for algorithm in (SAC, D4PG)]
-    for env in [*LOCOMOTION][:4]:
+    for env in [*LOCOMOTION][:3]:
         cases.append(Case(env, "SAC", "SB3", [811], {"seconds": PEER_SECONDS}, partial(train_peer, env)))
     return runs.study("sac", cases)
 

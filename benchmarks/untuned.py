@@ -2,7 +2,7 @@
 
     python -m benchmarks.untuned              # everything that results/untuned.jsonl still lacks
     python -m benchmarks.untuned Stock naf    # names that contain one of these
-    python -m benchmarks.untuned --jobs 0     # only the table
+    python -m benchmarks.untuned --jobs 0     # only the tables
 
 It needs the `zoo` extra and `gymnasium[box2d]`.
 """
@@ -30,17 +30,27 @@ TASKS = {
     "Battery-v0": (15_000, None, CONTINUOUS),
 }
 SB3_DEFAULTS = str(Path(__file__).with_name("sb3_defaults.yml"))
+NEEDLESS = {
+    "30 noise entries": {"env_wrapper": [{"benchmarks.hidden_tasks.Cluttered": {"size": 30}}]},
+    "`memory=True`": {"memory": True},
+}
+WITH_NEEDLESS = ("ext_dqn", "ext_ddpg")
 
 
 def case(env: str, algo: str, variant: str, config: str | None = None, **changes) -> Case:
     changes["n_timesteps"] = TASKS[env][0]
-    return zoo_cases.from_config(env, algo, variant, SEEDS, changes, EPISODES, config, [tasks.__name__])
+    seeds = range(601, 611) if (env, algo) == ("OddAcrobot-v1", "rainbow") else SEEDS  # Its reward is rare.
+    seeds = SEEDS[:3] if variant in NEEDLESS and TASKS[env][0] > 50_000 else seeds
+    return zoo_cases.from_config(env, algo, variant, seeds, changes, EPISODES, config, [tasks.__name__])
 
 
 def study() -> Study:
     cases = []
     for env, (*_, (*ours, stock)) in TASKS.items():
         cases += [case(env, algo, "auto") for algo in ours]
+        cases += [
+            case(env, algo, name, **more) for algo in ours if algo in WITH_NEEDLESS for name, more in NEEDLESS.items()
+        ]
         cases += [
             case(env, stock, "SB3", SB3_DEFAULTS),
             case(env, stock, "SB3, normalised", SB3_DEFAULTS, normalize=True),
@@ -53,7 +63,7 @@ def cell(study: Study, case: Case) -> str:
     scores = np.array(study.scores(case)) / tasks.REWARD_FACTORS.get(case.env.removeprefix("Odd"), 1)
     if not len(scores):
         return ""
-    seeds = f", {len(scores)} seeds" * (len(scores) < len(SEEDS))
+    seeds = f", {len(scores)} seeds" * (len(scores) != len(SEEDS))
     return f"{number(np.median(scores))} ({'one seed' if len(scores) == 1 else number(scores.min()) + seeds})"
 
 
@@ -67,11 +77,23 @@ def table(study: Study, ids: list[str]) -> str:
     for env, (steps, target, algos) in TASKS.items():
         if algos == ids:
             bar = tasks.rule_score(env, EPISODES, zoo_cases.EVALUATION_SEED) if target is None else target
-            cells = [cell(study, case) for case in study.cases if case.env == env]
+            cells = [cell(study, case) for case in study.cases if case.env == env and case.variant not in NEEDLESS]
             lines.append([env.removeprefix("Odd").partition("-")[0], f"{steps // 1000}k", number(bar), *cells])
+    return runs.markdown(lines)
+
+
+def needless_table(study: Study) -> str:
+    """Medians over the same seeds, and the share of the score that is kept."""
+    lines = [["Task", "As it is", *NEEDLESS], ["---", *["---:"] * 3]]
+    for env in TASKS:
+        plain, *others = (case for case in study.cases if case.env == env and case.algo in WITH_NEEDLESS)
+        before = np.median([study.finished(plain)[seed]["score"] for seed in others[0].seeds])
+        unit, medians = tasks.REWARD_FACTORS.get(env.removeprefix("Odd"), 1), map(np.median, map(study.scores, others))
+        cells = [f"{number(after / unit)} ({1 + (after - before) / abs(before):.0%})" for after in medians]
+        lines.append([env.removeprefix("Odd").partition("-")[0], number(before / unit), *cells])
     return runs.markdown(lines)
 
 
 if __name__ == "__main__":
     finished = runs.train_missing(study(), __doc__)
-    print(table(finished, DISCRETE), table(finished, CONTINUOUS), sep="\n\n")
+    print(table(finished, DISCRETE), table(finished, CONTINUOUS), needless_table(finished), sep="\n\n")

@@ -45,8 +45,8 @@ class DiscreteAlgorithm(OffPolicy):
     :param dueling: Split the output into value and advantages: ``"avg"`` (or ``True``), ``"max"`` or ``"naive"``,
         for V + A less the mean of A, its maximum, or nothing. The streams part at the last layer, and join atom by atom
         or quantile by quantile, before any softmax. So with ``"max"``, V is not the greedy action's distribution.
-    :param noisy: Learn factorised Gaussian noise in the fully connected layers, drawn for each step and each update.
-        Epsilon still applies, so set it to 0 for noise alone.
+    :param noisy: Learn factorised Gaussian noise in the fully connected layers. It is drawn for each update, and for
+        acting is held for an episode, or 100 steps at most. Epsilon still applies: set it to 0 for noise alone.
     :param munchausen: Add ``0.9 * clip(0.03 * log pi(a), -1, 0)`` to the first of n rewards, and bootstrap from the
         soft value.
     :param use_masking: Respect the environment's ``action_masks()``, or else the ``action_mask`` in its Dict

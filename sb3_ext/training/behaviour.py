@@ -21,6 +21,8 @@ from sb3_ext.training.generators import Generators
 from sb3_ext.training.scaling import Scaling
 from sb3_ext.training.state import Stateful
 
+_LONGEST_HELD = 100
+
 
 def missing_start(policy: BasePolicy, actions: Actions) -> int:
     """SB3's own networks count discrete actions from 0."""
@@ -30,7 +32,7 @@ def missing_start(policy: BasePolicy, actions: Actions) -> int:
 class Behaviour(Stateful):
     """Actions are as the buffer stores them."""
 
-    state_names = ("had_noise_metric",)
+    state_names = ("had_noise_metric", "noise", "noise_uses")
     actions: DiscreteActions | BoxActions
 
     def __init__(self, settings: Settings, generators: Generators, backend: Backend[Rule], scaling: Scaling):
@@ -39,6 +41,8 @@ class Behaviour(Stateful):
         self.explorer, self.is_epsilon_greedy = Explorer(), False  # Until one is chosen.
         self._may_choose_itself = True  # Whether the policy may have a `predict` of the user's.
         self.had_noise_metric = False  # So that a resumed run can tell what it lacks.
+        self.noise: np.ndarray | None = None  # Of the noisy layers.
+        self.noise_uses = 0
 
     def choose_explorer(self, network: th.nn.Module) -> None:
         discrete = isinstance(self.actions, DiscreteActions)
@@ -106,8 +110,20 @@ class Behaviour(Stateful):
         if self._may_choose_itself and masks is None and rule.chooses_itself():
             chosen = rule.policy.predict(observations, deterministic=False)[0]
             return self.actions.from_env(chosen + missing_start(rule.policy, self.actions), n_envs, "The policy")
-        noise = rule.draw_noise(self.generators.own) if self.settings.noisy else None
+        noise = self._held_noise() if self.settings.noisy else None
         return self.actions.choose(rule.outputs(observations, None, noise), masks)
+
+    def _held_noise(self) -> np.ndarray | None:
+        """Until a reward tells actions apart, noise that is drawn for each step only dithers, and gets nowhere."""
+        if not 0 < self.noise_uses < _LONGEST_HELD:
+            self.noise, self.noise_uses = self.backend.rule.draw_noise(self.generators.own), 0
+        self.noise_uses += 1
+        return self.noise
+
+    def begin_episode(self, env_index: int) -> None:
+        self.explorer.reset(env_index)
+        if env_index == 0:
+            self.noise_uses = 0
 
     def epsilon_greedy(
         self, observations: Observations, masks: np.ndarray | None, n_envs: int, epsilon: float
@@ -129,6 +145,7 @@ class Behaviour(Stateful):
 
     def get_state(self) -> State:
         return {
+            **super().get_state(),
             "had_noise_metric": self.had_noise_metric or self.settings.param_noise_metric is not None,
             "explorer_class": type(self.explorer).__name__,
             "explorer_state": self.explorer.get_state(),

@@ -126,7 +126,7 @@ class Trainer(BaseTrainer[Rule], ABC):
         if self.settings.action_noise is not None:
             self.settings.action_noise.reset()
         for env_index in range(self.n_envs):
-            self.behaviour.explorer.reset(env_index)
+            self.behaviour.begin_episode(env_index)
 
     # ---- Acting
 
@@ -258,7 +258,7 @@ class Trainer(BaseTrainer[Rule], ABC):
                 noise.reset([env_index])
             elif noise is not None:
                 noise.reset()
-            self.behaviour.explorer.reset(env_index)
+            self.behaviour.begin_episode(env_index)
             if log_interval is not None and self.n_episodes % log_interval == 0:
                 dump_logs()
 

@@ -219,7 +219,10 @@ def test_a_product_whose_scratch_memory_goes_back_to_the_system_when_freed(monke
 @given(st.tuples(*[st.integers(1, 4)] * 4), st.integers(1, 35), st.data())
 def test_convolutions_are_exact(sizes, units, data):
     (n_images, channels, *window), rng = sizes, np.random.default_rng(units)
-    padding, grid = [data.draw(st.integers(0, size - 1)) for size in window], [size + rng.integers(5) for size in window]
+    padding, grid = (
+        [data.draw(st.integers(0, size - 1)) for size in window],
+        [size + rng.integers(5) for size in window],
+    )
     has_bias, rectifies = data.draw(st.booleans()), data.draw(st.booleans())
 
     def both(images, upstream, *weights):

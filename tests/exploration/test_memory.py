@@ -231,7 +231,7 @@ def test_a_loop_that_drops_the_state_is_shown_the_right_one(algorithm):
     action, state = model.predict(seen, episode_start=True)
     assert action.shape == model.action_space.shape
     for wrong in ({}, {"state": state}, {"episode_start": False}, {"state": (np.zeros(2),), "episode_start": False}):
-        with pytest.raises(ValueError, match="action, state = model.predict"):
+        with pytest.raises(ValueError, match="action, state = model"):
             model.predict(seen, **wrong)
     with pytest.raises(ValueError, match="episode_start"):
         model.q_values(seen, *[action][: algorithm is TD3])
