@@ -27,6 +27,7 @@ nav:
       - algorithms.md
       - discrete.md
       - continuous.md
+      - memory.md
       - exploration.md
       - imitation.md
       - offline.md

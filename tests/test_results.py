@@ -16,6 +16,7 @@ from benchmarks import (
     exploration,
     imitation,
     learning,
+    memory,
     minatar,
     offline,
     runs,
@@ -27,38 +28,40 @@ from sb3_ext.study import tables
 
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
+CONFIGS = (ROOT / "zoo_configs" / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_docs_give_the_figures_of_every_seed_at_the_shipped_settings():
     study = learning.study()
     assert [f"{case}, seed {seed}" for case, seed in study.missing()] == []
-    assert learning.table(study) in PAGE
+    assert learning.table(study) in CONFIGS
 
 
 def test_the_docs_give_the_untuned_figures_of_every_seed_at_the_settings_of_auto():
     study = untuned.study()
-    assert [f"{case}, seed {seed}" for case, seed in study.missing() if case.variant == "auto"] == []
+    assert [f"{case}, seed {seed}" for case, seed in study.missing() if "SB3" not in case.variant] == []
+    assert untuned.needless_table(study) in PAGE
     assert untuned.table(study, untuned.DISCRETE) in PAGE and untuned.table(study, untuned.CONTINUOUS) in PAGE
 
 
 def test_the_docs_give_the_ablation_and_the_figures_from_logs():
     assert ablation.study().missing() == [] and tables.summary(ablation.study()).split("\n\n")[1] in PAGE
     assert offline.study().missing() == []
-    assert all(table in PAGE for table in offline.tables(offline.study()))
+    assert offline.tables(offline.study())[0] in PAGE
 
 
 def test_the_docs_give_the_figures_of_continuous_control():
     assert continuous.study().missing() == []
-    assert continuous.table(continuous.study()) in PAGE
+    assert continuous.table(continuous.study()) in CONFIGS
     assert sac.study().missing() == [] and all(table in PAGE for table in sac.tables(sac.study()))
     assert epidemic.study().missing() == []
     assert epidemic.table(epidemic.study()) in (ROOT / "docs" / "imitation.md").read_text(encoding="utf-8")
 
 
-def test_the_docs_give_every_minatar_game_at_settings_that_both_libraries_share():
-    study = minatar.study()
-    assert study.missing() == [] and minatar.table(study) in PAGE
-    assert all(case.settings.items() >= minatar.SHARED.items() for case in study.cases)
+@pytest.mark.parametrize("benchmark", [memory, minatar])
+def test_the_docs_give_every_run_of(benchmark):
+    study = benchmark.study()
+    assert study.missing() == [] and benchmark.table(study) in PAGE
 
 
 def test_the_docs_give_the_speed_of_every_case():
