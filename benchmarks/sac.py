@@ -74,9 +74,8 @@ def train_peer(env: str, seed: int) -> dict:
 
 def case(algorithm, env: str, steps: int, n_seeds: int) -> Case:
     settings = {**algorithm.registration.auto, "steps": steps}
-    return Case(
-        env, algorithm.registration.zoo_id, "auto", SEEDS[:n_seeds], settings, partial(train, algorithm, env, steps)
-    )
+    seeds = range(1006, 1011) if env == "HalfCheetah-v5" else SEEDS[:n_seeds]  # The others had a say in the warm-up.
+    return Case(env, algorithm.registration.zoo_id, "auto", seeds, settings, partial(train, algorithm, env, steps))
 
 
 def study() -> Study:

@@ -302,6 +302,7 @@ class FromVectorEnv(VecEnv):
     def _begin(self) -> None:
         self.gaps: np.ndarray | None = None
         self.waiting: np.ndarray | None = None  # The next step's gaps.
+        self.latest: Observations | None = None
         self._returns, self._starts, self._steps = np.zeros(self.num_envs), [0] * self.num_envs, 0
 
     def _call(self, method: Callable[..., Value], *args: object, **kwargs: object) -> Value:
@@ -375,6 +376,7 @@ class FromVectorEnv(VecEnv):
             self.waiting = dones.copy()
         if self._may_owe_gaps:
             _OWED_GAPS[self.core] = self.waiting
+        self.latest = observations
         return observations, rewards, dones, infos
 
     def _wrong_mode(self, evidence: str) -> ValueError:

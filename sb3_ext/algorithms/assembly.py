@@ -15,6 +15,7 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext._checks import Keywords, keywords
 from sb3_ext._spaces import BoxActions, Observations, Recalled, Starts, Tensors, actions_for, as_batch, count, take
+from sb3_ext._vec_envs import FromVectorEnv
 from sb3_ext.algorithms import offline
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.inspection import check_names, setting_names
@@ -28,7 +29,7 @@ from sb3_ext.policies.scale import V_MAX, V_MIN, Scale
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.base import Rule, Trained
-from sb3_ext.saving import buffer_files
+from sb3_ext.saving import buffer_files, gym_statistics
 from sb3_ext.saving.archive import Source
 from sb3_ext.schedules import Schedule
 from sb3_ext.settings import cleaned, declared_in
@@ -80,6 +81,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             env, self._trainer.is_space_inferred = offline.absent_env(
                 options.get("demonstrations"), observation_space, action_space
             )
+            if options.get("memory") and observation_space is None and hasattr(options["demonstrations"], "sample"):
+                raise ValueError("With `memory`, give `observation_space=`: a replay buffer's may include traces")
         elif observation_space is not None or action_space is not None:
             raise ValueError("`observation_space` and `action_space` are for `env=None`: an environment has its own")
         # In raw units, a network cannot even copy the logs, and hardly sees the changes that a memory holds.
@@ -148,8 +151,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     def _check_scaling(self, env: GymEnv | None) -> None:
         settings = self._trainer.settings
         is_normalized = isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None
-        if settings.memory and is_normalized:
-            raise ValueError("`memory` does not work under VecNormalize. Leave that to `auto_scale`.")
+        if settings.memory and (is_normalized or (isinstance(env, VecEnv) and gym_statistics.Wrappers(env))):
+            raise ValueError("`memory` does not work under VecNormalize or NormalizeObservation. Use `auto_scale`.")
         if settings.auto_scale and is_normalized:
             raise ValueError("`auto_scale=True` does the work of VecNormalize: pass the environment without it")
         if settings.auto_scale and (settings.v_min, settings.v_max) not in ((None, None), (V_MIN, V_MAX)):
@@ -181,6 +184,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         for name in ("param_noise_distance", "param_noise_metric"):
             if name in names and getattr(settings, name) is not None and not settings.param_noise:
                 raise ValueError(f"`{name}` has no effect without `param_noise=True`")
+        if "input_penalty" in names and settings.input_penalty not in (0, 1) and not settings.auto_scale:
+            raise ValueError("`input_penalty` has no effect without `auto_scale=True`")
         if "param_noise_metric" in names:  # Even None, which then asks for the usual distance.
             self._trainer.behaviour.had_noise_metric = False
 
@@ -292,7 +297,11 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if memory is None:
             return observation, None
         batch, is_batch = as_batch(observation, self.observation_space)
-        states = memory.advanced(*memory.checked(state, episode_start, count(batch)), batch)
+        earlier, starts = memory.checked(state, episode_start, count(batch))
+        own = self.env and self.env.unwrapped
+        if isinstance(own, FromVectorEnv) and observation is own.latest and own.gaps is not None:
+            starts |= own.gaps  # A loop over `get_env()` takes an episode's end for the next one's start.
+        states = memory.advanced(earlier, starts, batch)
         return take(memory.inputs(batch, states), slice(None) if is_batch else 0), states
 
     def _next_state(self, states: np.ndarray, actions: np.ndarray) -> Recalled:

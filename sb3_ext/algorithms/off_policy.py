@@ -77,10 +77,11 @@ class OffPolicy(OffPolicyAssembly):
         three actions, and running averages of both at decays of 0.7, 0.9 and 0.98. A number keeps that many steps in
         place of three. ``predict`` then needs ``state`` and ``episode_start``. The policy, the buffer and an explorer
         get one vector, the observation's entries first, or a Dict with the further key ``memory``.
-        Images, HER and ``VecNormalize`` are refused.
+        Images, HER, ``VecNormalize`` and ``NormalizeObservation`` are refused.
     :param input_penalty: With ``auto_scale``, how hard to shrink the weights of inputs that may be useless (1); 0 is
         off. Those are the entries that no chain of effects links to actions or rewards, and the traces of ``memory``
-        that foretell little. It is a group lasso on the first layer, which eases as the buffer fills.
+        that foretell little. It is a group lasso on the first layer, which eases as the buffer fills. It needs our
+        buffer and MLPs, and Adam or RMSprop.
     :param prioritized: Replay transitions in proportion to their last error.
     :param priority_alpha: How much priorities count (0.6); 0 is uniform.
     :param priority_beta: The importance weights' exponent at the start (0.4); it rises to 1. A schedule is used as
@@ -247,8 +248,8 @@ class OffPolicy(OffPolicyAssembly):
 
         :param table: A DataFrame, whose index the result keeps, or a file as for ``read_table``. It needs the columns
             of the observation and of any masks, in any order. A Series or a dict is one row, and gives a Series.
-            With ``memory`` the rows are a history, which the columns of episodes and times divide and order if it has
-            them. Its columns of actions say what was done; without them, the model's own decisions count as done.
+            With ``memory`` the rows are a history, which the columns of episodes, ends and times divide and order if
+            it has them. Its columns of actions say what was done; without them, the model's own decisions count.
         """
         names, memory = self._trainer.names, self._trainer.memory.filter
         rows = names.read(table, self.observation_space, with_masks=self.use_masking, as_history=memory is not None)

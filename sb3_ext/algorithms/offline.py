@@ -60,7 +60,8 @@ def fit_to_env(trainer: Trainer, env: VecEnv) -> VecEnv:
     own, offered = trainer.observation_space, env.observation_space
     if trainer.is_space_inferred and get_obs_shape(offered) == get_obs_shape(own):
         if all(_reads_alike(*pair) for pair in zip(_parts(own), _parts(offered), strict=True)):
-            own = offered
+            # The networks read a Dict in the order of its keys.
+            own = spaces.Dict([(key, offered[key]) for key in own]) if isinstance(own, spaces.Dict) else offered  # type: ignore[index]
         else:
             env = _Relabelled(env, observation_space=own)
     utils.check_for_correct_spaces(env, own, trainer.action_space)

@@ -90,9 +90,11 @@ class Player:
                 "wrappers went outside the one that normalised, pass the environment wrapped in that same order."
             ) from error
 
-    def predict(self, observation: object, *more: object, **options: object) -> Any:
+    def predict(self, observation: object, *more: object, **options: Any) -> Any:
         if self._masks and options.get("action_masks") is None:
             options["action_masks"] = self._masks.read(observation)
+        if (gaps := getattr(self.venv.unwrapped, "gaps", None)) is not None and "episode_start" in options:
+            options["episode_start"] = gaps | options["episode_start"]  # The first observation comes a step late.
         with as_trained(self.model):
             return self.model.predict(self.normalized(observation), *more, **options)
 
@@ -155,7 +157,11 @@ def with_fixed_statistics(model: object, env: gym.Env | VecEnv) -> Iterator[Play
 def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
     """In here each of SB3's ``EvalCallback`` plays the model as it is trained, on the callback's own environment."""
     with ExitStack() as stack:
-        if getattr(model, "use_masking", False) or normalization_of(model) is not None:
+        if (
+            getattr(model, "use_masking", False)
+            or getattr(model, "memory", False)
+            or normalization_of(model) is not None
+        ):
             for each in _with_children(callback):
                 if isinstance(each, EvalCallback):
                     step = partial(_step, model, each, each._on_step)

@@ -42,7 +42,7 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
     parts = space.values() if isinstance(space, spaces.Dict) else ()
     if any(map(is_small_image, parts)):
         settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": SmallImagesFlat}
-    elif is_board(space):
+    elif is_board(space) and "policy" not in overrides:
         settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": GridCNN}
     if not any(map(_needs_a_cnn, [space, *parts])):
         settings["device"] = "cpu"  # Where the fused backend is.

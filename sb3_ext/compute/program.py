@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch as th
 
@@ -114,7 +114,7 @@ def _with_fused_relus(calls: list[Call], kept: set[Memory], changed: set[Memory]
             (view, *others), memory = last.results, call.reads[0]
             assert view is not None
             is_alone = readers[memory] == 1 and memory not in kept and memory not in changed
-            shapes = [view, call.args[0], call.results[0]]  # A layer may flatten its input, and undo that.
+            shapes = cast(list[View], [view, call.args[0], call.results[0]])  # A layer may reshape its result.
             is_whole = all(is_contiguous(each) and 4 * size_of(each) == memory.n_bytes for each in shapes)
             if is_alone and view.memory is memory and (is_whole or view[1:] == shapes[1][1:] == shapes[2][1:]):
                 results = view._replace(memory=shapes[2].memory), *others

@@ -81,12 +81,11 @@ def read_table(
     try:
         filled = source.dropna(how="all") if isinstance(source, pd.DataFrame) else source
         cells = Cells(files.read(filled, names, encoding, sheet), set(names) - {episode, *orders})
-        transitions = _transitions(cells, _steps(cells, gap, **single), seen, done, allowed, reward, orders)
+        transitions = _transitions(cells, steps := _steps(cells, gap, **single), seen, done, allowed, reward, orders)
     except ValueError as error:
         raise ValueError(f"{where}: {str(error).strip()}") from None
-    longest = gap.total_seconds() if isinstance(gap, pd.Timedelta) else gap
-    episode, time = (None if name is None else as_name(name) for name in (episode, time))
-    transitions.sequence = Order(episode, time, longest)
+    episode, time, terminated = (None if name is None else as_name(name) for name in (episode, time, terminated))
+    transitions.sequence = Order(episode, time, terminated, steps.max_gap)
     return transitions
 
 
@@ -134,6 +133,7 @@ class _Steps(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     n_lost: int  # Last rows that have a reward, and so were steps too.
+    max_gap: float | None
 
 
 def _steps(
@@ -148,7 +148,7 @@ def _steps(
 
     size = len(cells.index)
     episodes = np.zeros(size, int) if episode is None else cells.groups(episode, in_order=time is not None)
-    order, goes_on = times.sequence(cells, time, episodes, max_gap)
+    order, goes_on, longest = times.sequence(cells, time, episodes, max_gap)
     next_rows, ends = np.full(size, -1), np.zeros(size, bool)
     next_rows[order[:-1][goes_on]] = order[1:][goes_on]
     if terminated is not None:  # A last row may hold nothing but the observation.
@@ -166,7 +166,7 @@ def _steps(
         )
     following = np.where(ends[rows], rows, next_rows[rows])
     n_lost = int(np.count_nonzero(~is_step & cells.columns[reward].notna().to_numpy()))
-    return _Steps(rows, following, ends[rows], ~is_step[following], n_lost)
+    return _Steps(rows, following, ends[rows], ~is_step[following], n_lost, longest)
 
 
 def _transitions(

@@ -115,8 +115,9 @@ def is_board(space: spaces.Space) -> bool:
     """A small image or a grid of flags, with room for a convolution. Other arrays of three axes may be any table."""
     if not isinstance(space, spaces.Box) or len(space.shape) != 3 or is_measurement(space):
         return False
-    sides = space.shape[:2] if _has_channels_last(space) else space.shape[1:]
-    return min(sides) >= 5 and max(sides) < 36
+    own, other = (space.shape[:2], space.shape[1:])[:: 1 if _has_channels_last(space) else -1]
+    is_clear = own[0] == own[1] or min(other) < 5  # Which axis has the channels.
+    return is_clear and min(own) >= 5 and max(own) < 36
 
 
 class SmallImagesFlat(CombinedExtractor):

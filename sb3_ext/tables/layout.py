@@ -104,10 +104,11 @@ def rearranged(values: np.ndarray, found: Sequence[Column], wanted: Sequence[Col
 
 
 class Order(NamedTuple):
-    """What puts a table's rows in order: the names of two columns, and ``max_gap`` in its units or seconds."""
+    """What puts a table's rows in order: the names of three columns, and ``max_gap`` in its units or seconds."""
 
     episode: str | int | None = None
     time: str | int | None = None
+    terminated: str | int | None = None
     max_gap: float | None = None
 
 

@@ -22,6 +22,7 @@ _FEW = 0.2
 class Chain(NamedTuple):
     order: np.ndarray  # The rows, by episode and time.
     goes_on: np.ndarray  # For each of those but the last, whether the next one follows from it.
+    max_gap: float | None = None
 
 
 def sequence(cells: Cells, name: Hashable, episodes: np.ndarray, max_gap: float | pd.Timedelta | None) -> Chain:
@@ -69,7 +70,7 @@ def _sequence(cells: Cells, name: Hashable, times: np.ndarray, episodes: np.ndar
     if max_gap is None:  # The spread is that of the shorter steps, which no gap widens.
         short, usual = np.quantile(steps[goes_on], [0.25, 0.5], method="lower")
         max_gap = usual + max(_LATE * usual, _SPREADS * (usual - short))
-    return Chain(order, goes_on & (steps <= max_gap * (1 + 1e-6)))
+    return Chain(order, goes_on & (steps <= max_gap * (1 + 1e-6)), float(max_gap))
 
 
 def _irregular(steps: np.ndarray) -> float:

@@ -22,7 +22,7 @@ from sb3_ext.training.state import Stateful
 
 _EVERY, _STANDARD_ERRORS = 16, 1.5
 _SCREEN_GROWTH, _SAMPLE_ROWS, _ROWS_PER_ENTRY, _SIGNIFICANT = 1.5, 4096, 4, 5.0
-_CORRELATED = 0.6
+_CORRELATED, _SCREEN_WHEN_FULL = 0.6, 4000 * _EVERY
 _ADAPTIVE = (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop)
 _MLPS = ("torso", "latent_pi", "mu", "q_net", "quantile_net")  # A network's first is the first of these that it has.
 
@@ -56,7 +56,7 @@ def foretelling(traces: np.ndarray, known: np.ndarray, changes: np.ndarray) -> n
     inputs, both = standardised(known), standardised(np.hstack([traces, changes]))
     rest = both - inputs @ (np.linalg.pinv(inputs.T @ inputs, 1e-9, hermitian=True) @ (inputs.T @ both))
     news, open_changes = np.hsplit(rest / np.linalg.norm(rest, axis=0).clip(1e-2 * len(rest) ** 0.5), [traces.shape[1]])
-    return (abs(news.T @ open_changes) > _CORRELATED).any(axis=1)
+    return abs(news.T @ open_changes).max(axis=1, initial=0) > _CORRELATED
 
 
 def _first_layers(network: nn.Module) -> list[nn.Linear]:
@@ -91,11 +91,13 @@ class InputPenalty(Stateful):
         if n_updates % _EVERY or not self.settings.input_penalty or not isinstance(buffer, ReplayBuffer):
             return
         sources = [each for each in (buffer, buffer.demonstrations) if each is not None and each.size()]
-        if (stored := sum(each.size() * each.n_envs for each in sources)) >= self.next_screen:
+        stored = sum(each.size() * each.n_envs for each in sources)
+        if stored >= self.next_screen or (buffer.full and n_updates % _SCREEN_WHEN_FULL == 0):
             self.next_screen, self.suspects = _SCREEN_GROWTH * stored, _suspects(sources, stored, memory)
         if not self.suspects.any():
             return
-        strength = self.settings.input_penalty * _STANDARD_ERRORS * math.sqrt(self.settings.batch_size / stored)
+        known = max(stored, self.next_screen / _SCREEN_GROWTH)  # A run may go on without its buffer.
+        strength = self.settings.input_penalty * _STANDARD_ERRORS * math.sqrt(self.settings.batch_size / known)
         for trained in networks:
             n_steps = _EVERY / (1 if trained is networks[-1] else self.settings.policy_delay)
             for layer in _first_layers(trained.online) if isinstance(trained.optimizer, _ADAPTIVE) else ():

@@ -103,13 +103,12 @@ class Names(Stateful):
         try:
             names: list[Hashable] = [column.name for column in (*seen, *allowed)]
             found = files.read(table, names)
-            logged, (episode, time, _) = [column.name for column in layout.actions], self.order
-            for more in ([episode], [time], logged) if as_history else ():
+            for name in (*self.order[:3], *(column.name for column in layout.actions)) if as_history else ():
                 with suppress(NoColumn):
-                    found = found if more == [None] else files.read(table, [*names, *more])
+                    found = found if name is None else files.read(table, [*names, name])
                     names = list(found.columns)
             numbers = [column.name for column in (*seen, *layout.actions) if column.kind == "number"]
-            cells = Cells(found, [name for name in (*numbers, time) if name in names])
+            cells = Cells(found, [name for name in (*numbers, self.order.time) if name in names])
             history = self._history(cells, layout.actions) if as_history else None
             observations = cells.matrix([column.name for column in seen], seen)
             masks = cells.matrix([column.name for column in allowed], allowed) == 1 if allowed else None
@@ -126,9 +125,13 @@ class Names(Stateful):
     def _history(self, cells: "Cells", actions: list[Column]) -> RowHistory:
         from sb3_ext.tables import times
 
-        episode, time = (name if name in cells.columns else None for name in self.order[:2])
+        episode, time, terminated = (name if name in cells.columns else None for name in self.order[:3])
         episodes = np.zeros(len(cells.index), int) if episode is None else cells.groups(episode, time is not None)
-        order, goes_on = times.sequence(cells, time, episodes, self.order.max_gap)
+        order, goes_on, _ = times.sequence(cells, time, episodes, self.order.max_gap)
+        if terminated is not None and goes_on.any():
+            goes_on[goes_on] = ~cells.take(order[:-1][goes_on]).flags(terminated)
         steps, names = cells.take(order[:-1][goes_on]), [column.name for column in actions]
-        done = steps.matrix(names, actions) if goes_on.any() and names[0] in cells.columns else None
+        if 0 < len(absent := [name for name in names if name not in cells.columns]) < len(names):
+            raise ValueError(f"it has no column `{absent[0]}`: give all the columns of what was done, or none")
+        done = steps.matrix(names, actions) if goes_on.any() and not absent else None
         return RowHistory(order, np.append(True, ~goes_on), done, steps.index)

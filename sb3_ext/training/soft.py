@@ -108,6 +108,12 @@ class SoftTrainer(ContinuousTrainer):
             choose = self._drawn_actions
         return super().act(learning_starts, action_noise, n_envs, choose)
 
+    def after_step(self) -> None:
+        if not self.n_updates:
+            self.warm_up.wait_for_episodes(
+                self.settings.learning_starts, self.num_timesteps, self.n_episodes, self.n_envs
+            )
+
     def warm_up_actions(self, step: Step) -> np.ndarray:
         return self.held_actions(step.random_actions(), self.settings.noise_repeat, step.rng)
 

@@ -143,7 +143,7 @@ class Trainer(BaseTrainer[Rule], ABC):
         """
         behaviour, masks, settings = self.behaviour, self.collector.masks, self.settings
         # A run that goes on without its buffer fills a new one by its policy.
-        is_early = self.num_timesteps < learning_starts and not self.has_policy_from_logs()
+        is_early = self.num_timesteps < learning_starts + self.warm_up.added and not self.has_policy_from_logs()
         is_random = is_early and self.num_timesteps < self.warm_up.last_step(learning_starts, self.total_timesteps)
         inputs = self.observations if self.memory.filter is None else self.memory.inputs(self.observations)
         if behaviour.is_epsilon_greedy and not is_random and choose is None and self.imitation.expert is None:

@@ -84,6 +84,7 @@ def test_it_beats_the_rule_on_a_task_in_its_own_units():
         (spaces.Box(0, 1, (2, 6, 7)), 2),
         (spaces.Box(0, 255, (7, 7, 3), np.uint8), 3),
         (spaces.Box(0, 1, (3, 3, 2)), None),
+        (spaces.Box(0, 1, (12, 6, 7)), None),
         (spaces.Box(-5, 5, (4, 10, 10)), None),
     ],
 )

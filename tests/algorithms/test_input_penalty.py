@@ -67,6 +67,11 @@ def test_it_changes_nothing_where_every_entry_plays_a_part():
         assert np.array_equal(trained(make_env, 0), trained(make_env, 1)) == is_same
 
 
+def test_it_is_refused_where_it_would_do_nothing():
+    with pytest.raises(ValueError, match="auto_scale"):
+        small(DQN, input_penalty=5)
+
+
 def test_the_trace_of_a_hidden_speed_is_spared():
     model = DQN.auto(without("CartPole-v1", [1, 3]), memory=1, seed=0, n_steps=1).learn(1100)
     assert model._trainer.input_penalty.suspects[:6].tolist() == [0, 0, 0, 0, 1, 1]  # The last two are the action.

@@ -6,9 +6,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from sb3_ext import DQN, NAF, TD3, load
+from sb3_ext import DQN, NAF, SAC, TD3, load
 from sb3_ext.exploration import Explorer
-from tests.envs import Counter, Noise, action_space_for, reopened, small, stop_at, weights
+from tests.envs import Counter, Noise, action_space_for, box, reopened, small, stop_at, weights
 
 
 class First(Explorer):
@@ -64,3 +64,13 @@ def test_auto_spends_a_fifth_of_a_short_run_on_it_unless_it_is_given(algorithm, 
 
     resumed = reopened(build().learn(100, stop_at(10)))
     np.testing.assert_array_equal(weights(resumed.learn(90, reset_num_timesteps=False)), weights(build().learn(100)))
+
+
+@pytest.mark.parametrize(
+    ("length", "given", "first"), [(3, {}, 41), (6, {}, 61), (99, {}, 81), (6, {"learning_starts": 40}, 41)]
+)
+def test_the_warm_up_of_sac_auto_waits_for_ten_episodes(length, given, first, monkeypatch):
+    monkeypatch.setitem(SAC.registration.auto, "learning_starts", 40)
+    model = SAC.auto(Counter(box(), length), batch_size=4, policy_kwargs={"net_arch": [4]}, **given)
+    model.learn(400, lambda *_: not model._n_updates)
+    assert model.num_timesteps == first + 1

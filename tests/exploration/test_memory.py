@@ -136,6 +136,31 @@ def test_each_environment_has_its_own(mode):
     assert all(any(key[3:]) == (key[2] > 0) for key in ours)
 
 
+@pytest.mark.parametrize("score", [lambda m: evaluate(m, vector(), 12), lambda m: evaluate_policy(m, m.get_env(), 12)])
+def test_an_evaluation_forgets_where_a_vector_environment_starts_an_episode(score):
+    class Watched(DQN):
+        def predict(self, *arguments, **options):
+            actions, state = super().predict(*arguments, **options)
+            firsts.extend(state[0][state[0][:, 2] == 0, 3:39])
+            return actions, state
+
+    firsts = []
+    score(small(Watched, vector(), memory=True))
+    assert len(firsts) > 12 and not np.any(firsts)
+
+
+@pytest.mark.parametrize("memory", [False, True])
+def test_an_environment_with_its_keys_in_another_order_changes_no_value(memory):
+    env = Noise(spaces.Dict([("z", box(1)), ("a", box(2))]))
+    logs = experts.record(lambda _, action_masks: action_masks.argmax(axis=1), env, 5)
+    model = DQN.auto(None, demonstrations=logs, action_space=env.action_space, memory=memory).learn_offline(2)
+    state = model.predict(take(logs["observations"], 0), None, True, action_masks=[True] * 3)[1]
+    values = [model.q_values(seen := take(logs["observations"], 1), state=state, episode_start=False)]
+    model.set_env(env)
+    values += [each.q_values(seen, state=state, episode_start=False) for each in (model, reopened(model))]
+    np.testing.assert_allclose(values[1:], values[:-1], rtol=1e-5)
+
+
 def test_an_expert_and_callbacks_see_the_plain_observation():
     shapes = set()
 
@@ -215,6 +240,14 @@ def test_decide_reads_rows_as_a_history(from_table, table, dropped):
     assert decided.sort_index()[3::4].tolist() == [["left", "right"][int(bit)] for bit in table.lamp[:40:4]]
 
 
+def test_decide_divides_rows_as_training_did(from_table, table):
+    def starts(rows):
+        return from_table._trainer.names.read(rows, box(2), as_history=True).history.starts.tolist()
+
+    assert starts(table[:6].drop(columns=["run", "at"])) == [1, 0, 0, 0, 1, 0]
+    assert starts(table[:2]) == [1, 0] and starts(table[:2].assign(at=[0, 600])) == [1, 1]
+
+
 def test_decide_takes_an_episode_so_far_whose_last_action_is_open(from_table):
     for lamp, press in enumerate(["left", "right"]):
         rows = pd.DataFrame({"lamp": [lamp, 0, 0, 0], "step": range(4), "press": ["left", "right", "left", None]})
@@ -243,6 +276,8 @@ def test_what_it_cannot_honour_is_refused_by_name(logs):
         "images": lambda: DQN.auto(Noise(spaces.Box(0, 255, (36, 36, 3), np.uint8)), memory=True),
         "HerReplayBuffer": lambda: DQN.auto(BitFlippingEnv(), memory=True, replay_buffer_class=HerReplayBuffer),
         "VecNormalize": lambda: DQN.auto(VecNormalize(make_vec_env(Recall)), memory=True),
+        "NormalizeObservation": lambda: DQN.auto(gym.wrappers.NormalizeObservation(Recall()), memory=True),
+        "observation_space": lambda: DQN.auto(None, memory=True, demonstrations=small(DQN).learn(5).replay_buffer),
         "has a memory": lambda: DQN.auto(Recall(), expert=DQN.auto(Recall(), memory=True)),
         "episode order": lambda: DQN.auto(Recall(), memory=True, demonstrations=shuffled).learn(1),
         "`memory`": lambda: DQN.auto(Recall(), memory=-1),
