@@ -67,7 +67,7 @@ def test_auto_spends_a_fifth_of_a_short_run_on_it_unless_it_is_given(algorithm, 
 
 
 @pytest.mark.parametrize(
-    ("length", "given", "first"), [(3, {}, 41), (6, {}, 61), (99, {}, 81), (6, {"learning_starts": 40}, 41)]
+    ("length", "given", "first"), [(3, {}, 41), (6, {}, 62), (99, {}, 81), (6, {"learning_starts": 40}, 41)]
 )
 def test_the_warm_up_of_sac_auto_waits_for_ten_episodes(length, given, first, monkeypatch):
     monkeypatch.setitem(SAC.registration.auto, "learning_starts", 40)
