@@ -383,6 +383,13 @@ def _scatter(kind: str, rows: Rows, out: View, a: View, axis: int, index: View, 
     _index(kind, rows, out, rows.contiguous(source), axis, index)
 
 
+@_lowers("normal")
+def _normal(rows: Rows, out: View, own: View, mean: float = 0.0, std: float = 1.0) -> None:
+    """In place. The tensor's method is a far shorter way to torch's generator than the operator."""
+    require(own == out and not isinstance(mean, View))
+    rows.rows.append(Row(th.Tensor.normal_, [out, mean, std], [], [out.memory]))
+
+
 @_lowers("multinomial")
 def _multinomial(rows: Rows, out: View, chances: View, n_samples: int, replacement: bool = False) -> None:
     """Torch draws one sample by a race of exponential times, and spends far longer on checking the chances."""
