@@ -46,7 +46,9 @@ def test_a_gif_has_a_frame_for_each_drawn_step(tmp_path):
 def test_a_gif_shows_what_the_model_sees_under_its_statistics(tmp_path, monkeypatch):
     model = small(C51, VecNormalize(make_vec_env("CartPole-v1"))).learn(20)
     seen, distribution = [], C51.return_distribution
-    monkeypatch.setattr(C51, "return_distribution", lambda self, shown: seen.append(shown) or distribution(self, shown))
+    monkeypatch.setattr(
+        C51, "return_distribution", lambda self, shown, **_: seen.append(shown) or distribution(self, shown)
+    )
     plots.episode_gif(model, "CartPole-v1", tmp_path / "episode", seed=0, max_steps=1)
     np.testing.assert_allclose(seen[0][0], model.get_env().normalize_obs(gym.make("CartPole-v1").reset(seed=0)[0]))
 

@@ -56,7 +56,7 @@ def foretelling(traces: np.ndarray, known: np.ndarray, changes: np.ndarray) -> n
     inputs, both = standardised(known), standardised(np.hstack([traces, changes]))
     rest = both - inputs @ (np.linalg.pinv(inputs.T @ inputs, 1e-9, hermitian=True) @ (inputs.T @ both))
     news, open_changes = np.hsplit(rest / np.linalg.norm(rest, axis=0).clip(1e-2 * len(rest) ** 0.5), [traces.shape[1]])
-    return abs(news.T @ open_changes).max(axis=1, initial=0) > _CORRELATED
+    return np.count_nonzero(abs(news.T @ open_changes) > _CORRELATED, axis=1).astype(bool)
 
 
 def _first_layers(network: nn.Module) -> list[nn.Linear]:

@@ -48,7 +48,7 @@ VALUES = {
     **dict.fromkeys(["n_steps", "batch_size", "train_freq", "gradient_steps", "target_update_interval", "seed"], 2),
     **dict.fromkeys(["n_atoms", "n_quantiles", "pretrain_steps", "sde_sample_freq", "n_workers", "noise_repeat"], 3),
     **dict.fromkeys(["top_quantiles_to_drop_per_net", "target_entropy", "recency"], 3),
-    **dict.fromkeys(["batch_norm", "use_sde_at_warmup"], True),
+    **dict.fromkeys(["batch_norm", "use_sde_at_warmup", "memory"], True),
     **dict.fromkeys(["buffer_size", "learning_starts", "actor_learning_starts"], 20),
     **dict.fromkeys(["prioritized", "param_noise", "double_q", "noisy", "munchausen", "use_masking", "q_filter"], True),
     **dict.fromkeys(["auto_scale", "layer_norm", "optimize_memory_usage", "normalize_advantage", "use_sde"], True),
@@ -64,6 +64,7 @@ VALUES = {
     "expert": rule_for,
     "exploration_initial_eps": 0.0,
     "explorer": Wild,
+    "input_penalty": 0.5,
     "make_env": Noise,
     "param_noise_factor": 30.0,
     "param_noise_metric": lambda *_: 1e9,
@@ -92,8 +93,8 @@ CONTEXT = {
     "sde_sample_freq": lambda algorithm: {"use_sde": True} | ({} if algorithm is A2C else {"train_freq": 6}),
     "use_sde_at_warmup": lambda _: {"use_sde": True},
 }
-# These change no weight in `learn`, and are tested one by one: below, or with `learn_offline`.
-WITHOUT_WEIGHT = {"backend", "stats_window_size", "tensorboard_log", "verbose", "conservatism"}
+# These change no weight in a short `learn`, and are tested one by one: below, or in files of their own.
+WITHOUT_WEIGHT = {"backend", "stats_window_size", "tensorboard_log", "verbose", "conservatism", "input_penalty"}
 INERT = {(algorithm, "expert_margin") for algorithm in CONTINUOUS}
 
 

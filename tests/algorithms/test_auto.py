@@ -25,7 +25,8 @@ def image(side):
     [
         (box(3), "FlattenExtractor"),
         (spaces.Discrete(4), "FlattenExtractor"),
-        (image(8), "FlattenExtractor"),
+        (image(4), "FlattenExtractor"),
+        (image(8), "GridCNN"),
         (image(36), "NatureCNN"),
         (spaces.Dict(a=box(2), b=image(36)), "CombinedExtractor"),
     ],

@@ -67,6 +67,16 @@ def test_it_changes_nothing_where_every_entry_plays_a_part():
         assert np.array_equal(trained(make_env, 0), trained(make_env, 1)) == is_same
 
 
+def test_an_assignment_takes_effect():
+    def build(penalty):
+        return small(DQN, memory=True, input_penalty=penalty)
+
+    assigned = build(1)
+    assigned.input_penalty = 3
+    np.testing.assert_array_equal(weights(build(3).learn(40)), weights(assigned.learn(40)))
+    assert (weights(build(1).learn(40)) != weights(assigned)).any()
+
+
 def test_it_is_refused_where_it_would_do_nothing():
     with pytest.raises(ValueError, match="auto_scale"):
         small(DQN, input_penalty=5)

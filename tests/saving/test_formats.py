@@ -64,3 +64,12 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
 def test_a_file_from_before_auto_scale_has_it_off():
     assert "auto_scale" not in json.loads(zipfile.ZipFile(FOLDER / "format_1/naf.zip").read("data"))
     assert [load(FOLDER / "format_1" / name).auto_scale for name in ("naf", "c51", "rainbow", "iqn")] == [False] * 4
+
+
+def test_a_saved_memory_means_what_it_did():
+    model, state = load(FOLDER / "format_2" / "dqn_memory", Noise()), None
+    for observation in np.eye(3):
+        _, state = model.predict(observation, state, state is None)
+    values = model.q_values(np.eye(3)[0], state=state, episode_start=False)
+    np.testing.assert_allclose(values, [13.07578, 14.76813, 14.90493], atol=1e-4)
+    assert model.learn(20).memory == 2
