@@ -44,7 +44,7 @@ def linked(states: np.ndarray, changes: np.ndarray, actions: np.ndarray, outcome
         is_significant = np.square(effects) > _SIGNIFICANT**2 * np.outer(inverse.diagonal().clip(1e-9), variances)
         acts_on |= is_significant.reshape(2, *acts_on.shape).any(axis=0)
         targets = abs(errors) - abs(errors).mean(axis=0)
-    is_linked = acts_on[size:, :size].any(axis=0) | acts_on[:size, size:].any(axis=1)
+    is_linked = np.asarray(acts_on[size:, :size].any(axis=0) | acts_on[:size, size:].any(axis=1))
     links = acts_on[:size, :size] | acts_on[:size, :size].T
     while (found := links[is_linked].any(axis=0) & ~is_linked).any():
         is_linked |= found
@@ -56,7 +56,7 @@ def foretelling(traces: np.ndarray, known: np.ndarray, changes: np.ndarray) -> n
     inputs, both = standardised(known), standardised(np.hstack([traces, changes]))
     rest = both - inputs @ (np.linalg.pinv(inputs.T @ inputs, 1e-9, hermitian=True) @ (inputs.T @ both))
     news, open_changes = np.hsplit(rest / np.linalg.norm(rest, axis=0).clip(1e-2 * len(rest) ** 0.5), [traces.shape[1]])
-    return np.count_nonzero(abs(news.T @ open_changes) > _CORRELATED, axis=1).astype(bool)
+    return abs(news.T @ open_changes).max(axis=1, initial=0) > _CORRELATED
 
 
 def _first_layers(network: nn.Module) -> list[nn.Linear]:
