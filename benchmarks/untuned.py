@@ -16,6 +16,8 @@ from sb3_ext.study import tables, zoo_cases
 from sb3_ext.study.cases import Case, Study
 
 SEEDS = range(601, 606)
+# More where reward is rare, and fewer for the longest run.
+OTHER_SEEDS = {("OddAcrobot-v1", "rainbow"): range(601, 611), ("OddLunarLander-v3", "rainbow"): SEEDS[:1]}
 EPISODES = 20
 DISCRETE, CONTINUOUS = ["ext_dqn", "c51", "ext_qrdqn", "rainbow", "dqn"], ["naf", "ext_ddpg", "ddpg"]
 # The steps, the score to reach if there is no rule, and the ids. The last is SB3's.
@@ -39,7 +41,7 @@ WITH_NEEDLESS = ("ext_dqn", "ext_ddpg")
 
 def case(env: str, algo: str, variant: str, config: str | None = None, **changes) -> Case:
     changes["n_timesteps"] = TASKS[env][0]
-    seeds = range(601, 611) if (env, algo) == ("OddAcrobot-v1", "rainbow") else SEEDS  # Its reward is rare.
+    seeds = OTHER_SEEDS.get((env, algo), SEEDS)
     seeds = SEEDS[:3] if variant in NEEDLESS and TASKS[env][0] > 50_000 else seeds
     return zoo_cases.from_config(env, algo, variant, seeds, changes, EPISODES, config, [tasks.__name__])
 
