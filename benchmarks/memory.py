@@ -20,12 +20,12 @@ from sb3_ext.study.cases import Case, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 SEEDS, PEER_SEEDS, EPISODES, FRAMES = range(1101, 1106), range(1101, 1104), 100, 4
-# The class, the steps, and RecurrentPPO's seconds: what those steps take on a Xeon at 2 GHz.
+# The class, the steps, and RecurrentPPO's seconds: the median of our runs on an AMD EPYC.
 TASKS = {
-    "CartPoleNoVelocity-v1": (DQN, 60_000, 65),
-    "PendulumNoVelocity-v1": (SAC, 20_000, 100),
-    "Cue-v0": (DQN, 50_000, 26),
-    "Supply-v0": (DQN, 50_000, 37),
+    "CartPoleNoVelocity-v1": (DQN, 60_000, 32),
+    "PendulumNoVelocity-v1": (SAC, 20_000, 49),
+    "Cue-v0": (DQN, 50_000, 13),
+    "Supply-v0": (DQN, 50_000, 19),
 }
 # After the zoo's entries without velocities: Pendulum's, and for the others CartPole's.
 DISCRETE = {"n_envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
