@@ -22,7 +22,7 @@ from sb3_ext import D4PG, SAC, evaluate
 from sb3_ext.study import curve, zoo_cases
 from sb3_ext.study.cases import Case, Study
 
-SEEDS, EPISODES, STEPS = range(1001, 1006), 20, 100_000
+LOCOMOTION_SEEDS, SMALL_SEEDS, EPISODES, STEPS = range(1011, 1016), range(1001, 1006), 20, 100_000
 # The seeds of each.
 LOCOMOTION = {"Hopper-v5": 5, "Walker2d-v5": 5, "HalfCheetah-v5": 5, "Ant-v5": 5, "Humanoid-v5": 1}
 # The steps and the seeds.
@@ -74,7 +74,7 @@ def train_peer(env: str, seed: int) -> dict:
 
 def case(algorithm, env: str, steps: int, n_seeds: int) -> Case:
     settings = {**algorithm.registration.auto, "steps": steps}
-    seeds = range(1006, 1011) if env == "HalfCheetah-v5" else SEEDS[:n_seeds]  # The others had a say in the warm-up.
+    seeds = (LOCOMOTION_SEEDS if env in LOCOMOTION else SMALL_SEEDS)[:n_seeds]
     return Case(env, algorithm.registration.zoo_id, "auto", seeds, settings, partial(train, algorithm, env, steps))
 
 

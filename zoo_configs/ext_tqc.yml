@@ -10,7 +10,7 @@ default:
   policy_kwargs: "dict(net_arch=[128, 128])"
   learning_rate: linear(start=2e-3, end=5e-5)
   gamma: 0.99
-  n_steps: 2
+  n_steps: 1
   train_freq: 1
   tau: 0.03
   recency: 1.0
