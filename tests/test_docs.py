@@ -97,7 +97,9 @@ def test_the_reference_has_every_public_name():
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "zoo_configs" / "README.md"], ids=lambda page: page.name
+    "page",
+    [*PAGES, *(ROOT / name for name in ("CONTRIBUTING.md", "zoo_configs/README.md", "benchmarks/README.md"))],
+    ids=lambda page: page.name,
 )
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):

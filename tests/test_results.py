@@ -45,7 +45,8 @@ def test_the_docs_give_the_untuned_figures_of_every_seed_at_the_settings_of_auto
 
 
 def test_the_docs_give_the_ablation_and_the_figures_from_logs():
-    assert ablation.study().missing() == [] and tables.summary(ablation.study()).split("\n\n")[1] in PAGE
+    page = (ROOT / "benchmarks" / "README.md").read_text(encoding="utf-8")
+    assert ablation.study().missing() == [] and tables.summary(ablation.study()).split("\n\n")[1] in page
     assert offline.study().missing() == []
     assert offline.tables(offline.study())[0] in PAGE
 
