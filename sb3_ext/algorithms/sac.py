@@ -34,7 +34,7 @@ _DEFAULT_QUANTILES = 25  # Of sb3-contrib's policy.
         "learning_rate": "linear(start=2e-3, end=5e-5)",
         "learning_starts": 3000,
         "gamma": 0.99,
-        "n_steps": 1,  # With 2, HalfCheetah scores a quarter less.
+        "n_steps": 1,  # With 2, HalfCheetah levels off early.
         "tau": 0.03,
         "recency": 1.0,
         "n_atoms": 51,
