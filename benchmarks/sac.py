@@ -38,7 +38,8 @@ SMALL = {
     "LunarLanderContinuous-v3": (25_000, 3),
     "BipedalWalker-v3": (40_000, 3),
 }
-PEER_SECONDS = 470
+# A little over the medians of our runs, on an EPYC (Zen 5).
+PEER_SECONDS = {"Hopper-v5": 240, "Walker2d-v5": 240, "HalfCheetah-v5": 240, "Ant-v5": 400}
 
 
 def make(env: str) -> gym.Env:
@@ -65,7 +66,7 @@ def train_peer(env: str, seed: int) -> dict:
     start, points = time.process_time(), []
 
     def goes_on(*_) -> bool:
-        while len(points) < min((time.process_time() - start) * curve.POINTS // PEER_SECONDS, curve.POINTS):
+        while len(points) < min((time.process_time() - start) * curve.POINTS // PEER_SECONDS[env], curve.POINTS):
             points.append(curve.training_return(model))
         return len(points) < curve.POINTS
 
@@ -81,8 +82,8 @@ def case(algorithm, env: str, steps: int, n_seeds: int) -> Case:
 def study() -> Study:
     cases = [case(SAC, env, STEPS, n_seeds) for env, n_seeds in LOCOMOTION.items()]
     cases += [case(algorithm, env, *size) for env, size in SMALL.items() for algorithm in (SAC, D4PG)]
-    for env in [*LOCOMOTION][:3]:
-        cases.append(Case(env, "SAC", "SB3", [811], {"seconds": PEER_SECONDS}, partial(train_peer, env)))
+    for env, seconds in PEER_SECONDS.items():
+        cases.append(Case(env, "SAC", "SB3", [811], {"seconds": seconds}, partial(train_peer, env)))
     return runs.study("sac", cases)
 
 
