@@ -99,8 +99,8 @@ def test_a_learnt_temperature_brings_the_entropy_to_its_target():
 @pytest.mark.parametrize("algorithm, options", [(TQC, {}), (SAC, {"n_atoms": 31, "v_min": -15, "v_max": 15})])
 def test_cvar_turns_down_a_gamble_that_the_mean_takes(algorithm, options):
     env = Bandit(box(1, 0, 1), lambda action, rng: action[0] * (12 if rng.random() < 0.85 else -12))
-    bold, wary = (solved(algorithm, env, 1200, ent_coef=0.05, cvar_alpha=alpha, **options) for alpha in (1, 0.12))
-    assert bold.predict(STATE)[0] > 0.8 and wary.predict(STATE)[0] < 0.2
+    bold, wary = (solved(algorithm, env, 5000, ent_coef=0.5, cvar_alpha=alpha, **options) for alpha in (1, 0.12))
+    assert bold.predict(STATE)[0] > 0.9 and wary.predict(STATE)[0] < 0.1
 
 
 def test_an_experts_next_action_earns_no_bonus():
