@@ -60,13 +60,13 @@ def train(algorithm, env: str, steps: int, seed: int) -> dict:
     return {"score": score(model, env), "steps": steps, "curve": points}
 
 
-def train_peer(env: str, seed: int) -> dict:
+def train_peer(env: str, seconds: int, seed: int) -> dict:
     """SB3's defaults, with our warm-up: the zoo's 10,000 random steps would leave as many to learn from."""
     model = sb3.SAC("MlpPolicy", env, learning_starts=3000, seed=seed, device="cpu")
     start, points = time.process_time(), []
 
     def goes_on(*_) -> bool:
-        while len(points) < min((time.process_time() - start) * curve.POINTS // PEER_SECONDS[env], curve.POINTS):
+        while len(points) < min((time.process_time() - start) * curve.POINTS // seconds, curve.POINTS):
             points.append(curve.training_return(model))
         return len(points) < curve.POINTS
 
@@ -83,7 +83,7 @@ def study() -> Study:
     cases = [case(SAC, env, STEPS, n_seeds) for env, n_seeds in LOCOMOTION.items()]
     cases += [case(algorithm, env, *size) for env, size in SMALL.items() for algorithm in (SAC, D4PG)]
     for env, seconds in PEER_SECONDS.items():
-        cases.append(Case(env, "SAC", "SB3", [811], {"seconds": seconds}, partial(train_peer, env)))
+        cases.append(Case(env, "SAC", "SB3", [811], {"seconds": seconds}, partial(train_peer, env, seconds)))
     return runs.study("sac", cases)
 
 
