@@ -38,10 +38,11 @@ class Task:
 
     make_env: MakeEnv
     steps: int
+    max_episode_steps: int | None = None
     _specs: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def checked(cls, make_env: MakeEnv | str, steps: int) -> "Task":
+    def checked(cls, make_env: MakeEnv | str, steps: int, max_episode_steps: int | None = None) -> "Task":
         make_env = partial(gym.make, make_env) if isinstance(make_env, str) else make_env
         wanted = "`make_env` must be an id, or a function or class that makes a new environment"
         if not callable(make_env):
@@ -50,7 +51,7 @@ class Task:
         if not isinstance(env := make_env(), gym.Env | VecEnv | gym.vector.VectorEnv):
             raise ValueError(f"{wanted}, but it gave {env!r:.200}")
         env.close()
-        return cls(make_env, steps, _own_specs())
+        return cls(make_env, steps, max_episode_steps, _own_specs())
 
     def env(self) -> GymEnv:
         for name in self._specs.keys() - gym.registry.keys():
