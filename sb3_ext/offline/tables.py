@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Timedelta
 
     from sb3_ext.tables.cells import Cells
+    from sb3_ext.tables.times import Chain
+
+_MOST_DROPPED = 0.05  # The share of a table's decisions that gaps may cost before `max_gap` has to be given.
 
 Names = str | Sequence[Hashable]
 Orders = dict[Hashable, Sequence[object] | None]
@@ -44,8 +47,9 @@ def read_table(
     A row holds an observation, the action that was then taken, and the reward that followed. The next row of its
     episode is the next observation. So an episode's last row is only that, unless it terminated.
 
-    :param source: A DataFrame, or the path of a Parquet file, an Excel workbook, or CSV or TSV text, also as ``.gz``.
-        A workbook or text may unpack to 1 GiB. Text may have 100,000 columns, and 131,072 characters in a cell.
+    :param source: A DataFrame, or the path of a Parquet file, a folder of Parquet parts, an Excel workbook, or CSV or
+        TSV text, also as ``.gz``. A workbook or text may unpack to 1 GiB. Text may have 100,000 columns, and 131,072
+        characters in a cell.
     :param observations: The columns of the observation: numbers, vectors, yes or no, or text, which is taken as
         categories and becomes one-hot. Case and spaces do not matter in names, nor in categories.
     :param actions: The columns of the action: numbers or vectors in the environment's units, or labels.
@@ -56,6 +60,7 @@ def read_table(
         A gap ends an episode, and so does a clock that goes back.
     :param max_gap: The longest time from a row to the next that is no gap: ``"15min"``, a ``timedelta``, or a number
         in the column's units or seconds. By default it is 1.5 times the median, and more where the steps are uneven.
+        The decision before a gap is dropped. If the default would drop more than 5% of them, it has to be given.
     :param action_masks: A column for each discrete action in order, which is true where it was allowed.
     :param categories: Columns that are categories or labels though they look like numbers, or whose case counts. A
         dict gives each one's values in order; they are otherwise sorted, and at most 1,000.
@@ -148,13 +153,17 @@ def _steps(
 
     size = len(cells.index)
     episodes = np.zeros(size, int) if episode is None else cells.groups(episode, in_order=time is not None)
-    order, goes_on, longest = times.sequence(cells, time, episodes, max_gap)
+    chain = times.sequence(cells, time, episodes, max_gap)
+    order, goes_on = chain.order, chain.goes_on
+    has_reward = cells.columns[reward].notna().to_numpy()
     next_rows, ends = np.full(size, -1), np.zeros(size, bool)
     next_rows[order[:-1][goes_on]] = order[1:][goes_on]
     if terminated is not None:  # A last row may hold nothing but the observation.
-        is_filled = (next_rows >= 0) | cells.columns[reward].notna().to_numpy()
+        is_filled = (next_rows >= 0) | has_reward
         ends[is_filled] = cells.take(is_filled).flags(terminated)
     is_step = ends | (next_rows >= 0)
+    if max_gap is None:
+        _check_default_gap(chain, has_reward, is_step, time, cells)
     if not len(rows := order[is_step[order]]):
         raise ValueError("it holds no step: an episode needs two rows with no gap between, or one that is `terminated`")
     is_cut_off = ~is_step & ~np.isin(np.arange(size), next_rows) & (np.bincount(episodes)[episodes] > 1)
@@ -165,8 +174,34 @@ def _steps(
             stacklevel=3,
         )
     following = np.where(ends[rows], rows, next_rows[rows])
-    n_lost = int(np.count_nonzero(~is_step & cells.columns[reward].notna().to_numpy()))
-    return _Steps(rows, following, ends[rows], ~is_step[following], n_lost, longest)
+    n_lost = int(np.count_nonzero(~is_step & has_reward))
+    return _Steps(rows, following, ends[rows], ~is_step[following], n_lost, chain.max_gap)
+
+
+def _check_default_gap(
+    chain: "Chain", is_decision: np.ndarray, is_step: np.ndarray, time: Hashable, cells: "Cells"
+) -> None:
+    """Ask for ``max_gap`` if the default one drops many decisions.
+
+    Those before a gap are often of one kind, such as Fridays, and only the user knows whether the process runs on.
+    """
+    if chain.intervals is None:
+        return
+    rows = chain.order[:-1]
+    is_dropped = is_decision[rows] & ~is_step[rows] & np.isfinite(chain.intervals)
+    if is_dropped.sum() <= _MOST_DROPPED * is_decision.sum():
+        return
+    gaps = chain.intervals[is_dropped]
+    usual_gap = np.quantile(gaps, 0.5, method="higher")
+    joining = f"`{chain.as_argument(gaps.max())}` to join the rows across all of them"
+    if usual_gap < gaps.max():
+        joining += f", or `{chain.as_argument(usual_gap)}` to join {np.count_nonzero(gaps <= usual_gap):,} of them"
+    cutting = chain.as_argument(chain.intervals[chain.goes_on].max())
+    raise ValueError(
+        f"cutting at the gaps in `{time}` would drop {len(gaps):,} of its {is_decision.sum():,} decisions, first that "
+        f"of row {cells.index[rows[is_dropped.argmax()]]}. If the process runs on through the gaps, pass {joining}. "
+        f"If it starts afresh after each, pass `{cutting}` to cut there."
+    )
 
 
 def _transitions(

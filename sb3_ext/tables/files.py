@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+from pyarrow import ArrowInvalid, dataset
 
 from sb3_ext import _extras
 from sb3_ext.tables.layout import plain, position
@@ -48,6 +49,8 @@ def read(source: object, names: Sequence[Hashable], encoding: str | None = None,
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"it must be a DataFrame or a path, not {type(source).__name__}")
     suffix = (path := Path(source).expanduser()).suffix.lower()
+    if path.is_dir():
+        return _from_frame(_read_parquet_parts(path).dropna(how="all"), names)
     if suffix in (".xls", ".xlsb", ".ods", ".zip"):
         raise ValueError(f"{suffix} files are not read. Save it as .xlsx or .csv, or pass a DataFrame.")
     try:
@@ -68,6 +71,28 @@ def _from_frame(frame: pd.DataFrame, names: Sequence[Hashable]) -> Table:
             frame.iloc[:, index] if index < 0 else frame.index.get_level_values(levels[index]).to_series(frame.index)
         )
     return Table(columns)
+
+
+def _read_parquet_parts(folder: Path) -> pd.DataFrame:
+    """Join a folder's Parquet files in the order of their names. A subfolder such as ``run=3`` adds that column."""
+    frames = []
+    try:
+        parts = dataset.dataset(folder, format="parquet", partitioning="hive").get_fragments()
+        # pandas would put part 10 before part 2, and turn the subfolders' numbers into categories.
+        for part in sorted(parts, key=lambda part: _natural_sort_key(part.path)):
+            from_subfolders = dataset.get_partition_keys(part.partition_expression)
+            frames.append(part.to_table().to_pandas().assign(**from_subfolders))
+    except ArrowInvalid as error:
+        raise ValueError(f"a folder must hold only Parquet files ({error})") from None
+    if not frames:
+        raise ValueError("it is a folder with no Parquet files")
+    has_named_index = any(name is not None for name in frames[0].index.names)
+    return pd.concat(frames, ignore_index=not has_named_index)
+
+
+def _natural_sort_key(name: str) -> list[str | int]:
+    """Make a key under which the numbers in names are compared by their values."""
+    return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]
 
 
 def _check_size(n_bytes: int) -> None:

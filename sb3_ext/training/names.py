@@ -127,7 +127,8 @@ class Names(Stateful):
 
         episode, time, terminated = (name if name in cells.columns else None for name in self.order[:3])
         episodes = np.zeros(len(cells.index), int) if episode is None else cells.groups(episode, time is not None)
-        order, goes_on, _ = times.sequence(cells, time, episodes, self.order.max_gap)
+        chain = times.sequence(cells, time, episodes, self.order.max_gap)
+        order, goes_on = chain.order, chain.goes_on
         if terminated is not None and goes_on.any():
             goes_on[goes_on] = ~cells.take(order[:-1][goes_on]).flags(terminated)
         steps, names = cells.take(order[:-1][goes_on]), [column.name for column in actions]

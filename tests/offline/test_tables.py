@@ -91,6 +91,15 @@ SAVED_AS = {
     "digits alone": dated("202401312345", "202402010000", "202402010015"),
     "days in digits": dated("20231231", "20240101", "20240102"),
     "a clock": dated("9:59", "10:00", "10:00:30"),
+    "the end of a day": dated("2024-01-31 23:00:00", "2024-01-31T24:00:00", "2024-02-01 01:00:00"),
+    "the end of a day in a zone": dated("2024-01-31T23:00+01:00", "2024-01-31T24:00+01:00", "2024-02-01T00:00Z"),
+    "the end of a day, day first": dated("31.01.2024 23:00", "31.01.2024 24:00", "01.02.2024 01:00"),
+    "the end of a day in digits": dated("202401312300", "202401312400", "202402010100"),
+    "the end of a day on a clock": dated("22:00", "23:00", "24:00"),
+    "24 minutes past": dated("2024-01-31 10:23:00", "2024-01-31 10:24:00", "2024-01-31 10:25:00"),
+    "no year": dated(" 07/31  23:00:00", " 07/31  24:00:00", " 08/01  01:00:00"),
+    "no year, day first": dated("31.07. 23:00", "01.08. 00:00", "01.08. 01:00"),
+    "no year and no time": dated("12/31", "01/01", "01/02"),
     "nanoseconds": dated(*(str(1_700_000_000_000_000_000 + step) for step in range(3))),
 }
 
@@ -207,10 +216,96 @@ def chain(size, *cuts):
 
 def test_a_gap_ends_an_episode():
     days = [pd.Timestamp(2026, 3, day, hour) for day in (2, 3, 4) for hour in (8, 9)]
-    assert joined(days) == joined(days, max_gap=3600) == chain(6, 1, 3)
+    assert joined(days, max_gap=3600) == chain(6, 1, 3)
     assert joined(days, max_gap="1D") == chain(6)
-    assert joined([0, 1.02, 1.98, 3, 5.01, 6, 7]) == chain(7, 3)  # One sample is missing.
+    assert joined([0, 1.02, 1.98, 3, 5.01, *range(6, 21)]) == chain(20, 3)  # One sample is missing.
     assert joined(pd.date_range("2025-01", periods=14, freq="MS")) == chain(14)
+
+
+@pytest.mark.parametrize(
+    "times, joins, cuts",
+    [
+        (pd.bdate_range("2026-03-02", periods=20), "3D", "1D"),
+        (
+            pd.Timestamp("2026-03-02") + pd.to_timedelta([n // 5 * 1440 + n % 5 * 15 for n in range(20)], "min"),
+            "23h",
+            "15min",
+        ),
+        ([row // 5 * 3.5 + row % 5 / 2 for row in range(20)], 1.5, 0.5),
+    ],
+    ids=["working days", "shifts", "numbers"],
+)
+def test_gaps_that_drop_many_decisions_need_max_gap(times, joins, cuts):
+    with pytest.raises(
+        ValueError, match=f"3 of its 20 .*row 4.*`max_gap={joins!r}` to join.*`max_gap={cuts!r}` to cut"
+    ):
+        joined(times)
+    assert joined(times, max_gap=joins) == chain(20)
+    assert joined(times, max_gap=cuts) == chain(20, 4, 9, 14)
+
+
+def test_a_long_outage_does_not_hide_the_value_that_joins_weekends():
+    days = pd.bdate_range("2026-03-02", periods=40).delete(range(15, 25))
+    with pytest.raises(ValueError, match=r"'17D'` to join the rows across all.*'3D'` to join 4 of them.*'1D'` to cut"):
+        joined(days)
+    assert joined(days, max_gap="3D") == chain(30, 14)
+
+
+def test_gaps_that_drop_no_decision_need_no_max_gap():
+    days = pd.bdate_range("2026-03-02", periods=20)
+    frame = pd.DataFrame({"at": days, "x": 1, "r": 1.0, "friday": days.day_of_week == 4, "week": np.arange(20) // 5})
+    names = {"observations": "x", "actions": "x", "reward": "r", "time": "at"}
+    assert len(read_table(frame, terminated="friday", **names)["rewards"]) == 20
+    assert len(read_table(frame, episode="week", **names)["rewards"]) == 16
+    assert len(read_table(frame.assign(r=frame.r.mask(frame.friday)), **names)["rewards"]) == 16
+
+
+def energyplus_times(first, last):
+    return [f" {day:%m/%d}  {hour:02}:00:00" for day in pd.date_range(first, last) for hour in range(1, 25)]
+
+
+@pytest.mark.parametrize(
+    "first, last",
+    [
+        ("2023-01-01", "2023-01-03"),
+        ("2023-02-27", "2023-03-02"),
+        ("2024-02-27", "2024-03-02"),
+        ("2023-01-01", "2023-12-31"),
+        ("2023-10-01", "2024-03-31"),
+    ],
+    ids=["day or month first", "February", "a leap year", "a whole year", "a winter"],
+)
+def test_times_without_a_year_are_one_run(first, last):
+    times = energyplus_times(first, last)
+    assert joined(times) == chain(len(times))
+
+
+def test_design_days_and_repeated_years_are_runs_of_their_own():
+    times = [*energyplus_times("2023-12-21", "2023-12-21"), *energyplus_times("2023-07-21", "2023-07-21")]
+    year = energyplus_times("2023-01-01", "2023-12-31")
+    assert joined(times + year) == chain(48 + 8760, 23, 47)
+    assert joined(year + year) == chain(2 * 8760, 8759)
+
+
+def test_a_folder_of_parquet_parts_is_read_in_the_order_of_their_numbers(tmp_path):
+    frame = pd.DataFrame({"row": range(24), "part": np.arange(24) // 2, "r": [1, 2] + [0.5] * 22})
+    frame.to_parquet(tmp_path / "hive", partition_cols=["part"])
+    (tmp_path / "flat.parquet").mkdir()
+    (tmp_path / "flat.parquet" / "_SUCCESS").touch()
+    for part, rows in frame.groupby("part"):  # The first part's rewards are saved as integers.
+        rows.convert_dtypes().to_parquet(tmp_path / "flat.parquet" / f"part-{part}.parquet")
+    for folder in ("hive", "flat.parquet"):
+        logs = read_table(tmp_path / folder, observations=["row", "part"], actions="row", reward="r")
+        assert logs["observations"].tolist() == [[row, row // 2] for row in range(23)]
+        assert logs["rewards"].tolist() == [1, 2] + [0.5] * 21
+
+
+def test_a_folder_of_anything_else_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="no Parquet files"):
+        read_table(tmp_path, **NAMES)
+    (tmp_path / "log.csv").write_text(CLEAN)
+    with pytest.raises(ValueError, match=r"only Parquet files.*log\.csv"):
+        read_table(tmp_path, **NAMES)
 
 
 def test_uneven_steps_are_no_gaps():
@@ -221,7 +316,7 @@ def test_uneven_steps_are_no_gaps():
 
 def test_rows_that_gaps_leave_out_are_counted():
     with pytest.warns(UserWarning, match="2 of 8 rows.*row 6.*`max_gap`"):
-        assert joined([0, 1, 2, 3, 4, 5, 10, 15]) == chain(6)
+        assert joined([0, 1, 2, 3, 4, 5, 10, 15], max_gap=1) == chain(6)
 
 
 @pytest.mark.parametrize("step", ["7min", "15min", "40min", "1h"])
