@@ -49,19 +49,19 @@ class Engine:
         self.is_trial = False  # Then every call is watched anew, and none is replayed.
         self.recordings: dict[str, list[Recording]] = defaultdict(list)  # By function, the latest first.
         self._n_threads = th.get_num_threads()
-        self._lock = threading.RLock()  # Recordings hold their intermediate values, and threads may share a model.
+        self.lock = threading.RLock()  # Recordings hold their intermediate values, and threads may share a model.
 
     def run(
         self, function: Callable[..., th.Tensor | tuple[th.Tensor, ...]], *inputs: Input, replays: bool = True
     ) -> Any:
         """``function(*inputs)``, without gradients. Each tensor that it gives comes as a new array."""
-        with self._lock:
+        with self.lock:
             done = (replays and self._replay(function.__name__, inputs, None)) or self._call(
                 function.__name__, function, inputs, None, replays
             )
             if type(done) is Recording:
                 return [array.copy() for array in done.outputs] if done.labels else done.outputs[0].copy()
-            arrays = [tensor.numpy(force=True) for tensor in done.tensors]  # type: ignore[union-attr]
+            arrays = [tensor.numpy(force=True).copy() for tensor in done.tensors]  # type: ignore[union-attr]
             return arrays if done.labels else arrays[0]
 
     def descend(
@@ -77,7 +77,7 @@ class Engine:
 
         Off the CPU, the logged values stay tensors, since reading them waits for the device.
         """
-        with self._lock:
+        with self.lock:
             done = self._replay(name, inputs, optimizer) or self._call(
                 name, partial(_with_gradients, function, optimizer, left_out), inputs, optimizer, True
             )

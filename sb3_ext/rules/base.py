@@ -134,6 +134,26 @@ class Replayed(ABC):
         tensors, is_batch = self.policy.obs_to_tensor(observation)
         return self.engine.run(function, tensors, *inputs, replays=0 < count(tensors) <= _LARGEST_REPLAYED), is_batch
 
+    def inspect(self, function: Callable[..., th.Tensor | tuple[th.Tensor, ...]], *inputs: Input) -> Any:
+        """Run ``function(*inputs)`` on torch, in evaluation mode, and return its tensors as new arrays.
+
+        Any thread may call this, since it waits for an update that is under way.
+        """
+        with self.engine.lock:
+            self.policy.set_training_mode(False)
+            return self.engine.run(function, *inputs, replays=False)
+
+    def policy_predict(
+        self,
+        observation: Observations,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """Call the policy's own ``predict``. It switches the networks' mode, so it must not run during an update."""
+        with self.engine.lock:
+            return self.policy.predict(observation, state, episode_start, deterministic)
+
 
 class Rule(Replayed):
     """An off-policy update. Subclass this, and name it as an algorithm's ``rule_class``."""
