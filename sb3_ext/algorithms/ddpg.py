@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
@@ -13,6 +14,7 @@ from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.critics import WithCritics
 from sb3_ext.algorithms.inspection import register
+from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies import continuous as policies
 from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.rules.continuous import DDPGRule
@@ -22,6 +24,7 @@ from sb3_ext.settings import cleaned
 
 # The huge errors of a random start would drown the small ones that matter near the optimum, but for `huber_delta`.
 @register("ext_ddpg", auto={"huber_delta": 0.1}, search={"critic_learning_rate": (1e-4, 5e-3)})
+@twin_of(sb3.DDPG)
 class DDPG(WithCritics):
     """DDPG (Lillicrap et al. 2016), with the arguments and defaults of SB3's.
 

@@ -1,5 +1,6 @@
 """Deep Q-learning."""
 
+import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
@@ -9,12 +10,14 @@ from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.inspection import register
+from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies.discrete import QNetwork
 from sb3_ext.policies.heads import Head, ScalarHead
 from sb3_ext.schedules import ScheduleLike
 
 
 @register("ext_dqn", auto={"huber_delta": None}, search={"huber_delta": [None, 1.0, 10.0]})
+@twin_of(sb3.DQN)
 class DQN(DiscreteAlgorithm):
     """DQN (Mnih et al. 2015), with the arguments and defaults of SB3's.
 

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import sb3_contrib
 import torch as th
 from sb3_contrib.qrdqn import policies as stock
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -12,6 +13,7 @@ from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.inspection import register
+from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead
 from sb3_ext.rules.discrete import QuantileRule
@@ -52,6 +54,7 @@ class _QuantileAlgorithm(DiscreteAlgorithm):
 
 
 @register("ext_qrdqn", auto={"n_quantiles": 10}, search={"n_quantiles": [10, 25, 50, 100], "kappa": [0.0, 1.0]})
+@twin_of(sb3_contrib.QRDQN)
 class QRDQN(_QuantileAlgorithm):
     """QR-DQN (Dabney et al. 2018), with the arguments and defaults of sb3-contrib's.
 

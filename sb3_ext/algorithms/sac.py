@@ -2,19 +2,24 @@
 
 from typing import ClassVar
 
+import sb3_contrib
+import stable_baselines3 as sb3
 import torch as th
 from sb3_contrib.tqc import policies as stock_tqc
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_action_dim
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.sac import policies as stock_sac
 
 from sb3_ext._checks import Keywords, checked, integer
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.critics import WithCritics
 from sb3_ext.algorithms.inspection import register
+from sb3_ext.algorithms.parallel_training import adapting_parallel_callbacks
+from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.algorithms.views import views
 from sb3_ext.policies import soft as policies
 from sb3_ext.policies.continuous import Critic
@@ -54,6 +59,7 @@ _DEFAULT_QUANTILES = 25  # Of sb3-contrib's policy.
     },
 )
 @views(log_ent_coef="policy.log_ent_coef", ent_coef_optimizer="policy.ent_coef_optimizer")
+@twin_of(sb3.SAC)
 class SAC(WithCritics):
     """SAC (Haarnoja et al. 2018), with the arguments and defaults of SB3's.
 
@@ -195,6 +201,10 @@ class SAC(WithCritics):
         elif name == "target_entropy":
             self.target_entropy = self._entropy_wanted()
 
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        with adapting_parallel_callbacks(self, callback):
+            return super()._init_callback(callback, progress_bar)
+
     def _policy_options(self) -> Keywords:
         return {**super()._policy_options(), "batch_norm": self._trainer.settings.batch_norm}
 
@@ -225,6 +235,7 @@ class SAC(WithCritics):
 
 
 @register("ext_tqc", auto={"n_atoms": None}, search={"top_quantiles_to_drop_per_net": [0, 1, 2, 5]})
+@twin_of(sb3_contrib.TQC)
 class TQC(SAC):
     """TQC (Kuznetsov et al. 2020), with the arguments and defaults of sb3-contrib's.
 

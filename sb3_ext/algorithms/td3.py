@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
@@ -12,6 +13,7 @@ from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.ddpg import DDPG
 from sb3_ext.algorithms.inspection import register
+from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies.continuous import Actor
 from sb3_ext.schedules import ScheduleLike, linear
 
@@ -19,6 +21,7 @@ from sb3_ext.schedules import ScheduleLike, linear
 @register(
     "ext_td3", search={"policy_delay": [1, 2, 4], "target_policy_noise": (0.02, 0.4), "target_actor": [False, True]}
 )
+@twin_of(sb3.TD3)
 class TD3(DDPG):
     """TD3 (Fujimoto et al. 2018), with the arguments and defaults of SB3's.
 
