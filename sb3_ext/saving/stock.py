@@ -1,4 +1,4 @@
-"""Models saved by SB3 or sb3-contrib, from 1.0 on, read without running their code.
+"""Models saved by SB3 or sb3-contrib, from 1.0 and its previews on, read without running their code.
 
 A pickled entry is read as data where it can be. Next to each, SB3 also writes the object's attributes as JSON or as
 text. Where a pickle is too old or holds code, that and the weights are mostly enough.
@@ -322,6 +322,7 @@ class Importer:
             self.lost.append(f"`learning_rate` ({data['learning_rate']} is used)")
         if self.file.algorithm == "A2C":
             return
+        self._adapt_rollout_length(data)
         if "train_freq" not in data.keys() | self.given.keys():
             data["train_freq"] = self._estimated_train_freq()
             self.lost.append(f"`train_freq` ({data['train_freq']} is used, which gives its ratio of updates to steps)")
@@ -334,6 +335,16 @@ class Importer:
         else:
             kept = buffer_kwargs.keys() - {"online_sampling", "max_episode_length"}  # HER's, until SB3 1.8.
         data["replay_buffer_kwargs"] = {name: value for name, value in buffer_kwargs.items() if name in kept}
+
+    def _adapt_rollout_length(self, data: dict[str, Any]) -> None:
+        """Until SB3 0.11, a rollout had a length in steps and another in episodes, and the unused one was -1."""
+        n_episodes = data.pop("n_episodes_rollout", -1)
+        if "train_freq" in self.given or n_episodes <= 0:
+            return
+        if data.get("train_freq", -1) <= 0:
+            data["train_freq"] = (n_episodes, "episode")
+        else:
+            self.lost.append(f"`n_episodes_rollout` (rollouts have the {data['train_freq']} steps of `train_freq`)")
 
     def _adapt_policy(self, keywords: dict[str, object], weights: Weights) -> None:
         for obsolete in ("device", "sde_net_arch"):

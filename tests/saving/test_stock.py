@@ -317,3 +317,20 @@ def test_a_file_that_shows_vec_normalize_does_not_act_on_raw_observations(stock,
     with pytest.warns(UserWarning, match="trained under VecNormalize"):  # SB3's own way, with the wrapper apart.
         algorithm.load(path)
     assert load(path, env).get_vec_normalize_env() is env
+
+
+@pytest.mark.parametrize(
+    "train_freq, n_episodes_rollout, expected", [(-1, 1, (1, "episode")), (-1, 3, (3, "episode")), (4, -1, (4, "step"))]
+)
+def test_the_oldest_files_give_the_length_of_a_rollout_in_two_entries(train_freq, n_episodes_rollout, expected):
+    env = Noise(action_space=box())
+    old = sb3.TD3("MlpPolicy", env, gradient_steps=-1, learning_starts=0, policy_kwargs={"net_arch": [8]})
+    old.train_freq = train_freq
+    old.n_episodes_rollout = n_episodes_rollout
+    old.save(file := io.BytesIO())
+
+    model = load(file, env, batch_size=4)
+    assert (model.train_freq.frequency, model.train_freq.unit.value) == expected
+    assert not hasattr(model, "n_episodes_rollout")
+    assert model.learn(12)._n_updates > 0
+    assert load(file, train_freq=7).train_freq.frequency == 7
