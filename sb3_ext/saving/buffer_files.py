@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
-from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY
+from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
 from sb3_ext import _sb3
 from sb3_ext._nested import leaves
@@ -112,7 +112,9 @@ def from_data(
             if not isinstance(buffer, ReplayBuffer):
                 if isinstance(buffer, HerReplayBuffer):
                     attributes["infos"] = np.array(infos(attributes["infos"]), object)
-                    attributes["goal_selection_strategy"] = KEY_TO_GOAL_STRATEGY[attributes["goal_selection_strategy"]]
+                    strategy = attributes["goal_selection_strategy"]
+                    if not isinstance(strategy, GoalSelectionStrategy):  # Release 0.2.0 wrote its name.
+                        attributes["goal_selection_strategy"] = KEY_TO_GOAL_STRATEGY[strategy]
                 classes.set_state(buffer, attributes)
                 return buffer
             rows, ours = cleaned("buffer_size", attributes["buffer_size"]), _our_attributes(empty)

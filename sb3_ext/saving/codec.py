@@ -1,13 +1,14 @@
 """Python values as JSON. What JSON lacks becomes ``{":kind:": ...}``, and nothing in it is ever called.
 
-A class comes back from a fixed list, or where ``BASES`` expects one, from among those that the program already has.
+A value comes back as the type that it had, or is not data. A class comes back from a fixed list, or where ``BASES``
+expects one, from among those that the program already has.
 """
 
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
-from pathlib import PurePath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from stable_baselines3.common import buffers, noise, torch_layers, utils
 from stable_baselines3.common import policies as stock_policies
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from stable_baselines3.common.type_aliases import TrainFreq
+from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from torch import nn
 
@@ -63,6 +64,8 @@ BASES: dict[Hashable, type] = {
     "action_noise": noise.ActionNoise,
 }
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
+# A `Path` is of the kind that the system has, so that it also opens on another system.
+_PATHS = {"Path": type(Path()), "PurePosixPath": PurePosixPath, "PureWindowsPath": PureWindowsPath}
 _FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set)}
 _GENERATORS: dict[str, Callable[[], unpickling.Generator]] = {
     "PCG64": np.random.default_rng,
@@ -160,15 +163,17 @@ class Encoder:
             return _tagged(next(name for name in _MAPPINGS if _MAPPINGS[name] is kind), pairs)
         if kind is defaultdict and value.default_factory in _FACTORIES.values():
             return _tagged("default_dict", inner(dict(value)), factory=value.default_factory.__name__)
-        if isinstance(value, np.str_ | PurePath):
-            return str(value)
+        if kind is np.str_:
+            return _tagged("numpy_text", str(value))
+        if kind in _PATHS.values():
+            return _tagged("path", value.as_posix(), type=next(name for name in _PATHS if _PATHS[name] is kind))
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return _tagged("scalar", inner(value.item()), dtype=value.dtype.name)
         if kind is np.ndarray and value.dtype.kind in "biuf":
             name = f"arrays/{len(self.arrays)}.npy"
             self.arrays[name] = value
             return _tagged("array", name)
-        if isinstance(value, np.dtype) and value.kind in "biuf":
+        if isinstance(value, np.dtype) and value.kind in "biuf" and value.isnative:
             return _tagged("dtype", value.name)
         if isinstance(value, type) and (known_name := class_name(value)):
             return _tagged("class", known_name)
@@ -184,12 +189,10 @@ class Encoder:
             return _tagged("table", inner([value.progress, value.values]))
         if kind in (schedules.linear, schedules.sigmoid):
             return _tagged("schedule", repr(value))
-        if (kind.__module__, kind.__name__) == ("rl_zoo3.utils", "SimpleLinearSchedule"):
-            return inner(schedules.linear(float(value.initial_value)))
         if kind is TrainFreq:
-            return inner((value.frequency, value.unit.value))
+            return _tagged("train_freq", inner([value.frequency, value.unit.value]))
         if kind is GoalSelectionStrategy:
-            return value.name.lower()
+            return _tagged("goal_selection", value.name)
         if kind in _OBJECTS:
             return _tagged("object", {name: inner(getattr(value, name)) for name in _OBJECTS[kind]}, type=kind.__name__)
         if isinstance(value, spaces.Space):
@@ -294,6 +297,15 @@ class Decoder:
                 return set(map(inner, content))
             case "bytes":
                 return bytes.fromhex(content)
+            case "numpy_text":
+                return np.str_(str(content))
+            case "path":
+                return _named(_PATHS, value["type"])(content)
+            case "train_freq":
+                frequency, unit = inner(content)
+                return TrainFreq(frequency, TrainFrequencyUnit(unit))
+            case "goal_selection":
+                return _named(GoalSelectionStrategy.__members__, content)
             case "deque":
                 return deque(map(inner, content), value["maxlen"])
             case "dict" | "ordered_dict" | "counter" as kind:

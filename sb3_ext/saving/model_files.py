@@ -14,11 +14,13 @@ import cloudpickle
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
+from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import get_system_info
 
 from sb3_ext.saving import archive, buffer_files, schedule_tables, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
 from sb3_ext.saving.codec import KIND, Encoder, Json, NotData
+from sb3_ext.schedules import linear
 
 PICKLED = ":serialized:"
 VARIABLES = "pytorch_variables"
@@ -59,8 +61,18 @@ def _pickled(value: object) -> Json:
     return {":type:": str(type(value)), PICKLED: base64.b64encode(file.getvalue()).decode()}
 
 
+def _as_argument(name: str, value: Any) -> object:
+    """A setting in the plain form that a constructor takes. Any other attribute stays as it is."""
+    if name == "train_freq" and type(value) is TrainFreq:
+        return value.frequency, value.unit.value
+    is_zoo_schedule = (type(value).__module__, type(value).__name__) == ("rl_zoo3.utils", "SimpleLinearSchedule")
+    if name in schedule_tables.SETTINGS and is_zoo_schedule:
+        return linear(float(value.initial_value))
+    return value
+
+
 def _entry(name: str, attributes: Mapping[str, Any], encoder: Encoder) -> Json:
-    value = attributes[name]
+    value = _as_argument(name, attributes[name])
     try:
         if name == "replay_buffer" and value is not None:
             return buffer_files.as_data(value, encoder)
