@@ -1,7 +1,7 @@
 """Every setting, declared once. Construction, overrides at load, assignment, saving and the zoo follow from this."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from operator import is_
 from typing import Any
 
@@ -168,16 +168,27 @@ class Settings(OffPolicyOptions, DiscreteOptions):
         """``gamma`` at this point of the run."""
         return checked("gamma", self.gamma(self.progress_remaining), _SHARE) if callable(self.gamma) else self.gamma
 
-    def read(self, attributes: dict[str, object], names: Collection[str]) -> None:
-        """Clean a model's attributes in place, and put them all in effect."""
-        new = [name for name in names if name in attributes and attributes[name] is not self._assigned.get(name, ...)]
-        attributes.update({name: cleaned(name, attributes[name]) for name in new})
-        self._assigned = {name: attributes.get(name) for name in names}
+    def read(self, attributes: dict[str, object], declared: Mapping[str, Setting]) -> None:
+        """Clean a model's attributes in place, and put them all in effect.
+
+        :param declared: The settings of the model's class.
+        """
+        for name, setting in declared.items():
+            if name in attributes and attributes[name] is not self._assigned.get(name, ...):
+                attributes[name] = checked(name, attributes[name], setting.check)
+        self._assigned = {name: attributes.get(name) for name in declared}
         vars(self).update(self._assigned)
 
-    def follow(self, attributes: dict[str, object], check: Callable[[str], None], apply: Callable[[str], None]) -> None:
+    def follow(
+        self,
+        attributes: dict[str, object],
+        declared: Mapping[str, Setting],
+        check: Callable[[str], None],
+        apply: Callable[[str], None],
+    ) -> None:
         """Put in effect what has been assigned since the last call, or raise and take the assignment back.
 
+        :param declared: The settings of the model's class.
         :param check: Raises a ``ValueError`` if the setting of this name cannot have the value that it now has here.
         :param apply: Brings in line whatever was made from that setting.
         """
@@ -186,8 +197,8 @@ class Settings(OffPolicyOptions, DiscreteOptions):
         for name in [name for name, value in self._assigned.items() if attributes.get(name) is not value]:
             before = self._assigned[name]
             try:
-                value = cleaned(name, attributes.get(name))
-                if isinstance(value, int | float | str | th.device) and repr(value) == repr(before):
+                value = checked(name, attributes.get(name), declared[name].check)
+                if is_unchanged(value, before):
                     value = before
                 attributes[name] = self._assigned[name] = vars(self)[name] = value
                 if value is not before:
@@ -200,18 +211,32 @@ class Settings(OffPolicyOptions, DiscreteOptions):
                 raise
 
 
+def is_unchanged(value: object, before: object) -> bool:
+    """Whether giving a setting this value is no change. Any new object counts as one, since it may hold state."""
+    if value is before:
+        return True
+    return isinstance(value, int | float | str | th.device) and repr(value) == repr(before)
+
+
 def declared_in(*groups: type) -> dict[str, Setting]:
     return {name: value for group in groups for name, value in vars(group).items() if isinstance(value, Setting)}
 
 
+# The built-in settings. Those that a user's algorithm adds are in its registration.
 DECLARED = declared_in(*Settings.__mro__)
 
 
-def declare(name: str, check: Check) -> None:
-    """Add a registered algorithm's own setting."""
-    DECLARED.setdefault(name, _setting(check))
+def registered_setting(check: Check, inherited: Setting | None) -> Setting:
+    """The setting that an algorithm registers with this check.
+
+    :param inherited: The built-in setting of that name, if the algorithm's parent has it. The parent's code relies
+        on its check, so a value must pass both.
+    """
+    if inherited is None:
+        return _setting(check)
+    return replace(inherited, check=lambda value: inherited.check(check(value)))
 
 
 def cleaned(name: str, value: object) -> Any:
-    """The clean form of a setting, or a ``ValueError`` that names it."""
+    """The clean form of a built-in setting, or a ``ValueError`` that names it."""
     return checked(name, value, DECLARED[name].check)

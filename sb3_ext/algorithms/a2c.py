@@ -12,6 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
@@ -153,6 +154,20 @@ class A2C(Algorithm, sb3.A2C):
             self.max_grad_norm = math.inf
         elif name in ("gamma", "gae_lambda", "device"):
             setattr(self.rollout_buffer, name, getattr(self, name))
+
+    def _apply_override(self, name: str) -> None:
+        super()._apply_override(name)
+        # Only the constructor reads these two, to fill in `policy_kwargs`.
+        optimizer = self.policy.optimizer
+        is_rms_prop = isinstance(optimizer, th.optim.RMSprop | RMSpropTFLike)
+        settings = self._trainer.settings
+        changes_class = name == "use_rms_prop" and settings.use_rms_prop != is_rms_prop
+        changes_eps = name == "rms_prop_eps" and is_rms_prop and settings.rms_prop_eps != optimizer.defaults["eps"]
+        if changes_class or changes_eps:
+            raise ValueError(
+                f"`{name}` cannot change a saved model's optimiser. Pass `policy_kwargs` with `optimizer_class` or "
+                "`optimizer_kwargs`."
+            )
 
     def _check_settings(self) -> None:
         settings = self._trainer.settings

@@ -14,7 +14,18 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext._checks import Keywords, keywords
-from sb3_ext._spaces import BoxActions, Observations, Recalled, Starts, Tensors, actions_for, as_batch, count, take
+from sb3_ext._spaces import (
+    BoxActions,
+    Observations,
+    Recalled,
+    Starts,
+    Tensors,
+    actions_for,
+    all_finite,
+    as_batch,
+    count,
+    take,
+)
 from sb3_ext._vec_envs import FromVectorEnv
 from sb3_ext.algorithms import offline
 from sb3_ext.algorithms.base import Algorithm
@@ -298,6 +309,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             return observation, None
         batch, is_batch = as_batch(observation, self.observation_space)
         earlier, starts = memory.checked(state, episode_start, count(batch))
+        if not all_finite(earlier):
+            raise ValueError("`state` has a NaN or infinite value. Pass what `predict` last gave, or None at a start.")
         own = self.env and self.env.unwrapped
         if isinstance(own, FromVectorEnv) and observation is own.latest and own.gaps is not None:
             starts |= own.gaps  # A loop over `get_env()` takes an episode's end for the next one's start.

@@ -35,7 +35,9 @@ from sb3_ext.algorithms.inspection import (
     normalizer_of,
     registered_class,
     setting_names,
+    settings_of,
 )
+from sb3_ext.algorithms.observation_checks import check_observation
 from sb3_ext.algorithms.views import attributes_of, views
 from sb3_ext.policies.base import Policy
 from sb3_ext.rules.base import is_user_code
@@ -112,6 +114,7 @@ class Algorithm(BaseAlgorithm):
     """Goes ahead of an SB3 algorithm class. It holds its settings and SB3's attributes, and a trainer does the work."""
 
     registration: ClassVar[Registration]
+    _auto_chose_cpu = False  # Saved, so that `load` does not move such a model to a GPU.
 
     def __init__(self, policy: str | type[BasePolicy], env: GymEnv | str | None, **stock: Any):
         space = observation_space_of(env := made(env))
@@ -152,13 +155,14 @@ class Algorithm(BaseAlgorithm):
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
         """Goes around the body of ``_setup_model``, which runs after the constructor and after a load alike."""
-        trainer, names = self._trainer, setting_names(type(self))
+        trainer = self._trainer
+        declared = settings_of(type(self))
         trainer.is_set_up = False
         self.n_envs = checked("n_envs", self.n_envs, integer(1, MAX_ENVS))
         self.num_timesteps = checked("num_timesteps", self.num_timesteps, integer(0))
-        trainer.settings.read(vars(self), names)
+        trainer.settings.read(vars(self), declared)
         self._complete_settings()
-        trainer.settings.read(vars(self), names)
+        trainer.settings.read(vars(self), declared)
         self._check_settings()
         trainer.wrapper_statistics.attach(self.env)
         if has_built_in_networks(self):
@@ -167,7 +171,7 @@ class Algorithm(BaseAlgorithm):
         if "stats_window_size" in vars(self):
             self._apply_setting("stats_window_size")
         yield
-        trainer.settings.read(vars(self), names)
+        trainer.settings.read(vars(self), declared)
         trainer.is_set_up = True
 
     def _complete_settings(self) -> None:
@@ -191,15 +195,28 @@ class Algorithm(BaseAlgorithm):
                 self.ep_info_buffer = deque(self.ep_info_buffer, size)
                 self.ep_success_buffer = deque(self.ep_success_buffer, size)
 
+    def _apply_override(self, name: str) -> None:
+        """Give a setting that ``load`` has changed the effect of assigning it, over the state that the file held."""
+        is_built_with_it = settings_of(type(self))[name].fixed_once is not None or name in ("seed", "expert")
+        if not is_built_with_it:
+            self._apply_setting(name)
+
+    def _displaced_by(self, name: str, value: object) -> Keywords:
+        """The other settings that change when this one is assigned, or overridden at ``load``."""
+        return {}
+
     def __setattr__(self, name: str, value: object) -> None:
         if name in _HOOKS:  # A callback may do this in mid-run.
             self._trainer.driver.calls_hooks = True
-        is_watched = name in DECLARED or name in ("env", "policy_class") or name in self._aliases()
+        is_setting = name in settings_of(type(self))
+        is_watched = is_setting or name in DECLARED or name in ("env", "policy_class") or name in self._aliases()
         if not is_watched or not self._trainer.is_set_up:
             object.__setattr__(self, name, value)
-        elif name in setting_names(type(self)):
+        elif is_setting:
             if name == "demonstrations":
                 value = self._trainer.names.aligned(value, self.action_space, has_env=self.env is not None)
+            for other, other_value in self._displaced_by(name, value).items():
+                setattr(self, other, other_value)
             object.__setattr__(self, name, value)
             self._follow_settings()
         elif name == "env" and value is not None and not self._fits_as_it_is(value):
@@ -229,10 +246,11 @@ class Algorithm(BaseAlgorithm):
 
     def _follow_settings(self) -> None:
         if self._trainer.is_set_up:
-            self._trainer.settings.follow(vars(self), self._check_assigned, self._apply_setting)
+            declared = settings_of(type(self))
+            self._trainer.settings.follow(vars(self), declared, self._check_assigned, self._apply_setting)
 
     def _check_assigned(self, name: str) -> None:
-        moment = DECLARED[name].fixed_once
+        moment = settings_of(type(self))[name].fixed_once
         if moment is not None and (moment != BUFFER or getattr(self._trainer, "built_buffer", None) is not None):
             raise ValueError(f"it is fixed once {moment}. Give it to the constructor.")
         if name == "device" and th.empty(0, device=self.device).device != self.policy.device:
@@ -258,12 +276,14 @@ class Algorithm(BaseAlgorithm):
             if trainer.names.is_table(observation):
                 return self._from_raw(trainer.names.read(observation, self.observation_space).observations)
             observation = flat(observation, trainer.observation_space)
+        check_observation(observation, trainer.observation_space)  # Before normalising, which clips infinities.
         if observation is trainer.observations or (state := trainer.statistics()) is None or is_as_trained(self):
             return observation
         return trainer.input_check(observation, state, trainer.normalizer)
 
     def _from_raw(self, observations: Observations) -> Observations:
         """A table is in its own units, however the model was trained or loaded."""
+        check_observation(observations, self.observation_space)
         return observations if (normalize := normalizer_of(self)) is None else normalize(observations)
 
     # ---- The frame of a run
@@ -364,7 +384,7 @@ class Algorithm(BaseAlgorithm):
         return ()
 
     def _excluded_save_params(self) -> list[str]:
-        unsaved = [name for name in setting_names(type(self)) if not DECLARED[name].saved]
+        unsaved = [name for name, setting in settings_of(type(self)).items() if not setting.saved]
         rebuilt = ["_trainer", "lr_schedule", "exploration_schedule", *self._aliases()]
         return [*super()._excluded_save_params(), *unsaved, *rebuilt]
 
@@ -410,8 +430,11 @@ class Algorithm(BaseAlgorithm):
         ``use_masking`` a batch of ``action_masks``, unless the Dict has them. The outputs are ``action``, in the
         environment's units, and for DQN, C51, QRDQN, IQN and Rainbow ``q_values``. If the model learnt from a table,
         the file's metadata lists the columns as JSON, under ``observations``, ``actions`` and ``action_masks``.
+        The last output, ``valid``, is false for a row that is not finite or is outside a discrete space. Do not act on
+        such a row.
 
         With ``memory`` it also takes ``state`` and ``episode_start``, and gives ``next_state``. The first is zeros.
+        A row that is not valid keeps its state.
 
         :param path: A path (``.onnx`` is added if it has no suffix) or a binary file object.
         """
@@ -438,7 +461,8 @@ class Algorithm(BaseAlgorithm):
 
         :param path: A path or a binary file object.
         :param env: The environment to go on with; not needed to predict.
-        :param device: Where the model runs.
+        :param device: Where the model runs. ``"auto"`` takes a GPU if there is one, unless the method ``auto`` chose
+            the CPU for this model.
         :param custom_objects: Values to use in place of the file's entries of the same names.
         :param print_system_info: Print this system's versions and those that saved the file.
         :param force_reset: Reset the environment before more training. ``False`` if it is still where it stopped.
@@ -446,7 +470,7 @@ class Algorithm(BaseAlgorithm):
         :param normalize: For a model trained under ``VecNormalize`` or Gymnasium's ``NormalizeObservation``. With
             ``True``, ``predict`` takes raw observations and applies the saved statistics. By default it takes
             normalised ones, as in SB3, and refuses those that it can tell are raw. ``False`` leaves out that check.
-        :param kwargs: Arguments to override.
+        :param kwargs: Arguments to override. A new value has the effect that assigning it has.
         """
         with model_files.ModelFile(path) as file:
             if print_system_info:
@@ -466,13 +490,17 @@ class Algorithm(BaseAlgorithm):
         with globals_kept():
             loader = rebuild.Loader(file, cls, options)
             env = None if options.env is None else cls._wrap_env(options.env)
-            model = cls(policy="MlpPolicy", env=None, device=options.device, _init_setup_model=False)
+            model = cls(policy="MlpPolicy", env=None, device=loader.device(), _init_setup_model=False)
             # Of what `include=` adds, a file is believed only in what the user's own class left out.
             untrusted = built_in_class(cls)._excluded_save_params(model)
+            for name, value in options.overrides.items():
+                loader.given = model._displaced_by(name, value) | loader.given
             loader.set_attributes(model, env, model._excluded_save_params(), untrusted)
             with loader.building(model):
                 model._setup_model()
             loader.set_states(model, *model._get_torch_save_params())
+            for name in loader.changed_settings(model):
+                model._apply_override(name)
         model._check_given(options.overrides)
         loader.choose_normalizing(model)
         return model

@@ -4,7 +4,8 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_ext._spaces import BoxActions, Observations, Recalled, Starts, Tensors, count, to_tensors
+from sb3_ext._checks import Keywords
+from sb3_ext._spaces import BoxActions, Observations, Recalled, Starts, Tensors, all_finite, count, to_tensors
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.rules.base import Rule
 from sb3_ext.settings import cleaned
@@ -34,10 +35,10 @@ class ContinuousAlgorithm(OffPolicy):
 
     action_space: spaces.Box
 
-    def __setattr__(self, name: str, value: object) -> None:
-        if name == "action_noise" and self._trainer.is_set_up and cleaned(name, value) is not None:
-            self.action_noise_std = None  # It takes the place of that.
-        super().__setattr__(name, value)
+    def _displaced_by(self, name: str, value: object) -> Keywords:
+        if name == "action_noise" and cleaned(name, value) is not None:
+            return {"action_noise_std": None}
+        return super()._displaced_by(name, value)
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -93,5 +94,7 @@ class ContinuousAlgorithm(OffPolicy):
         actions, shape = np.asarray(actions), (count(tensors), *self.action_space.shape)
         if actions.size != np.prod(shape):
             raise ValueError(f"`actions` has shape {actions.shape} where {shape if is_batch else shape[1:]} is needed")
+        if not all_finite(actions):
+            raise ValueError("`actions` has a NaN or infinite value")
         scaled = to_tensors(BoxActions(self.action_space).scale(actions), self.policy.device)
         return rule, (tensors, scaled), is_batch

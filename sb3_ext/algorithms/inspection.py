@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,7 +13,7 @@ from sb3_ext._checks import Check, nearest
 from sb3_ext._spaces import Observations, State
 from sb3_ext.saving import gym_statistics, normalization
 from sb3_ext.saving.codec import Encoder, NotData
-from sb3_ext.settings import DECLARED, declare, declared_in
+from sb3_ext.settings import DECLARED, Setting, declared_in, registered_setting
 from sb3_ext.training.base import BaseTrainer
 
 Class = TypeVar("Class", bound=type[BaseAlgorithm])
@@ -29,12 +29,13 @@ class Registration:
     auto: Mapping[str, object] = field(default_factory=dict)
     search: Mapping[str, Candidates] = field(default_factory=dict)
     options: tuple[type, ...] = ()  # The groups of `sb3_ext.settings` that the constructor takes as `**options`.
+    settings: Mapping[str, Setting] = field(default_factory=dict)
 
     def extended(
         self, auto: Mapping[str, object], search: Mapping[str, Candidates | None], zoo_id: str | None = None
     ) -> "Registration":
         space = {name: values for name, values in {**self.search, **search}.items() if values is not None}
-        return Registration(zoo_id, {**self.auto, **auto}, space, self.options)
+        return replace(self, zoo_id=zoo_id, auto={**self.auto, **auto}, search=space)
 
 
 # By the names that files give them.
@@ -71,9 +72,13 @@ def register(
                 raise ValueError(f"{cls.__name__} has the name or the `zoo_id` of {other.__module__}.{name}")
         for name in sorted({*(settings or {})} - option_names(cls)):
             raise ValueError(f"`settings` names `{name}`, which the constructor of {cls.__name__} does not")
+        own_settings = dict(cls.registration.settings)
+        built_in_settings = settings_of(built_in_class(cls)) if settings else {}
         for name, check in (settings or {}).items():
-            declare(name, check)
-        cls.registration = cls.registration.extended(auto or {}, search or {}, zoo_id)
+            own_settings[name] = registered_setting(check, inherited=built_in_settings.get(name))
+        registration = cls.registration.extended(auto or {}, search or {}, zoo_id)
+        cls.registration = replace(registration, settings=own_settings)
+        settings_of.cache_clear()  # The class may have been used before it was registered.
         ALGORITHMS[cls.__name__] = cls
         return cls
 
@@ -104,9 +109,16 @@ def option_names(cls: Any) -> set[str]:
 
 
 @cache
+def settings_of(cls: type) -> Mapping[str, Setting]:
+    """A class's settings by name: the built-in ones that its constructor takes, and those that it registered."""
+    algorithm = registered_class(cls)
+    options = option_names(algorithm)
+    built_in = {name: setting for name, setting in DECLARED.items() if name in options}
+    return {**built_in, **algorithm.registration.settings}
+
+
 def setting_names(cls: type) -> tuple[str, ...]:
-    options = option_names(registered_class(cls))
-    return tuple(name for name in DECLARED if name in options)
+    return tuple(settings_of(cls))
 
 
 def check_names(cls: type, names: Iterable[str], also: Iterable[str] = ()) -> None:

@@ -169,7 +169,10 @@ class OffPolicy(OffPolicyAssembly):
             seen = offline.absent_env(*map(overrides.get, ("demonstrations", "observation_space", "action_space")))[0]
         if not hasattr(seen, "observation_space"):
             raise ValueError(f"`env` must be an environment or the id of one, not {env!r:.200}")
-        model = cls(env=env, **presets.settings_for(cls.registration.auto, option_names(cls), seen, overrides))
+        settings = presets.settings_for(cls.registration.auto, option_names(cls), seen, overrides)
+        model = cls(env=env, **settings)
+        if "device" not in overrides and settings.get("device") == "cpu":
+            model._auto_chose_cpu = True
         if "learning_starts" not in overrides:
             model._trainer.warm_up.chosen_by_auto = model.learning_starts
         return model

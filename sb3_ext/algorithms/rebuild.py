@@ -36,6 +36,7 @@ from sb3_ext.algorithms.inspection import (
     observation_statistics,
     option_names,
     registered_class,
+    setting_names,
 )
 from sb3_ext.algorithms.views import View, attributes_of, set_attributes
 from sb3_ext.exploration.expert import Expert
@@ -43,6 +44,7 @@ from sb3_ext.saving import buffer_files, classes, hub, normalization, state_keys
 from sb3_ext.saving.archive import FileError, Source
 from sb3_ext.saving.codec import Decoder, Encoder, NotData
 from sb3_ext.saving.model_files import VARIABLES, ModelFile, log_folder, named_as_in
+from sb3_ext.settings import is_unchanged
 from sb3_ext.training.base import BaseTrainer
 from sb3_ext.training.trainer import Trainer
 
@@ -53,6 +55,7 @@ MAX_TENSORS = 20_000
 # Never taken from a file as data: each names something to import, open or write to.
 _NEVER_DATA = ("env", "expert", "device", "_trainer")
 _CLASSES_FOR_TRAINING = ("explorer", "action_noise", "replay_buffer_class", "replay_buffer", "rollout_buffer_class")
+_AUTO_CHOSE_CPU = "_auto_chose_cpu"
 _NOT_ARGUMENTS = ("policy_class", "observation_space", "action_space")
 
 
@@ -168,6 +171,12 @@ class Loader:
         self.given.update(options.overrides)
         self.lost: list[str] = []
 
+    def device(self) -> th.device | str:
+        """The caller's choice. Without one, a model that ``auto`` put on the CPU goes back there."""
+        if self.options.device == "auto" and self.file.entries.get(_AUTO_CHOSE_CPU) is True:
+            return "cpu"
+        return self.options.device
+
     def set_attributes(self, model: Any, env: VecEnv | None, never_saved: list[str], untrusted: list[str]) -> None:
         """Of a model that is not set up.
 
@@ -187,6 +196,8 @@ class Loader:
             data = _attributes(file, type(model), given, options.allow_pickle, untrusted)
         if "tensorboard_log" not in given:
             _keep_log_folder(file, data, options)
+        if model.device.type != "cpu":  # The caller's choice has taken the place of `auto`'s.
+            data.pop(_AUTO_CHOSE_CPU, None)
         if hasattr(model, "auto_scale"):
             data.setdefault("auto_scale", False)  # It was trained without, whatever the class's default is now.
         self.saved_optimizer = _optimizer_class(data.get("policy_kwargs"))
@@ -216,6 +227,8 @@ class Loader:
     def set_states(self, model: Any, state_dicts: list[str], variables: list[str]) -> None:
         """Of the trainer's parts, the networks and the optimisers."""
         file, given, allow_pickle, trainer = self.file, self.given, self.options.allow_pickle, model._trainer
+        if "explorer" in given:  # The file's state is that of another explorer.
+            self.states.get("behaviour", {}).pop("explorer_class", None)
         with file.reading("data"):
             trainer.set_state(self.states)  # Setting up seeded the generators and made the explorer.
             if (seed := model.seed) is not None and model.num_timesteps and "seed" not in given:
@@ -238,6 +251,11 @@ class Loader:
                 f"None of this changes its actions.{advice}",
                 stacklevel=4,
             )
+
+    def changed_settings(self, model: BaseAlgorithm) -> list[str]:
+        """The settings to which the caller gave other values than the file has."""
+        given = [name for name in setting_names(type(model)) if name in self.given]
+        return [name for name in given if not is_unchanged(getattr(model, name), self.file.entries.get(name))]
 
     def _load_tensors(self, model: BaseAlgorithm, state_dicts: list[str], variables: list[str]) -> None:
         file = self.file

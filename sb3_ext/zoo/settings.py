@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import runpy
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from sb3_ext.algorithms.c51 import C51
 from sb3_ext.algorithms.inspection import check_names
 from sb3_ext.algorithms.naf import NAF
 from sb3_ext.algorithms.sac import SAC
-from sb3_ext.settings import DECLARED, MAX_ENVS, NETWORKS, cleaned
+from sb3_ext.settings import DECLARED, MAX_ENVS, NETWORKS, Setting, cleaned
 from sb3_ext.zoo import yaml_files
 from sb3_ext.zoo.names import nearest_attribute, resolve
 from sb3_ext.zoo.yaml_files import Entry
@@ -163,8 +164,11 @@ def evaluated(name: str, value: object) -> Any:
         raise ValueError(f"`{name}`: cannot evaluate {value!r}: {error}.{hint}") from error
 
 
-def as_arguments(entry: Entry) -> Entry:
-    """A copy with its text evaluated, its names imported and its values checked."""
+def as_arguments(entry: Entry, declared: Mapping[str, Setting] = DECLARED) -> Entry:
+    """A copy with its text evaluated, its names imported and its values checked.
+
+    :param declared: The settings of the algorithm that it is for.
+    """
     entry = keywords(entry)
     entry.update({name: evaluated(name, entry[name]) for name in _EVALUATED if name in entry})
     entry.update({name: resolve(name, entry[name]) for name in _DOTTED if name in entry})
@@ -172,8 +176,8 @@ def as_arguments(entry: Entry) -> Entry:
         for item in entry[name] if isinstance(entry[name], list) else [entry[name]]:
             resolve(name, next(iter(item), None) if isinstance(item, dict) else item, get_class_by_name)
     _split_noise(entry)
-    for name in entry.keys() & DECLARED.keys():  # Now, and not in a search's first trial.
-        cleaned(name, entry[name])
+    for name in entry.keys() & declared.keys():  # Now, and not in a search's first trial.
+        checked(name, entry[name], declared[name].check)
     return entry
 
 

@@ -69,3 +69,41 @@ def test_the_zoo_finds_and_tunes_it(algorithm, monkeypatch):
 def test_a_bad_registration_is_refused(name, arguments, message):
     with own_registrations(), pytest.raises(ValueError, match=message):
         register(**arguments)(type(name, (DQN,), {"__module__": "mine"}))
+
+
+def with_setting(class_name, name, check, parent=DQN):
+    """A registered subclass whose constructor takes ``alpha``, ``kappa`` and ``noisy``, of which it declares one."""
+
+    def constructor(self, *args, alpha=1, kappa=1, noisy=False, **options):
+        parent.__init__(self, *args, **{name: {"alpha": alpha, "kappa": kappa, "noisy": noisy}[name]}, **options)
+
+    cls = type(class_name, (parent,), {"__module__": "mine", "__init__": constructor})
+    return register(settings={name: check})(cls)
+
+
+def test_each_algorithm_cleans_its_setting_by_its_own_check(tmp_path):
+    with own_registrations():
+        whole = with_setting("Whole", "alpha", int)
+        real = with_setting("Real", "alpha", float)
+        assert small(whole, alpha=2.5).alpha == 2
+        model = small(real, alpha=2.5)
+        assert model.alpha == 2.5
+        model.alpha = "0.5"
+        assert model.alpha == 0.5
+        model.save(tmp_path / "model")
+        assert sb3_ext.load(tmp_path / "model", alpha="1.5").alpha == 1.5
+
+        other = small(DQN)
+        other.alpha = "a plain attribute"
+        assert other.alpha == "a plain attribute"
+
+
+def test_a_setting_may_have_the_name_of_a_built_in_one():
+    with own_registrations():
+        # Only the quantile classes have our `kappa`, which must not be negative.
+        assert small(with_setting("Signed", "kappa", float), kappa=-1).kappa == -1
+        # DQN itself has `noisy`, so its rules still hold.
+        model = small(with_setting("Worded", "noisy", lambda value: value in ("on", True)), noisy="on")
+        assert model.noisy is True
+        with pytest.raises(ValueError, match="fixed once the networks are built"):
+            model.noisy = "off"
