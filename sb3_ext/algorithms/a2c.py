@@ -202,7 +202,8 @@ class A2C(Algorithm, sb3.A2C):
         """As in SB3. ``exploration_eps`` applies only while training."""
         observation, rule, space = self._observed(observation), self._trainer.rule(), self.action_space
         if rule.chooses_itself():
-            actions, state = super().predict(observation, state, episode_start, deterministic)
+            with rule.engine.lock:
+                actions, state = super().predict(observation, state, episode_start, deterministic)
         else:
             actions, is_batch = rule.run_on(rule.choose, observation, bool(deterministic))
             actions = self._within_bounds(actions.reshape((-1, *space.shape) if is_batch else space.shape))  # type: ignore[misc]

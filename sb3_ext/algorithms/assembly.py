@@ -325,8 +325,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         return (memory.with_actions(states, stored.reshape(len(states), -1)),)
 
     def _inspect(self, observation: Observations, state: Recalled, episode_start: Starts) -> tuple[Rule, Tensors, bool]:
-        """The rule in evaluation mode, its inputs as a batch of tensors, and whether they were a batch."""
-        self.policy.set_training_mode(False)
+        """The rule, its inputs as a batch of tensors, and whether they were a batch."""
         tensors, is_batch = self.policy.obs_to_tensor(self._recalled(observation, state, episode_start)[0])
         return self._trainer.rule(), tensors, is_batch
 

@@ -66,7 +66,7 @@ class ContinuousAlgorithm(OffPolicy):
         """
         (observation, states), rule = self._recalled(observation, state, episode_start), self._trainer.rule()
         if rule.chooses_itself() or (rule.is_stochastic and not deterministic):
-            actions, state = rule.policy.predict(observation, state, episode_start, deterministic)
+            actions, state = rule.policy_predict(observation, state, episode_start, deterministic)
         else:
             (actions, is_batch), shape = rule.outputs_for(observation), self.action_space.shape
             actions = rule.policy.unscale_action(actions.reshape((-1, *shape) if is_batch else shape))
@@ -83,8 +83,7 @@ class ContinuousAlgorithm(OffPolicy):
         :param episode_start: Likewise.
         """
         rule, inputs, is_batch = self._inspect_actions(observation, actions, state, episode_start)
-        with th.no_grad():
-            values = self._trainer.scaling.in_env_units(rule.q_values(*inputs).cpu().numpy())
+        values = self._trainer.scaling.in_env_units(rule.inspect(rule.q_values, *inputs))
         return values if is_batch else values.reshape(())
 
     def _inspect_actions(

@@ -3,7 +3,6 @@
 from typing import ClassVar
 
 import numpy as np
-import torch as th
 
 from sb3_ext._checks import Keywords, keywords
 from sb3_ext._spaces import Observations, Recalled, Starts
@@ -51,7 +50,8 @@ class WithCritics(ContinuousAlgorithm):
         """
         rule, inputs, is_batch = self._inspect_actions(observation, actions, state, episode_start)
         assert isinstance(rule, DDPGRule)
-        with th.no_grad():
-            pair = rule.head.distribution(rule.first_outputs(*inputs))
-        values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
+        values, probabilities = rule.inspect(lambda *batch: rule.head.distribution(rule.first_outputs(*batch)), *inputs)
+        if not is_batch:
+            values = values[0]
+            probabilities = probabilities[0]
         return self._trainer.scaling.in_env_units(values), probabilities

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
@@ -207,7 +206,7 @@ class DiscreteAlgorithm(OffPolicy):
             action_masks = masking.observed(observation) if isinstance(observation, dict) else None
         space: Any = self._trainer.behaviour.actions
         if action_masks is None and rule.chooses_itself():
-            actions, state = rule.policy.predict(observation, state, episode_start, deterministic)
+            actions, state = rule.policy_predict(observation, state, episode_start, deterministic)
             actions = np.asarray(actions + missing_start(rule.policy, space))
         else:
             scores, is_batch = rule.outputs_for(observation, None if deterministic else rule.draw_noise(np.random))
@@ -232,8 +231,7 @@ class DiscreteAlgorithm(OffPolicy):
         :param episode_start: Likewise.
         """
         rule, tensors, is_batch = self._inspect(observation, state, episode_start)
-        with th.no_grad():
-            values = self._trainer.scaling.in_env_units(rule.q_values(tensors).cpu().numpy())
+        values = self._trainer.scaling.in_env_units(rule.inspect(rule.q_values, tensors))
         return values if is_batch else values[0]
 
     def return_distribution(
@@ -246,7 +244,10 @@ class DiscreteAlgorithm(OffPolicy):
         :param episode_start: Likewise.
         """
         rule, tensors, is_batch = self._inspect(observation, state, episode_start)
-        with th.no_grad():
-            pair = rule.head.distribution(rule.head.outputs(rule.networks[0].online, tensors))
-        values, probabilities = (np.array(part.cpu().numpy() if is_batch else part[0].cpu().numpy()) for part in pair)
+        values, probabilities = rule.inspect(
+            lambda batch: rule.head.distribution(rule.head.outputs(rule.networks[0].online, batch)), tensors
+        )
+        if not is_batch:
+            values = values[0]
+            probabilities = probabilities[0]
         return self._trainer.scaling.in_env_units(values), probabilities
