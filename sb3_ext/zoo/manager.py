@@ -3,7 +3,6 @@
 import inspect
 import os
 import shlex
-import shutil
 import uuid
 import warnings
 from collections import OrderedDict
@@ -31,7 +30,7 @@ from sb3_ext.settings import DECLARED, cleaned
 from sb3_ext.training.backend import is_faster_on_the_cpu
 from sb3_ext.zoo import run_files, runs, search, settings
 from sb3_ext.zoo.names import resolve
-from sb3_ext.zoo.patches import OpenManager
+from sb3_ext.zoo.patches import OpenManager, undone_on_failure
 from sb3_ext.zoo.yaml_files import Entry
 
 
@@ -159,15 +158,10 @@ class Manager(OpenManager):
     # ---- Set-up
 
     def setup_experiment(self) -> tuple[BaseAlgorithm, Entry] | None:
-        is_new = not os.path.exists(self.save_path)
         if self._resumed is not None:
             self._resumed.set_monitor_files_aside()
-        try:
+        with undone_on_failure(self.save_path):
             return super().setup_experiment()
-        except Exception:
-            if is_new:  # Or `enjoy` would take it for the latest run.
-                shutil.rmtree(self.save_path, ignore_errors=True)
-            raise
 
     def create_log_folder(self) -> None:
         if not self.optimize_hyperparameters:

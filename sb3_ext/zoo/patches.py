@@ -11,10 +11,11 @@ import os
 import pickle
 import re
 import runpy
+import shutil
 import subprocess
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import IO, Any
@@ -76,6 +77,38 @@ def _adapted(cls: type, manager: type) -> type:
     return manager if issubclass(manager, cls) else type(cls.__name__, (cls, manager), {})
 
 
+@contextmanager
+def undone_on_failure(folder: str) -> Iterator[None]:
+    """If setting up a run fails, close what it opened and remove its folder, unless that was there before.
+
+    ``enjoy`` would take a folder that is left for the latest run, and Windows cannot delete a file that is open.
+    """
+    is_new = not os.path.exists(folder)
+    opened: list[VecEnv | monitor.ResultsWriter] = []
+
+    def recording(make: Callable) -> Callable:
+        def make_and_record(*args: object, **keywords: object) -> object:
+            opened.append(make(*args, **keywords))
+            return opened[-1]
+
+        return make_and_record
+
+    try:
+        with (
+            _replaced(exp_manager, make_vec_env=recording(exp_manager.make_vec_env)),
+            # If a wrapper fails, its Monitor has opened a file, and there is no environment to close.
+            _replaced(monitor, ResultsWriter=recording(monitor.ResultsWriter)),
+        ):
+            yield
+    except BaseException:
+        for each in reversed(opened):
+            with suppress(Exception):  # The error to report is the run's own.
+                each.close()
+        if is_new:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
 def run_script(script: str, arguments: list[str], parse: Callable, ids: Collection[str]) -> None:
     """Run ``python -m rl_zoo3.<script>`` in this process, with ``parse(parser, verb, arguments)`` for its flags."""
     verb, call = script.rpartition(".")[2], subprocess.call
@@ -94,6 +127,10 @@ def run_script(script: str, arguments: list[str], parse: Callable, ids: Collecti
             loading["allow_pickle"] = allow_pickle
         return args
 
+    def set_up(manager: ExperimentManager, original: Callable = ExperimentManager.setup_experiment) -> object:
+        with undone_on_failure(manager.save_path):  # For the zoo's own ids too.
+            return original(manager)
+
     def record_here(command: list[str], **options: Any) -> int:
         if command[:3] != ["python", "-m", "rl_zoo3.record_video"]:
             return call(command, **options)
@@ -105,7 +142,9 @@ def run_script(script: str, arguments: list[str], parse: Callable, ids: Collecti
         until_parsed.enter_context(_replaced(argparse.ArgumentParser, parse_args=parse_args))
         until_done.enter_context(_replaced(utils, glob=SimpleNamespace(glob=_in_folder)))
         until_done.enter_context(_replaced(monitor, glob=_in_folder))
-        if verb == "record_training":
+        if verb == "train":
+            until_done.enter_context(_replaced(ExperimentManager, setup_experiment=set_up))
+        elif verb == "record_training":
             until_done.enter_context(_replaced(subprocess, call=record_here))
         elif verb in ("enjoy", "record_video"):
             until_done.enter_context(_playing(ids, loading))
