@@ -73,7 +73,7 @@ def is_overridden(instance: object, *method_names: str) -> bool:
     """
     if not instance.__dict__.keys().isdisjoint(method_names):
         return True
-    cls = type(instance)
+    cls: type = type(instance)
     methods = [getattr(cls, name, None) for name in method_names]
     return _class_overrides(cls, method_names, *methods)
 

@@ -12,9 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_ext import _sb3
 from sb3_ext._checks import checked, integer
+from sb3_ext._layers import layers_of
 from sb3_ext.algorithms.snapshots import Snapshot
 from sb3_ext.evaluation import on_same_episodes
-from sb3_ext.saving.gym_statistics import layers_of
 
 __all__ = ["KeepBest"]
 
@@ -121,7 +121,7 @@ class KeepBest(BaseCallback):
 
 def _apart(env: gym.Env | VecEnv | str, model: BaseAlgorithm) -> gym.Env | VecEnv | str:
     """Playing in the training environment would cut its episodes, and seeding it would repeat them."""
-    if isinstance(env, str) or not {*map(id, layers_of(env))} & {*map(id, layers_of(model.get_env()))}:  # type: ignore[arg-type]
+    if isinstance(env, str) or not {*map(id, layers_of(env))} & {*map(id, layers_of(model.get_env()))}:
         return env
     text = "`KeepBest` was given the training environment, and cannot copy it. Give it an environment of its own."
     if not isinstance(env, gym.Env | DummyVecEnv):

@@ -14,8 +14,8 @@ from sb3_ext._vec_envs import as_vec_env
 from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
+from sb3_ext.normalization.statistics import Normalization
 from sb3_ext.saving.archive import atomic_writer
-from sb3_ext.training.normalizing import WrapperStatistics
 
 __all__ = ["batched", "record"]
 
@@ -63,8 +63,8 @@ def record(
     teacher = make_expert(expert, venv.observation_space, venv.action_space)
     if seed is not None:
         venv.seed(seed)
-    with (statistics := WrapperStatistics()).running(venv):
-        teacher.unnormalize = statistics.unnormalized
+    with (normalization := Normalization()).learning(venv):
+        teacher.unnormalize = normalization.undo_gymnasium
         steps = list(_play(teacher, venv, n_episodes, max_episode_steps))
     columns = {name: map_observations(lambda *rows: np.stack(rows), *(s[name] for s in steps)) for name in steps[0]}
     if path is not None:

@@ -24,8 +24,9 @@ def load(
         normalisation statistics, if it has any: ``model.get_env()`` gives the result.
     :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
     :param normalize: For a model trained under ``VecNormalize`` or Gymnasium's ``NormalizeObservation``. With ``True``,
-        ``predict`` takes raw observations and applies the saved statistics. By default it takes normalised ones, as
-        in SB3, and refuses those that it can tell are raw. ``False`` leaves out that check.
+        ``predict`` takes raw observations and applies the saved statistics. With ``False`` it takes normalised ones, as
+        in SB3. Without either it raises, unless ``env`` has your own normalising wrapper or you use
+        ``model.get_env()``.
     :param overrides: Arguments of the algorithm to replace, and ``device``, ``force_reset`` and ``custom_objects``
         as for SB3's ``load``.
     """

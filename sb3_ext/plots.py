@@ -8,12 +8,12 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import checked, integer, number
 from sb3_ext._spaces import DISCRETE_SPACES, Observations, Recalled, Starts, as_batch, branch_sizes, take
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.playing import with_fixed_statistics
+from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.policies.heads import CategoricalHead
 from sb3_ext.saving.archive import atomic_writer
 
@@ -187,7 +187,7 @@ def _play(
     model: DiscreteAlgorithm, env: gym.Env, seed: int | None, max_steps: int, every: int
 ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     drawn = []
-    with with_fixed_statistics(model, env) as player, as_trained(model):
+    with with_fixed_statistics(model, env) as player, already_normalized(model):
         if seed is not None:
             player.venv.seed(seed)
         observations, state, dones = player.venv.reset(), None, np.ones(1, bool)

@@ -89,7 +89,7 @@ def test_statistics_apply_once_and_never_move(source, tmp_path):
     model = (sb3.TD3 if source == "stock" else NAF)("MlpPolicy", trained, **SMALL).learn(60)
     if source.startswith("loaded"):
         model.save(tmp_path / "model")
-        model = sb3_ext.load(tmp_path / "model", "Pendulum-v1" if source.endswith("env") else None)
+        model = sb3_ext.load(tmp_path / "model", "Pendulum-v1" if source.endswith("env") else None, normalize=False)
     bare = gym.make("Pendulum-v1", max_episode_steps=20)
     expected = by_hand(model, trained.normalize_obs, bare, 2, 5)
     assert expected != pytest.approx(by_hand(model, np.asarray, bare, 2, 5))

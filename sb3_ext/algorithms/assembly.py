@@ -34,13 +34,14 @@ from sb3_ext.algorithms.rebuild import make_expert
 from sb3_ext.algorithms.spaces import UnsupportedSpaceError
 from sb3_ext.algorithms.views import views
 from sb3_ext.exploration.explorer import Explorer
+from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers
 from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
 from sb3_ext.policies.scale import V_MAX, V_MIN, Scale
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.base import Rule, Trained
-from sb3_ext.saving import buffer_files, gym_statistics
+from sb3_ext.saving import buffer_files
 from sb3_ext.saving.archive import Source
 from sb3_ext.schedules import Schedule
 from sb3_ext.settings import cleaned, declared_in
@@ -162,7 +163,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     def _check_scaling(self, env: GymEnv | None) -> None:
         settings = self._trainer.settings
         is_normalized = isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None
-        if settings.memory and (is_normalized or (isinstance(env, VecEnv) and gym_statistics.Wrappers(env))):
+        if settings.memory and (is_normalized or (isinstance(env, VecEnv) and GymnasiumWrappers(env))):
             raise ValueError("`memory` does not work under VecNormalize or NormalizeObservation. Use `auto_scale`.")
         if settings.auto_scale and is_normalized:
             raise ValueError("`auto_scale=True` does the work of VecNormalize: pass the environment without it")
@@ -213,7 +214,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             expert = None if source is None else make_expert(source, *both_spaces, self.device)
             if expert is not None:
                 expert.check_forgetful()
-                expert.unnormalize = trainer.wrapper_statistics.unnormalized
+                expert.unnormalize = trainer.normalization.undo_gymnasium
             trainer.imitation.expert = expert
         elif name in ("explorer", "param_noise") or (name == "param_noise_initial_std" and settings.param_noise):
             trainer.behaviour.choose_explorer(self._networks()[0].online)
@@ -332,7 +333,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
     # ---- The replay buffer
 
     def get_env(self) -> VecEnv | None:
-        return self._trainer.stand_in if self.env is None else self.env
+        return self._trainer.stand_in if self.env is None else super().get_env()
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self._check_scaling(env)

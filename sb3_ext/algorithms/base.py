@@ -20,19 +20,17 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import get_system_info
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ext._as_trained import is_as_trained
 from sb3_ext._checks import Keywords, checked, integer
 from sb3_ext._flattening import flat, flat_space
 from sb3_ext._random import globals_kept
 from sb3_ext._spaces import Observations
+from sb3_ext._user_code import is_built_in, is_overridden
 from sb3_ext._vec_envs import as_vec_env, made, observation_space_of
 from sb3_ext.algorithms import onnx_export, playing, rebuild, spaces
 from sb3_ext.algorithms.inspection import (
     Registration,
     built_in_class,
     has_built_in_networks,
-    is_built_in,
-    normalizer_of,
     registered_class,
     setting_names,
     settings_of,
@@ -40,8 +38,7 @@ from sb3_ext.algorithms.inspection import (
 from sb3_ext.algorithms.observation_checks import check_observation
 from sb3_ext.algorithms.views import attributes_of, views
 from sb3_ext.policies.base import Policy
-from sb3_ext.rules.base import is_user_code
-from sb3_ext.saving import classes, model_files, normalization, state_keys
+from sb3_ext.saving import classes, model_files, state_keys
 from sb3_ext.saving.archive import Source
 from sb3_ext.settings import BUFFER, DECLARED, MAX_ENVS, NETWORKS
 from sb3_ext.training.base import BaseTrainer
@@ -51,7 +48,7 @@ SelfAlgorithm = TypeVar("SelfAlgorithm", bound="Algorithm")
 # SB3's methods that a run calls. Where none is replaced, a trainer may go without them.
 _HOOKS = (
     *("collect_rollouts", "_sample_action", "_update_info_buffer", "_store_transition", "_on_step"),
-    *("_update_current_progress_remaining", "train", "_update_learning_rate", "dump_logs"),
+    *("_update_current_progress_remaining", "train", "_update_learning_rate", "dump_logs", "predict"),
 )
 
 
@@ -106,8 +103,8 @@ def _not_on_an_instance(method: Method) -> Method:
     _last_obs="observations",
     _last_original_obs="original_observations",
     _last_episode_starts="episode_starts",
-    _vec_normalize_env="normalizer",
-    _normalization="loaded_statistics",
+    _vec_normalize_env="normalization.vec_normalize",
+    _normalization="normalization.saved",
     _logger="logger",
 )
 class Algorithm(BaseAlgorithm):
@@ -164,7 +161,7 @@ class Algorithm(BaseAlgorithm):
         self._complete_settings()
         trainer.settings.read(vars(self), declared)
         self._check_settings()
-        trainer.wrapper_statistics.attach(self.env)
+        trainer.normalization.follow(self.env)
         if has_built_in_networks(self):
             is_ours = issubclass(self.policy_class, Policy)
             spaces.check_for_built_in_networks(self.observation_space, self.action_space, counts_from_start=is_ours)
@@ -230,7 +227,8 @@ class Algorithm(BaseAlgorithm):
         """Whether nothing but the attribute has to change for the model to use this environment."""
         if not isinstance(env, VecEnv) or unwrap_vec_normalize(env) is not self._vec_normalize_env:
             return False
-        return self._trainer.loaded_statistics is None and self._trainer.wrapper_statistics.state() is None
+        normalization = self._trainer.normalization
+        return normalization.saved is None and normalization.gymnasium_state() is None
 
     def _check_attribute(self, name: str, value: object) -> None:
         """Refuse a new value for what is not one of this class's settings, if nothing would read it."""
@@ -274,17 +272,17 @@ class Algorithm(BaseAlgorithm):
         trainer = self._trainer
         if type(observation) is not np.ndarray and observation is not trainer.observations:
             if trainer.names.is_table(observation):
-                return self._from_raw(trainer.names.read(observation, self.observation_space).observations)
+                return self._from_table(trainer.names.read(observation, self.observation_space).observations)
             observation = flat(observation, trainer.observation_space)
         check_observation(observation, trainer.observation_space)  # Before normalising, which clips infinities.
-        if observation is trainer.observations or (state := trainer.statistics()) is None or is_as_trained(self):
+        if observation is trainer.observations:
             return observation
-        return trainer.input_check(observation, state, trainer.normalizer)
+        return trainer.normalization.for_networks(observation, self)
 
-    def _from_raw(self, observations: Observations) -> Observations:
-        """A table is in its own units, however the model was trained or loaded."""
+    def _from_table(self, observations: Observations) -> Observations:
+        """A table's observations as the networks take them. They are raw, however the model was trained or loaded."""
         check_observation(observations, self.observation_space)
-        return observations if (normalize := normalizer_of(self)) is None else normalize(observations)
+        return self._trainer.normalization.normalize(observations)
 
     # ---- The frame of a run
 
@@ -299,28 +297,38 @@ class Algorithm(BaseAlgorithm):
         spaces.check_storable(observation_space_of(env := made(env)))
         return as_vec_env(env, verbose, monitor_wrapper)
 
+    def get_env(self) -> VecEnv | None:
+        """The model's environment, inside the wrappers that apply its normalisation statistics, if it has any.
+
+        Once you have asked for it, ``predict`` takes observations as this environment gives them.
+        """
+        trainer = self._trainer
+        if self.env is not None and not trainer.driver.is_running:  # SB3's callbacks ask for it by themselves.
+            trainer.normalization.user_has_wrapper = True
+        return self.env
+
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3, also from a callback. The model gives it the statistics that it was trained under, if any."""
         trainer = self._trainer
         trainer.driver.finish_step()
-        if (state := trainer.statistics()) is not None and (trainer.loaded_statistics or self.num_timesteps):
-            resets = force_reset or not trainer.loaded_statistics
-            env = normalization.attach(self._wrap_env(env, self.verbose), state, resets)
+        normalization = trainer.normalization
+        env = given = self._wrap_env(env, self.verbose)
+        if normalization.saved is not None:
+            env = normalization.give_to(given, resets=force_reset)
+        elif self.num_timesteps:
+            env = normalization.give_to(given, resets=True)
         was_set_up, trainer.is_set_up = trainer.is_set_up, False  # Or assigning `env` would lead back here.
         try:
             super().set_env(env, force_reset=False)
         finally:
             trainer.is_set_up = was_set_up
-        trainer.loaded_statistics = None
-        trainer.wrapper_statistics.attach(self.env)
+        normalization.follow(self.env, given)
         if force_reset:
             trainer.cut_episodes()
             trainer.observations = None
 
     def _has_users_hooks(self) -> bool:
-        hooks = [getattr(type(self), name) for name in _HOOKS if hasattr(type(self), name)]
-        is_patched = any(is_user_code(hook) or hasattr(hook, "__wrapped__") for hook in hooks)
-        return is_patched or not is_built_in(type(self)) or bool(vars(self).keys() & _HOOKS)
+        return not is_built_in(type(self)) or is_overridden(self, *_HOOKS)
 
     @contextmanager
     def _run(
@@ -395,7 +403,7 @@ class Algorithm(BaseAlgorithm):
         self._follow_settings()
         if trainer.collector.was_moved(self.env, self.num_timesteps) and not trainer.driver.is_running:
             trainer.observations = None
-        entries = attributes_of(self) | {"_normalization": trainer.statistics()}
+        entries = attributes_of(self) | {"_normalization": trainer.normalization.state()}
         return entries | state_keys.as_entries(trainer.get_state())
 
     def save(self, path: Source, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
@@ -468,8 +476,9 @@ class Algorithm(BaseAlgorithm):
         :param force_reset: Reset the environment before more training. ``False`` if it is still where it stopped.
         :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
         :param normalize: For a model trained under ``VecNormalize`` or Gymnasium's ``NormalizeObservation``. With
-            ``True``, ``predict`` takes raw observations and applies the saved statistics. By default it takes
-            normalised ones, as in SB3, and refuses those that it can tell are raw. ``False`` leaves out that check.
+            ``True``, ``predict`` takes raw observations and applies the saved statistics. With ``False`` it takes
+            normalised ones, as in SB3. Without either it raises, unless ``env`` has your own normalising wrapper or
+            you use ``model.get_env()``.
         :param kwargs: Arguments to override. A new value has the effect that assigning it has.
         """
         with model_files.ModelFile(path) as file:

@@ -7,14 +7,11 @@ from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext._checks import Check, nearest
-from sb3_ext._spaces import Observations, State
-from sb3_ext.saving import gym_statistics, normalization
+from sb3_ext._user_code import is_built_in
 from sb3_ext.saving.codec import Encoder, NotData
 from sb3_ext.settings import DECLARED, Setting, declared_in, registered_setting
-from sb3_ext.training.base import BaseTrainer
 
 Class = TypeVar("Class", bound=type[BaseAlgorithm])
 # A list is a choice. A pair is a range of floats, searched on a log scale.
@@ -85,10 +82,6 @@ def register(
     return add
 
 
-def is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("sb3_ext.")
-
-
 def built_in_class(cls: type) -> Any:
     """This class, or for a user's the one of ours that it extends."""
     return next(filter(is_built_in, cls.__mro__))
@@ -139,28 +132,3 @@ def has_built_in_networks(model: BaseAlgorithm) -> bool:
 def discount_of(model: Any) -> float:
     """The model's ``gamma``; of a schedule, the value that it has reached."""
     return model._trainer.settings.discount
-
-
-def normalization_of(model: Any) -> State | None:
-    """All the statistics of the wrappers that a model was trained under, as a file holds them."""
-    if isinstance(trainer := getattr(model, "_trainer", None), BaseTrainer):
-        return trainer.statistics()
-    if not hasattr(model, "get_vec_normalize_env"):
-        return None
-    return normalization.joined(model.get_vec_normalize_env(), gym_statistics.Statistics(model.get_env()).read())
-
-
-def observation_statistics(model: object) -> State | None:
-    """The state of a ``VecNormalize`` that turns raw observations into those that a model was trained on, whichever
-    wrapper did that in training. None if they are the same.
-    """
-    return normalization.for_observations(normalization_of(model))
-
-
-def normalizer_of(model: object) -> Callable[[Observations], Observations] | None:
-    """What applies a model's ``observation_statistics``. Give its results to ``predict`` inside ``as_trained``."""
-    wrapper = model.get_vec_normalize_env() if hasattr(model, "get_vec_normalize_env") else None
-    if wrapper is not None and type(wrapper) is not VecNormalize:
-        return wrapper.normalize_obs  # A subclass may have its own way.
-    state = observation_statistics(model)
-    return None if state is None else normalization.detached(state).normalize_obs

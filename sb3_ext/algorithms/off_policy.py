@@ -15,15 +15,15 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import checked, integer
 from sb3_ext._spaces import Infos, Observations, Recalled, take
+from sb3_ext._user_code import is_overridden
 from sb3_ext._vec_envs import made
 from sb3_ext.algorithms import offline, playing, presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
 from sb3_ext.algorithms.inspection import Registration, option_names
 from sb3_ext.exploration.explorer import Step
-from sb3_ext.rules.base import is_user_code
+from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.settings import OffPolicyOptions
 from sb3_ext.training.collector import Outcome
 
@@ -258,13 +258,13 @@ class OffPolicy(OffPolicyAssembly):
         rows = names.read(table, self.observation_space, with_masks=self.use_masking, as_history=memory is not None)
         if not rows.observations.size:
             return rows.with_actions(_NO_ACTIONS)
-        seen = self._from_raw(rows.observations)
+        seen = self._from_table(rows.observations)
 
         def predict(some: slice | np.ndarray, **options: Any) -> tuple[np.ndarray, Recalled]:
             options |= {} if rows.masks is None else {"action_masks": rows.masks[some]}
             return self.predict(take(seen, some), deterministic=True, **options)
 
-        with as_trained(self):
+        with already_normalized(self):
             if memory is None or rows.history is None:
                 return rows.with_actions(predict(slice(None))[0])
             return rows.with_actions(playing.along_history(predict, memory, seen, rows.history))
@@ -391,7 +391,7 @@ class OffPolicy(OffPolicyAssembly):
         """Actions for the environments, and the same as the buffer stores them."""
         trainer = self._trainer
         trainer.rule()  # The policy may have been replaced.
-        predicts = is_user_code(type(self).predict) and trainer.behaviour.has_default_explorer()
+        predicts = is_overridden(self, "predict") and trainer.behaviour.has_default_explorer()
         return trainer.act(learning_starts, action_noise, n_envs, self._predicted_actions if predicts else None)
 
     def _predicted_actions(self, step: Step) -> np.ndarray:
@@ -400,7 +400,7 @@ class OffPolicy(OffPolicyAssembly):
         if (memory := self._trainer.memory).filter is not None:
             states, starts = memory.position(step.n_envs)
             options.update(state=(states,), episode_start=starts)
-        with as_trained(self):
+        with already_normalized(self):
             chosen = self.predict(self._trainer.observations, deterministic=False, **options)[0]
         return self._trainer.behaviour.actions.from_env(chosen, step.n_envs, "`predict`")
 

@@ -89,7 +89,7 @@ def only_logs(trainer: Trainer) -> Iterator[None]:
     """Goes around a run in which updates draw on the demonstrations alone."""
     if trainer.demonstrations is None:
         raise ValueError("`learn_offline` needs `demonstrations`. They are not saved, so pass them when loading too.")
-    if trainer.loaded_statistics is not None:
+    if trainer.normalization.saved is not None:
         raise ValueError("This model was trained on normalised observations: pass `env=` when loading it")
     trainer.conservatism.is_offline = True
     if trainer.env is None:
@@ -110,7 +110,7 @@ def start_run(trainer: Trainer, n_updates: int, resets: bool) -> None:
     trainer.generators.start_run(not resets, is_seeded=trainer.settings.seed is not None)
     trainer.scaling.catch_up(trainer.buffer)
     trainer.fit_normalizer(logs)
-    trainer.conservatism.measure(logs, trainer.normalizer)
+    trainer.conservatism.measure(logs, trainer.normalization.vec_normalize)
 
 
 def learn(

@@ -18,12 +18,12 @@ from torch import nn
 
 from sb3_ext import _extras
 from sb3_ext._spaces import BoxActions, actions_for, branch_sizes
-from sb3_ext.algorithms.inspection import observation_statistics
+from sb3_ext._user_code import is_overridden
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.memory import DECAYS, KEY, Filter
+from sb3_ext.normalization.statistics import normalization_of
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
-from sb3_ext.rules.base import is_user_code
 from sb3_ext.saving.archive import Source, atomic_writer
 from sb3_ext.tables.layout import Layout
 
@@ -47,7 +47,7 @@ class _Predict(nn.Module):
             self.head = (self.network.options["head"] if isinstance(self.network, Network) else model.make_head()).cpu()
             scale = getattr(self.policy, "auto_scale", None)
             self.centre_and_unit: list[float] = [0.0, 1.0] if scale is None else scale.centre_and_unit()
-        self.normalization = observation_statistics(model)
+        self.normalization = normalization_of(model).observation_state()
         uses_masks = getattr(model, "use_masking", False)
         self.observes_masks = uses_masks and masking.is_observed(space, model.action_space)
         self.takes_masks = uses_masks and not self.observes_masks
@@ -196,7 +196,7 @@ def _refuse_own_choosing(model: BaseAlgorithm) -> None:
     holders.append((model.get_vec_normalize_env(), ["normalize_obs", "_normalize_obs"]))
     for holder, names in holders:
         for name in names:
-            if hasattr(holder, name) and is_user_code(getattr(holder, name)):
+            if holder is not None and is_overridden(holder, name):
                 raise ValueError(
                     f"`{type(holder).__name__}.{name}` is code of your own, which an ONNX file would lack. Export the "
                     "model without it, and apply your rule to the file's actions."

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -13,15 +12,16 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ext._as_trained import as_trained
 from sb3_ext._flattening import flat_space
+from sb3_ext._patching import replaced
 from sb3_ext._spaces import DISCRETE_SPACES, BoxActions, Observations, Recalled, count, take
 from sb3_ext._vec_envs import as_vec_env, observation_space_of
-from sb3_ext.algorithms.inspection import normalization_of, normalizer_of, observation_statistics
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
 from sb3_ext.exploration.memory import Filter
-from sb3_ext.saving import gym_statistics
+from sb3_ext.normalization.freezing import frozen_statistics
+from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers
+from sb3_ext.normalization.statistics import already_normalized, normalization_of
 from sb3_ext.training.names import RowHistory
 
 
@@ -65,8 +65,8 @@ class Player:
         is_masked = getattr(model, "use_masking", isinstance(model, MaskablePPO) and venv.has_attr("action_masks"))
         masks = masking.Reader(venv) if is_masked else None
         wrapper = unwrap_vec_normalize(venv)
-        is_normalized = (wrapper is not None and wrapper.norm_obs) or gym_statistics.Wrappers(venv)
-        normalize = None if is_normalized else partial(_normalized_for, model)
+        is_normalized = (wrapper is not None and wrapper.norm_obs) or GymnasiumWrappers(venv)
+        normalize = None if is_normalized else normalization_of(model).normalize
         vars(self).update(model=model, venv=venv, _masks=masks, _normalize=normalize)
 
     def __getattr__(self, name: str) -> Any:
@@ -95,7 +95,7 @@ class Player:
             options["action_masks"] = self._masks.read(observation)
         if (gaps := getattr(self.venv.unwrapped, "gaps", None)) is not None and "episode_start" in options:
             options["episode_start"] = gaps | options["episode_start"]  # The first observation comes a step late.
-        with as_trained(self.model):
+        with already_normalized(self.model):
             return self.model.predict(self.normalized(observation), *more, **options)
 
 
@@ -116,40 +116,12 @@ def along_history(
     return predict(order, state=(states[:-1],), episode_start=starts)[0][order.argsort()]
 
 
-def _normalized_for(model: object, observations: Observations) -> Observations:
-    """By the statistics of this moment, since the model may be learning."""
-    return observations if (normalize := normalizer_of(model)) is None else normalize(observations)
-
-
 @contextmanager
 def with_fixed_statistics(model: object, env: gym.Env | VecEnv) -> Iterator[Player]:
-    """In here the wrappers in ``env`` learn nothing and scale no reward, and the model's statistics apply once.
-
-    They apply in the innermost wrapper that normalises, since those outside it may clip or stack its results.
-    """
-    player, state = Player(model, env), observation_statistics(model)
-    wrapper, observations = unwrap_vec_normalize(player.venv), gym_statistics.Wrappers(player.venv)
-    normalize = vars(player)["_normalize"] = normalizer_of(model)
-    with ExitStack() as stack:
-        if rewards := gym_statistics.Wrappers(player.venv, gym_statistics.REWARDS):
-            stack.enter_context(rewards.idle())
-        if observations and isinstance(model, RuleAsModel):
-            stack.enter_context(observations.idle())
-        elif observations and state is not None:
-            seen, clip = state["obs_rms"], state["clip_obs"]
-            same = gym_statistics.moments(seen.mean, seen.var + state["epsilon"] - observations.epsilon, seen.count)
-            stack.enter_context(observations.holding(gym_statistics.stacked([same])))
-            normalize = partial(np.clip, a_min=-clip, a_max=clip) if clip < np.inf else None
-            vars(player)["_normalize"] = normalize
-        elif observations:  # A new wrapper can only be meant to find its statistics as it goes.
-            own = observations.read()
-            stack.enter_context(observations.holding(own, is_frozen=np.min(own.count) >= 1))
-        if wrapper is not None:
-            changes: dict[str, object] = {"training": False, "norm_reward": False}
-            # A model that was trained under a wrapper which left observations alone has none to take from this one.
-            if normalization_of(model) is not None or getattr(model, "auto_scale", isinstance(model, RuleAsModel)):
-                changes["normalize_obs"], vars(player)["_normalize"] = normalize or deepcopy, None
-            stack.enter_context(_replaced(wrapper, changes))
+    """Give a player for which the wrappers in ``env`` learn nothing and scale no reward. See ``frozen_statistics``."""
+    player = Player(model, env)
+    with frozen_statistics(model, player.venv, is_rule=isinstance(model, RuleAsModel)) as still_to_apply:
+        vars(player)["_normalize"] = still_to_apply
         yield player
 
 
@@ -160,12 +132,12 @@ def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
         if (
             getattr(model, "use_masking", False)
             or getattr(model, "memory", False)
-            or normalization_of(model) is not None
+            or normalization_of(model).state() is not None
         ):
             for each in _with_children(callback):
                 if isinstance(each, EvalCallback):
                     step = partial(_step, model, each, each._on_step)
-                    stack.enter_context(_replaced(each, {"model": Player(model, each.eval_env), "_on_step": step}))
+                    stack.enter_context(replaced(each, model=Player(model, each.eval_env), _on_step=step))
         yield
 
 
@@ -184,7 +156,7 @@ def _step(model: Any, callback: Any, on_step: Callable[[], bool]) -> bool:
     if callback.eval_freq <= 0 or callback.n_calls % callback.eval_freq:
         return on_step()
     # SB3 passes on the statistics of VecNormalize itself.
-    env, is_ours = callback.eval_env, model._trainer.wrapper_statistics.state() is not None
+    env, is_ours = callback.eval_env, normalization_of(model).gymnasium_state() is not None
     with with_fixed_statistics(model, env) if is_ours else nullcontext(Player(model, env)) as callback.model:
         return on_step()
 
@@ -197,16 +169,3 @@ def _with_children(callback: BaseCallback) -> list[BaseCallback]:
                 if isinstance(child, BaseCallback) and not any(child is each for each in found):
                     found.append(child)
     return found
-
-
-@contextmanager
-def _replaced(owner: object, changes: dict[str, object]) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name] for name in changes.keys() & attributes.keys()}
-    attributes.update(changes)
-    try:
-        yield
-    finally:
-        for name in changes:
-            del attributes[name]
-        attributes.update(before)

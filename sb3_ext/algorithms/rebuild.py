@@ -27,20 +27,20 @@ from torch.overrides import TorchFunctionMode
 
 from sb3_ext._checks import Keywords, checked, flag, keywords, optional
 from sb3_ext._spaces import State, map_observations
+from sb3_ext._user_code import is_user_class
 from sb3_ext.algorithms import offline
 from sb3_ext.algorithms.inspection import (
     ALGORITHMS,
     built_in_class,
     check_names,
-    normalizer_of,
-    observation_statistics,
     option_names,
     registered_class,
     setting_names,
 )
 from sb3_ext.algorithms.views import View, attributes_of, set_attributes
 from sb3_ext.exploration.expert import Expert
-from sb3_ext.saving import buffer_files, classes, hub, normalization, state_keys, stock
+from sb3_ext.normalization.statistics import normalization_of
+from sb3_ext.saving import buffer_files, classes, hub, state_keys, stock
 from sb3_ext.saving.archive import FileError, Source
 from sb3_ext.saving.codec import Decoder, Encoder, NotData
 from sb3_ext.saving.model_files import VARIABLES, ModelFile, log_folder, named_as_in
@@ -132,7 +132,7 @@ def make_expert(
     name = getattr(source, "__qualname__", type(source).__name__)
     if isinstance(source, str | os.PathLike):
         name, source = os.fspath(source), _saved_expert(source, observation_space, action_space, device)
-    return Expert(source, observation_space, action_space, name, normalizer_of(source))
+    return Expert(source, observation_space, action_space, name, normalization_of(source).normalizer())
 
 
 def _saved_expert(
@@ -205,12 +205,11 @@ class Loader:
             self.states = _apply(model, data, given)
             trainer.set_state(self.states)  # Settings are checked against what the run had.
         with file.reading("_normalization"):
-            if trainer.loaded_statistics is not None:
-                normalization.checked(trainer.loaded_statistics)
+            trainer.normalization.load(trainer.normalization.saved)
         if env is not None:
             _attach(trainer, env, options.force_reset)
         elif trainer.env is not None:  # Saved with `include=["env"]`.
-            trainer.normalizer = unwrap_vec_normalize(trainer.env)
+            trainer.normalization.follow(trainer.env)
 
     @contextmanager
     def building(self, model: BaseAlgorithm) -> Iterator[None]:
@@ -283,8 +282,11 @@ class Loader:
                 model.policy.reset_noise()  # type: ignore[operator]
 
     def choose_normalizing(self, model: Any) -> None:
-        normalize = model._trainer.input_check.normalizes = checked("normalize", self.options.normalize, optional(flag))
-        if normalize and (state := observation_statistics(model)) is not None:
+        normalize = checked("normalize", self.options.normalize, optional(flag))
+        normalization = normalization_of(model)
+        normalization.takes_raw = normalize
+        state = normalization.observation_state()
+        if normalize and state is not None:
             seen, space = state["obs_rms"], model.observation_space
             pairs = [(seen[key], space[key]) for key in seen] if isinstance(seen, dict) else [(seen, space)]
             if any(each.mean.shape != part.shape for each, part in pairs):
@@ -319,7 +321,7 @@ def _check_overrides(model: BaseAlgorithm, file: ModelFile, options: LoadOptions
 
 
 def _check_normalized(file: ModelFile, space: gym.Space | None, env: VecEnv | None, is_drop_in: bool) -> None:
-    """For a file of SB3's, which lacks the statistics that would let ``predict`` tell raw observations."""
+    """For a file of SB3's, which lacks the statistics of its ``VecNormalize``."""
     if (env is None or unwrap_vec_normalize(env) is None) and stock.shows_vec_normalize(file, space):
         text = f"{file.name} was trained under VecNormalize, whose statistics SB3 keeps in another file."
         if env is not None or not is_drop_in:
@@ -347,7 +349,7 @@ def _has_own_networks(model: BaseAlgorithm) -> bool:
         (encoder := Encoder(names_classes=True)).encode([model.policy_class, model.policy_kwargs], "policy_kwargs")
     except NotData:
         return True
-    return any(map(classes.is_own, encoder.named))
+    return any(map(is_user_class, encoder.named))
 
 
 def _holds_buffer(file: ModelFile) -> bool:
@@ -420,13 +422,15 @@ def _apply(model: BaseAlgorithm, data: State, given: Keywords) -> dict[str, Stat
 
 def _attach(trainer: BaseTrainer, env: VecEnv, force_reset: bool) -> None:
     resets = force_reset or env.num_envs != trainer.n_envs
-    if trainer.loaded_statistics is not None:
-        env = normalization.attach(env, trainer.loaded_statistics, resets)
+    given = env
+    if trainer.normalization.saved is not None:
+        env = trainer.normalization.give_to(given, resets)
     if isinstance(trainer, Trainer) and trainer.is_space_inferred is not None:
         env = offline.fit_to_env(trainer, env)
     check_for_correct_spaces(env, trainer.observation_space, trainer.action_space)
-    trainer.env, trainer.n_envs, trainer.normalizer = env, env.num_envs, unwrap_vec_normalize(env)
-    trainer.loaded_statistics = None
+    trainer.env = env
+    trainer.n_envs = env.num_envs
+    trainer.normalization.follow(env, given)
     if resets:
         trainer.observations = None
     elif trainer.observations is not None and isinstance(env, VecTransposeImage) and not env.skip:

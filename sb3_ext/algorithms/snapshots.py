@@ -5,9 +5,7 @@ from copy import deepcopy
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.algorithms.inspection import normalization_of
-from sb3_ext.saving import gym_statistics, normalization
+from sb3_ext.normalization.statistics import normalization_of
 
 
 class Snapshot:
@@ -17,7 +15,7 @@ class Snapshot:
         self.parameters = deepcopy(model.get_parameters())
         temperature = getattr(model, "log_ent_coef", None)  # SAC's, which is in no network.
         self.temperature = None if temperature is None else temperature.detach().clone()
-        self.statistics = deepcopy(normalization_of(model) or {})
+        self.statistics = deepcopy(normalization_of(model).state())
 
     def has_nan(self) -> bool:
         return any(isinstance(each, th.Tensor) and each.isnan().any() for each in self.parameters["policy"].values())
@@ -26,15 +24,5 @@ class Snapshot:
         model.set_parameters(deepcopy(self.parameters))  # type: ignore[arg-type]
         if self.temperature is not None:
             model.log_ent_coef.data.copy_(self.temperature)  # type: ignore[attr-defined]
-        if (wrapper := model.get_vec_normalize_env()) is not None:
-            pairs = zip(
-                normalization.running_means(vars(wrapper)), normalization.running_means(self.statistics), strict=True
-            )
-            for own, kept in pairs:
-                vars(own).update(deepcopy(vars(kept)))
-        if (state := self.statistics.get(normalization.GYMNASIUM)) is None:
-            return
-        if isinstance(model, Algorithm):
-            model._trainer.wrapper_statistics.restore(state)
-        else:
-            gym_statistics.Statistics(model.get_env()).write(state)
+        if self.statistics is not None:
+            normalization_of(model).restore(self.statistics, model.env)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_ext._spaces import State
 from sb3_ext.algorithms import rebuild
 from sb3_ext.algorithms.inspection import ALGORITHMS, option_names
 from sb3_ext.cli import parsing
@@ -15,7 +16,6 @@ from sb3_ext.saving import state_keys, stock
 from sb3_ext.saving.archive import FileError
 from sb3_ext.saving.codec import Decoder, Json
 from sb3_ext.saving.model_files import ModelFile
-from sb3_ext.saving.normalization import State
 from sb3_ext.tables.layout import Layout
 
 _SPACES = ("observation_space", "action_space")

@@ -20,12 +20,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ext._checks import checked, integer
 from sb3_ext._extras import require
 from sb3_ext._nested import leaves
+from sb3_ext._user_code import is_user_class
 from sb3_ext.algorithms import rebuild
 from sb3_ext.algorithms.inspection import option_names
 from sb3_ext.cli import card, outputs, parsing, privacy
 from sb3_ext.cli.info import Summary, as_data, summarize
 from sb3_ext.evaluation import MAX_EPISODE_STEPS
-from sb3_ext.saving import classes, hub, normalization, separate_statistics
+from sb3_ext.normalization import states
+from sb3_ext.saving import classes, hub, separate_statistics
 from sb3_ext.saving.archive import atomic_writer
 from sb3_ext.saving.codec import Decoder
 from sb3_ext.saving.model_files import PICKLED, ModelFile
@@ -156,8 +158,8 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
     results = {"env": recipe.env_id, "mean_reward": float(score["mean"]), "std_reward": float(score["std"])}
     results.update(n_episodes=args.episodes, seed=args.seed, deterministic=True)
     write(_RESULTS, results)
-    if state := normalization.for_observations(summary.normalization) or summary.normalization:
-        internal = ("returns", "vec_normalize", normalization.GYMNASIUM)
+    if state := states.for_observations(summary.normalization) or summary.normalization:
+        internal = ("returns", "vec_normalize", states.GYMNASIUM)
         write(_STATISTICS, {name: _statistics(value) for name, value in state.items() if name not in internal})
 
     extras = ["hub"] * bool(repo) + ["zoo"] * recipe.needs_zoo
@@ -208,7 +210,7 @@ def _modules_needed(path: str, algorithm: type) -> list[str]:
     with ModelFile(path) as file:
         for name in file.entries.keys() - file.pickled_entries:
             Decoder(file.array, find).decode(file.entries[name], name)
-    own = [cls for cls in found if classes.is_own(cls)]
+    own = [cls for cls in found if is_user_class(cls)]
     for cls in (cls for cls in own if cls.__module__ == "__main__" or "#" in classes.name_of(cls)):
         raise ValueError(
             f"A reader could not import the model's class `{cls.__name__}`. Define it in a module, and name that with "

@@ -119,7 +119,7 @@ class A3C(A2C):
 
         for iteration in rounds:
             worker, gradient = pool.next_result(driver.interrupt)
-            trainer.wrapper_statistics.pool(worker, gradient.statistics)
+            trainer.normalization.pool_worker(worker, gradient.statistics)
             length = TrainFreq(len(gradient.steps), TrainFrequencyUnit.STEP)
             if not driver.rollout(
                 callback, length, 1, take_step, lambda step: step, lambda step: None

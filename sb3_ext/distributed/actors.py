@@ -22,7 +22,6 @@ from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.algorithms.views import set_attributes
 from sb3_ext.replay.batch import Transition
 from sb3_ext.rules import actor_critic
-from sb3_ext.saving import gym_statistics
 from sb3_ext.training.history import Episode, History
 from sb3_ext.training.state import Stateful
 from sb3_ext.training.trainer import DiscreteTrainer
@@ -98,7 +97,7 @@ class RemoteActor(ABC, Generic[Model]):
         unflatten(self.weights_of(model), order.weights)
         trainer.set_state({"warm_up": order.warm_up})
         trainer.history = History()  # Its steps then count from the start of this work.
-        with gym_statistics.training(model.env), trainer.wrapper_statistics.running(model.env):
+        with trainer.normalization.learning(model.env):
             return self.work()
 
     def assign(self, name: str, value: object) -> None:
@@ -169,7 +168,7 @@ class TransitionActor(RemoteActor[OffPolicy]):
         ]
         rows = Transition._make([*arrays, self.infos])
         return Chunk(
-            rows, dict(model.logger.name_to_value), trainer.wrapper_statistics.state(), trainer.history.by_step()
+            rows, dict(model.logger.name_to_value), trainer.normalization.gymnasium_state(), trainer.history.by_step()
         )
 
     def add(self, *transition: Any) -> None:
@@ -233,5 +232,5 @@ class GradientActor(RemoteActor[A2C]):
         model.train()
         gradient = flatten(th.zeros_like(p) if p.grad is None else p.grad for p in policy.parameters())
         logged = {name: float(value) for name, value in model.logger.name_to_value.items()}
-        statistics, episodes = model._trainer.wrapper_statistics.state(), model._trainer.history.by_step()
+        statistics, episodes = model._trainer.normalization.gymnasium_state(), model._trainer.history.by_step()
         return Gradient(gradient, flatten(policy.buffers()), self.callback.steps, logged, statistics, episodes)

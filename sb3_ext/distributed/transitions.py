@@ -98,7 +98,7 @@ def _arrivals(pool: workers.Pool, trainer: Trainer) -> Generator[_Arrival, None,
     while trainer.num_timesteps < trainer.total_timesteps:
         worker, chunk = pool.next_result(trainer.driver.interrupt)
         pool.ask(worker)  # First, so that it acts while the learner learns.
-        trainer.wrapper_statistics.pool(worker, chunk.statistics)
+        trainer.normalization.pool_worker(worker, chunk.statistics)
         for name, value in chunk.logged.items():
             trainer.logger.record(name, value)
         # What was sent is read-only, and a callback may change a step before it is stored.

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
 
-from sb3_ext._as_trained import as_trained
 from sb3_ext._spaces import Observations, actions_for, count, map_observations, take
 from sb3_ext.exploration.masking import check_allowed
+from sb3_ext.normalization.statistics import already_normalized
 
 
 class Expert:
@@ -78,7 +78,7 @@ class Expert:
                 "`use_masking=True`."
             )
         if self.predicts:
-            with as_trained(self.source):
+            with already_normalized(self.source):
                 if starts is not None and self.takes_state:
                     memory = {"state": self._state, "episode_start": starts}
                     actions, self._state = self.source.predict(observations, deterministic=True, **memory, **keywords)

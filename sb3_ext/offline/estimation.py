@@ -7,12 +7,12 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_ext._as_trained import as_trained
 from sb3_ext._checks import Keywords
 from sb3_ext._regression import at_most
 from sb3_ext._spaces import Observations, actions_for, encoded, flat, take, to_tensors
-from sb3_ext.algorithms.inspection import discount_of, normalizer_of
+from sb3_ext.algorithms.inspection import discount_of
 from sb3_ext.algorithms.off_policy import OffPolicy
+from sb3_ext.normalization.statistics import already_normalized, normalization_of
 from sb3_ext.offline.critic import Steps, mean_value
 from sb3_ext.saving.demonstrations import Transitions, checked_transitions
 from sb3_ext.training.logged_actions import LoggedActions
@@ -154,7 +154,7 @@ def _read(
 
     :param recalled: With ``memory``, each row's ``state`` and ``episode_start``. The traces count as the state too.
     """
-    space, normalize, states, chosen = actions_for(model.action_space), normalizer_of(model), [], []
+    space, normalize, states, chosen = actions_for(model.action_space), normalization_of(model).normalizer(), [], []
     network = next(each for each in model.policy.modules() if getattr(each, "features_extractor", None))
     for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
         raw = take(observations, some)
@@ -162,7 +162,7 @@ def _read(
         if recalled is not None:
             options.update(state=(recalled[0][some],), episode_start=recalled[1][some])
         seen = raw if normalize is None else normalize(raw)
-        with as_trained(model):
+        with already_normalized(model):
             actions, state = model.predict(seen, deterministic=True, **options)
         chosen.append(encoded(space, space.from_env(actions, len(some), "`predict`")))
         if (memory := model._trainer.memory.filter) is not None and state is not None:

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext._spaces import Observations, Random, actions_for, all_finite, arrays_of, map_observations
+from sb3_ext._user_code import is_overridden
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 
@@ -22,12 +23,7 @@ PLAIN_BUFFERS = (buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepRe
 
 def samples_as_ours(buffer: buffers.ReplayBuffer) -> bool:
     """False once a subclass or a patch has replaced the sampling, which then must be the one that runs."""
-    kind = type(buffer)
-    return (
-        kind.sample is ReplayBuffer.sample
-        and kind._get_samples is ReplayBuffer._get_samples
-        and "sample" not in vars(buffer)
-    )
+    return isinstance(buffer, ReplayBuffer) and not is_overridden(buffer, "sample", "_get_samples")
 
 
 class _CheckedRewards:

@@ -17,6 +17,7 @@ from sb3_ext._checks import checked, integer, number
 from sb3_ext._jit import kernel
 from sb3_ext._memory import available_bytes
 from sb3_ext._spaces import Actions, Observations, Random, actions_for, arrays_of, branch_sizes, map_observations
+from sb3_ext._user_code import is_overridden
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.observations import FrameStore, PlainStore, check_array, store_for
 from sb3_ext.replay.priorities import Priorities
@@ -229,7 +230,7 @@ class ReplayBuffer(NStepReplayBuffer):
         :param env: Normalises observations and rewards.
         :param beta: The exponent of the importance weights; by default ``self.beta``, which a model keeps current.
         """
-        if type(self)._get_samples is not ReplayBuffer._get_samples:
+        if is_overridden(self, "_get_samples"):
             if self.prioritized:
                 raise ValueError("A buffer with its own `_get_samples` cannot honour `prioritized`")
             return BaseBuffer.sample(self, batch_size, env)

@@ -13,10 +13,11 @@ from torch import nn
 
 from sb3_ext import losses, operators
 from sb3_ext._spaces import Observations, Tensors, map_observations
+from sb3_ext._user_code import is_overridden
 from sb3_ext.compute.engine import Loss
 from sb3_ext.policies.layers import BatchNorm, UnitLinear
 from sb3_ext.replay.batch import Batch
-from sb3_ext.rules.base import Clock, Update, is_user_code
+from sb3_ext.rules.base import Clock, Update
 from sb3_ext.rules.continuous import DDPGRule
 
 _EPSILON = 1e-6  # SB3's, under a root or a logarithm.
@@ -25,7 +26,7 @@ _EPSILON = 1e-6  # SB3's, under a root or a logarithm.
 def draws_as_sb3(actor: nn.Module) -> bool:
     """Whether the actor's actions follow from its ``get_action_dist_params`` and one draw of normal noise."""
     is_stock = type(actor.action_dist) in (SquashedDiagGaussianDistribution, StateDependentNoiseDistribution)
-    return is_stock and not is_user_code(type(actor).forward) and not is_user_code(type(actor).action_log_prob)  # type: ignore[attr-defined]
+    return is_stock and not is_overridden(actor, "forward", "action_log_prob")
 
 
 @contextmanager

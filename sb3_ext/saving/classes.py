@@ -5,35 +5,18 @@ import gc
 import inspect
 import pkgutil
 import sys
-import sysconfig
 import uuid
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
-_LIBRARIES = ("torch", "stable_baselines3", "sb3_contrib", "sb3_ext")
+from sb3_ext._user_code import Origin, is_user_class, origin_of
+
 # For classes that their module does not hold, such as those made in a function: several may have one name.
 _marks: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
 
 class MissingClass(ValueError):
     """The program has no class for a name, or several."""
-
-
-def is_own(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] not in _LIBRARIES
-
-
-@cache
-def is_library_file(file: str) -> bool:
-    path = Path(file)
-    return bool({"site-packages", "dist-packages"} & {*path.parts}) or path.is_relative_to(sysconfig.get_path("stdlib"))
-
-
-def is_users(cls: type) -> bool:
-    """Whether it is of the user's own project, and not of any library."""
-    return is_own(cls) and not is_library_file(str(getattr(sys.modules.get(cls.__module__), "__file__", "")))
 
 
 def _dotted(cls: type) -> str:
@@ -60,8 +43,9 @@ def _has_moved(cls: type, name: str) -> bool:
     """A script's classes are in ``__main__`` only while that script is the program."""
     module, _, short = name.rpartition(f".{cls.__qualname__}")
     if name == cls.__name__:  # All that format 1 has of an algorithm's subclass.
-        return is_own(cls)
-    return not short and is_users(cls) and bool({module, cls.__module__} & {"__main__", "__mp_main__"})
+        return is_user_class(cls)
+    is_of_project = origin_of(cls.__module__) is Origin.PROJECT
+    return not short and is_of_project and bool({module, cls.__module__} & {"__main__", "__mp_main__"})
 
 
 def _candidates(name: str, mark: str, bases: tuple[type, ...]) -> list[type]:

@@ -23,6 +23,7 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from torch import nn
 
 from sb3_ext import schedules
+from sb3_ext._user_code import Origin, origin_of
 from sb3_ext.exploration.explorer import Explorer
 from sb3_ext.policies import continuous, discrete, extractors, soft
 from sb3_ext.policies.base import Policy
@@ -108,7 +109,8 @@ def _tagged(kind: str, value: Json, **more: Json) -> Json:
 def _may_rebuild(cls: type, base: type | None) -> bool:
     """Whether a file may give an object of this class its attributes. Another library's module might run them."""
     if base is nn.Module:
-        return issubclass(cls, base) and (classes.is_users(cls) or cls.__module__.startswith("torch.nn.modules."))
+        is_of_project = origin_of(cls.__module__) is Origin.PROJECT
+        return issubclass(cls, base) and (is_of_project or cls.__module__.startswith("torch.nn.modules."))
     return base in (Explorer, noise.ActionNoise) and issubclass(cls, base)
 
 

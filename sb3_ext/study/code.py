@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from weakref import WeakKeyDictionary
 
-from sb3_ext.saving.classes import is_library_file
+from sb3_ext._user_code import Origin, origin_of
 
 _BY_VERSION = ("sb3_ext", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium")
 _NEVER = ("torch", "numpy")
@@ -26,7 +26,7 @@ def in_use(packages: Collection[str]) -> dict[str, str]:
         package, file = name.partition(".")[0], vars(module).get("__file__") if type(module) is ModuleType else None
         if not file or package in (*_BY_VERSION, *_NEVER):
             continue
-        if package in packages or not (package in _SCRIPT or is_library_file(file)):
+        if package in packages or (package not in _SCRIPT and origin_of(name) is Origin.PROJECT):
             # A module that was made on the fly cannot be looked for later.
             if module not in _DIGESTS and (package in _SCRIPT or _file_of(name) == file):
                 _DIGESTS[module] = _digest(file)

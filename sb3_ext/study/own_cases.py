@@ -19,8 +19,8 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import checked, integer
+from sb3_ext._layers import layers_of
 from sb3_ext.evaluation import on_same_episodes
-from sb3_ext.saving.gym_statistics import layers_of
 from sb3_ext.study import curve
 from sb3_ext.study.cases import Case, Result
 
@@ -29,7 +29,7 @@ MakeModel = Callable[..., BaseAlgorithm]
 EPISODES = 20
 # Scoring does without these wrappers, or applies them itself.
 _NEUTRAL = (Monitor, vec_env.VecMonitor, vec_env.VecNormalize, vec_env.VecTransposeImage, vec_env.VecCheckNan)
-_OURS = ("sb3_ext._", "sb3_ext.exploration", "sb3_ext.saving")
+_OURS = ("sb3_ext._", "sb3_ext.exploration", "sb3_ext.normalization")
 
 
 @dataclass
@@ -110,7 +110,7 @@ def _own_specs() -> dict[str, bytes]:
 
 def _tally_under_own_wrappers(model: BaseAlgorithm, env: GymEnv) -> "_Tally | None":
     """Put one next to ``env``, if the candidate has added wrappers that may change what its model sees or does."""
-    layers, own = layers_of(model.get_env()), {*map(type, layers_of(env))}  # type: ignore[arg-type]
+    layers, own = layers_of(model.get_env()), {*map(type, layers_of(env))}
     wrappers = [type(layer) for layer in layers if isinstance(layer, gym.Wrapper | vec_env.VecEnvWrapper)]
     wrappers = [cls for cls in wrappers if cls not in _NEUTRAL and not cls.__module__.startswith(_OURS)]
     if model.n_envs == 1 and isinstance(env, gym.Env) and env in layers:

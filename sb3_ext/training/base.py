@@ -1,5 +1,6 @@
 """What every way of training has: the parts, the counters, and the place where the environments stand."""
 
+import copy
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,10 +12,10 @@ from gymnasium import Space
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._spaces import Observations, State, map_observations
-from sb3_ext.saving import normalization
+from sb3_ext.normalization.statistics import Normalization
 from sb3_ext.settings import Settings
 from sb3_ext.training.backend import AnyRule, Backend
 from sb3_ext.training.collector import Collector, Outcome, check_finite
@@ -22,7 +23,6 @@ from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.history import History, OpenEpisodes
 from sb3_ext.training.names import Names
-from sb3_ext.training.normalizing import InputCheck, WrapperStatistics
 from sb3_ext.training.remembering import Memory
 from sb3_ext.training.state import Stateful
 
@@ -36,8 +36,7 @@ class BaseTrainer(Generic[AnyRule]):
     n_envs: int
     lr_schedule: Callable[[float], float]
     env: VecEnv | None = None
-    normalizer: VecNormalize | None = None  # The one in `env`.
-    # Where the environments stand: as the policy sees it, and before `normalizer`. None until they are reset.
+    # Where the environments stand: as the policy sees it, and before VecNormalize. None until they are reset.
     observations: Observations | None = None
     original_observations: Observations | None = None
     episode_starts: np.ndarray
@@ -48,13 +47,18 @@ class BaseTrainer(Generic[AnyRule]):
     def __init__(self, rule_class: type[AnyRule]):
         self.settings, self.generators, self.driver = Settings(), Generators(), Driver()
         self.collector, self.backend = Collector(self.settings), Backend(self.settings, rule_class)
-        self.wrapper_statistics, self.input_check = WrapperStatistics(), InputCheck()
+        self.normalization = Normalization()
         self.names, self.history, self.open_episodes = Names(), History(), OpenEpisodes()
         self.memory = Memory()
         self.logger = Logger(None, [])  # For what is called without a run.
         self.num_timesteps = self.total_timesteps = self.n_updates = self.n_episodes = 0
-        self.loaded_statistics: State | None = None  # A file's, until an environment carries them.
         self.is_set_up = False
+
+    def __copy__(self) -> "BaseTrainer[AnyRule]":
+        """Share the parts, apart from the one that holds attributes of the model, which the copy may assign."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), normalization=copy.copy(self.normalization))
+        return twin
 
     def get_state(self) -> dict[str, State]:
         return {name: part.get_state() for name, part in vars(self).items() if isinstance(part, Stateful)}
@@ -71,10 +75,6 @@ class BaseTrainer(Generic[AnyRule]):
         """For the policy of this moment."""
         rule = self.backend.rule
         return rule if rule is not None and rule.policy is self.policy else self.backend.rule_for(self.plain_policy())
-
-    def statistics(self) -> State | None:
-        """Of all the wrappers that normalised in training, as a file holds them."""
-        return self.loaded_statistics or normalization.joined(self.normalizer, self.wrapper_statistics.state())
 
     def update_progress(self, num_timesteps: int, total_timesteps: int) -> None:
         remaining = 1.0 - num_timesteps / (total_timesteps or 1)
@@ -97,21 +97,20 @@ class BaseTrainer(Generic[AnyRule]):
 
     @contextmanager
     def running(self, user_code_may_run: bool, calls_hooks: bool) -> Iterator[None]:
-        with self.driver.running(user_code_may_run, calls_hooks), normalization.training(self.env):
+        with self.driver.running(user_code_may_run, calls_hooks), self.normalization.learning(self.env):
             try:
-                with self.wrapper_statistics.running(self.env):
-                    yield
+                yield
             finally:
                 self.collector.note_position(self.num_timesteps)
 
     def rounds(self, total_timesteps: int) -> Iterator[int]:
         """Counts from 1, until no steps are left and the last rollout is whole."""
-        iteration, statistics = 0, self.wrapper_statistics
-        has_wrappers = statistics.state() is not None
+        iteration = 0
+        has_gymnasium_wrappers = self.normalization.gymnasium_state() is not None
         while self.driver.steps or self.num_timesteps < total_timesteps:
             iteration += 1
-            if has_wrappers:
-                statistics.refresh(iteration)
+            if has_gymnasium_wrappers:
+                self.normalization.copy_if_due(iteration)
             yield iteration
 
     # ---- The environments
@@ -132,10 +131,11 @@ class BaseTrainer(Generic[AnyRule]):
     @contextmanager
     def resetting(self) -> Iterator[None]:
         """Goes around a reset that puts its results in ``observations``."""
-        with self.collector.resetting(self.normalizer):
+        normalizer = self.normalization.vec_normalize
+        with self.collector.resetting(normalizer):
             yield
             observations, self.observations = map_observations(np.array, self.observations), None
-            check_finite(self.num_timesteps, observations if self.normalizer is None else self.normalizer.old_obs)
+            check_finite(self.num_timesteps, observations if normalizer is None else normalizer.old_obs)
         self.observations, self.episode_starts = observations, np.ones(self.n_envs, bool)
         self.open_episodes.begin(self.n_envs)
         self.begin_episodes()
@@ -168,8 +168,9 @@ class BaseTrainer(Generic[AnyRule]):
     def step(self, env: VecEnv, actions: np.ndarray) -> Outcome:
         """Step the environments, and count that."""
         collector, num_timesteps = self.collector, self.num_timesteps + env.num_envs
+        normalizer = self.normalization.vec_normalize
         try:
-            outcome = collector.step(env, self.normalizer, actions, num_timesteps)
+            outcome = collector.step(env, normalizer, actions, num_timesteps)
         except BaseException:
             self.observations = None  # Nobody knows where they stand, so the next run resets them.
             raise
@@ -179,7 +180,7 @@ class BaseTrainer(Generic[AnyRule]):
         self.history.steps += num_timesteps - self.num_timesteps
         self.num_timesteps = num_timesteps
         if env is collector.env:
-            rewards = outcome.rewards if self.normalizer is None else self.normalizer.old_reward
+            rewards = outcome.rewards if normalizer is None else normalizer.old_reward
             self.open_episodes.add_step(env, rewards, outcome.ended, outcome.infos, collector.gaps)
             for index in outcome.ended:
                 if (episode := self.open_episodes.end(index, outcome.infos[index])) is not None:

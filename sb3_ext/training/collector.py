@@ -11,6 +11,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
+from sb3_ext._layers import layers_of
 from sb3_ext._spaces import (
     Infos,
     Observations,
@@ -22,8 +23,8 @@ from sb3_ext._spaces import (
 )
 from sb3_ext._vec_envs import FromVectorEnv, check_apart, gives_copies
 from sb3_ext.exploration import masking
+from sb3_ext.normalization import vec_normalize
 from sb3_ext.replay.batch import Transition
-from sb3_ext.saving import normalization
 from sb3_ext.settings import Settings
 from sb3_ext.training.state import Stateful
 
@@ -135,16 +136,16 @@ class Collector(Stateful):
     @contextmanager
     def resetting(self, normalizer: VecNormalize | None) -> Iterator[None]:
         """A reset that fails in here leaves no trace in the statistics."""
-        self.env, self.masks, statistics = None, None, normalization.snapshot(normalizer)
+        self.env, self.masks, statistics = None, None, vec_normalize.checkpoint(normalizer)
         try:
             yield
         except BaseException:
-            normalization.roll_back(statistics)
+            vec_normalize.roll_back(statistics)
             raise
 
     def step(self, env: Any, normalizer: VecNormalize | None, actions: np.ndarray, num_timesteps: int) -> Outcome:
         """``env.step``, which is step number ``num_timesteps``. One that fails leaves no trace in the statistics."""
-        statistics = [] if normalizer is None else normalization.snapshot(normalizer)
+        statistics = [] if normalizer is None else vec_normalize.checkpoint(normalizer)
         try:
             if normalizer is None:
                 results = env.step(actions)
@@ -171,7 +172,7 @@ class Collector(Stateful):
                 before, self.masks = self.masks, reader.read(observations, num_timesteps)
                 self._transition_masks = reader.of_transitions(before, self.masks, dones, infos)
         except BaseException:
-            normalization.roll_back(statistics)
+            vec_normalize.roll_back(statistics)
             raise
         self.gaps = self.adapter.gaps if self.adapter is not None and env is self.env else None
         return Outcome(observations, rewards, dones, infos, ended)
@@ -190,13 +191,13 @@ class Collector(Stateful):
         )  # Or a subclass stepped.
         if normalizer is not None:
             rewards = normalizer.get_original_reward() if raw is None else raw.rewards
-            after = normalization.raw_observations(normalizer, after, None if raw is None else raw.observations)
+            after = vec_normalize.raw_observations(normalizer, after, None if raw is None else raw.observations)
         ends = after
         for index in () if not outcome.ended or (normalizer is None and self._stands_at_ends()) else outcome.ended:
             if (final := infos[index].get(_FINAL)) is not None:
                 if normalizer is not None:
                     original = normalizer.unnormalize_obs(final) if raw is None else raw.finals[index]
-                    final = normalization.raw_observations(normalizer, final, original)
+                    final = vec_normalize.raw_observations(normalizer, final, original)
                 ends = map_observations(np.array, ends) if ends is after else ends
                 map_observations(lambda array, value, row=index: array.__setitem__(row, value), ends, final)
         if self.masks is not None:
@@ -238,10 +239,7 @@ def check_finite(
 
 def _layers(env: VecEnv) -> list[gym.Env]:
     """The environments that live in this process, and their wrappers."""
-    layers = [single for single in vars(env.unwrapped).get("envs", ()) if isinstance(single, gym.Env)]
-    for layer in layers:
-        layers += [layer.env] if isinstance(layer, gym.Wrapper) else []
-    return layers
+    return [layer for layer in layers_of(env) if isinstance(layer, gym.Env)]
 
 
 def _evaluation_envs(callback: BaseCallback) -> Iterator[VecEnv]:

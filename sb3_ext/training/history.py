@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._spaces import Infos, State
 from sb3_ext._vec_envs import FromVectorEnv
-from sb3_ext.saving import gym_statistics
+from sb3_ext.normalization.gymnasium_wrappers import REWARDS, Wrappers
 from sb3_ext.training.state import Stateful
 
 Episode = tuple[float, int]  # Its return and its length.
@@ -78,7 +78,7 @@ class OpenEpisodes(Stateful):
         answers = isinstance(core, vec_env.DummyVecEnv | vec_env.SubprocVecEnv | FromVectorEnv)
         self._monitored = core.env_is_wrapped(Monitor) if answers else [False] * env.num_envs
         self._gammas = None
-        if answers and gym_statistics.Wrappers(core, gym_statistics.REWARDS) and core.has_attr("discounted_reward"):
+        if answers and Wrappers(core, REWARDS) and core.has_attr("discounted_reward"):
             self._gammas, self._discounted = np.array(core.get_attr("gamma")), _discounted_in(core)
         is_scaled = vec_env.unwrap_vec_normalize(env) is not None
         self._is_monitor_misled = self._gammas is not None or (

@@ -12,11 +12,12 @@ from torch import nn
 
 from sb3_ext._regression import standardised
 from sb3_ext._spaces import State, actions_for, encoded, flat
+from sb3_ext._user_code import is_overridden
 from sb3_ext.exploration.memory import KEY, Filter
 from sb3_ext.policies.layers import NoisyLinear
 from sb3_ext.policies.scale import is_measurement
 from sb3_ext.replay.buffer import ReplayBuffer
-from sb3_ext.rules.base import Trained, is_user_code
+from sb3_ext.rules.base import Trained
 from sb3_ext.settings import Settings
 from sb3_ext.training.state import Stateful
 
@@ -62,7 +63,7 @@ def foretelling(traces: np.ndarray, known: np.ndarray, changes: np.ndarray) -> n
 def _first_layers(network: nn.Module) -> list[nn.Linear]:
     """Those whose first columns are known to take the observation's entries."""
     extractor = getattr(network, "features_extractor", None)
-    if is_user_code(type(network).forward) or type(extractor) not in (FlattenExtractor, CombinedExtractor):
+    if is_overridden(network, "forward") or type(extractor) not in (FlattenExtractor, CombinedExtractor):
         return []
     mlps = getattr(network, "q_networks", None) or [getattr(network, n) for n in _MLPS if hasattr(network, n)][:1]
     layers = (next((each for each in mlp if isinstance(each, nn.Linear)), None) for mlp in mlps)

@@ -16,11 +16,11 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext._spaces import Observations, branch_sizes, take
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.exploration.param_noise import epsilon_distance
+from sb3_ext.normalization import vec_normalize
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.sampler import Sampler
 from sb3_ext.rules.base import Clock, Rule
-from sb3_ext.saving import normalization
 from sb3_ext.saving.demonstrations import add_demonstrations
 from sb3_ext.schedules import _value_at
 from sb3_ext.training.base import BaseTrainer
@@ -109,10 +109,10 @@ class Trainer(BaseTrainer[Rule], ABC):
 
     def fit_normalizer(self, logs: ReplayBuffer) -> None:
         """Before the first update, or the statistics would know one observation, and jump as soon as acting begins."""
-        normalizer, size = self.normalizer, logs.size()
+        normalizer, size = self.normalization.vec_normalize, logs.size()
         if normalizer and normalizer.training and not self.has_policy_from_logs():
             some = take(logs.observations, (np.arange(0, size, max(size // _STATISTICS_SAMPLE, 1)), 0))
-            normalization.absorb(normalizer, some, logs.rewards, logs.dones)
+            vec_normalize.update_from_logs(normalizer, some, logs.rewards, logs.dones)
             if self.observations is not None:
                 self.observations = normalizer.normalize_obs(self.raw_observations())
 
@@ -121,8 +121,9 @@ class Trainer(BaseTrainer[Rule], ABC):
 
     def begin_episodes(self) -> None:
         self.memory.restart()
-        if self.normalizer is not None:
-            self.original_observations = normalization.raw_observations(self.normalizer, self.observations)
+        normalizer = self.normalization.vec_normalize
+        if normalizer is not None:
+            self.original_observations = vec_normalize.raw_observations(normalizer, self.observations)
         if self.settings.action_noise is not None:
             self.settings.action_noise.reset()
         for env_index in range(self.n_envs):
@@ -162,7 +163,7 @@ class Trainer(BaseTrainer[Rule], ABC):
 
     def raw_observations(self) -> Observations:
         """The current observations, before ``VecNormalize``."""
-        normalizer = self.normalizer
+        normalizer = self.normalization.vec_normalize
         return self.original_observations if normalizer is not None and normalizer.norm_obs else self.observations
 
     @abstractmethod
@@ -173,7 +174,8 @@ class Trainer(BaseTrainer[Rule], ABC):
         if not self.buffer.size():
             return self.memory.inputs(self.observations), self.raw_observations()
         raw = any_buffer.sample_observations(self.buffer, self.settings.batch_size, self.generators.own)
-        return raw if self.normalizer is None else self.normalizer.normalize_obs(raw), self.memory.plain(raw)
+        normalizer = self.normalization.vec_normalize
+        return raw if normalizer is None else normalizer.normalize_obs(raw), self.memory.plain(raw)
 
     # ---- Storing
 
@@ -233,7 +235,7 @@ class Trainer(BaseTrainer[Rule], ABC):
 
     def store(self, buffer: buffers.ReplayBuffer, actions: np.ndarray, outcome: Outcome) -> None:
         """Add the step that these actions took, and move on to where it led."""
-        collector, normalizer = self.collector, self.normalizer
+        collector, normalizer = self.collector, self.normalization.vec_normalize
         before = self.observations if normalizer is None else self.raw_observations()
         transition, after = collector.transition(before, actions, outcome, normalizer)
         if self.memory.filter is not None:
@@ -275,7 +277,7 @@ class Trainer(BaseTrainer[Rule], ABC):
         return self.settings.gradient_steps if self.settings.gradient_steps >= 0 else n_transitions
 
     def sampler(self) -> Sampler:
-        return Sampler(self.buffer, self.normalizer, self.settings, self.generators.sb3)
+        return Sampler(self.buffer, self.normalization.vec_normalize, self.settings, self.generators.sb3)
 
     def optimizers(self) -> list[th.optim.Optimizer]:
         return [trained.optimizer for trained in self.rule().networks]
@@ -302,7 +304,7 @@ class Trainer(BaseTrainer[Rule], ABC):
             scaling.check_observations(self.buffer)
             sample = partial(sampler.sample, only_demonstrations=is_from_logs)
             scaling.follow_returns(rule.networks[-1], self.backend.head, sample, self.n_updates, gradient_steps)
-        elif self.normalizer is None:
+        elif self.normalization.vec_normalize is None:
             self.units_watch.look(sampler.demonstrations if conservatism.is_offline else self.buffer, settings)
 
         for _ in range(gradient_steps):

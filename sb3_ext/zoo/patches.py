@@ -30,7 +30,8 @@ from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, vec_normalize
 
 from sb3_ext.algorithms.playing import Player, with_fixed_statistics
-from sb3_ext.saving import normalization, unpickling
+from sb3_ext.normalization import restoring
+from sb3_ext.saving import unpickling
 from sb3_ext.saving.archive import FileError
 from sb3_ext.zoo import run_files, runs
 from sb3_ext.zoo.yaml_files import Entry
@@ -223,7 +224,7 @@ def _playing(ids: Collection[str], loading: dict[str, bool]) -> Iterator[None]:
         later = {} if state is None else {"normalize": False, "frame_stack": 0}
         env = create_test_env(env_id, hyperparams={**hyperparams, **later}, **options)
         if state is not None:
-            env = normalization.attach(env, state, resets=True)
+            env = restoring.with_statistics(env, state, resets=True)
             env = VecFrameStack(env, hyperparams["frame_stack"]) if hyperparams.get("frame_stack") else env
         return env
 

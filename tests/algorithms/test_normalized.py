@@ -1,9 +1,8 @@
 """A model that was trained on normalised observations has its statistics applied once, or refuses."""
 
+import copy
 import io
 import pickle
-import subprocess
-import sys
 
 import gymnasium as gym
 import numpy as np
@@ -18,9 +17,9 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_ext import A2C, C51, D4PG, DQN, NAF, evaluate, load
-from sb3_ext.algorithms.inspection import observation_statistics
 from sb3_ext.experts import record
-from tests.envs import Noise, action_space_for, box, small, weights
+from sb3_ext.normalization.statistics import normalization_of
+from tests.envs import Each, Noise, action_space_for, box, small, weights
 
 
 class Gauge(gym.Env):
@@ -73,6 +72,7 @@ ENVS = {
         gym.wrappers.vector.NormalizeObservation(vector(gym.vector.SyncVectorEnv, Gauge))
     ),
 }
+BOTH_KEYWORDS = "normalize=True.*normalize=False"
 RAW = np.random.default_rng(0).normal(300, 20, (30, 2)).astype(np.float32)
 
 
@@ -82,7 +82,7 @@ def saved(model):
 
 
 def by_hand(model, raw):
-    seen = observation_statistics(model)["obs_rms"]
+    seen = normalization_of(model).observation_state()["obs_rms"]
     return np.float32((raw - seen.mean) / np.sqrt(seen.var))
 
 
@@ -108,12 +108,13 @@ def opened(request):
 def test_the_statistics_of_any_wrapper_travel_and_apply_once(name, opened):
     model = small(NAF, env := ENVS[name]()).learn(300)
     env.close()
-    seen = observation_statistics(loaded := load(file := saved(model)))["obs_rms"]
+    seen = normalization_of(loaded := load(file := saved(model))).observation_state()["obs_rms"]
     assert seen.mean == pytest.approx([300, 300], abs=5) and np.sqrt(seen.var) == pytest.approx([20, 20], rel=0.2)
     with pytest.raises(ValueError, match="normalize=True"):
         loaded.predict(RAW)
     raw_taking = NAF.load(saved(load(file, normalize=True)), normalize=True)
-    np.testing.assert_allclose(raw_taking.predict(RAW)[0], loaded.predict(by_hand(model, RAW))[0], atol=1e-5)
+    expected = load(file, normalize=False).predict(by_hand(model, RAW))[0]
+    np.testing.assert_allclose(raw_taking.predict(RAW)[0], expected, atol=1e-5)
     for each in (model, loaded, raw_taking):
         for env in (Gauge(), ENVS["VecNormalize"](), clipped(), opened(name)):
             n_envs = getattr(env, "num_envs", 1)  # The last of several plays a single episode.
@@ -138,9 +139,9 @@ def test_evaluating_moves_none_of_gymnasiums_statistics(name, opened):
 @pytest.mark.parametrize("is_bare", [False, True])
 def test_training_goes_on_from_the_saved_statistics(name, is_bare, opened):
     model = small(NAF, opened(name)).learn(200)
-    before = observation_statistics(model)["obs_rms"]
+    before = normalization_of(model).observation_state()["obs_rms"]
     loaded = load(saved(model), Gauge() if is_bare else opened(name), normalize=True)
-    after = observation_statistics(loaded.learn(8))["obs_rms"]
+    after = normalization_of(loaded.learn(8)).observation_state()["obs_rms"]
     assert before.count < after.count < before.count + 15 and after.mean == pytest.approx(before.mean, abs=2)
     assert np.abs(loaded._last_obs).max() < 5
 
@@ -163,19 +164,19 @@ def test_a_live_model_gives_its_statistics_to_its_next_environment(name):
 
 
 @pytest.mark.parametrize("algorithm", [DQN, C51, D4PG, A2C])
-@pytest.mark.parametrize("centre, spread", [(300, 20), (5, 0.1)])
-def test_every_question_is_refused_raw_or_answered_as_in_sb3s_way(algorithm, centre, spread):
+@pytest.mark.parametrize("centre, spread", [(300, 20), (0, 0.1)])
+def test_every_question_needs_to_know_what_it_is_given(algorithm, centre, spread):
     env = VecNormalize(DummyVecEnv([lambda: Gauge(centre, spread, action_space_for(algorithm))]))
     file = saved((A2C("MlpPolicy", env) if algorithm is A2C else small(algorithm, env, auto_scale=False)).learn(60))
     raw = centre + (RAW - 300) * spread / 20
     for name in {"predict", "q_values", "return_distribution"} - {"return_distribution" * (algorithm is DQN)}:
         if hasattr(algorithm, name):
             more = {"deterministic": True} if name == "predict" else {"actions": RAW * 0} if algorithm is D4PG else {}
-            expected = getattr(model := load(file), name)(env.normalize_obs(raw), **more)
+            expected = getattr(load(file, normalize=False), name)(env.normalize_obs(raw), **more)
             np.testing.assert_equal(getattr(load(file, normalize=True), name)(raw, **more), expected)
-            for each, given in (model, raw), (load(file), raw[0]):
-                with pytest.raises(ValueError, match="look raw"):
-                    getattr(each, name)(given, **more)
+            for given in (raw, raw[0], env.normalize_obs(raw)):
+                with pytest.raises(ValueError, match=BOTH_KEYWORDS):
+                    getattr(load(file), name)(given, **more)
     assert len(load(file, normalize=False).predict(raw)[0]) == len(raw)
 
 
@@ -184,36 +185,61 @@ def test_only_the_normalised_keys_of_a_dict_count():
     env = VecNormalize(make_vec_env(lambda: Noise(space)), norm_obs_keys=["far"])
     file = saved(small(DQN, env, "MultiInputPolicy").learn(60))
     env.training = False
-    expected = load(file).q_values(normalized := env.reset())
+    expected = load(file, env).q_values(normalized := env.reset())
     for given in (env.get_original_obs(), normalized):
-        np.testing.assert_array_equal(load(file, normalize=True).q_values(given), expected)
+        np.testing.assert_array_equal(load(file, env, normalize=True).q_values(given), expected)
     with pytest.raises(ValueError, match="clipped at 10"):
-        load(file).predict(env.get_original_obs())
+        load(file, env).predict(env.get_original_obs())
 
 
-def test_small_raw_observations_are_refused_where_nothing_could_have_normalised_them(tmp_path):
-    small(DQN, VecNormalize(make_vec_env("CartPole-v1"))).learn(60).save(tmp_path / "model")
-    code = "import sys, sb3_ext; sb3_ext.load(sys.argv[1]).predict([0.01, 0.02, -0.03, 0.01])"
-    result = subprocess.run([sys.executable, "-c", code, tmp_path / "model"], capture_output=True, text=True)
-    assert "this program has no wrapper" in result.stderr
+@pytest.mark.parametrize("name", ["VecNormalize", "single"])
+def test_a_loaded_model_predicts_once_the_user_has_the_wrapper_in_hand(name):
+    model = small(NAF, ENVS[name]()).learn(60)
+    file, normalized = saved(model), by_hand(model, RAW)
+    expected = model.predict(normalized)[0]
+    np.testing.assert_array_equal(load(file, ENVS[name]()).predict(normalized)[0], expected)
+
+    given_later = load(file)
+    given_later.set_env(Gauge())
+    for each in (load(file), load(file, Gauge()), given_later):
+        evaluate(each, Gauge(), 1)
+        with pytest.raises(ValueError, match=BOTH_KEYWORDS):
+            each.predict(normalized)
+    assert given_later.get_env() is not None
+    np.testing.assert_array_equal(given_later.predict(normalized)[0], expected)
+    given_later.set_env(Gauge())
+    with pytest.raises(ValueError, match=BOTH_KEYWORDS):
+        given_later.predict(normalized)
 
 
-@pytest.mark.parametrize("wild, clip", [(5, 10), (30, 10), (30, 50)])
-def test_sb3s_way_is_not_refused_where_outliers_look_like_raw_values(wild, clip):
-    trained = VecNormalize(DummyVecEnv([lambda: Gauge(5, 0.1)]))
-    model = load(saved(small(NAF, trained).learn(200)))
-    env = VecNormalize(make_vec_env(lambda: Gauge(5, 0.1, wild=wild), seed=0), training=False, clip_obs=clip)
-    env.obs_rms = trained.obs_rms
-    assert len(evaluate_policy(model, env, 10, return_episode_rewards=True)[0]) == 10
-    for raw in np.linspace(4, 6, 200):
-        model.predict(trained.normalize_obs(np.full(2, raw)))
+def test_a_callback_that_asks_for_the_environment_settles_nothing():
+    def peek(callback):
+        assert callback.training_env is not None
+        return callback.model.predict(callback.locals["new_obs"])[0].shape == (1, 1)
+
+    model = load(saved(small(NAF, ENVS["VecNormalize"]()).learn(20)), Gauge())
+    assert model.learn(5, Each(peek)).num_timesteps == 5
+    with pytest.raises(ValueError, match=BOTH_KEYWORDS):
+        model.predict(np.zeros(2))
 
 
-def test_stacked_frames_are_checked_and_cannot_be_normalised_inside():
+def test_a_model_that_scaled_only_rewards_needs_no_keyword():
+    model = small(NAF, VecNormalize(DummyVecEnv([Gauge]), norm_obs=False)).learn(20)
+    for env in (None, Gauge()):
+        np.testing.assert_array_equal(load(saved(model), env).predict(RAW)[0], model.predict(RAW)[0])
+
+
+def test_a_shallow_copy_that_gets_another_environment_leaves_the_original_alone():
+    model = small(NAF, env := ENVS["VecNormalize"]()).learn(20)
+    copy.copy(model).set_env(Gauge())
+    assert model.get_vec_normalize_env() is env
+
+
+def test_stacked_frames_cannot_be_normalised_inside():
     model = A2C("MlpPolicy", env := VecFrameStack(ENVS["VecNormalize"](), 2)).learn(40)
     assert np.isfinite(evaluate_policy(model, env, 2, warn=False)[0])
-    with pytest.raises(ValueError, match="look raw"):
-        model.predict(np.full(4, 300))
+    with pytest.raises(ValueError, match=BOTH_KEYWORDS):
+        load(saved(model)).predict(np.full(4, 300))
     with pytest.raises(ValueError, match="`normalize=True` cannot be used"):
         load(saved(model), normalize=True)
 
@@ -225,7 +251,7 @@ def test_normalize_is_right_without_statistics_unless_the_file_cannot_tell():
         load(saved(sb3.DQN("MlpPolicy", "CartPole-v1")), "CartPole-v1", normalize=True)
 
 
-def test_a_model_that_takes_raw_observations_is_right_in_sb3s_way_too():
+def test_a_model_that_takes_raw_observations_is_right_on_its_own_environment_too():
     class Own(NAF):
         def predict(self, observation, *args, **options):
             return super().predict(observation, *args, **options)
@@ -233,11 +259,10 @@ def test_a_model_that_takes_raw_observations_is_right_in_sb3s_way_too():
     file = saved(small(Own, ENVS["VecNormalize"]()).learn(100))
     scores, trained = [], []
     for normalize in (None, True):
-        other = load(saved(NAF.load(file)), Gauge()).get_env()
         model = Own.load(file, Gauge(), normalize=normalize)
-        for env in (other, model.get_env()):
-            env.seed(0)
-            scores.append(evaluate_policy(model, env, 2)[0])
+        env = model.get_env()
+        env.seed(0)
+        scores.append(evaluate_policy(model, env, 2)[0])
         model.set_random_seed(0)
         trained.append(weights(model.learn(30)).tolist())
     assert len(set(scores)) == 1 and trained[0] == trained[1]
@@ -295,7 +320,7 @@ def test_a_wrapper_of_the_users_gets_the_statistics_or_must_have_ones_that_fit(w
     load(file, barely_used)
     assert (barely_used.obs_rms.mean == mean).all()
     own.obs_rms.update(np.full((300, 2), 400))  # The run went on after that checkpoint.
-    assert observation_statistics(load(file, own))["obs_rms"].mean.min() > 350
+    assert normalization_of(load(file, own)).observation_state()["obs_rms"].mean.min() > 350
     for steps in (60, 200):
         small(NAF, foreign := wrap(Gauge(centre=0))).learn(steps)
         with pytest.raises(ValueError, match="other statistics"):

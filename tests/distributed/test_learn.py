@@ -20,9 +20,9 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import sb3_ext
 from sb3_ext import A3C, C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, distributed
-from sb3_ext.algorithms.inspection import observation_statistics
 from sb3_ext.callbacks import KeepBest
 from sb3_ext.exploration import Explorer
+from sb3_ext.normalization.statistics import normalization_of
 from tests.distributed.envs import AtStep, Tagged, assert_returns_stay_in_their_episodes
 from tests.envs import Counter
 
@@ -49,9 +49,12 @@ def test_the_learner_keeps_the_statistics_of_gymnasiums_wrapper_in_the_workers(a
         return model.learn(steps) if algorithm is A3C else distributed.learn(model, make_env, steps)
 
     train(algorithm("MlpPolicy", make_env()), 200).save(tmp_path / "model")
-    seen = observation_statistics(sb3_ext.load(tmp_path / "model"))["obs_rms"]
+    seen = normalization_of(sb3_ext.load(tmp_path / "model")).observation_state()["obs_rms"]
     assert (seen.mean.item(), seen.var.item()) == pytest.approx((2, 2), abs=0.1)
-    assert observation_statistics(train(sb3_ext.load(tmp_path / "model", make_env()), 64))["obs_rms"].count > seen.count
+    assert (
+        normalization_of(train(sb3_ext.load(tmp_path / "model", make_env()), 64)).observation_state()["obs_rms"].count
+        > seen.count
+    )
 
 
 def test_the_learner_keeps_the_statistics_of_auto_scale_and_the_actors_act_on_them(in_process):
