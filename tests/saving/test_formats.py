@@ -31,7 +31,7 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
             pytest.skip("a pickled class holds the bytecode of one version of Python")
     bare = load(FOLDER / name, allow_pickle=trusted)
     env = Noise(bare.observation_space, bare.action_space)
-    model = load(FOLDER / name, env, allow_pickle=trusted, normalize=expected.get("normalize"))
+    model = load(FOLDER / name, env, allow_pickle=trusted, normalize=expected.get("normalize", False))
     assert type(model).__name__ == expected["class"]
     assert {key: repr(getattr(model, key)) for key in expected["attributes"]} == expected["attributes"]
     observations = np.array(expected["observations"])
@@ -41,6 +41,8 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
     np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
     if "q_values" in expected:
         np.testing.assert_allclose(model.q_values(observations), expected["q_values"], atol=1e-5)
+    if "episodes" in expected:
+        assert len(model.history["return"]) == expected["episodes"]
     if "explorer_acts" in expected:
         assert (model.explorer.acts, model.lr_schedule(0.5)) == (expected["explorer_acts"], expected["rate_at_half"])
     assert weights(model).sum(dtype=float) == pytest.approx(expected["weights"])
@@ -58,7 +60,7 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
             max(trained.optimizer.state_dict()["state"][0]["step"] for trained in model._networks()) == model._n_updates
         )
     before = weights(model)
-    assert (weights(model.learn(10, reset_num_timesteps=False)) != before).any()
+    assert (weights(model.learn(25, reset_num_timesteps=False)) != before).any()
 
 
 def test_a_file_from_before_auto_scale_has_it_off():
