@@ -1,7 +1,8 @@
 """The statistics of ``auto_scale``: what turns an environment's units into a network's, and back."""
 
 import math
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, Literal
 
 import numpy as np
 import torch as th
@@ -29,6 +30,7 @@ _FEWEST_CHANGES = 5  # Of an entry that is mostly constant, before any can be to
 _MISFIT = 4.0  # A running deviation that is off by this factor is replaced by the sample's.
 # Relative changes below these are rounding.
 _ROUNDING = {np.float32: 2e-7, np.float64: 1e-12}
+_NO_VIEW = -1, np.empty(0)  # No tensor has this address.
 
 
 @kernel
@@ -112,13 +114,14 @@ class Scale(nn.Module):
 
     moments: th.Tensor
     returns: th.Tensor
-    _shared: tuple[object, object, list[np.ndarray]] = None, None, []
     # The keys of observations that float32 would round. They are standardised first. Absent in format 1's pickles.
     wide: tuple[str | None, ...] = ()
 
     def __init__(self, space: spaces.Space):
         super().__init__()
         self.spans: dict[str | None, slice] = {}  # By the key of a Dict, or under None.
+        self._views: dict[str, tuple[int, np.ndarray]] = {}
+        self._uploads: dict[Hashable, tuple[object, th.Tensor]] = {}
         size = 0
         for key, part in space.items() if isinstance(space, spaces.Dict) else [(None, space)]:
             if is_measurement(part):
@@ -132,14 +135,24 @@ class Scale(nn.Module):
         return self  # Every step updates them, so they stay on the CPU, and in float64, which some devices lack.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_shared": (None, None, [])}
+        """A copy makes its own views and uploads."""
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_views", "_uploads")}
 
-    def arrays(self) -> list[np.ndarray]:
-        """``moments`` and ``returns``, in the same memory. Asking torch at each step is slow."""
-        moments, returns, arrays = self._shared
-        if moments is not self._buffers["moments"] or returns is not self._buffers["returns"]:
-            self._shared = self.moments, self.returns, (arrays := [self.moments.numpy(), self.returns.numpy()])
-        return arrays
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_views": {}, "_uploads": {}})
+
+    def array(self, name: Literal["moments", "returns"]) -> np.ndarray:
+        """Return one of the two buffers as an array in the same memory. Use it at once, and do not keep it.
+
+        Torch moves a tensor's memory when ``multiprocessing`` sends it, and frees the old memory under any view. A new
+        view at each step would be slow, so one is reused for as long as the tensor is where the view points.
+        """
+        tensor: Any = self._buffers[name]
+        address, view = self._views.get(name, _NO_VIEW)
+        if address != tensor.data_ptr():
+            view = tensor.numpy()
+            self._views[name] = tensor.data_ptr(), view
+        return view
 
     # ---- Observations
 
@@ -148,22 +161,52 @@ class Scale(nn.Module):
 
     def forward(self, observations: Tensors) -> Any:
         parts: dict[Any, Any] = dict(observations) if isinstance(observations, dict) else {None: observations}
-        for key, span in self.spans.items():
-            values = parts[key].double() if key in self.wide else parts[key].float()
-            moments = self.moments[span].to(values.dtype).to(values.device)
-            mean, inverse = (moments[:, column].reshape(values.shape[1:]) for column in (_MEAN, _INVERSE))
-            parts[key] = ((values - mean) * inverse).clamp(-_CLIP, _CLIP).float()
+        for key in self.spans:
+            standardize = self._standardize_on_cpu if parts[key].is_cpu else self._standardize_on_device
+            parts[key] = standardize(key, parts[key]).clamp(-_CLIP, _CLIP).float()
         return parts.get(None, parts)
+
+    def _standardize_on_cpu(self, key: str | None, values: th.Tensor) -> th.Tensor:
+        values = values.double() if key in self.wide else values.float()
+        moments = self.moments[self.spans[key]].to(values.dtype)
+        mean, inverse = (moments[:, column].reshape(values.shape[1:]) for column in (_MEAN, _INVERSE))
+        return (values - mean) * inverse
+
+    def _standardize_on_device(self, key: str | None, values: th.Tensor) -> th.Tensor:
+        """Use float64 only for values that come in it, since some devices lack it."""
+        span = self.spans[key]
+        precision = np.float64 if key in self.wide and values.dtype == th.float64 else np.float32
+        moments = self.array("moments")[span]
+        mean = moments[:, _MEAN]
+        if key in self.wide and not values.is_floating_point():
+            # Float32 would round large integers, so the whole part of the mean is subtracted from them first.
+            whole_mean = np.rint(mean)
+            values = values.long() - self._upload((key, "whole mean"), whole_mean.astype(np.int64), values)
+            mean = mean - whole_mean
+        factors = self._upload((key, "factors"), np.array([mean, moments[:, _INVERSE]], precision), values)
+        return (values.to(factors.dtype) - factors[0]) * factors[1]
+
+    def _upload(self, name: Hashable, array: np.ndarray, like: th.Tensor) -> th.Tensor:
+        """Return statistics on the device of the batch ``like``, shaped as its rows. Only changed ones are copied."""
+        array = array.reshape(*array.shape[:-1], *like.shape[1:])
+        # A tensor that was made in inference mode cannot be used in training.
+        contents = like.device, th.is_inference_mode_enabled(), array.shape, array.tobytes()
+        uploaded = self._uploads.get(name)
+        if uploaded is None or uploaded[0] != contents:
+            uploaded = contents, th.as_tensor(array, device=like.device)
+            self._uploads[name] = uploaded
+        return uploaded[1]
 
     def add_observations(self, observations: Observations) -> None:
         for key, span in self.spans.items():
             values = np.asarray(observations if key is None else observations[key], precision := self._precision(key))
-            rows, moments = values if values.ndim == 2 else values.reshape(len(values), -1), self.arrays()[0]
+            rows = values if values.ndim == 2 else values.reshape(len(values), -1)
+            moments = self.array("moments")
             _add_observations(rows, moments if key is None else moments[span], _ROUNDING[precision])
 
     def refit(self, key: str | None, sample: np.ndarray, n_stored: int) -> None:
         """Correct the entries that counted a wild reading, or took usual ones for wild, by a sample of those stored."""
-        rows, moments = sample.reshape(len(sample), -1).astype(float), self.arrays()[0][self.spans[key]]
+        rows, moments = sample.reshape(len(sample), -1).astype(float), self.array("moments")[self.spans[key]]
         usual, can_tell = _usual(rows)
         mean, variance = rows.mean(axis=0, where=usual), rows.var(axis=0, where=usual)
         # Once most readings are overwritten, a narrower sample may only show a better policy.
@@ -178,21 +221,21 @@ class Scale(nn.Module):
 
     def centre_and_unit(self) -> list[float]:
         """Those in use."""
-        return self.arrays()[1].tolist()[:2]
+        return self.array("returns").tolist()[:2]
 
     def fitting(self) -> tuple[float, float]:
         """The centre and the unit that suit the returns seen."""
-        return _fit(self.arrays()[1], 0.0)
+        return _fit(self.array("returns"), 0.0)
 
     def use(self, centre: float, unit: float) -> None:
-        self.arrays()[1][:2] = centre, unit
+        self.array("returns")[:2] = centre, unit
 
     def widen(self, share: float) -> None:
-        _fit(self.arrays()[1], share)
+        _fit(self.array("returns"), share)
 
     def expect_any_reward(self) -> None:
         """For rewards that are not those that were collected, as HER's: the range always reaches to 0."""
-        self.arrays()[1][_STAGE] = _TERMINATES
+        self.array("returns")[_STAGE] = _TERMINATES
 
     def largest_return(self) -> float:
         return float(self.returns[_LOW : _HIGH + 1].abs().max())

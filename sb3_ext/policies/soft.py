@@ -35,7 +35,10 @@ class SoftActor(Network, stock_sac.Actor):
         return {**super().__getstate__(), "action_dist": twin}
 
     def forward(self, obs: Tensors, deterministic: bool = False) -> th.Tensor:
-        return self.get_action_dist_params(obs)[0].tanh() if deterministic else super().forward(obs)
+        if not deterministic:
+            return super().forward(obs)
+        self.action_dist.distribution = None  # None is built for the mode, and an older one must not pass for it.
+        return self.get_action_dist_params(obs)[0].tanh()
 
 
 class QuantileCritic(CriticNetworks, stock_tqc.Critic):

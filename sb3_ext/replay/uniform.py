@@ -30,8 +30,9 @@ def _fill(next_uint32: int, state: int, limit: int, mask: int, results: np.ndarr
 
 
 @lru_cache(maxsize=8)
-def _addresses(rng: np.random.RandomState) -> tuple[Any, int]:
-    interface = rng._bit_generator.ctypes
+def _addresses(bit_generator: np.random.BitGenerator) -> tuple[Any, int]:
+    """The cache's key owns the memory that the addresses point to, so it lives as long as they are kept."""
+    interface = bit_generator.ctypes
     return cast(interface.next_uint32, c_void_p).value, interface.state_address
 
 
@@ -40,5 +41,5 @@ def integers(rng: Random, limit: int, count: int) -> np.ndarray:
     if type(rng) is not np.random.RandomState or not 1 < limit < 2**32:
         return rng.randint(0, limit, count)
     results = np.empty(count, np.int64)
-    _fill(*_addresses(rng), limit, (1 << (limit - 1).bit_length()) - 1, results)
+    _fill(*_addresses(rng._bit_generator), limit, (1 << (limit - 1).bit_length()) - 1, results)
     return results

@@ -52,17 +52,12 @@ class SACRule(DDPGRule):
     is_stochastic = True
 
     @cached_property
-    def _noises(self) -> dict[str, tuple[th.Tensor, np.ndarray]]:
-        return {}
+    def _action_dim(self) -> int:
+        return get_action_dim(self.policy.action_space)
 
-    def normal(self, rows: int, use: str) -> np.ndarray:
-        """From torch's generator, so that a seed gives SB3's run. The next draw for this ``use`` overwrites it."""
-        if use not in self._noises or len(self._noises[use][1]) != rows:
-            tensor = th.empty(rows, get_action_dim(self.policy.action_space), dtype=th.float32)
-            self._noises[use] = tensor, tensor.numpy()
-        tensor, array = self._noises[use]
-        tensor.normal_()
-        return array
+    def normal(self, rows: int) -> np.ndarray:
+        """Draw noise for ``rows`` actions. It is from torch's generator, so that a seed gives SB3's run."""
+        return th.randn(rows, self._action_dim, dtype=th.float32).numpy()
 
     def forward(self, observations: Tensors) -> th.Tensor:
         return self.policy.actor(observations, deterministic=True)
@@ -104,8 +99,8 @@ class SACRule(DDPGRule):
         policy, settings = self.policy, self.settings
         actor, critic = policy._modules["actor"], policy._modules["critic"]
         rows = actor.action_dist.latent_sde_dim if settings.use_sde else len(batch.rewards)
-        noise = self.normal(rows, "actor")  # In SB3's order.
-        next_noise = noise if settings.use_sde else self.normal(rows, "critic")
+        noise = self.normal(rows)  # In SB3's order.
+        next_noise = noise if settings.use_sde else self.normal(rows)
 
         update = self.descend(self.soft_critic_loss, critic.optimizer, batch, next_noise)
         update.logged["critic_loss"] = update.logged["loss"]
@@ -117,7 +112,7 @@ class SACRule(DDPGRule):
             )
             if policy.log_ent_coef is not None:
                 loss, optimizer = self.temperature_loss, policy.ent_coef_optimizer
-                logged |= self.engine.descend(loss.__name__, loss, [log_densities], optimizer)[0]
+                logged |= self.engine.descend(loss, loss, [log_densities], optimizer)[0]
             update.logged.update(logged)
         return update
 

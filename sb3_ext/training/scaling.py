@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -33,6 +34,8 @@ _SQUEEZED = 20
 _FEWEST_REWARDS = 20
 # An update widens the range by this much of the share of its targets that was clipped, beyond the usual one.
 _WIDENING, _USUALLY_CLIPPED = 0.01, 0.05
+# Each update may ask for one. New demonstrations always come in a new buffer, so each buffer is read only once.
+_checksums: WeakKeyDictionary[ReplayBuffer, int] = WeakKeyDictionary()
 
 
 @kernel
@@ -60,9 +63,16 @@ def _rescale(rewards: np.ndarray, discounts: np.ndarray, returns: np.ndarray) ->
         rewards[b] = (rewards[b] - (1 - np.float64(discounts[b])) * returns[0]) / returns[1]
 
 
-def _fingerprint(buffer: ReplayBuffer) -> int:
-    """Of a few rows, since it may be asked for at every update."""
-    return zlib.crc32(buffer.rewards[:: buffer.size() // 64 + 1].tobytes(), buffer.size())
+def _checksum(demonstrations: ReplayBuffer, scale: Scale) -> int:
+    """Return a checksum of all that the statistics take from these demonstrations. A saved model keeps it."""
+    if demonstrations not in _checksums:
+        observations = demonstrations.observations
+        columns = [observations if key is None else observations[key] for key in scale.spans]
+        checksum = 0
+        for column in (*columns, demonstrations.rewards, demonstrations.dones, demonstrations.timeouts):
+            checksum = zlib.crc32(np.ascontiguousarray(column).data, checksum)
+        _checksums[demonstrations] = checksum
+    return _checksums[demonstrations]
 
 
 def _some_observations(buffer: ReplayBuffer, key: str | None, share: float) -> np.ndarray:
@@ -118,8 +128,11 @@ class Scaling(Stateful):
         if not self.sizes[3] and buffer.size():
             self._add_buffer(self.scale, buffer)
         demonstrations = getattr(buffer, "demonstrations", None)
-        if demonstrations is not None and (mark := _fingerprint(demonstrations)) != self.demonstrations_seen:
-            self.demonstrations_seen = mark
+        if demonstrations is None:
+            return
+        checksum = _checksum(demonstrations, self.scale)
+        if checksum != self.demonstrations_seen:
+            self.demonstrations_seen = checksum
             self._add_buffer(self.scale, demonstrations)
 
     def _add_buffer(self, scale: Scale, buffer: ReplayBuffer) -> None:
@@ -138,7 +151,7 @@ class Scaling(Stateful):
 
     def _add_rewards(self, scale: Scale, rewards: np.ndarray, ends: np.ndarray, sums: np.ndarray) -> None:
         if (
-            _take_rewards(rewards, ends, self.settings.discount, sums, scale.arrays()[1], self.sizes)
+            _take_rewards(rewards, ends, self.settings.discount, sums, scale.array("returns"), self.sizes)
             and not self.has_warned
         ):
             self.has_warned = True
@@ -197,7 +210,7 @@ class Scaling(Stateful):
     def rescale(self, batch: Batch) -> None:
         """Taking ``(1 - discount) * centre`` from each reward takes exactly ``centre`` from each value."""
         if self.scale is not None:
-            _rescale(batch.rewards, batch.discounts, self.scale.arrays()[1])
+            _rescale(batch.rewards, batch.discounts, self.scale.array("returns"))
 
     def in_env_units(self, values: np.ndarray) -> np.ndarray:
         if self.scale is None:

@@ -121,9 +121,9 @@ class SoftTrainer(ContinuousTrainer):
         rule, actions = self.backend.rule, self.behaviour.actions
         assert isinstance(rule, SACRule)
         if self.settings.use_sde or not draws_as_sb3(rule.policy._modules["actor"]) or rule.chooses_itself():
-            chosen = rule.policy.predict(step.observations, deterministic=False)[0]
+            chosen = rule.policy_predict(step.observations, deterministic=False)[0]
             return actions.from_env(chosen, step.n_envs, "The policy")
-        noise = rule.normal(step.n_envs, "acting")
+        noise = rule.normal(step.n_envs)
         return rule.explore(step.observations, self.held_noise(noise, self.settings.noise_repeat, step.rng))
 
     def optimizers(self) -> list[th.optim.Optimizer]:
