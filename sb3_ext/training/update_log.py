@@ -17,9 +17,13 @@ _TOO_MUCH_CLIPPED = 0.25
 _CLIPPING_WINDOW = 100
 
 
+class DivergenceError(FloatingPointError, ValueError):
+    """A loss is no longer finite. In SB3 that surfaces as a ``ValueError``, which is what tuning scripts catch."""
+
+
 def check_converging(loss: float, num_timesteps: int) -> None:
     if not math.isfinite(loss):
-        raise FloatingPointError(
+        raise DivergenceError(
             f"Training diverged at step {num_timesteps}: the loss is {loss}. "
             "Lower `learning_rate`, or scale the rewards and observations."
         )
