@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import cloudpickle
 import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -14,6 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_ext._checks import Keywords
+from sb3_ext._devices import pickle_for_cpu
 from sb3_ext._spaces import Infos, Observations, State, map_observations
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.base import Algorithm
@@ -78,7 +78,7 @@ class RemoteActor(ABC, Generic[Model]):
         def order() -> Order:
             changed = {name: value for name in first if (value := getattr(settings, name)) is not first[name]}
             first.update(dict.fromkeys(changed, ...))  # Also sent if it is changed back.
-            assigned = {name: cloudpickle.dumps(_without_env(value)) for name, value in changed.items()}
+            assigned = {name: pickle_for_cpu(_without_env(value)) for name, value in changed.items()}
             weights, warm_up = (
                 flatten(cls.weights_of(model)),
                 getattr(model._trainer, "warm_up", Stateful()).get_state(),

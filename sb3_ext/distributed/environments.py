@@ -28,9 +28,9 @@ EnvFactory = Callable[[], gym.Env]
 _REPRODUCIBLE = (VecFrameStack, VecTransposeImage, VecMonitor, VecCheckNan)
 
 
-def pickled(name: str, value: Any, advice: str = "") -> bytes:
+def pickled(name: str, value: Any, advice: str = "", dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
     try:
-        return cloudpickle.dumps(value)
+        return dumps(value)
     except (TypeError, ValueError, pickle.PicklingError) as error:
         raise ValueError(f"`{name}` cannot be sent to the workers: {error}. {advice}".strip()) from error
 

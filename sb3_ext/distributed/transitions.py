@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_ext._checks import Keywords, checked, integer
+from sb3_ext._devices import pickle_for_cpu
 from sb3_ext._spaces import map_observations, take
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.distributed import cluster, environments, workers
@@ -73,7 +74,7 @@ def learn(
         "explorer": model._trainer.settings.explorer,
         "action_noise": model.action_noise,
     }.items():
-        environments.pickled(name, value)
+        environments.pickled(name, value, dumps=pickle_for_cpu)
     make_vec_env, trainer = environments.vectorized(make_env, model), model._trainer
     trainer.observations = None  # type: ignore[assignment]  # Whatever episode was open, the actors do not continue it.
     name = tb_log_name or type(model).__name__

@@ -1,6 +1,7 @@
 """A pool of Ray actors that each hold a copy of the model, and that are replaced when they die."""
 
 import io
+import pickle
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import Keywords
+from sb3_ext._devices import pickle_for_cpu
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.distributed import cluster
 from sb3_ext.distributed.actors import Order, RemoteActor
@@ -40,8 +42,8 @@ class Worker:
 
     def serve(self, order: Order) -> object:
         if self.model is None:
-            cls, file, make_env, overrides, make_actor = self.recipe
-            overrides = {"seed": self.seed, "verbose": 0, "tensorboard_log": None, **overrides}
+            cls, file, make_env, pickled_overrides, make_actor = self.recipe
+            overrides = {"seed": self.seed, "verbose": 0, "tensorboard_log": None, **pickle.loads(pickled_overrides)}
             # The learner has just saved this file.
             self.model = cls.load(io.BytesIO(file), make_env(), "cpu", allow_pickle=True, **overrides)
             self.model.set_random_seed(self.seed)  # The process is the worker's own, global generators included.
@@ -132,7 +134,7 @@ def running(
     # From the generator that the model's seed has set, so that each `learn` and each replacement plays new episodes.
     seeds = np.random.default_rng(np.random.randint(2**31))
     with cluster.connection(n_workers):
-        recipe = ray.put((type(model), file.getvalue(), make_env, overrides, make_actor))
+        recipe = ray.put((type(model), file.getvalue(), make_env, pickle_for_cpu(overrides), make_actor))
         remote = ray.remote(Worker).options(**{**_RAY_OPTIONS, **ray_options})
         pool = Pool(
             model, n_workers, lambda index: remote.remote(index, n_workers, int(seeds.integers(2**31)), recipe), order
