@@ -108,7 +108,7 @@ class Behaviour(Stateful):
     def greedy_actions(self, observations: Observations, masks: np.ndarray | None, n_envs: int) -> np.ndarray:
         rule = self.backend.rule
         if self._may_choose_itself and masks is None and rule.chooses_itself():
-            chosen = rule.policy.predict(observations, deterministic=False)[0]
+            chosen = rule.policy_predict(observations, deterministic=False)[0]
             return self.actions.from_env(chosen + missing_start(rule.policy, self.actions), n_envs, "The policy")
         noise = self._held_noise() if self.settings.noisy else None
         return self.actions.choose(rule.outputs(observations, None, noise), masks)
