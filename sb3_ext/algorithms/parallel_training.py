@@ -2,7 +2,7 @@
 
 The callback makes its copy by saving the model and opening the file with SB3's ``SAC.load``, which cannot read our
 files. It then gives the copy nothing but the replay buffer. Here the copy is opened by the model's own class, and is
-also told what else the model has collected.
+also told what else the model has collected. At the end, the model gets the copy's last weights.
 """
 
 import sys
@@ -45,6 +45,7 @@ def adapting_parallel_callbacks(model: OffPolicy, callback: object) -> Iterator[
         zoo.SAC = sb3_class
     for each in found:
         each.train = partial(_start_training, each)
+        each._on_training_end = partial(_finish_training, each)
 
 
 def _flattened(callback: object) -> Iterator[BaseCallback]:
@@ -98,6 +99,15 @@ def _start_training(callback: Any) -> None:
     learner._total_timesteps = model._total_timesteps
     learner._current_progress_remaining = model._current_progress_remaining
     type(callback).train(callback)
+
+
+def _finish_training(callback: Any) -> None:
+    """The callback's ``_on_training_end``, which waits for the last round of updates but does not hand it over.
+
+    Our first round also compiles kernels, so in a short run it may be the only one.
+    """
+    type(callback)._on_training_end(callback)
+    callback.model.set_parameters(callback._model.get_parameters())
 
 
 def _add_to_statistics(learner: OffPolicy, n_rows: int) -> None:

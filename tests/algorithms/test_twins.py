@@ -53,6 +53,7 @@ def test_the_parallel_callback_trains_a_copy_and_the_model_gets_its_weights(algo
     assert type(callback._model) is algorithm
     assert callback._model._n_updates >= 6 and model._n_updates == 0
     assert (weights(model) != before).any()
+    assert (weights(model) == weights(callback._model)).all()
     assert callbacks.SAC is sb3.SAC
 
     model.save(file := io.BytesIO())
