@@ -202,6 +202,34 @@ def _add(target: object, items: list[object], kinds: tuple[type, ...]) -> None:
         target.extend(items)
 
 
+class Vocabulary:
+    """What a pickle may name and build. A subclass adds what another kind of file holds."""
+
+    def named(self, module: str, name: str) -> object:
+        """Return what stands for a class or a function."""
+        return _named(module, name)
+
+    def call(self, function: object, arguments: tuple) -> object:
+        """Return what stands for the result of a call."""
+        return _call(function, arguments)
+
+    def new(self, cls: type, arguments: tuple) -> object:
+        """Return an object that has no state yet."""
+        return _new(cls, arguments)
+
+    def build(self, target: object, state: Any) -> None:
+        """Give an object its state."""
+        _build(target, state)
+
+    def stored_outside(self, reference: Any) -> object:
+        """Return a value that the file keeps beside the pickle."""
+        raise ValueError("it has the instruction BINPERSID, which data does not need")
+
+    def has_attributes(self, cls: type) -> bool:
+        """Whether ``build`` lets a pickle set the attributes of such an object."""
+        return _is_plain(cls)
+
+
 _LITERALS = re.compile(r"(SHORT_)?BIN(UNICODE|BYTES)8?|BYTEARRAY8|BININT[12]?|LONG[14]|BINFLOAT|NONE")
 _LITERAL_NAMES = {opcode.name for opcode in pickletools.opcodes if _LITERALS.fullmatch(opcode.name)}
 _FRESH: dict[str, Callable[[], object]] = {
@@ -215,7 +243,7 @@ _ADDING: dict[str, tuple[tuple[type, ...], int | None]] = {
 }
 
 
-def _run(file: IO[bytes], room: int) -> object:
+def _run(file: IO[bytes], room: int, vocabulary: Vocabulary) -> object:
     stack: list[object] = []
     marks: list[int] = []
     memo: dict[int, object] = {}
@@ -245,15 +273,17 @@ def _run(file: IO[bytes], room: int) -> object:
             items = take(_ADDING[name][1])
             _add(stack[-1], items, _ADDING[name][0])
         elif name in ("GLOBAL", "STACK_GLOBAL"):
-            stack.append(_named(*(take(2) if value is None else value.split(" "))))
+            stack.append(vocabulary.named(*(take(2) if value is None else value.split(" "))))
             room -= 2**10  # It takes time.
         elif name in ("REDUCE", "NEWOBJ"):
-            stack.append((_call if name == "REDUCE" else _new)(*take(2)))
+            stack.append((vocabulary.call if name == "REDUCE" else vocabulary.new)(*take(2)))
             room -= sys.getsizeof(stack[-1])
         elif name == "BUILD":
             state = stack.pop()
-            _build(stack[-1], state)
+            vocabulary.build(stack[-1], state)
             room -= sys.getsizeof(state) + (stack[-1].nbytes if type(stack[-1]) is np.ndarray else 0)
+        elif name == "BINPERSID":
+            stack.append(vocabulary.stored_outside(stack.pop()))
         elif name not in ("PROTO", "FRAME", "STOP"):
             raise ValueError(f"it has the instruction {name}, which data does not need")
         if room < 0:
@@ -261,7 +291,7 @@ def _run(file: IO[bytes], room: int) -> object:
     return stack.pop()
 
 
-def _check_as_tree(value: object, room: int) -> None:
+def _check_as_tree(value: object, room: int, vocabulary: Vocabulary) -> None:
     """A small pickle can hold one list many times over, or inside itself, which copying or printing would unfold."""
     level = [value]
     for _ in range(MAX_DEPTH):
@@ -273,7 +303,7 @@ def _check_as_tree(value: object, room: int) -> None:
                 below += item
             elif type(item) is np.ndarray and item.dtype.hasobject:
                 below += item.ravel().tolist()
-            elif _is_plain(type(item)):
+            elif vocabulary.has_attributes(type(item)):
                 below += vars(item).values()
             room -= item.nbytes if type(item) is np.ndarray else len(item) if isinstance(item, str | bytes) else 8
             if 8 * len(below) > room:
@@ -283,18 +313,20 @@ def _check_as_tree(value: object, room: int) -> None:
     raise ValueError(f"its nesting is past the limit of {MAX_DEPTH} levels")
 
 
-def load(file: IO[bytes], name: str) -> object:
+def load(file: IO[bytes], name: str, vocabulary: Vocabulary | None = None) -> object:
     """The value of a pickle that holds only data. It runs no code from the file, and imports nothing.
 
     :param file: Open for reading, at the pickle's start.
     :param name: What to call it in the ``FileError`` that anything else gets.
+    :param vocabulary: What it may hold; by default, what SB3 pickles in a model's file.
     """
+    vocabulary = vocabulary or Vocabulary()
     start = file.tell()
     room = _EXPANSION * (file.seek(0, io.SEEK_END) - start) + _ALLOWANCE
     file.seek(start)
     try:
-        value = _run(file, room)
-        _check_as_tree(value, room)
+        value = _run(file, room, vocabulary)
+        _check_as_tree(value, room, vocabulary)
     except Exception as error:  # Damaged bytes can surface as almost any exception.
         reason = str(error) if isinstance(error, ValueError) else type(error).__name__
         raise FileError(f"{name} is damaged or is a pickle of more than data: {reason:.500}") from error
