@@ -29,6 +29,20 @@ def to_device(inputs: Sequence[Any], device: th.device) -> list[Any]:
     return [convert(value) for value in inputs]
 
 
+def in_supported_precision(values: Any, device: th.device) -> Any:
+    """Round a float64 array to float32 for a device that lacks float64, as Apple's MPS does. Leave anything else.
+
+    With ``memory``, even integer observations reach the networks as float64, in which their changes are exact.
+    """
+    if device.type == "cpu" or getattr(values, "dtype", None) != np.float64:
+        return values
+    try:
+        th.empty(0, dtype=th.float64, device=device)
+    except TypeError:
+        return values.astype(np.float32)
+    return values
+
+
 def _arrays_in(values: Sequence[object]) -> Iterator[np.ndarray]:
     for value in values:
         if isinstance(value, dict):
@@ -45,7 +59,8 @@ def _upload_by_dtype(arrays: list[np.ndarray], device: th.device) -> dict[int, t
 
     tensors = {}
     for group in groups.values():
-        joined = th.as_tensor(np.concatenate([array.ravel() for array in group]), device=device)
+        numbers = np.concatenate([array.ravel() for array in group])
+        joined = th.as_tensor(in_supported_precision(numbers, device), device=device)
         # After a plain `split`, autograd would take a change to one part for a change to all of them.
         parts = joined.unsafe_split_with_sizes([array.size for array in group])
         for array, part in zip(group, parts, strict=True):

@@ -1,7 +1,9 @@
 """What all our networks and policies add to SB3's."""
 
+import os
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -9,8 +11,10 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.utils import get_device
 
-from sb3_ext._spaces import Tensors, map_observations
+from sb3_ext._devices import in_supported_precision
+from sb3_ext._spaces import Observations, Tensors, map_observations
 from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, normalize_features
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.policies.scale import Scale
@@ -19,11 +23,43 @@ from sb3_ext.policies.scale import Scale
 _CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)
 _FEATURES_EXTRACTOR_POSITION = 5
 
+SelfModule = TypeVar("SelfModule", bound="HasOptions")
+
 
 class HasOptions(BaseModel):
     """Keeps the constructor arguments that SB3 lacks, so that the module can be saved and loaded alone."""
 
     options: dict[str, Any]
+    # Gives a file's constructor arguments and weights. `sb3_ext.saving` sets it, as that imports these classes.
+    read_file: ClassVar[Callable[..., tuple[dict[str, Any], dict[str, th.Tensor]]]]
+
+    @classmethod
+    def load(
+        cls: type[SelfModule],
+        path: str | os.PathLike | IO[bytes],
+        device: th.device | str = "auto",
+        *,
+        allow_pickle: bool = False,
+    ) -> SelfModule:
+        """Load a policy or a network that was saved alone, without running code from the file.
+
+        :param path: What its ``save`` wrote.
+        :param device: Where to put it.
+        :param allow_pickle: Unpickle the file as SB3 does, which can run any code. Only for a file that you trust.
+        """
+        if allow_pickle:
+            return super().load(path, device)  # type: ignore[arg-type]
+        arguments, weights = HasOptions.read_file(path)
+        module = cls(**arguments)
+        module.load_state_dict(weights)
+        return module.to(get_device(device))
+
+    def obs_to_tensor(self, observation: Observations) -> tuple[Tensors, bool]:
+        """As in SB3, and also for float64 on a device that lacks it."""
+        device = self.device
+        if device.type != "cpu":
+            observation = map_observations(lambda part: in_supported_precision(part, device), observation)
+        return super().obs_to_tensor(observation)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         # Without what is at its default, so that SB3's own classes can load a module that uses no option.

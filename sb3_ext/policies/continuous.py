@@ -39,10 +39,15 @@ class CriticNetworks(Network):
     ):
         super().__init__(*args, **kwargs)
         self.options.update(layer_norm=layer_norm, batch_norm=batch_norm, n_atoms=n_atoms)
+        self._given_keywords = kwargs
         for index, (*hidden, last) in enumerate(self.q_networks):
             layers = [*hidden, nn.Linear(last.in_features, n_atoms) if n_atoms else last]
             self.q_networks[index] = normalized(layers, layer_norm, batch_norm)
             self.add_module(f"qf{index}", self.q_networks[index])
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        """SB3's critics do not keep their arguments, and so could not be loaded alone."""
+        return {**self._given_keywords, **super()._get_constructor_parameters()}
 
     def outputs_for(self, rows: slice, obs: Tensors, actions: th.Tensor) -> list[th.Tensor]:
         """Each network's outputs for some rows of a batch. The others count only in the batch's statistics."""

@@ -9,7 +9,7 @@ import torch as th
 from torch import nn
 
 from sb3_ext import losses
-from sb3_ext._spaces import to_tensors
+from sb3_ext._devices import to_device
 from sb3_ext.policies.continuous import Critic, CriticNetworks, QuadraticNetwork
 from sb3_ext.policies.discrete import ImplicitQuantileNetwork, QNetwork, QuantileNetwork
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
@@ -58,12 +58,10 @@ def rewrite(network: Any, ratio: float, shift: float) -> None:
 def refit(network: Any, head: CategoricalHead, ratio: float, shift: float, batch: Batch) -> None:
     """For a categorical head, whose logits have no such form: fit them to the moved distributions on a batch."""
     with th.no_grad():
-        inputs = network.extract_features(to_tensors(batch.observations, network.device), network.features_extractor)
-        inputs = (
-            th.cat([inputs, to_tensors(batch.actions, network.device)], dim=1)
-            if isinstance(network, Critic)
-            else inputs
-        )
+        observations, actions = to_device([batch.observations, batch.actions], network.device)
+        inputs = network.extract_features(observations, network.features_extractor)
+        if isinstance(network, Critic):
+            inputs = th.cat([inputs, actions], dim=1)
 
     def rows_of(outputs: th.Tensor) -> th.Tensor:
         """``(distributions, K)``."""
