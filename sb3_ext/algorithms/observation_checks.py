@@ -1,9 +1,14 @@
 """Refuse observations that no network can act on: those that are not finite, or are outside a discrete space."""
 
+import math
+
 import numpy as np
 from gymnasium import spaces
 
 from sb3_ext._spaces import all_finite
+
+_FLOAT32 = np.dtype(np.float32)
+_SHORT = 32
 
 
 def check_observation(observation: object, space: spaces.Space, name: str = "The observation") -> None:
@@ -12,7 +17,11 @@ def check_observation(observation: object, space: spaces.Space, name: str = "The
     The bounds of a ``Box`` are not checked, since environments often exceed them. A wrong shape or structure passes
     here, and gets its own error when the observation is turned into tensors.
     """
-    if type(observation) is np.ndarray and observation.dtype.kind != "O":  # First, since `predict` is a hot path.
+    if type(observation) is np.ndarray and observation.dtype.kind != "O":
+        # `predict` is a hot path, and mostly gets one short vector. For that, Python is quicker than a call to NumPy.
+        is_short_vector = observation.dtype is _FLOAT32 and observation.ndim == 1 and len(observation) <= _SHORT
+        if is_short_vector and type(space) is spaces.Box and math.isfinite(sum(observation.tolist())):
+            return
         values = observation
     elif isinstance(observation, dict):
         if isinstance(space, spaces.Dict):

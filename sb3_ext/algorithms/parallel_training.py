@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EventCallback
 
+from sb3_ext._patching import replaced
 from sb3_ext._spaces import take
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.replay.any_buffer import oldest_first
@@ -37,12 +38,8 @@ def adapting_parallel_callbacks(model: OffPolicy, callback: object) -> Iterator[
         load = staticmethod(partial(_load_learner, model))
 
     Loader.register(type(model))
-    sb3_class = zoo.SAC
-    zoo.SAC = Loader
-    try:
+    with replaced(zoo, SAC=Loader):
         yield
-    finally:
-        zoo.SAC = sb3_class
     for each in found:
         each.train = partial(_start_training, each)
         each._on_training_end = partial(_finish_training, each)
