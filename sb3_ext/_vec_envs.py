@@ -1,8 +1,9 @@
 """Any environment as SB3's ``VecEnv``, Gymnasium's vector ones too. What a step gives is the caller's to keep."""
 
+import copyreg
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from functools import cache
 from typing import Any, SupportsFloat, TypeVar
@@ -25,6 +26,8 @@ Value = TypeVar("Value")
 VectorStep = tuple[Observations, np.ndarray, np.ndarray, np.ndarray, Info | list[Info]]
 _MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
 _ATOMS = {type(None), bool, int, float, str, np.bool_, np.float32, np.float64, np.int64}
+# What the classes below add to a vector environment of SB3's.
+_OUR_ATTRIBUTES = {"_scores", "current_infos", "keeps_final_masks"}
 # One adapter for each environment, so that training knows when an evaluation has moved it.
 _ADAPTERS: WeakValueDictionary[int, "FromVectorEnv"] = WeakValueDictionary()
 # Without shared memory, a worker of an `AsyncVectorEnv` whose episode has ended still owes its gap after a reset.
@@ -50,17 +53,54 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
     return wrapped
 
 
+@contextmanager
+def borrowed(env: object) -> Iterator[None]:
+    """Let a ``VecEnv`` of the user's read its episodes' ends as after ``as_vec_env``, and then be as it was."""
+    if not isinstance(env, VecEnv):
+        yield
+        return
+    core = env.unwrapped
+    own_class = type(core)
+    added = _OUR_ATTRIBUTES - vars(core).keys()
+    core.__class__ = _reading_ends(own_class)
+    try:
+        yield
+    finally:
+        if type(core) is not own_class:
+            core.__class__ = own_class
+            for name in added:
+                vars(core).pop(name, None)
+
+
 @cache
 def _reading_ends(kind: type[VecEnv]) -> type[VecEnv]:
     """The class with our steps where SB3's were, also under a subclass that calls them."""
     if issubclass(kind, _ReadsEnds):
         return kind
     if issubclass(kind, DummyVecEnv):
-        return InThisProcess if kind is DummyVecEnv else type(kind.__name__, (kind, InThisProcess), {})
+        return InThisProcess if kind is DummyVecEnv else _combined(kind, InThisProcess)
+    if not issubclass(kind, SubprocVecEnv):
+        return kind
     # A subclass with steps of its own expects the answers that SB3's get from the workers.
     if (kind.step_async, kind.step_wait) == (SubprocVecEnv.step_async, SubprocVecEnv.step_wait):
-        return InOtherProcesses if kind is SubprocVecEnv else type(kind.__name__, (kind, InOtherProcesses), {})
+        return InOtherProcesses if kind is SubprocVecEnv else _combined(kind, InOtherProcesses)
     return kind
+
+
+def _combined(users_class: type[VecEnv], ours: type[VecEnv]) -> type[VecEnv]:
+    """A subclass of both. Pickle cannot look it up by name, so its instances are pickled under the user's class."""
+
+    def reduce(self: VecEnv, protocol: int) -> Any:
+        make, arguments, *state = users_class.__reduce_ex__(self, max(protocol, 2))
+        if make is copyreg.__newobj__:  # type: ignore[attr-defined]
+            return _new_reading_ends, (users_class,), *state
+        return make, arguments, *state
+
+    return type(users_class.__name__, (users_class, ours), {"__reduce_ex__": reduce})
+
+
+def _new_reading_ends(users_class: type[VecEnv]) -> VecEnv:
+    return object.__new__(_reading_ends(users_class))
 
 
 def gives_copies(env: VecEnv) -> bool:
@@ -97,6 +137,7 @@ class _ReadsEnds:
     """SB3 keeps the last observation of an episode without a copy, and an environment may reset into that array."""
 
     keeps_final_masks = False
+    episode_end_hook: Callable[[int], None] | None = None  # Called with the index of an environment that is done.
     _scores: Mapping[int, str] = {}  # Each environment's latest.
 
     def _drop_old_score(self, index: int, info: Info, done: bool) -> None:
@@ -130,6 +171,8 @@ class InThisProcess(DummyVecEnv, _ReadsEnds):
                 info["terminal_observation"] = _copied(observation)
                 if self.keeps_final_masks and not terminated:
                     info[masking.FINAL_KEY] = _mask_of(env)
+                if self.episode_end_hook is not None:
+                    self.episode_end_hook(index)
                 observation, self.reset_infos[index] = env.reset()
             if rows is None:
                 self._save_obs(index, observation)
@@ -167,6 +210,9 @@ class InOtherProcesses(SubprocVecEnv, _ReadsEnds):
                 (mask,) = self.env_method("action_masks", indices=index)
                 info[masking.FINAL_KEY] = masking.joined(mask, branch_sizes(self.action_space))
         if ended := dones.nonzero()[0].tolist():
+            if self.episode_end_hook is not None:
+                for index in ended:
+                    self.episode_end_hook(index)
             for index, first in zip(ended, self.env_method("reset", indices=ended), strict=True):
                 infos[index]["terminal_observation"] = observations[index]
                 observations[index], reset_infos[index] = first
@@ -269,7 +315,10 @@ class FromVectorEnv(VecEnv):
     """
 
     keeps_final_masks = False
+    # Called with the index of an environment that is done, except in the mode that has reset it by then.
+    episode_end_hook: Callable[[int], None] | None = None
     current_infos: Sequence[Info] = ()
+    scored_rewards: np.ndarray  # The latest step's, unrounded and from before a wrapper scaled them.
 
     def __init__(self, vector: Any):
         self.vector, self.core, self.mode = vector, vector.unwrapped, _stated_mode(vector)
@@ -341,6 +390,7 @@ class FromVectorEnv(VecEnv):
         step = self.vector.step(self.actions) if self._needs_no_stand_in else self._step()
         observations, rewards, terminated, truncated, info = step
         scored = rewards if self._scorer is None else self._scored
+        self.scored_rewards = scored
         dones = np.logical_or(terminated, truncated)
         if self.mode == _SAME_STEP and not self._is_mode_certain and isinstance(info, dict) and dones.any():
             check_apart(observations, _final_in(info), "`final_obs`")
@@ -362,6 +412,8 @@ class FromVectorEnv(VecEnv):
         ):  # An earlier episode's, in a dict that is used again.
             infos[index].pop("episode", None)
         for index in ended:
+            if self.episode_end_hook is not None and self.mode != _SAME_STEP:
+                self.episode_end_hook(index)
             last = take(observations, index).copy() if is_array else _copied(take(observations, index))
             infos[index] = self._final_info(index, infos[index], last, not terminated[index])
         rewards = np.array(rewards, np.float32)

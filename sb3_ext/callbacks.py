@@ -2,23 +2,25 @@
 
 import math
 from contextlib import suppress
-from copy import deepcopy
 from typing import NamedTuple
 
 import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext import _sb3
+from sb3_ext._any_env import check_is_env
 from sb3_ext._checks import checked, integer
 from sb3_ext._layers import layers_of
 from sb3_ext.algorithms.snapshots import Snapshot
-from sb3_ext.evaluation import on_same_episodes
+from sb3_ext.evaluation.copying import CopyError, faithful_copy
+from sb3_ext.evaluation.episodes import checked_limit
+from sb3_ext.evaluation.scoring import play_same_episodes, returns_of
 
 __all__ = ["KeepBest"]
 
-_FINALISTS, _FEWEST_STEPS = 3, 1000
+_FINALISTS = 3
 # Far from the seeds that people train and report on.
 _SEED, _FINAL_SEED = 2**30, 2**30 + 2**20
 
@@ -37,26 +39,35 @@ def _rank(candidate: _Candidate) -> tuple[float, int]:
 class KeepBest(BaseCallback):
     """Scores the model now and then, and leaves it at its best when ``learn`` ends, also by Ctrl-C or an error.
 
-    Every check plays the same episodes. The three best and the last then play twice as many new ones, so that luck on
-    the first does not decide. The weights come back with their optimisers and their statistics of ``auto_scale`` or
+    Every check plays the same whole episodes. The three best and the last then play twice as many new ones, so that
+    luck does not decide. The weights come back with their optimisers and their statistics of ``auto_scale`` or
     normalisation. The buffer, the step count and ``history`` stay those of the whole run, which goes as it would
     without this callback. Each call of ``learn`` starts afresh, and the model that it finds is the first candidate.
 
     Afterwards ``scores`` has each check's mean return by step, and ``best_step`` is the one that was kept.
 
-    :param env: An environment or its id, as for ``evaluate``. If it is the one that trains, a copy plays. Without a
-        ``TimeLimit``, an episode is cut at the steps between two checks, or at 1,000 if that is more.
+    :param env: An environment or its id, as for ``evaluate``. If it is the one that trains, a copy plays. One whose
+        copy may differ from it, as MuJoCo's does, is refused.
     :param n_episodes: Episodes in a check.
     :param n_checks: How many checks are spread over the run, after the one at its start.
+    :param max_episode_steps: Where to end an episode that the environment has not ended, as for ``evaluate``.
     """
 
-    def __init__(self, env: gym.Env | VecEnv | str, n_episodes: int = 10, n_checks: int = 20):
+    def __init__(
+        self,
+        env: gym.Env | VecEnv | str,
+        n_episodes: int = 10,
+        n_checks: int = 20,
+        *,
+        max_episode_steps: int | None = None,
+    ):
         super().__init__()
-        if not isinstance(env, str | gym.Env | VecEnv | gym.vector.VectorEnv):
-            raise ValueError(f"`env` must be an environment or the id of one, not {env!r:.200}")
+        if not isinstance(env, str):
+            check_is_env(env)
         self.env = self._played = env
         self.n_episodes = checked("n_episodes", n_episodes, integer(1))
         self.n_checks = checked("n_checks", n_checks, integer(1))
+        self.max_episode_steps = checked_limit(max_episode_steps)
         self.scores: dict[int, float] = {}
         self.best_step: int | None = None
         self._best: list[_Candidate] = []
@@ -113,20 +124,19 @@ class KeepBest(BaseCallback):
         return candidate._replace(score=self._score(2 * self.n_episodes, _FINAL_SEED))
 
     def _score(self, n_episodes: int, seed: int) -> float:
-        # Without a time limit, a policy that goes round in circles would take far longer to score than to train.
-        max_steps = max(self._every, _FEWEST_STEPS)
-        score = float(on_same_episodes(self.model, self._played, n_episodes, seed, max_steps).mean())
+        episodes = play_same_episodes(self.model, self._played, n_episodes, seed, self.max_episode_steps)
+        score = float(returns_of(episodes).mean())
         return -math.inf if math.isnan(score) else score
 
 
 def _apart(env: gym.Env | VecEnv | str, model: BaseAlgorithm) -> gym.Env | VecEnv | str:
     """Playing in the training environment would cut its episodes, and seeding it would repeat them."""
-    if isinstance(env, str) or not {*map(id, layers_of(env))} & {*map(id, layers_of(model.get_env()))}:
+    if isinstance(env, str) or not {*map(id, layers_of(env))} & {*map(id, layers_of(model.env))}:
         return env
-    text = "`KeepBest` was given the training environment, and cannot copy it. Give it an environment of its own."
-    if not isinstance(env, gym.Env | DummyVecEnv):
-        raise ValueError(text)
     try:
-        return deepcopy(env)
-    except Exception as error:
-        raise ValueError(text) from error
+        return faithful_copy(env)
+    except CopyError as error:
+        raise ValueError(
+            f"`KeepBest` was given the training environment, and cannot play in a copy of it: {error}. "
+            "Give it an environment of its own."
+        ) from error

@@ -1,17 +1,21 @@
 """Making experts, and recording what they do."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ext._any_env import check_is_env
 from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import DISCRETE_SPACES, Observations, count, map_observations, take
-from sb3_ext._vec_envs import as_vec_env
+from sb3_ext._spaces import DISCRETE_SPACES, Observations, Recalled, count, map_observations, take
+from sb3_ext._vec_envs import as_vec_env, borrowed
 from sb3_ext.algorithms.rebuild import make_expert
+from sb3_ext.evaluation.episodes import Episode, Step, episode_loop
+from sb3_ext.evaluation.spaces import check_action_space
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
 from sb3_ext.normalization.statistics import Normalization
@@ -40,62 +44,111 @@ def record(
     path: str | os.PathLike | None = None,
     *,
     seed: int | None = None,
-    max_episode_steps: int = 100_000,
+    max_episode_steps: int | None = None,
 ) -> dict[str, Any]:
-    """Play episodes with an expert, and return them as a dict of arrays for ``demonstrations=``.
+    """Play whole episodes with an expert, and return them as a dict of arrays for ``demonstrations=``.
 
     :param expert: Anything that ``expert=`` takes.
     :param env: An environment, its id, or a ``VecEnv`` of one. Its action masks are recorded too, if it has them.
     :param n_episodes: How many episodes to play.
     :param path: Also save them there, as an ``.npz`` file.
     :param seed: Seeds the first reset.
-    :param max_episode_steps: An episode that is still going after this many steps is truncated.
+    :param max_episode_steps: An episode that is still going after this many steps is truncated. Without it or a
+        ``TimeLimit``, 100,000 steps with no end are an error.
     """
-    n_episodes = checked("n_episodes", n_episodes, integer(1))
-    max_episode_steps = checked("max_episode_steps", max_episode_steps, integer(1))
-    if isinstance(env, str):
-        with gym.make(env) as made:
-            return record(expert, made, n_episodes, path, seed=seed, max_episode_steps=max_episode_steps)
-    # As a model would see it, so that one expert serves for recording and for training.
-    venv = as_vec_env(env, monitor_wrapper=False)
-    if venv.num_envs != 1 or unwrap_vec_normalize(venv) is not None:
-        raise ValueError("`env` must be a single environment, without VecNormalize: demonstrations are raw")
-    teacher = make_expert(expert, venv.observation_space, venv.action_space)
-    if seed is not None:
-        venv.seed(seed)
-    with (normalization := Normalization()).learning(venv):
-        teacher.unnormalize = normalization.undo_gymnasium
-        steps = list(_play(teacher, venv, n_episodes, max_episode_steps))
-    columns = {name: map_observations(lambda *rows: np.stack(rows), *(s[name] for s in steps)) for name in steps[0]}
-    if path is not None:
-        _save(columns, path)
+    columns, _ = record_episodes(expert, env, n_episodes, path, seed=seed, max_episode_steps=max_episode_steps)
     return columns
 
 
-def _play(teacher: Expert, env: VecEnv, n_episodes: int, max_steps: int) -> Iterator[dict[str, Any]]:
-    observations: Any = env.reset()
-    if has_masks := isinstance(env.action_space, DISCRETE_SPACES) and (reader := masking.Reader(env)).is_offered():
+def record_episodes(
+    expert: object,
+    env: gym.Env | VecEnv | str,
+    n_episodes: int,
+    path: str | os.PathLike | None,
+    *,
+    seed: int | None = None,
+    max_episode_steps: int | None = None,
+) -> tuple[dict[str, Any], list[Episode]]:
+    """Do the work of ``record``, and also return the episodes' scores."""
+    n_episodes = checked("n_episodes", n_episodes, integer(1))
+    with ExitStack() as stack:
+        if isinstance(env, str):
+            env = stack.enter_context(gym.make(env))
+        check_is_env(env)
+        stack.enter_context(borrowed(env))
+        # As a model would see it, so that one expert serves for recording and for training.
+        venv = as_vec_env(env, monitor_wrapper=False)
+        if venv.num_envs != 1 or unwrap_vec_normalize(venv) is not None:
+            raise ValueError("`env` must be a single environment, without VecNormalize: demonstrations are raw")
+        teacher = make_expert(expert, venv.observation_space, venv.action_space)
+        check_action_space(teacher.source, venv)
+        normalization = Normalization()
+        stack.enter_context(normalization.learning(venv))
+        teacher.unnormalize = normalization.undo_gymnasium
+        recorder = _Recorder(teacher, venv)
+        with episode_loop(venv, max_episode_steps) as loop:
+            episodes = loop.play(recorder.predict, n_episodes, seed, recorder.add_step)
+    columns = recorder.columns()
+    if path is not None:
+        _save(columns, path)
+    return columns, episodes
+
+
+class _Recorder:
+    """Asks the expert for the actions in a single environment, and keeps each transition."""
+
+    def __init__(self, teacher: Expert, env: VecEnv):
+        self._teacher = teacher
+        self._env = env
+        self._rows: list[dict[str, Any]] = []
+        self._reader: masking.Reader | None = None
+        self._masks: np.ndarray | None = None
+        self._step_in_episode = 0
+
+    def predict(self, observations: Any, state: Recalled, episode_start: np.ndarray) -> tuple[np.ndarray, None]:
+        if not self._rows:  # A mask in `info` shows only after the first reset.
+            self._reader = self._mask_reader()
+        self._step_in_episode = 1 if episode_start[0] else self._step_in_episode + 1
+        self._rows.append({"observations": map_observations(np.array, take(observations, 0))})
+        if self._reader is not None:
+            self._masks = self._reader.read(observations, self._step_in_episode)
+        # Not held to the mask: an environment may offer one and still accept every action.
+        teacher = self._teacher
+        answer = teacher.ask(observations, self._masks, episode_start)
+        return teacher.actions.to_env(teacher.actions.from_env(answer, 1, teacher.name)), None
+
+    def _mask_reader(self) -> masking.Reader | None:
+        if not isinstance(self._env.action_space, DISCRETE_SPACES):
+            return None
+        reader = masking.Reader(self._env)
+        if not reader.is_offered():
+            return None
         masking.keep_final_masks(reader)
-    for _ in range(n_episodes):
-        for length in range(1, max_steps + 1):
-            step = {"observations": map_observations(np.array, take(observations, 0))}
-            masks = reader.read(observations, length) if has_masks else None
-            # Not held to the mask: an environment may offer one and still accept every action.
-            answer = teacher.ask(observations, masks, np.array([length == 1]))
-            actions = teacher.actions.to_env(teacher.actions.from_env(answer, 1, teacher.name))
-            observations, rewards, dones, infos = env.step(actions)
-            after = infos[0]["terminal_observation"] if dones[0] else take(observations, 0)
-            terminated = bool(dones[0]) and not infos[0].get("TimeLimit.truncated")
-            step.update(actions=actions[0], rewards=rewards[0], next_observations=map_observations(np.array, after))
-            step.update(terminations=terminated, truncations=not terminated and (dones[0] or length == max_steps))
-            if masks is not None:
-                pair = reader.of_transitions(masks, reader.read(observations, length), dones, infos)[0]
-                step.update(action_masks=pair[0], next_action_masks=pair[1])
-            yield step
-            if dones[0]:
-                break
-        else:
-            observations = env.reset()
+        return reader
+
+    def add_step(self, step: Step) -> None:
+        """Complete the transition that ``predict`` has begun."""
+        done = bool(step.dones[0])
+        info = step.infos[0]
+        terminated = done and not info.get("TimeLimit.truncated")
+        after = info["terminal_observation"] if done else take(step.next_observations, 0)
+        row = self._rows[-1]
+        row["actions"] = step.actions[0]
+        row["rewards"] = np.float32(step.rewards[0])
+        row["next_observations"] = map_observations(np.array, after)
+        row["terminations"] = terminated
+        row["truncations"] = not terminated and (done or bool(step.is_cut[0]))
+        if self._reader is not None and self._masks is not None:
+            next_masks = self._reader.read(step.next_observations, self._step_in_episode)
+            pair = self._reader.of_transitions(self._masks, next_masks, step.dones, step.infos)[0]
+            row["action_masks"] = pair[0]
+            row["next_action_masks"] = pair[1]
+
+    def columns(self) -> dict[str, Any]:
+        return {
+            name: map_observations(lambda *values: np.stack(values), *(row[name] for row in self._rows))
+            for name in self._rows[0]
+        }
 
 
 def _save(columns: dict[str, Any], path: str | os.PathLike) -> None:

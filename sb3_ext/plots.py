@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,7 +13,8 @@ from sb3_ext._checks import checked, integer, number
 from sb3_ext._spaces import DISCRETE_SPACES, Observations, Recalled, Starts, as_batch, branch_sizes, take
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
-from sb3_ext.algorithms.playing import with_fixed_statistics
+from sb3_ext.evaluation.episodes import episode_loop
+from sb3_ext.evaluation.scoring import playing
 from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.policies.heads import CategoricalHead
 from sb3_ext.saving.archive import atomic_writer
@@ -115,7 +117,7 @@ def episode_gif(
     if env.render_mode != "rgb_array":
         raise ValueError(f"`env` must have `render_mode='rgb_array'`, not {env.render_mode!r}")
     labels = _labels(model, action_names)
-    screens, values, probabilities = zip(*_play(model, env, seed, max_steps, every), strict=True)
+    screens, values, probabilities = zip(*_frames_of_episode(model, env, seed, max_steps, every), strict=True)
     edges = _bin_edges(model, np.array(values))
     canvas = FigureCanvasAgg(Figure(figsize=(8, 3), dpi=80))
     left, right = canvas.figure.add_axes((0, 0, 0.48, 1)), canvas.figure.add_axes((0.57, 0.17, 0.41, 0.78))
@@ -183,24 +185,24 @@ def _distribution(
     return values.reshape(values.shape[-2:]), probabilities.reshape(values.shape[-2:])
 
 
-def _play(
+def _frames_of_episode(
     model: DiscreteAlgorithm, env: gym.Env, seed: int | None, max_steps: int, every: int
 ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    drawn = []
-    with with_fixed_statistics(model, env) as player, already_normalized(model):
-        if seed is not None:
-            player.venv.seed(seed)
-        observations, state, dones = player.venv.reset(), None, np.ones(1, bool)
-        for step in range(max_steps):
-            if step % every == 0:
-                drawn.append(
-                    (np.array(env.render()), *_distribution(model, player.normalized(observations), state, dones))
-                )
-            actions, state = player.predict(observations, state=state, episode_start=dones, deterministic=True)
-            observations, _, dones, _ = player.venv.step(actions)
-            if dones[0]:
-                break
-    return drawn
+    """The screen, and the values and probabilities of the returns, at each step that is drawn."""
+    frames = []
+    steps = count()
+
+    def draw_and_predict(
+        observations: Observations, state: Recalled, episode_start: np.ndarray
+    ) -> tuple[np.ndarray, Recalled]:
+        if next(steps) % every == 0:
+            values, probabilities = _distribution(model, player.normalized(observations), state, episode_start)
+            frames.append((np.array(env.render()), values, probabilities))
+        return player.predict(observations, state=state, episode_start=episode_start, deterministic=True)
+
+    with playing(model, env) as player, already_normalized(model), episode_loop(player.venv, max_steps) as loop:
+        loop.play(draw_and_predict, 1, seed)
+    return frames
 
 
 def _labels(model: DiscreteAlgorithm, names: Sequence[str] | None) -> list[str]:

@@ -153,15 +153,18 @@ def test_the_run_is_the_same_even_on_the_training_environment(algorithm):
     assert run(lambda env: [KeepBest(env, 1, 3)]) == run(lambda env: [])
 
 
-def test_a_policy_that_never_finishes_is_cut_short():
+def test_a_policy_that_never_finishes_is_cut_only_on_request(monkeypatch):
     class Stuck(Noise):
         def step(self, action):
             return self.first, -1.0, False, False, {}
 
         first = np.zeros(3, np.float32)
 
-    small(DQN, Stuck()).learn(1, keeper := KeepBest(Stuck(), 1))
-    assert set(keeper.scores.values()) == {-1000}
+    small(DQN, Stuck()).learn(1, keeper := KeepBest(Stuck(), 1, max_episode_steps=30))
+    assert set(keeper.scores.values()) == {-30}
+    monkeypatch.setattr("sb3_ext.evaluation.episodes.MAX_EPISODE_STEPS", 20)
+    with pytest.raises(ValueError, match="max_episode_steps"):
+        small(DQN, Stuck()).learn(1, KeepBest(Stuck(), 1))
 
 
 def test_mistakes_are_named():

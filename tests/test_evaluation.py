@@ -14,7 +14,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 import sb3_ext
-from sb3_ext import DQN, IQN, NAF, Rainbow, evaluate, evaluation
+from sb3_ext import DQN, IQN, NAF, Rainbow, evaluate
 from sb3_ext.experts import record
 from tests.envs import Counter
 
@@ -44,6 +44,13 @@ class Gate(gym.Env):
         reward = float(action == self.open)
         self.t, self.open = self.t + 1, self.np_random.integers(8)
         return self.observe(), reward, self.t == self.length, False, {}
+
+
+class Unmasked(gym.Env):
+    observation_space, action_space = Gate.observation_space, Gate.action_space
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1, np.float32), {}
 
 
 class Screen(Gate):
@@ -132,14 +139,13 @@ def test_masks_apply_to_the_models_that_train_with_them():
         assert evaluate(model, DummyVecEnv([Gate, Gate]), 3).tolist() == [10, 10, 10]
     assert evaluate(DQN("MlpPolicy", Gate(), **SMALL), Gate(), seed=0).max() < 10
     with pytest.raises(ValueError, match="action_masks"):
-        evaluate(masked, "CartPole-v1")
+        evaluate(masked, Unmasked())
 
 
-def test_only_an_episode_with_no_time_limit_is_cut(monkeypatch):
-    monkeypatch.setattr(evaluation, "MAX_EPISODE_STEPS", 15)
+def test_only_an_episode_that_is_still_going_is_cut():
     model = DQN("MlpPolicy", Gate(), use_masking=True, **SMALL)
-    assert sorted(evaluate(model, DummyVecEnv([Gate, lambda: Gate(None)]), 6)) == [10, 10, 10, 15, 15, 15]
-    assert evaluate(model, gym.wrappers.TimeLimit(Gate(None), 30), 2).tolist() == [30, 30]
+    returns = evaluate(model, DummyVecEnv([Gate, lambda: Gate(None)]), 6, max_episode_steps=15)
+    assert sorted(returns) == [10, 10, 10, 15, 15, 15]
 
 
 def test_a_monitor_gives_the_returns_from_before_other_wrappers():
@@ -168,7 +174,7 @@ def test_training_goes_on_as_if_nothing_was_evaluated(cls):
 
 def test_bad_arguments_are_named():
     model = DQN("MlpPolicy", "CartPole-v1", **SMALL)
-    for name, value in [("n_episodes", 0), ("seed", -1)]:
+    for name, value in [("n_episodes", 0), ("seed", -1), ("max_episode_steps", 0)]:
         with pytest.raises(ValueError, match=name):
             evaluate(model, "CartPole-v1", **{name: value})
 

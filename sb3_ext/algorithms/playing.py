@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ext._any_env import has_attr
 from sb3_ext._flattening import flat_space
 from sb3_ext._patching import replaced
 from sb3_ext._spaces import DISCRETE_SPACES, BoxActions, Observations, Recalled, count, take
@@ -62,7 +63,7 @@ class Player:
         given = flat_space(observation_space_of(env))  # type: ignore[arg-type]
         if get_obs_shape(given) == trained_on != get_obs_shape(venv.observation_space):
             venv = venv.venv
-        is_masked = getattr(model, "use_masking", isinstance(model, MaskablePPO) and venv.has_attr("action_masks"))
+        is_masked = getattr(model, "use_masking", isinstance(model, MaskablePPO) and has_attr(venv, "action_masks"))
         masks = masking.Reader(venv) if is_masked else None
         wrapper = unwrap_vec_normalize(venv)
         is_normalized = (wrapper is not None and wrapper.norm_obs) or GymnasiumWrappers(venv)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ext._any_env import check_is_env, has_attr
 from sb3_ext._checks import Keywords, keywords
 from sb3_ext._flattening import flat_space
 from sb3_ext.algorithms.inspection import Candidates
@@ -37,6 +38,7 @@ _DISPLACES: dict[str, dict[str, object]] = {
 
 def settings_for(preset: Mapping[str, object], options: set[str], env: Any, overrides: Keywords) -> Keywords:
     """The constructor's keywords, apart from ``env``. ``options`` are the names that it takes."""
+    check_is_env(env)
     settings = keywords(dict(preset))
     settings.update(auto_scale=None, policy=_policy_for(space := flat_space(env.observation_space)))
     parts = space.values() if isinstance(space, spaces.Dict) else ()
@@ -69,7 +71,7 @@ def displaced_by(overrides: Mapping[str, object]) -> dict[str, object]:
 def _has_masks(env: Any, overrides: Keywords) -> bool:
     if isinstance(env, AbsentEnv):
         return demonstrations.has_masks(overrides["demonstrations"])
-    has_method = (env.has_attr if isinstance(env, VecEnv) else env.has_wrapper_attr)("action_masks")
+    has_method = has_attr(env, "action_masks") if isinstance(env, VecEnv) else env.has_wrapper_attr("action_masks")
     return has_method or masking.is_observed(flat_space(env.observation_space), env.action_space)
 
 

@@ -8,6 +8,7 @@ import gymnasium as gym
 
 from sb3_ext import experts
 from sb3_ext.cli import outputs, parsing
+from sb3_ext.evaluation.scoring import returns_of
 from sb3_ext.saving import separate_statistics
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.zoo import imports
@@ -32,10 +33,11 @@ def run(verb: str, arguments: list[str]) -> None:
     spec = parsing.env_spec(args.env, args.gym_packages)
     with gym.make(spec, **dict(args.env_kwargs)) as env, tempfile.TemporaryDirectory() as folder:
         new, expert = Path(folder, path.name), _with_statistics(resolve("expert", args.expert), Path(folder))
-        rewards = experts.record(expert, env, args.episodes, new, seed=args.seed)["rewards"]
+        _, episodes = experts.record_episodes(expert, env, args.episodes, new, seed=args.seed)
         outputs.deliver({new: path})
-    mean = rewards.sum() / args.episodes
-    print(f"Saved {args.episodes} episodes ({len(rewards)} steps, mean return {mean:.2f}) to {path}")
+    mean = returns_of(episodes).mean()
+    n_steps = sum(episode.length for episode in episodes)
+    print(f"Saved {args.episodes} episodes ({n_steps} steps, mean return {mean:.2f}) to {path}")
 
 
 def _with_statistics(expert: object, scratch: Path) -> object:

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext._any_env import has_attr
 from sb3_ext._spaces import DISCRETE_SPACES, DiscreteActions, Infos, branch_sizes, discrete_actions
 
 KEY = "action_mask"
@@ -73,7 +74,7 @@ class Reader:
 
     def __init__(self, env: VecEnv):
         self.env, self.actions = env, discrete_actions(env.action_space)
-        self.has_method = env.has_attr("action_masks")
+        self.has_method = has_attr(env, "action_masks")
         self.is_in_info = not (self.has_method or is_observed(env.observation_space, env.action_space))
         name = "`action_masks()`" if self.has_method else f"`{'info' if self.is_in_info else 'observation'}[{KEY!r}]`"
         self.source = f"The mask from {name}"

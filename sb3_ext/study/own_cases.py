@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 import cloudpickle
 import gymnasium as gym
-import numpy as np
 from gymnasium.envs.registration import load_env_creator
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import set_random_seed
@@ -20,7 +20,8 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._checks import checked, integer
 from sb3_ext._layers import layers_of
-from sb3_ext.evaluation import on_same_episodes
+from sb3_ext.evaluation.episodes import checked_limit
+from sb3_ext.evaluation.scoring import play_same_episodes, returns_of
 from sb3_ext.study import curve
 from sb3_ext.study.cases import Case, Result
 
@@ -48,6 +49,7 @@ class Task:
         if not callable(make_env):
             raise ValueError(f"{wanted}, not {make_env!r:.200}")
         steps = checked("steps", steps, integer(1))
+        max_episode_steps = checked_limit(max_episode_steps)
         if not isinstance(env := make_env(), gym.Env | VecEnv | gym.vector.VectorEnv):
             raise ValueError(f"{wanted}, but it gave {env!r:.200}")
         env.close()
@@ -75,20 +77,22 @@ class Task:
             model = make_model(env, seed=seed)
             if not isinstance(model, BaseAlgorithm):
                 raise TypeError(f"A candidate must return a model, not {model!r:.200}. Rules go under `rules=`.")
-            with closing(model.get_env() or env):
-                tally = _tally_under_own_wrappers(model, env)  # First, since it may refuse.
+            with closing(model.env or env):
+                holder = _holder_under_own_wrappers(model, env)  # First, since it may refuse.
                 points = curve.learn(model, self.steps)
-                if tally is None:
+                if holder is None:
                     score = self._score(model, seed)
                 else:  # The model plays through its wrappers, and the rewards count from before them.
-                    tally.returns.clear()
-                    on_same_episodes(model, model.get_env() or env, EPISODES, _first_episode(seed))
-                    score = float(np.mean(list(tally.returns.values())))
+                    score = self._mean_return(model, model.env or env, seed, _monitored(env, holder))
         return {"score": score, "steps": model.num_timesteps, "curve": points}
 
     def _score(self, model: object, seed: int) -> float:
         with closing(self.env()) as env:
-            return float(on_same_episodes(model, env, EPISODES, _first_episode(seed)).mean())
+            return self._mean_return(model, env, seed)
+
+    def _mean_return(self, model: object, env: GymEnv, seed: int, monitor: gym.Env | None = None) -> float:
+        episodes = play_same_episodes(model, env, EPISODES, _first_episode(seed), self.max_episode_steps, monitor)
+        return float(returns_of(episodes).mean())
 
 
 def _first_episode(seed: int) -> int:
@@ -108,17 +112,17 @@ def _own_specs() -> dict[str, bytes]:
     return specs
 
 
-def _tally_under_own_wrappers(model: BaseAlgorithm, env: GymEnv) -> "_Tally | None":
-    """Put one next to ``env``, if the candidate has added wrappers that may change what its model sees or does."""
-    layers, own = layers_of(model.get_env()), {*map(type, layers_of(env))}
+def _holder_under_own_wrappers(model: BaseAlgorithm, env: GymEnv) -> object | None:
+    """The layer around ``env``, if the candidate has added wrappers that may change what its model sees or does."""
+    layers, own = layers_of(model.env), {*map(type, layers_of(env))}
     wrappers = [type(layer) for layer in layers if isinstance(layer, gym.Wrapper | vec_env.VecEnvWrapper)]
     wrappers = [cls for cls in wrappers if cls not in _NEUTRAL and not cls.__module__.startswith(_OURS)]
     if model.n_envs == 1 and isinstance(env, gym.Env) and env in layers:
-        holder, tally = vars(layers[layers.index(env) - 1]), _Tally(env)
-        for name, old, new in (("env", env, tally), ("envs", [env], [tally])):
-            if {*map(type, layers[: layers.index(env)])} & {*wrappers} and holder.get(name) == old:
-                holder[name] = new
-                return tally
+        outer = layers[: layers.index(env)]
+        holder = outer[-1]
+        holds_it = vars(holder).get("env") is env or vars(holder).get("envs") == [env]
+        if holds_it and any(type(layer) in wrappers for layer in outer):
+            return holder
     for cls in (cls for cls in wrappers if cls not in own):
         raise ValueError(
             f"The candidate trains under {cls.__name__}, so it must be scored under that too. That takes a model on "
@@ -127,22 +131,23 @@ def _tally_under_own_wrappers(model: BaseAlgorithm, env: GymEnv) -> "_Tally | No
     return None
 
 
-class _Tally(gym.Wrapper):
-    """The return of each episode that was given a seed."""
+def _monitored(env: Any, holder: object) -> gym.Env:
+    """Return ``env`` with a ``Monitor``. If it has none, put one between it and the layer that holds it."""
+    if is_wrapped(env, Monitor):
+        return env
+    monitor = _SilentMonitor(env)
+    if vars(holder).get("env") is env:
+        vars(holder)["env"] = monitor
+    else:
+        vars(holder)["envs"] = [monitor]
+    return monitor
 
-    def __init__(self, env: gym.Env):
-        super().__init__(env)
-        self.returns: dict[int, float] = {}
-        self._seed: int | None = None
 
-    def reset(self, *, seed: int | None = None, options: dict[str, object] | None = None) -> tuple:
-        self._seed = seed
-        if seed is not None:
-            self.returns[seed] = 0.0
-        return self.env.reset(seed=seed, options=options)
+class _SilentMonitor(Monitor):
+    """Leaves ``info`` alone, since a ``RecordEpisodeStatistics`` outside it would refuse a second record there."""
 
     def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, object]]:
-        result = self.env.step(action)
-        if self._seed is not None:
-            self.returns[self._seed] += float(result[1])
-        return result
+        observation, reward, terminated, truncated, info = super().step(action)
+        if terminated or truncated:
+            del info["episode"]
+        return observation, reward, terminated, truncated, info

@@ -62,6 +62,7 @@ def tune(
     *,
     trials: int = 30,
     jobs: int | None = None,
+    max_episode_steps: int | None = None,
     **fixed: object,
 ) -> Tuning:
     """Search around the numbers that ``auto`` sets, with Optuna.
@@ -75,6 +76,7 @@ def tune(
     :param steps: The steps of each run. Settings suit the length that they were tuned for.
     :param trials: How many settings to try.
     :param jobs: As for ``compare``. With more than 1, the trials depend on the order in which runs finish.
+    :param max_episode_steps: Where to end a scored episode that the environment has not ended, as for ``evaluate``.
     :param fixed: Settings for every run, which are not searched.
     """
     require("study", "tune", "optuna", *running.MODULES)
@@ -84,7 +86,9 @@ def tune(
         raise TypeError(f"`tune` needs a class of sb3_ext that has `auto`, such as DQN or SAC, not {algorithm!r:.200}")
     if "seed" in fixed:
         raise ValueError("`seed` cannot be fixed: `tune` needs several, and chooses them")
-    trials, jobs, task = checked("trials", trials, integer(1)), checked_jobs(jobs), Task.checked(make_env, steps)
+    trials = checked("trials", trials, integer(1))
+    jobs = checked_jobs(jobs)
+    task = Task.checked(make_env, steps, max_episode_steps)
     with globals_kept(), closing(task.env()) as env:
         space = _around(algorithm.auto(env, **fixed), fixed)
     changes: dict[str, Keywords] = {"auto": {}}

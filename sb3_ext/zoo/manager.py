@@ -22,15 +22,15 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext import _sb3
-from sb3_ext.algorithms.inspection import option_names, setting_names
+from sb3_ext.algorithms.inspection import option_names, settings_of
 from sb3_ext.evaluation import evaluate
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.schedules import _value_at
-from sb3_ext.settings import DECLARED, cleaned
+from sb3_ext.settings import cleaned
 from sb3_ext.training.backend import is_faster_on_the_cpu
 from sb3_ext.zoo import run_files, runs, search, settings
 from sb3_ext.zoo.names import resolve
-from sb3_ext.zoo.patches import OpenManager, undone_on_failure
+from sb3_ext.zoo.patches import OpenManager, evaluating_whole_episodes, undone_on_failure
 from sb3_ext.zoo.yaml_files import Entry
 
 
@@ -92,7 +92,7 @@ class Manager(OpenManager):
         if self.continue_training:
             self._check_normalization()
         pprint(self._entry)
-        return settings.as_arguments(self._entry), OrderedDict(sorted(self._entry.items()))
+        return settings.as_arguments(self._entry, settings_of(self._class)), OrderedDict(sorted(self._entry.items()))
 
     def _check_normalization(self) -> None:
         """A model that trains further must observe as before, and the new run's config must say how."""
@@ -222,7 +222,7 @@ class Manager(OpenManager):
             options = {name: hyperparams[name] for name in hyperparams.keys() - {"policy", "policy_kwargs"}}
             options["seed"], buffer = self.seed, Path(self.trained_agent).with_name("replay_buffer.pkl")
         else:  # No seed, so the generators carry on from the checkpoint.
-            unsaved = [name for name in setting_names(self._class) if not DECLARED[name].saved]
+            unsaved = [name for name, setting in settings_of(self._class).items() if not setting.saved]
             options = {name: value for name, value in hyperparams.items() if name in (*unsaved, *self._given)}
             buffer = runs.buffer_path(self.save_path, self._resumed_step)
         options.update(tensorboard_log=self.tensorboard_log, verbose=self.verbose, device=self.device)
@@ -252,10 +252,12 @@ class Manager(OpenManager):
     def run_phases(self, model: Any, steps: int, **keywords: object) -> None:
         """Updates from logs, and then steps. They are counted together, so that checkpoints and evaluations line up."""
         resets, goal = not self.continue_training, model.num_timesteps + self.offline_updates
-        if self.offline_updates:
-            model.learn_offline(self.offline_updates, keywords.get("callback"), reset_num_timesteps=resets)
-        if not self.offline_updates or (steps and model.num_timesteps == goal):  # Unless a callback stopped the run.
-            model.learn(steps, reset_num_timesteps=resets and not self.offline_updates, **keywords)
+        with evaluating_whole_episodes():
+            if self.offline_updates:
+                model.learn_offline(self.offline_updates, keywords.get("callback"), reset_num_timesteps=resets)
+            # A callback may have stopped the run.
+            if not self.offline_updates or (steps and model.num_timesteps == goal):
+                model.learn(steps, reset_num_timesteps=resets and not self.offline_updates, **keywords)
 
     def learn(self, model: BaseAlgorithm) -> None:
         def learn(steps: int, **keywords: object) -> None:
@@ -272,6 +274,10 @@ class Manager(OpenManager):
         super().save_trained_model(model)
         if model.num_timesteps >= _sb3.last_step(model):
             runs.drop_buffers(self.save_path)
+
+    def hyperparameters_optimization(self) -> None:
+        with evaluating_whole_episodes():  # Around all trials, since they may run in several threads.
+            super().hyperparameters_optimization()
 
     def objective(self, trial: optuna.Trial) -> float:
         token = search.BASELINE.set(search.Baseline(self._entry, self._given))

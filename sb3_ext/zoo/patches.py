@@ -25,11 +25,12 @@ import yaml
 from rl_zoo3 import exp_manager, utils
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import SimpleLinearSchedule, create_test_env, get_model_path
-from stable_baselines3.common import monitor, save_util
+from stable_baselines3.common import callbacks, monitor, save_util
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, vec_normalize
 
 from sb3_ext.algorithms.playing import Player, with_fixed_statistics
+from sb3_ext.evaluation.episodes import Step, episode_loop
 from sb3_ext.normalization import restoring
 from sb3_ext.saving import unpickling
 from sb3_ext.saving.archive import FileError
@@ -151,6 +152,42 @@ def run_script(script: str, arguments: list[str], parse: Callable, ids: Collecti
             until_done.enter_context(_playing(ids, loading))
         warnings.filterwarnings("ignore", ".*found in sys.modules", RuntimeWarning)
         runpy.run_module(f"rl_zoo3.{script}", run_name="__main__")
+
+
+@contextmanager
+def evaluating_whole_episodes() -> Iterator[None]:
+    """In here, SB3's ``EvalCallback`` and the zoo's subclass for trials play through this package's loop.
+
+    SB3's own never ends if the environment does not, or if a config's wrapper ends episodes outside the ``Monitor``.
+    """
+    with _replaced(callbacks, evaluate_policy=_evaluate_policy):
+        yield
+
+
+def _evaluate_policy(
+    model: Any,
+    env: VecEnv,
+    *,
+    n_eval_episodes: int,
+    render: bool,
+    deterministic: bool,
+    callback: Callable[[dict[str, object], dict[str, object]], None],
+    **unused: bool,
+) -> tuple[list[float], list[int]]:
+    """SB3's ``evaluate_policy``, as ``EvalCallback`` calls it: it returns each episode's return and length."""
+
+    def on_step(step: Step) -> None:
+        if render:
+            env.render()
+
+    with episode_loop(env) as loop:
+        episodes = loop.play(partial(model.predict, deterministic=deterministic), n_eval_episodes, on_step=on_step)
+    lengths = []
+    for episode in episodes:
+        callback({"info": episode.final_info, "done": True}, {})  # It collects `is_success`.
+        # The zoo logs the monitor's length, which counts the frames that a wrapper skips.
+        lengths.append(episode.final_info.get("episode", {}).get("l", episode.length))
+    return [episode.total_reward for episode in episodes], lengths
 
 
 def _in_folder(pattern: str) -> list[str]:

@@ -1,0 +1,59 @@
+"""Questions for any environment, also for one that implements only part of SB3's ``VecEnv``, as SuperSuit's do."""
+
+from collections.abc import Iterator
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+
+# What a vector environment raises for a method that it leaves out.
+NOT_IMPLEMENTED = (AttributeError, NotImplementedError)
+
+
+def check_is_env(env: object) -> None:
+    """Raise a ``ValueError`` that names the cause, unless ``env`` is an environment of Gymnasium or SB3."""
+    if isinstance(env, gym.Env | VecEnv | VectorEnv):
+        return
+    problem = f"`env` must be a Gymnasium environment, a vector environment or an id, not {env!r:.200}."
+    if isinstance(env, type):
+        raise ValueError(f"{problem} That is a class: pass an instance of it.")
+    if hasattr(env, "possible_agents"):
+        raise ValueError(
+            f"{problem} That is a PettingZoo game for several agents. Convert it with SuperSuit's "
+            "`pettingzoo_env_to_vec_env_v1` and `concat_vec_envs_v1(..., base_class='stable_baselines3')`, or write a "
+            "`gymnasium.Env` that plays the opponents."
+        )
+    raise ValueError(f"{problem} An environment of your own must subclass `gymnasium.Env`.")
+
+
+def vec_layers(env: VecEnv) -> Iterator[VecEnv]:
+    """Yield ``env`` and each ``VecEnv`` inside it, from the outside in."""
+    yield env
+    while isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv):
+        env = env.venv
+        yield env
+
+
+def has_attr(env: VecEnv, name: str) -> bool:
+    """Whether the environments inside ``env`` have an attribute. False if no layer can be asked."""
+    for layer in vec_layers(env):
+        try:
+            return layer.has_attr(name)
+        except NOT_IMPLEMENTED:
+            continue
+    return False
+
+
+def seed_next_reset(env: VecEnv, seed: int) -> None:
+    """Make the episodes that start at the next ``reset`` depend only on ``seed``."""
+    for layer in vec_layers(env):
+        try:
+            layer.seed(seed)
+            return
+        except NOT_IMPLEMENTED:
+            continue
+    core: object = env.unwrapped
+    if not isinstance(core, VectorEnv):
+        raise ValueError(f"{type(core).__name__} cannot be seeded. Give it SB3's method `seed`.")
+    # SuperSuit wraps a Gymnasium vector, which takes a seed only in `reset`. The next reset draws from that seed.
+    core.reset(seed=seed)

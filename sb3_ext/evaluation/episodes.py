@@ -1,0 +1,228 @@
+"""The one loop that plays episodes outside training."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext._any_env import seed_next_reset
+from sb3_ext._checks import checked, integer
+from sb3_ext._patching import replaced
+from sb3_ext._spaces import Infos, Observations, Recalled
+from sb3_ext._vec_envs import FromVectorEnv, Info, borrowed
+from sb3_ext.evaluation.rewards import exact_rewards
+from sb3_ext.evaluation.scorekeepers import Scorekeeper, scorekeepers_for
+
+# An episode that is still going after this many steps is taken to be endless, unless a `TimeLimit` allows more.
+MAX_EPISODE_STEPS = 100_000
+
+
+class Predict(Protocol):
+    """SB3's ``predict``, for a batch of observations."""
+
+    def __call__(
+        self, observations: Any, /, *, state: Recalled, episode_start: np.ndarray
+    ) -> tuple[np.ndarray, Recalled]: ...
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A whole episode. Under Atari's life wrapper, that is a game with all its lives."""
+
+    total_reward: float
+    length: int
+    final_info: Info
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step of all the environments, as the vector environment gave it."""
+
+    actions: np.ndarray
+    next_observations: Observations
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: Infos
+    #: Which environments' episodes end here only because of ``max_episode_steps``.
+    is_cut: np.ndarray
+
+
+def checked_limit(max_episode_steps: int | None) -> int | None:
+    """Validate the argument ``max_episode_steps``."""
+    if max_episode_steps is None:
+        return None
+    return checked("max_episode_steps", max_episode_steps, integer(1))
+
+
+class EpisodeLoop:
+    """Plays whole episodes in one vector environment. Get one from ``episode_loop``."""
+
+    def __init__(
+        self,
+        env: VecEnv,
+        scorekeepers: list[Scorekeeper],
+        counted_rewards: Callable[[np.ndarray], np.ndarray],
+        max_episode_steps: int | None,
+    ):
+        self.env = env
+        self._scorekeepers = scorekeepers
+        self._counted_rewards = counted_rewards
+        self._max_episode_steps = max_episode_steps
+        self._limits = [max_episode_steps or _most_steps(each) for each in scorekeepers]
+
+    def play(
+        self,
+        predict: Predict,
+        n_episodes: int,
+        seed: int | None = None,
+        on_step: Callable[[Step], None] | None = None,
+    ) -> list[Episode]:
+        """Play episodes, and return them in the order in which they ended.
+
+        :param seed: Seeds the first reset.
+        :param on_step: Called after each step.
+        """
+        # Each environment has a fixed share. Taking the first episodes to end would favour the short ones.
+        n_envs = self.env.num_envs
+        remaining = (n_episodes + np.arange(n_envs)) // n_envs
+        episodes: list[Episode] = []
+        while remaining.any():
+            episodes += self._play_from_reset(predict, remaining, seed, on_step)
+            seed = None
+        return episodes
+
+    def play_seeded(self, predict: Predict, n_episodes: int, seed: int) -> list[Episode]:
+        """Play one episode in each of the first ``n_episodes`` environments, from ``seed``, ``seed + 1`` and so on."""
+        remaining = (np.arange(self.env.num_envs) < n_episodes).astype(int)
+        return list(self._play_from_reset(predict, remaining, seed, None))
+
+    def _play_from_reset(
+        self, predict: Predict, remaining: np.ndarray, seed: int | None, on_step: Callable[[Step], None] | None
+    ) -> Iterator[Episode]:
+        """Reset, and play until each environment has played its share or needs another reset.
+
+        A vector environment resets only as a whole, so one that stops playing takes steps that do not count.
+
+        :param remaining: How many episodes each environment has yet to play. It is counted down in place.
+        """
+        n_envs = self.env.num_envs
+        observations = self._reset(seed)
+        state = None
+        dones = np.ones(n_envs, bool)
+        lengths = [0] * n_envs
+        playing = remaining > 0
+        undecided: dict[int, Info] = {}  # The environments that were done, which may or may not end their episodes.
+
+        while playing.any():
+            actions, state = predict(observations, state=state, episode_start=dones)
+            observations, rewards, dones, infos = self.env.step(actions)  # type: ignore[assignment]
+            counted = self._counted_rewards(rewards)
+            has_only_reset, awaits_reset = self._autoresets()
+            is_cut = np.zeros(n_envs, bool)
+
+            for index in playing.nonzero()[0].tolist():
+                scorekeeper = self._scorekeepers[index]
+                info = infos[index]
+                if index not in has_only_reset:
+                    scorekeeper.add(float(counted[index]))
+                    lengths[index] += 1
+                if dones[index]:
+                    undecided[index] = info
+                if index in awaits_reset and scorekeeper.needs_the_reset():
+                    continue
+
+                total = None
+                if index in undecided:
+                    info = undecided.pop(index)
+                    total = scorekeeper.final_return(info)
+                if total is None and lengths[index] >= self._limits[index]:
+                    self._check_may_cut(lengths[index])
+                    total = scorekeeper.return_so_far()
+                    is_cut[index] = True
+                if total is None:
+                    continue
+
+                yield Episode(total, lengths[index], info)
+                remaining[index] -= 1
+                playing[index] = remaining[index] > 0 and scorekeeper.has_restarted and not is_cut[index]
+                lengths[index] = 0
+                scorekeeper.begin_episode()
+
+            if on_step is not None:
+                on_step(Step(actions, observations, rewards, dones, infos, is_cut))
+
+    def _reset(self, seed: int | None) -> Observations:
+        """Start a new episode in every environment, wherever it stood."""
+        for scorekeeper in self._scorekeepers:
+            scorekeeper.prepare_reset()
+        observations = self._seeded_reset(seed)
+        repaired = [
+            scorekeeper.repair_reset(None if seed is None else seed + index)
+            for index, scorekeeper in enumerate(self._scorekeepers)
+        ]
+        if any(repaired):
+            for scorekeeper in self._scorekeepers:
+                scorekeeper.prepare_reset()
+            observations = self._seeded_reset(seed)
+        for scorekeeper in self._scorekeepers:
+            scorekeeper.begin_episode()
+        return observations
+
+    def _seeded_reset(self, seed: int | None) -> Any:
+        if seed is not None:
+            seed_next_reset(self.env, seed)
+        return self.env.reset()
+
+    def _autoresets(self) -> tuple[set[int], set[int]]:
+        """The environments that spent the latest step on a reset, and those that will spend the next on one."""
+        core = self.env.unwrapped
+        if not isinstance(core, FromVectorEnv):
+            return set(), set()
+        return _indices(core.gaps), _indices(core.waiting)
+
+    def _check_may_cut(self, length: int) -> None:
+        if self._max_episode_steps is None:
+            raise ValueError(
+                f"An episode has not ended after {length:,} steps, and part of an episode is no score. Give the "
+                "environment a time limit with Gymnasium's `TimeLimit` wrapper, or pass `max_episode_steps=`. On the "
+                "command line, pass `--env-kwargs max_episode_steps:N`."
+            )
+
+
+@contextmanager
+def episode_loop(
+    env: VecEnv, max_episode_steps: int | None = None, monitor: gym.Env | None = None
+) -> Iterator[EpisodeLoop]:
+    """Give a loop that plays in ``env``, and afterwards undo what it had to change there.
+
+    :param max_episode_steps: Where to end an episode that is still going. By default an endless one is an error.
+    :param monitor: The ``Monitor`` whose rewards count, if ``env`` is one environment that has several.
+    """
+    max_episode_steps = checked_limit(max_episode_steps)
+    scorekeepers = scorekeepers_for(env, monitor)
+
+    def before_reset(index: int) -> None:
+        scorekeepers[index].before_reset()
+
+    with ExitStack() as stack:
+        stack.enter_context(borrowed(env))
+        if scorekeepers[0].env is not None:
+            stack.enter_context(replaced(env.unwrapped, episode_end_hook=before_reset))
+        counted_rewards = stack.enter_context(exact_rewards(env))
+        yield EpisodeLoop(env, scorekeepers, counted_rewards, max_episode_steps)
+
+
+def _most_steps(scorekeeper: Scorekeeper) -> int:
+    """The length at which an episode counts as endless. It is finite, since a wrapper may hide a time limit's end."""
+    env = scorekeeper.env
+    if env is None or not env.has("_max_episode_steps"):
+        return MAX_EPISODE_STEPS
+    return max(MAX_EPISODE_STEPS, env.get("_max_episode_steps") or 0)
+
+
+def _indices(marks: np.ndarray | None) -> set[int]:
+    return set() if marks is None else set(marks.nonzero()[0].tolist())
