@@ -26,7 +26,9 @@ class Rectifiers:
         self.size = max(min(len(sample) // _ROWS_PER_UNIT, 4 * n_kinds, _MOST_UNITS), _FEWEST_UNITS)
         self.axes = np.eye(sample.shape[1], min(sample.shape[1], _MOST_LINEAR, self.size))  # Of the linear terms.
         self.pairs = np.triu_indices(min(sample.shape[1], _MOST_SQUARED, int(self.size**0.5)))
-        self.directions: np.ndarray | None = None  # That units are drawn along. At first, all alike.
+        # The orthonormal directions that units are drawn along, and how much each one counts. At first, all alike.
+        self.directions: np.ndarray | None = None
+        self.importances = np.ones(0)
         self.redraw()
 
     def _standardised(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
@@ -36,7 +38,10 @@ class Rectifiers:
     def redraw(self) -> None:
         weights, n_unfocused = self.rng.normal(size=(len(self.mean), self.size)), round(_UNFOCUSED_SHARE * self.size)
         if self.directions is not None:
-            weights[:, :-n_unfocused] = self.directions @ weights[: self.directions.shape[1], :-n_unfocused]
+            # The sign of an eigenvector can turn on the last bit of a sum, and so on the number of BLAS threads.
+            # Each direction occurs twice in this product, so its sign cancels.
+            components = self.directions.T @ weights[:, :-n_unfocused]
+            weights[:, :-n_unfocused] = (self.directions * self.importances) @ components
         for points, block in zip(np.hsplit(self.points, self.borders), np.vsplit(weights, self.borders), strict=True):
             for units in np.hsplit(block, [-n_unfocused]):
                 units /= max(np.sqrt(np.square(points @ units).mean() * (len(self.borders) + 1)), 1e-6)
@@ -68,8 +73,9 @@ class Rectifiers:
             gradients = (linear + along @ (form + form.T)) @ axes + (is_on * bent) @ weights
             moments += gradients.T @ gradients
         sizes, directions = np.linalg.eigh(moments)
-        sizes = np.sqrt(sizes.clip(0) / sizes[-1]) if sizes[-1] > 1e-12 else np.ones_like(sizes)
-        self.directions, self.axes = basis @ (directions * sizes), basis @ directions[:, ::-1][:, : len(axes)]
+        self.importances = np.sqrt(sizes.clip(0) / sizes[-1]) if sizes[-1] > 1e-12 else np.ones_like(sizes)
+        self.directions = basis @ directions
+        self.axes = self.directions[:, ::-1][:, : len(axes)]
         self.redraw()
 
 

@@ -135,8 +135,8 @@ def test_corrected_logs_of_the_same_length_are_measured_anew():
     assert model.learn_offline(1).logger.name_to_value["train/value_unit"] == pytest.approx(10)
 
 
-def tightness(space, act, size=3000):
-    states = np.random.default_rng(1).normal(50, 1, (size, 6)).astype(np.float32)
+def tightness(space, act, size=3000, seed=1):
+    states = np.random.default_rng(seed).normal(50, 1, (size, 6)).astype(np.float32)
     logs = one_step_logs(act(states - 50), np.zeros(size)) | {"observations": states, "next_observations": states}
     return tightness_for(
         without_env(TD3 if isinstance(space, spaces.Box) else DQN, logs, space).replay_buffer.demonstrations
@@ -149,9 +149,29 @@ def test_each_entry_is_held_by_the_inverse_of_its_own_noise():
         box(4, -10, 10), lambda seen: 10 * (0.2 * np.tanh(seen[:, :1] - seen[:, 1:2]) + noise).clip(-1, 1)
     )
     assert found == pytest.approx([1e4, (0.1 / 0.02) ** 2, 1, (0.25 / 0.35) ** 2], rel=0.25)
-    assert tightness(box(), lambda seen: np.sign(seen[:, 0]) / 2 + seen[:, 1] / 10, 10_000) > [
-        100
-    ]  # A step is no noise.
+
+
+def test_a_step_in_the_rule_is_no_noise():
+    """How sharply the step is fitted varies tenfold with the draw of the features, so the median of five is judged."""
+    found = [
+        tightness(box(), lambda seen: np.sign(seen[:, 0]) / 2 + seen[:, 1] / 10, 10_000, seed) for seed in range(5)
+    ]
+    assert np.median(found) > 100
+
+
+def test_the_hold_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
+    """LAPACK may return either sign, and rounding decides which. So the number of threads can change it."""
+
+    def act(seen):
+        return np.sign(seen[:, 0]) / 2 + seen[:, 1] / 10
+
+    def eigh_with_other_signs(matrix, eigh=np.linalg.eigh):
+        values, vectors = eigh(matrix)
+        return values, vectors * (-1) ** np.arange(len(values))
+
+    expected = tightness(box(), act)
+    monkeypatch.setattr(np.linalg, "eigh", eigh_with_other_signs)
+    assert tightness(box(), act) == pytest.approx(expected, rel=1e-4)
 
 
 def test_choices_are_held_tighter_only_if_the_logs_make_no_exceptions():
