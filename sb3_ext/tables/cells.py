@@ -9,7 +9,7 @@ import pandas as pd
 
 from sb3_ext import _memory
 from sb3_ext.tables.files import TEXT, Table
-from sb3_ext.tables.layout import Column, Label, as_label, as_name, plain, split, width
+from sb3_ext.tables.layout import Column, Label, as_label, as_name, plain, plain_label, split, width
 
 MAX_CATEGORIES = 1000
 _FLAGS = (("false", "true"), ("no", "yes"), ("n", "y"), ("f", "t"))
@@ -109,7 +109,7 @@ class Cells:
         spellings: dict[str, Label] = {}
         for cell in column.value_counts().index:
             key = as_label(cell)
-            spellings.setdefault(str(key) if is_exact and not pair else plain(key), as_label(cell, self.is_text))
+            spellings.setdefault(str(key) if is_exact and not pair else plain_label(key), as_label(cell, self.is_text))
         if pair:  # Both, even if one was never logged.
             return [False, True] if pair == _FLAGS[0] else [spellings.get(word, word) for word in pair]
         return sorted(spellings.values(), key=lambda each: (plain(each), each) if isinstance(each, str) else ("", each))

@@ -28,6 +28,11 @@ def plain(name: Hashable) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(as_name(name))).replace("_", " ").split()).casefold()
 
 
+def plain_label(label: Hashable) -> str:
+    """Strip a label of the differences that come from typing, among them a full stop after a word."""
+    return re.sub(r"(?<=[^\W\d])\.$", "", plain(label))
+
+
 def as_label(cell: object, reads_numerals: bool = True) -> Label:
     """A number is the same label as 3, 3.0 or "3"."""
     cell = cell.item() if isinstance(cell, np.number | np.bool_) else cell
@@ -71,10 +76,12 @@ class Column:
         """Each one's place among the labels, or -1. Case and spaces count only where they tell two apart."""
         places: dict[str, int] = {}
         for code, label in enumerate(self.labels):
-            key = plain(as_label(label))
+            key = plain_label(as_label(label))
             places[key] = -1 if key in places else code
         places |= {str(as_label(label)): code for code, label in enumerate(self.labels)}
-        return np.array([places.get(str(each), places.get(plain(each), -1)) for each in map(as_label, cells)], int)
+        return np.array(
+            [places.get(str(each), places.get(plain_label(each), -1)) for each in map(as_label, cells)], int
+        )
 
 
 def split(values: np.ndarray, columns: Sequence[Column]) -> list[np.ndarray]:

@@ -378,6 +378,13 @@ def test_text_is_categories_and_labels():
         read_table(many, observations="id", actions="r", reward="r")
 
 
+def test_a_full_stop_makes_no_new_category_unless_they_are_declared():
+    frame = pd.DataFrame({"day": ["work", "Work.", "holiday", "work"], "r": 0})
+    names = {"observations": "day", "actions": "r", "reward": "r"}
+    assert read_table(frame, **names)["observations"].tolist() == [[0, 1], [0, 1], [1, 0]]
+    assert read_table(frame, categories="day", **names)["observations"].shape == (3, 3)
+
+
 def test_the_model_names_the_files_row_of_an_action_outside_its_space(read):
     with pytest.raises(ValueError, match=r"outside Discrete\(2\), in row 3"):
         DQN.auto(None, action_space=spaces.Discrete(2), demonstrations=read(CLEAN))
