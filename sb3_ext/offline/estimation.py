@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -13,7 +14,8 @@ from sb3_ext._spaces import Observations, actions_for, encoded, flat, take, to_t
 from sb3_ext.algorithms.inspection import discount_of
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.normalization.statistics import already_normalized, normalization_of
-from sb3_ext.offline.critic import Steps, mean_value
+from sb3_ext.offline.critic import Probes, Steps, Value, mean_value
+from sb3_ext.offline.traces import explain_errors, trace_counts
 from sb3_ext.saving.demonstrations import Transitions, checked_transitions
 from sb3_ext.training.logged_actions import LoggedActions
 
@@ -22,6 +24,7 @@ _MOST_ENTRIES = 1024  # An observation with more counts as an image.
 _TAIL = 0.005
 _FEWEST_STRETCHES = 40  # Fewer episodes are cut into pieces, for the interval.
 _TOO_MANY_UNSUPPORTED, _TOO_MANY_FIRST, _TOO_WIDE = 0.05, 0.1, 0.2
+_TOO_FAR_APART = 0.08  # The share of the estimate by which the probes may move it.
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,28 @@ class Estimate:
         return f"estimated: {own}\nlogged: {figures(self.logged, self.logged_interval)}"
 
 
+class _Reading(NamedTuple):
+    """Rows of the logs as the critic takes them, with the model's action in each. ``(N, D)`` each."""
+
+    states: np.ndarray  # With their masks.
+    traces: np.ndarray  # Of the model's memory, the most recent first. Without memory, there are no columns.
+    actions: np.ndarray
+
+    def at(self, rows: np.ndarray) -> "_Reading":
+        return _Reading(self.states[rows], self.traces[rows], self.actions[rows])
+
+    def inputs(self, n_traces: int | None = None) -> np.ndarray:
+        return np.hstack([self.states, self.traces[:, :n_traces]])
+
+
+class _Readings(NamedTuple):
+    """The states that the steps start from and lead to, and the first states of the episodes."""
+
+    current: _Reading
+    following: _Reading
+    first: _Reading
+
+
 def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
     """Judge a model by logs alone. Where they cannot tell what it would earn, there is no estimate, but a reason.
 
@@ -73,12 +98,13 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
     seen = np.union1d(rows, starts)
     now, first = seen.searchsorted(rows), seen.searchsorted(starts)
     masks = (None, None) if logs.masks is None else (logs.masks[:, 0], logs.masks[:, 1] | logs.terminated[:, None])
-    states, chosen = _read(model, logs.observations, masks[0], recalled[0], seen)
-    next_states, next_chosen = _read(model, logs.next_observations, masks[1], recalled[1], rows)
+    here = _read(model, logs.observations, masks[0], recalled[0], seen)
+    ahead = _read(model, logs.next_observations, masks[1], recalled[1], rows)
+    states, chosen = here.inputs(), here.actions
+    readings = _Readings(here.at(now), ahead, here.at(first))
 
-    # Without actions among its inputs, the critic gives the value of those that were logged.
-    logged, margin, _ = mean_value(steps, [states[now]], [next_states], [states[first]], rng)
-    of_logs = logged, (logged - margin, logged + margin)
+    behaviour, _ = _value(steps, readings, trace_counts(memory), rng)
+    of_logs = behaviour.mean, (behaviour.mean - behaviour.margin, behaviour.mean + behaviour.margin)
 
     # First states are few among all, but every episode passes through one.
     usual = LoggedActions(space, states, encoded(space, logs.actions[seen]), rng)
@@ -92,20 +118,71 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
         )
         return Estimate(math.nan, (math.nan, math.nan), *of_logs, unsupported, reason)
 
-    current = [states[now], usual.as_copied(chosen)[now]]
-    onward = [next_states, next_chosen]
-    estimated, margin, visits = mean_value(steps, current, onward, [states[first], chosen[first]], rng)
-    if (outside := _at_the_edge(states[now], next_states, visits * (steps.discounts > 0))) > _TOO_MANY_UNSUPPORTED:
+    taken = usual.as_copied(chosen)
+    before = _read(model, logs.observations, masks[0], recalled[0], (rows - 1).clip(0)).actions
+    gaps_before = (encoded(space, logs.actions[rows - 1]) - before) * ~is_first[rows, None]
+    probes = _probes((taken - chosen)[now], gaps_before, np.maximum(usual.actions.std(axis=0), usual.same))
+    value, n_traces = _value(steps, readings, trace_counts(memory), rng, taken[now], probes)
+    estimated, margin = value.mean, value.margin
+    visits = value.visits * (steps.discounts > 0)
+    outside = _at_the_edge(readings.current.inputs(n_traces), ahead.inputs(n_traces), visits)
+    if outside > _TOO_MANY_UNSUPPORTED:
         reason = (
             f"The policy drifts out of the logs' states: for {min(outside, 1):.0%} of its time, an entry of the "
             "observation is at or past the edge of what they hold. Log longer runs, or from more states."
         )
         return Estimate(math.nan, (math.nan, math.nan), *of_logs, unsupported, reason)
-    low, high = estimated - margin, estimated + margin
-    if margin <= _TOO_WIDE * max(abs(estimated), _least_scale(steps)):
+    low = estimated - margin + min(value.shift, 0)
+    high = estimated + margin + max(value.shift, 0)
+    scale = max(abs(estimated), _least_scale(steps))
+    if abs(value.shift) > _TOO_FAR_APART * scale:
+        reason = (
+            f"The critic gives {estimated:.4g}, but the logged steps most like the policy's point to "
+            f"{estimated + value.shift:.4g}. Either the critic misses what the policy goes by, or the policy has "
+            "learnt the noise in these logs. Use logs that it was not trained on, more rows, or fewer entries."
+        )
+        return Estimate(math.nan, (low, high), *of_logs, unsupported, reason)
+    if margin <= _TOO_WIDE * scale:
         return Estimate(estimated, (low, high), *of_logs, unsupported, None)
     reason = f"The logs hold so few steps like the policy's that its return may be from {low:.4g} to {high:.4g}."
     return Estimate(math.nan, (low, high), *of_logs, unsupported, reason)
+
+
+def _value(
+    steps: Steps,
+    readings: _Readings,
+    counts: list[int],
+    rng: np.random.Generator,
+    taken: np.ndarray | None = None,
+    probes: Probes | None = None,
+) -> tuple[Value, int]:
+    """Fit a critic with the fewest traces among ``counts`` that suffice. Return its value, and that count.
+
+    :param taken: The steps' logged actions. With them the value is the model's, and otherwise that of the logs.
+    """
+    for n_traces in counts:
+        current, following, first = ([reading.inputs(n_traces)] for reading in readings)
+        if taken is not None:
+            current.append(taken)
+            following.append(readings.following.actions)
+            first.append(readings.first.actions)
+        value = mean_value(steps, current, following, first, rng, probes)
+        unseen = readings.current.traces[:, n_traces:]
+        if not unseen.size or not explain_errors(unseen, current, value.errors, steps, rng):
+            break
+    return value, n_traces
+
+
+def _probes(gaps: np.ndarray, gaps_before: np.ndarray, units: np.ndarray) -> Probes:
+    """Make features of how far the logged action is from the model's, at each step and at the step before.
+
+    They pick out the steps that are like the model's, however intricate its rule. They only test the critic: on the
+    logs that the model was trained on, it also agrees with the actions that were merely lucky.
+    """
+    now = np.square(gaps / units).mean(axis=1)
+    before = np.square(gaps_before / units).mean(axis=1)
+    # At the next state the model acts, so there is no gap, and this step's has become the one before.
+    return Probes(np.stack([now, before], axis=1), np.stack([np.zeros_like(now), now], axis=1))
 
 
 def _steps(logs: Transitions, is_first: np.ndarray, gamma: float, rng: np.random.Generator) -> tuple[np.ndarray, Steps]:
@@ -149,12 +226,15 @@ def _read(
     masks: np.ndarray | None,
     recalled: tuple[np.ndarray, np.ndarray] | None,
     rows: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """States with their masks, and the model's actions. Its extractor may lose much, so only images go through it.
+) -> _Reading:
+    """Ask the model about these rows. Its extractor may lose much, so only images go through it.
 
-    :param recalled: With ``memory``, each row's ``state`` and ``episode_start``. The traces count as the state too.
+    :param recalled: With ``memory``, each row's ``state`` and ``episode_start``.
     """
-    space, normalize, states, chosen = actions_for(model.action_space), normalization_of(model).normalizer(), [], []
+    space = actions_for(model.action_space)
+    normalize = normalization_of(model).normalizer()
+    memory = model._trainer.memory.filter
+    states, traces, chosen = [], [], []
     network = next(each for each in model.policy.modules() if getattr(each, "features_extractor", None))
     for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
         raw = take(observations, some)
@@ -165,11 +245,14 @@ def _read(
         with already_normalized(model):
             actions, state = model.predict(seen, deterministic=True, **options)
         chosen.append(encoded(space, space.from_env(actions, len(some), "`predict`")))
-        if (memory := model._trainer.memory.filter) is not None and state is not None:
-            states.append(flat(memory.space, memory.inputs(raw, state[0])))
-        elif spaces.flatdim(model.observation_space) <= _MOST_ENTRIES:
+        if memory is not None and state is not None:
+            traces.append(state[0][:, memory.traces])
+        else:
+            traces.append(np.zeros((len(some), 0), np.float32))
+        if memory is not None or spaces.flatdim(model.observation_space) <= _MOST_ENTRIES:
             states.append(flat(model.observation_space, raw))
         else:
             features = network.extract_features(to_tensors(seen, model.device), network.features_extractor)
             states.append(features.numpy(force=True))
-    return np.hstack([np.vstack(states), *([] if masks is None else [masks[rows]])]), np.vstack(chosen)
+    with_masks = np.hstack([np.vstack(states), *([] if masks is None else [masks[rows]])])
+    return _Reading(with_masks, np.vstack(traces), np.vstack(chosen))

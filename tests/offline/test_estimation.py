@@ -167,7 +167,7 @@ def steering_value(gain, offset=0.0, noise=0.0):
 
 @pytest.mark.parametrize("gain, offset, n_others", [(1, 0, 0), (0.7, 0.2, 40)], ids=["better", "worse among many"])
 def test_steering_is_valued_within_a_tenth_and_within_the_intervals(gain, offset, n_others):
-    logs = steering_logs(0.15, n_others)
+    logs = steering_logs(0.15, n_others, n_runs=600)
     estimate = estimate_return(playing(lambda seen: offset - gain * seen[:, 0], logs, box(1, -2, 2)), logs)
     true, logged = steering_value(gain, offset), steering_value(0.7, noise=0.15)
     assert (estimate.estimated, estimate.logged) == pytest.approx((true, logged), rel=0.1)
