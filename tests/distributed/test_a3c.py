@@ -94,7 +94,7 @@ def test_each_worker_has_its_own_epsilon():
     with th.no_grad():
         model.policy.action_net.bias[0] = 30
     taken = [[], [], []]
-    model.learn(1500, AtStep(lambda callback: taken[callback.locals["worker"]].append(callback.locals["actions"][0])))
+    model.learn(3000, AtStep(lambda callback: taken[callback.locals["worker"]].append(callback.locals["actions"][0])))
     np.testing.assert_allclose(2 * np.mean(taken, axis=1), [0, 0.5, 1], atol=0.15)
 
 

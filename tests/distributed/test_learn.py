@@ -113,7 +113,7 @@ def test_each_actor_has_its_own_epsilon(in_process):
     fixed = {"exploration_initial_eps": 0.36, "exploration_final_eps": 0.36, "learning_starts": 0, "gradient_steps": 0}
     model = DQN("MlpPolicy", Tagged(), **fixed, **SMALL)
     model.q_net.q_net[-1].bias.data[0] = 100
-    taken = actions_by_worker(model, Tagged, 3 * 3200, 3)
+    taken = actions_by_worker(model, Tagged, 3 * 6400, 3)
     np.testing.assert_allclose(2 * taken.mean(axis=1), [0.6, 0.36, 0.1296], atol=0.05)
     assert np.abs(np.corrcoef(taken) - np.eye(3)).max() < 0.1
 
@@ -132,7 +132,7 @@ def test_a_setting_assigned_in_a_callback_reaches_the_actors(in_process):
 
 
 def test_actors_warm_up_with_different_random_actions(in_process):
-    first, second = actions_by_worker(DQN("MlpPolicy", Tagged(), learning_starts=1000, **SMALL), Tagged, 640, 2)
+    first, second = actions_by_worker(DQN("MlpPolicy", Tagged(), learning_starts=2000, **SMALL), Tagged, 1280, 2)
     assert np.mean(first == second) == pytest.approx(0.5, abs=0.1)
 
 
