@@ -23,13 +23,12 @@ from sb3_ext.policies.scale import Scale
 _CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)
 _FEATURES_EXTRACTOR_POSITION = 5
 
-SelfModule = TypeVar("SelfModule", bound="HasOptions")
+SelfModule = TypeVar("SelfModule", bound="LoadsAsData")
 
 
-class HasOptions(BaseModel):
-    """Keeps the constructor arguments that SB3 lacks, so that the module can be saved and loaded alone."""
+class LoadsAsData(BaseModel):
+    """Replaces SB3's ``load``, which unpickles the file."""
 
-    options: dict[str, Any]
     # Gives a file's constructor arguments and weights. `sb3_ext.saving` sets it, as that imports these classes.
     read_file: ClassVar[Callable[..., tuple[dict[str, Any], dict[str, th.Tensor]]]]
 
@@ -49,10 +48,16 @@ class HasOptions(BaseModel):
         """
         if allow_pickle:
             return super().load(path, device)  # type: ignore[arg-type]
-        arguments, weights = HasOptions.read_file(path)
+        arguments, weights = cls.read_file(path)
         module = cls(**arguments)
         module.load_state_dict(weights)
         return module.to(get_device(device))
+
+
+class HasOptions(LoadsAsData):
+    """Keeps the constructor arguments that SB3 lacks, so that the module can be saved and loaded alone."""
+
+    options: dict[str, Any]
 
     def obs_to_tensor(self, observation: Observations) -> tuple[Tensors, bool]:
         """As in SB3, and also for float64 on a device that lacks it."""
