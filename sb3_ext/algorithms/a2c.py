@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import stable_baselines3 as sb3
@@ -11,7 +11,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
@@ -22,6 +22,7 @@ from sb3_ext._spaces import Observations
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.base import Algorithm, arguments
 from sb3_ext.algorithms.inspection import Registration, register
+from sb3_ext.policies import actor_critic as policies
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.rules import actor_critic
 from sb3_ext.schedules import ScheduleLike
@@ -92,6 +93,12 @@ class A2C(Algorithm, sb3.A2C):
 
     registration = Registration(search=presets.SEARCHED_IN_ALL)
     _trainer: OnPolicyTrainer
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": policies.ActorCriticPolicy,
+        "CnnPolicy": policies.ActorCriticCnnPolicy,
+        "MultiInputPolicy": policies.MultiInputActorCriticPolicy,
+    }
 
     def __init__(
         self,

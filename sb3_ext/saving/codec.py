@@ -25,7 +25,7 @@ from torch import nn
 from sb3_ext import schedules
 from sb3_ext._user_code import Origin, origin_of
 from sb3_ext.exploration.explorer import Explorer
-from sb3_ext.policies import continuous, discrete, extractors, soft
+from sb3_ext.policies import actor_critic, continuous, discrete, extractors, soft
 from sb3_ext.policies.base import Policy
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.saving import classes, unpickling
@@ -89,8 +89,9 @@ def known_classes() -> dict[str, type]:
         *(torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor),
         *(extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN, extractors.SmallImagesFlat),
         *(cls for cls in own if {Policy, stock_policies.BasePolicy} < {*getattr(cls, "__mro__", ())}),
-        *(stock_policies.ActorCriticPolicy, stock_policies.ActorCriticCnnPolicy),
-        stock_policies.MultiInputActorCriticPolicy,
+        actor_critic.ActorCriticPolicy,
+        actor_critic.ActorCriticCnnPolicy,
+        actor_critic.MultiInputActorCriticPolicy,
         *(buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer, HerReplayBuffer),
         *(buffers.RolloutBuffer, buffers.DictRolloutBuffer),
         *(np.float16, np.float32, np.float64),
