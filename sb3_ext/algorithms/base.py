@@ -17,9 +17,10 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import recursive_getattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import get_system_info
+from stable_baselines3.common.utils import get_system_info, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ext._any_env import seed_next_reset
 from sb3_ext._checks import Keywords, checked, integer
 from sb3_ext._flattening import flat, flat_space
 from sb3_ext._random import globals_kept
@@ -288,9 +289,13 @@ class Algorithm(BaseAlgorithm):
 
     def set_random_seed(self, seed: int | None = None) -> None:
         """As in SB3. After ``load``, it takes the place of the file's seed."""
-        super().set_random_seed(seed)
-        if seed is not None:
-            self._trainer.generators.forget_load()
+        if seed is None:
+            return
+        set_random_seed(seed, using_cuda=self.device.type == "cuda")
+        self.action_space.seed(seed)
+        if self.env is not None:
+            seed_next_reset(self.env, seed)  # SB3 calls `env.seed`, which SuperSuit's environments lack.
+        self._trainer.generators.forget_load()
 
     @staticmethod
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

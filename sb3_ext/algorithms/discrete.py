@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn import policies as stock
 
+from sb3_ext._any_env import seed_next_reset
 from sb3_ext._checks import Keywords
 from sb3_ext._spaces import DISCRETE_SPACES, Observations, Recalled, Starts
 from sb3_ext.algorithms.base import arguments
@@ -132,7 +133,7 @@ class DiscreteAlgorithm(OffPolicy):
                 env.unwrapped.reset()
                 self._trainer.observations = None  # type: ignore[assignment]
                 if self.seed is not None:
-                    env.seed(self.seed)
+                    seed_next_reset(env, self.seed)
             reader.check_offered()
 
     def _head(self) -> Head:
