@@ -78,8 +78,8 @@ def test_the_file_answers_as_predict(name):
         seen.update(row.tobytes() for row in expected)
         for layout in [raw, raw.transpose(0, 3, 1, 2).copy()] if space is IMAGE else [raw]:
             inputs = {**(raw if space is MIXED else {"observation": layout}), **masks}
-            (action,) = session.run(["action"], inputs)
-            assert action.shape == expected.shape
+            action, valid = session.run(["action", "valid"], inputs)
+            assert action.shape == expected.shape and valid.tolist() == [True] * size
             np.testing.assert_allclose(action, expected, atol=2e-3)
             if algorithm not in (A2C, NAF, D4PG, SAC, TQC):
                 np.testing.assert_allclose(
@@ -102,7 +102,7 @@ def test_wide_observations_keep_their_precision(algorithm, dtype):
     raw = np.stack([space.sample() for _ in range(6)])
     expected = model.q_values(raw) if algorithm is DQN else model.predict(raw)[0]
     assert len(np.unique(expected, axis=0)) > 3  # In float32 they would all be one observation.
-    np.testing.assert_allclose(answers(model, raw)[-1], expected, atol=1e-4)
+    np.testing.assert_allclose(answers(model, raw)[-2], expected, atol=1e-4)
 
 
 def test_the_statistics_of_gymnasiums_wrapper_are_in_the_file():

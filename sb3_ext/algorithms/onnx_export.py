@@ -2,10 +2,12 @@
 
 import json
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,11 @@ _CHOOSING = ("predict", "_predict", "get_distribution", "_get_action_dist_from_l
 
 
 class _Predict(nn.Module):
-    """Takes a batch of raw observations, key by key, any state and masks. Gives actions, any Q-values and state."""
+    """The computation of an ONNX file.
+
+    It takes a batch of raw observations, key by key, and any state and masks. It gives the actions, any Q-values, any
+    next state, and ``valid``. A file cannot raise an error, so ``valid`` is false where ``predict`` would raise one.
+    """
 
     def __init__(self, model: Any, memory: Filter | None):
         super().__init__()
@@ -53,41 +59,71 @@ class _Predict(nn.Module):
         self.takes_masks = uses_masks and not self.observes_masks
 
     def forward(self, *inputs: th.Tensor) -> tuple[th.Tensor, ...]:
-        parts: Any = {
-            key: self._normalized(key, _as_stored(values, space))
-            for (key, space), values in zip(self.parts.items(), inputs, strict=False)
-        }
-        observations, masks = parts.get(None, parts), inputs[-1] if self.takes_masks else None
+        parts: Any = {}
+        checks = []
+        for (key, space), values in zip(self.parts.items(), inputs, strict=False):
+            usable, is_valid = _checked(values, space)
+            parts[key] = self._normalized(key, _as_stored(usable, space))
+            checks.append(is_valid)
+        valid = reduce(th.logical_and, checks)
+
+        masks = inputs[-1] if self.takes_masks else None
         if self.observes_masks:
             masks = inputs[list(parts).index(masking.KEY)].flatten(1).float() > 0
-        if (memory := self.memory) is None:
-            return self._choose(observations, masks)
+        if self.memory is None:
+            outputs, is_finite = self._choose(parts.get(None, parts), masks)
+            return *outputs, valid & is_finite
+
+        memory = self.memory
         watched = memory.watched.items() if isinstance(memory.watched, spaces.Dict) else [(None, memory.watched)]
         state, starts = inputs[len(parts) : len(parts) + 2]
         seen = th.cat([state[:, :0], *(_flat(space, parts[key]).to(state.dtype) for key, space in watched)], 1)
         traces = th.where(starts[:, None], 0, _traces(memory, state, seen))
-        outputs = self._choose(th.cat([seen, traces], 1) if None in parts else {**parts, KEY: traces}, masks)
-        taken = _flat(space := self.actions.space, outputs[0])
-        if isinstance(actions := self.actions, BoxActions):
-            taken = (taken - th.tensor(actions.centre)) / th.tensor(actions.half_range)
-        elif isinstance(space, spaces.MultiBinary):
-            taken = th.stack([1 - taken, taken], 2).flatten(1)
-        return *outputs, th.cat([seen, traces, taken.to(state.dtype)], 1)
+        observations = th.cat([seen, traces], 1) if None in parts else {**parts, KEY: traces}
+        outputs, is_finite = self._choose(observations, masks)
+        next_state = th.cat([seen, traces, self._encoded(outputs[0]).to(state.dtype)], 1)
+        valid = valid & is_finite & _in_all_entries(_is_finite(next_state))
+        return *outputs, th.where(valid[:, None], next_state, state), valid
 
-    def _choose(self, observations: Any, masks: th.Tensor | None) -> tuple[th.Tensor, ...]:
+    def _encoded(self, actions: th.Tensor) -> th.Tensor:
+        """Encode actions as the memory holds them: scaled to [-1, 1], or one-hot."""
+        flat = _flat(self.actions.space, actions)
+        if isinstance(self.actions, BoxActions):
+            # Not a division by the range, which is 0 for an entry with low == high.
+            return (flat - th.tensor(self.actions.centre)) * th.tensor(self.actions.inverse)
+        if isinstance(self.actions.space, spaces.MultiBinary):
+            return th.stack([1 - flat, flat], 2).flatten(1)
+        return flat
+
+    def _choose(self, observations: Any, masks: th.Tensor | None) -> tuple[list[th.Tensor], th.Tensor]:
+        """Compute the actions and any Q-values, and whether the network's outputs were finite in each row.
+
+        A finite observation can still overflow inside the network.
+        """
         if self.head is not None:
             outputs = self.head.outputs(self.network, observations)
-            scores = self.head.network_scores(self.network, observations, outputs)
+            scores, is_finite = _finite_or_zero(self.head.network_scores(self.network, observations, outputs))
             centre, unit = self.centre_and_unit
-            return self._best(scores, masks), centre + unit * self.head.q_values(outputs)
-        if not isinstance(policy := self.policy, ActorCriticPolicy):
-            return (self._unsquashed(policy._predict(observations, deterministic=True)),)
+            q_values, has_values = _finite_or_zero(centre + unit * self.head.q_values(outputs))
+            return [self._best(scores, masks), q_values], is_finite & has_values
+
+        policy = self.policy
+        if not isinstance(policy, ActorCriticPolicy):
+            outputs, is_finite = _finite_or_zero(policy._predict(observations, deterministic=True))
+            return [self._unsquashed(outputs)], is_finite
+
         # Not through its distribution, whose checks depend on the values.
         features = BaseModel.extract_features(policy, observations, policy.pi_features_extractor)
-        outputs, space = policy.action_net(policy.mlp_extractor.forward_actor(features)), self.actions.space
-        if isinstance(space, spaces.Box):
-            return (self._unsquashed(outputs.tanh()) if policy.squash_output else self._within_bounds(outputs),)
-        return ((outputs > 0).long() if isinstance(space, spaces.MultiBinary) else self._best(outputs, None),)
+        outputs, is_finite = _finite_or_zero(policy.action_net(policy.mlp_extractor.forward_actor(features)))
+        if isinstance(self.actions.space, spaces.MultiBinary):
+            actions = (outputs > 0).long()
+        elif not isinstance(self.actions.space, spaces.Box):
+            actions = self._best(outputs, None)
+        elif policy.squash_output:
+            actions = self._unsquashed(outputs.tanh())
+        else:
+            actions = self._within_bounds(outputs)
+        return [actions], is_finite
 
     def _normalized(self, key: str | None, values: th.Tensor) -> th.Tensor:
         state = self.normalization
@@ -108,6 +144,45 @@ class _Predict(nn.Module):
     def _within_bounds(self, flat: th.Tensor) -> th.Tensor:
         space: Any = self.actions.space
         return flat.reshape(-1, *space.shape).clamp(th.tensor(space.low).float(), th.tensor(space.high).float())
+
+
+def _checked(values: th.Tensor, space: spaces.Space) -> tuple[th.Tensor, th.Tensor]:
+    """Replace the entries that ``predict`` would refuse, and tell which rows had none.
+
+    Without the replacement, one index that is out of range could make the runtime fail for the whole batch.
+    """
+    if isinstance(space, spaces.Discrete):
+        first = th.tensor(int(space.start))
+        count = th.tensor(int(space.n))
+    elif isinstance(space, spaces.MultiDiscrete):
+        first = th.tensor(space.start).long()
+        count = th.tensor(space.nvec).long()
+    elif isinstance(space, spaces.MultiBinary):
+        first = th.tensor(0)
+        count = th.tensor(2)
+    elif values.is_floating_point():
+        return _finite_or_zero(values)
+    else:
+        return values, th.ones(values.shape[0], dtype=th.bool)
+    indices = values.long()
+    is_inside = (indices >= first) & (indices < first + count)
+    return th.where(is_inside, indices, first), _in_all_entries(is_inside)
+
+
+def _finite_or_zero(values: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """Replace NaN and infinite entries with 0, and tell which rows had none."""
+    is_finite = _is_finite(values)
+    return th.where(is_finite, values, 0), _in_all_entries(is_finite)
+
+
+def _is_finite(values: th.Tensor) -> th.Tensor:
+    """Compute ``th.isfinite`` with one comparison, which is false for NaN too."""
+    return values.abs() < math.inf
+
+
+def _in_all_entries(holds: th.Tensor) -> th.Tensor:
+    """Tell for each row of a batch whether all its entries are true."""
+    return holds.reshape(holds.shape[0], -1).all(dim=1)
 
 
 def _flat(space: spaces.Space, values: th.Tensor) -> th.Tensor:
@@ -146,7 +221,12 @@ def export(model: BaseAlgorithm, path: Source, layout: Layout | None, memory: Fi
 
     module, space = _Predict(model, memory), deepcopy(model.observation_space)
     parts: Any = dict(space.items()) if isinstance(space, spaces.Dict) else {"observation": space}
-    outputs = ["action", "q_values"][: 1 + (module.head is not None)] + ["next_state"] * (memory is not None)
+    outputs = ["action"]
+    if module.head is not None:
+        outputs.append("q_values")
+    if memory is not None:
+        outputs.append("next_state")
+    outputs.append("valid")
     more = {} if memory is None else {"state": memory.blank(2), "episode_start": np.ones(2, bool)}
     if module.takes_masks:
         more["action_masks"] = np.ones((2, module.actions.n), bool)  # type: ignore[union-attr]
