@@ -1,24 +1,20 @@
 """``compare``, and its result."""
 
-import math
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import cloudpickle
-import numpy as np
 
 from sb3_ext._checks import checked, integer
 from sb3_ext._extras import require
-from sb3_ext.study import running, statistics, tables
+from sb3_ext.study import running, tables
 from sb3_ext.study.cases import Case, Study
 from sb3_ext.study.own_cases import EPISODES, MakeEnv, MakeModel, Task
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
-
-FEWEST_SEEDS = 4
 
 
 def compare(
@@ -29,6 +25,7 @@ def compare(
     seeds: int = 5,
     jobs: int | None = None,
     rules: Mapping[str, object] | None = None,
+    max_episode_steps: int | None = None,
 ) -> "Comparison":
     """Train each candidate on several seeds, and say which differences those can show.
 
@@ -43,6 +40,7 @@ def compare(
     :param jobs: Runs at a time, each in a process with one thread; by default one for each core. 1 runs them in this
         process, where a debugger reaches them and nothing is pickled.
     :param rules: By name, baselines that need no training: anything that ``evaluate`` takes.
+    :param max_episode_steps: Where to end a scored episode that the environment has not ended, as for ``evaluate``.
     """
     require("study", "compare", *running.MODULES)
     rules = {} if rules is None else rules
@@ -57,7 +55,7 @@ def compare(
     if not candidates and not rules:
         raise ValueError("`candidates` is empty")
     numbers, jobs = range(checked("seeds", seeds, integer(1, 100_000))), checked_jobs(jobs)
-    task = Task.checked(make_env, steps)
+    task = Task.checked(make_env, steps, max_episode_steps)
     cases = [task.of_rule(name, rule, numbers) for name, rule in rules.items()]
     cases += [task.of_model(name, make_model, numbers) for name, make_model in candidates.items()]
     check_sendable(cases, jobs)
@@ -93,19 +91,16 @@ def check_sendable(cases: list[Case], jobs: int | None) -> None:
 
 
 class Comparison:
-    """What ``compare`` returns. It prints as a table with a verdict.
+    """What ``compare`` returns. It prints as the report that ``sb3-ext compare`` writes.
 
-    The verdict sets the best mean against each other, by a t-interval of their differences seed by seed. Together the
-    intervals of all pairs hold with 95%. Fewer than four seeds give none.
+    The table sets each row against the first: the first rule, or else the first candidate. A verdict needs p < 0.05 in
+    a two-sided Mann-Whitney test of the seeds' scores, which takes at least four seeds each.
 
     :param study: The runs. Only ``compare`` and ``tune`` make one.
     """
 
     def __init__(self, study: Study):
         self._study = study
-        self._scores = {
-            case.algo: {seed: run["score"] for seed, run in study.finished(case).items()} for case in study.cases
-        }
 
     @property
     def runs(self) -> "DataFrame":
@@ -136,45 +131,10 @@ class Comparison:
 
         return plot.curves(self._study, make_figure=pyplot.figure)
 
-    def _ranked(self) -> list[str]:
-        means = {name: np.mean(list(scores.values())) for name, scores in self._scores.items() if scores}
-        return sorted(means, key=lambda name: -means[name])
-
     @property
     def verdict(self) -> str:
-        """A sentence for each rival of the one with the best mean."""
-        if len(ranked := self._ranked()) < 2:
-            return "No verdict: that needs finished runs of two."
-        return "\n".join(self._against(ranked[0], rival, math.comb(len(ranked), 2)) for rival in ranked[1:])
-
-    def _against(self, best: str, rival: str, n_pairs: int) -> str:
-        first, second = self._scores[best], self._scores[rival]
-        gaps, both = [first[seed] - second[seed] for seed in first if seed in second], f"{best!r} and {rival!r}"
-        if len(gaps) < FEWEST_SEEDS:
-            return f"Too few seeds to tell {both} apart: they share {len(gaps)}, and a verdict needs {FEWEST_SEEDS}."
-        if math.fsum(gaps) < 0:  # The means were over different seeds.
-            return self._against(rival, best, n_pairs)
-        low, high = statistics.mean_interval(gaps, statistics.SIGNIFICANCE / n_pairs)
-        gap = f"{tables.number(float(np.mean(gaps)))} ({tables.number(low)} to {tables.number(high)})"
-        survivors = ", without the failed runs" * bool({best, rival} & set(self.failures["name"]))
-        if low > 0:
-            return f"{best!r} is better than {rival!r}, by {gap}{survivors}."
-        if not any(gaps):
-            return f"Cannot tell {both} apart: they scored the same on every seed{survivors}."
-        return f"Cannot tell {both} apart: {len(gaps)} seeds are too few for a gap of {gap}{survivors}."
+        """A sentence for each rival of the one with the highest interquartile mean."""
+        return "\n".join(tables.verdicts(self._study, self._study.cases))
 
     def __repr__(self) -> str:
-        wanted = {case.algo: len(case.seeds) for case in self._study.cases}
-        rows = [["name", "seeds", "mean", "95% interval", "worst"]]
-        for name in dict.fromkeys([*self._ranked(), *wanted]):
-            scores, figures = list(self._scores[name].values()), ["", "", ""]
-            if scores:
-                interval = statistics.mean_interval(scores) if len(scores) > 1 else ()
-                mean, worst = tables.number(float(np.mean(scores))), tables.number(min(scores))
-                figures = [mean, " to ".join(map(tables.number, interval)), worst]
-            seeds = f"{len(scores)}" + f" of {wanted[name]}" * (len(scores) < wanted[name])
-            rows.append([" ".join(name.split()), seeds, *figures])
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
-        failures = [f"{name!r} failed on seed {seed}. {error}" for name, seed, error in self.failures.to_numpy()]
-        return "\n".join([f"Returns over {EPISODES} episodes for each seed:", *lines, "", *failures, self.verdict])
+        return f"A seed's score is its mean return over {EPISODES} episodes.\n\n{tables.summary(self._study)}"

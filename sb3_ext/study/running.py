@@ -52,7 +52,8 @@ def complete(study: Study, jobs: int, ray: str | None) -> None:
 
     assert study.path is not None
     folder = study.path.parent
-    for name, sign in {RESULTS: ",".join(tables.COLUMNS), SUMMARY: tables.HEADER, CURVES: "Matplotlib"}.items():
+    signs = {RESULTS: ",".join(tables.COLUMNS), SUMMARY: tables.CHANCE_COLUMN, CURVES: "Matplotlib"}
+    for name, sign in signs.items():
         if (path := folder / name).exists() and not (study.path.exists() and sign.encode() in path.read_bytes()):
             raise FileExistsError(f"{path} is not from a study, and would be replaced. Give another folder.")
     folder.mkdir(parents=True, exist_ok=True)

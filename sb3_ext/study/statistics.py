@@ -1,5 +1,6 @@
 """What a few seeds can say, after Agarwal et al. (2021). The draws are seeded, so a summary repeats."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,14 +21,6 @@ def interval(scores: Sequence[float]) -> tuple[float, float]:
     return stats.bootstrap((scores,), interquartile_mean, method="percentile", rng=0).confidence_interval
 
 
-def mean_interval(values: Sequence[float], risk: float = SIGNIFICANCE) -> tuple[float, float]:
-    """Student's, from two values or more. On few seeds it is as wide as it should be, which a bootstrap is not."""
-    from scipy import stats
-
-    mean, half = np.mean(values), stats.t.isf(risk / 2, len(values) - 1) * stats.sem(values)
-    return float(mean - half), float(mean + half)
-
-
 def chance_to_beat(scores: Sequence[float], rivals: Sequence[float]) -> float:
     """The share of all pairs that ``scores`` wins, with a tie as half."""
     from scipy import stats
@@ -42,3 +35,8 @@ def p_value(scores: Sequence[float], rivals: Sequence[float]) -> float:
     if min(len(scores), len(rivals)) < 2:
         return 1.0
     return stats.mannwhitneyu(scores, rivals, method=stats.PermutationMethod(rng=0)).pvalue
+
+
+def can_be_significant(n_scores: int, n_rivals: int) -> bool:
+    """Whether so many seeds are enough for a verdict, if every score of one side beats every score of the other."""
+    return min(n_scores, n_rivals) >= 2 and 2 / math.comb(n_scores + n_rivals, n_scores) < SIGNIFICANCE

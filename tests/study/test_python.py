@@ -22,7 +22,7 @@ pytest.importorskip("optuna")
 import matplotlib.pyplot as plt
 
 from sb3_ext import A2C, DQN, SAC, study
-from sb3_ext.study import own_cases, tuning
+from sb3_ext.study import own_cases, tables, tuning
 from sb3_ext.study.cases import Case, Study
 from tests.envs import CONTINUOUS, DISCRETE, Bandit, Noise, action_space_for, small
 
@@ -64,6 +64,16 @@ def test_models_rules_and_wrapped_environments_play_the_same_episodes(monkeypatc
     plt.close(figure)
 
 
+def test_max_episode_steps_ends_the_episodes_of_an_endless_task():
+    class Endless(Bandit):
+        def step(self, action):
+            return super().step(action)[0], 1.0, False, False, {}
+
+    make_env = partial(Endless, gym.spaces.Discrete(2), lambda *_: 1)
+    result = study.compare({"model": tiny}, make_env, 2, seeds=1, jobs=1, max_episode_steps=3)
+    assert result.runs["score"].tolist() == [3]
+
+
 def comparison_of(**rows):
     made = Study(None, [Case("", name, "", range(len(scores)), {}, print) for name, scores in rows.items()])
     for case, scores in zip(made.cases, rows.values(), strict=True):
@@ -72,17 +82,34 @@ def comparison_of(**rows):
     return study.Comparison(made)
 
 
-def test_the_verdict_on_worked_numbers():
-    # The gaps are 11 to 15, whose mean has a standard error of 0.707. Student's 97.5% point for 4 degrees is 2.776.
-    old, new = [100, 300, 200, 500, 400], [111, 312, 213, 514, 415]
-    assert comparison_of(old=old, new=new).verdict == "'new' is better than 'old', by 13.0 (11.0 to 15.0)."
-    # With three pairs, the point is 3.961.
-    assert "by 13.0 (10.2 to 15.8)" in comparison_of(old=old, new=new, bad=[0] * 5).verdict
-    assert comparison_of(old=old, new=new[::-1]).verdict.startswith("Cannot tell 'new' and 'old' apart: 5 seeds")
-    assert comparison_of(old=old[:3], new=new[:3]).verdict.startswith("Too few seeds")
-    text = str(comparison_of(old=old, new=[*new[:4], None], none=[None] * 5))
-    assert "4 of 5" in text and "0 of 5" in text and "'new' failed on seed 4. Boom" in text
-    assert "'new' is better than 'old', by 12.5 (10.4 to 14.6), without the failed runs." in text
+def test_the_verdict_goes_by_ranks_however_wide_the_scores_spread():
+    # Of the 252 ways to split ten scores in two, 2 put all of one side above the other.
+    rule, awful = [-210, -211, -209, -212, -208], [-2530, -5731, -2921, -6200, -16000]
+    result = comparison_of(rule=rule, awful=awful, mixed=[-100, -150, -300, -400, -500])
+    # `rule` wins 15 of the 25 pairs with `mixed`, and 174 of the splits are at least as uneven.
+    assert result.verdict.splitlines() == [
+        "Cannot tell 'rule' and 'mixed' apart (p = 0.69).",
+        "'rule' is better than 'awful' (p = 0.0079).",
+    ]
+    assert "| worse (p = 0.0079)" in str(result)
+    assert comparison_of(rule=rule[:3], awful=awful[:3]).verdict == "Too few seeds to tell 'rule' and 'awful' apart."
+
+    text = str(comparison_of(awful=awful, rule=[*rule[:4], None], none=[None] * 5))
+    assert "4 of 5" in text and "0 of 5" in text and "`rule`, seed 4: `Boom`" in text
+    assert "'rule' is better than 'awful' (p = 0.016), without the crashed runs." in text  # 2 of 126 splits.
+
+
+def test_it_prints_the_report_of_the_command():
+    result = comparison_of(old=[1, 2, 3, 4], new=[5, 6, 7, 8])
+    assert str(result).endswith(tables.summary(result._study))
+    assert str(result).splitlines()[2:8] == [
+        "| Name  | Seeds | IQM | 95% interval | Worst seed | Against | Chance to beat it | Verdict            |",
+        "| ----- | ----: | --: | -----------: | ---------: | ------- | ----------------: | ------------------ |",
+        "| `old` |     4 | 2.5 |       1 to 4 |          1 |         |                   |                    |",
+        "| `new` |     4 | 6.5 |       5 to 8 |          5 | `old`   |              100% | better (p = 0.029) |",
+        "",
+        "- 'new' is better than 'old' (p = 0.029).",
+    ]
 
 
 def test_failures_and_ctrl_c_keep_the_finished_runs(capsys):
@@ -177,7 +204,7 @@ def test_tuning_finds_a_better_setting_and_reports_seeds_that_did_not_choose_it(
     result = study.tune(DQN, LOTTERY, 10, trials=20, jobs=1, batch_size=16)
     assert runs[0][0] == {"batch_size": 16} and {settings["batch_size"] for settings, _ in runs} == {16}
     assert result.settings["gamma"] <= 0.95 and result.trials["score"].max() == 100
-    assert result.score == 10 + np.mean(range(4, 9)) and "'tuned' is better than 'auto', by 10.0" in str(result)
+    assert result.score == 10 + np.mean(range(4, 9)) and "'tuned' is better than 'auto' (p = 0.0079)" in str(result)
     model = DQN.auto(LOTTERY(), **json.loads(json.dumps(result.settings)))
     assert (model.gamma, model.batch_size) == (result.settings["gamma"], 16)
 

@@ -99,6 +99,7 @@ def test_text_stays_text(study_of, text):
     page = markdown.render(tables.summary(study))
     # The heading, the row's name, its name as a rival, and the error.
     assert page.count(f"<code>{escape(' '.join(text.split()))}</code>") == 4
+    assert "<b>" not in page and "<img" not in page and "<em>" not in page
     assert page.count("<td") == 2 * 9
     plot.curves(study).savefig(io.BytesIO(), dpi=20)  # Raises if the text is read as a formula.
 
