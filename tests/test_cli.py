@@ -9,8 +9,10 @@ import shlex
 import subprocess
 import sys
 import zipfile
+from collections import deque
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -18,11 +20,14 @@ import pytest
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext import zoo
 from sb3_ext.cli import main, privacy
+from tests.envs import CONTINUOUS, DISCRETE, Noise, action_space_for
 
 SMALL = {"buffer_size": 100, "policy_kwargs": {"net_arch": [8]}, "device": "cpu", "seed": 0}
 
@@ -105,7 +110,8 @@ def test_help_lists_verbs_and_ids_and_imports_no_extra():
         ("export c51 -o . --env CartPole-v1", 1, "holds other files"),
         ("export c51 -o out.onnx --onnx --episodes 3", 2, "does nothing with --onnx"),
         ("export c51 -o out --env CartPole-v1 --install-from /home/me/sb3_ext", 2, "git URL"),
-        ("export c51 -o out --env CartPole-v1 --description https://me:pw@example.org", 2, "password"),
+        ("export c51 -o out --env CartPole-v1 --publish level", 2, "no text has that name"),
+        ("export c51 -o out.onnx --onnx --publish level", 2, "does nothing with --onnx"),
         ("push c51 no-owner --env CartPole-v1", 1, "owner/repo"),
     ],
 )
@@ -224,7 +230,7 @@ def test_a_users_text_stays_text_in_the_card(cli, model, monkeypatch):
     spec = gym.envs.registration.EnvSpec("my_lab/pole_2_-v0", lambda note, **_: gym.make("CartPole-v1"))
     monkeypatch.setitem(gym.registry, spec.id, spec)
     options = ["--description", text, "--env-kwargs", f"note:{text!r}", "--install-from", "https://example.org/a b.git"]
-    cli(f"export c51 --env {spec.id} --episodes 1 -o out", *options)
+    cli(f"export c51 --env {spec.id} --episodes 1 -o out --publish note", *options)
 
     _, metadata, body = Path("out/README.md").read_text(encoding="utf-8").split("---\n", 2)
     assert spec.id in yaml.safe_load(metadata)["tags"]
@@ -272,62 +278,85 @@ def exported(folder):
 
 
 @pytest.mark.parametrize("cls", [sb3_ext.DQN, sb3.DQN])
-def test_an_export_holds_no_secret_and_nothing_of_the_machine(cli, tmp_path, monkeypatch, cls):
-    def make(password, db, sensors, level, **unused):
-        assert (password, db["url"], sensors, level) == (4821, "db://me:hunter2@host", f"{tmp_path}/a.csv", "easy")
+def test_an_export_holds_only_the_text_that_is_named_and_nothing_of_the_machine(cli, tmp_path, monkeypatch, cls):
+    def make(n_token, db, sensors, level, salt, **unused):
+        assert (n_token, db, level, salt) == (4821, {"at": ["hunter2", 80]}, {"name": "easy"}, b"pepper")
+        assert sensors == f"{tmp_path}/a.csv"
         return gym.make("CartPole-v1")
 
     monkeypatch.setitem(gym.registry, "Plant-v0", gym.envs.registration.EnvSpec("Plant-v0", make))
     model = cls("MlpPolicy", "CartPole-v1", tensorboard_log=str(tmp_path), **SMALL)
-    model.api_token, model.notes, model.version = "hunter2", {"data": str(tmp_path)}, "second"
+    vars(model).update(word="hunter2", notes={1: (tmp_path,)}, version="second", pin=7)
+    model.ep_info_buffer = deque([{"r": 1.0, "l": 1, "operator": "hunter2"}], maxlen=100)
+    if cls is sb3.DQN:  # It would pickle this.
+        del model.notes
     model.save("own")
-    kwargs = ["password:4821", "db:{'url': 'db://me:hunter2@host'}", f"sensors:'{tmp_path}/a.csv'", "level:'easy'"]
+    kwargs = ["n_token:4821", "db:{'at': ['hunter2', 80]}", f"sensors:'{tmp_path}/a.csv'", "level:{'name': 'easy'}"]
     line = "export own --env Plant-v0 --episodes 1 -o out --install-from https://me:hunter2@example.org/a.git@v1"
-    assert "ENV_PASSWORD, ENV_URL, ENV_SENSORS" in cli(line, "--env-kwargs", *kwargs)
-    assert "ENV_PASSWORD" not in os.environ and "git+https://example.org/a.git@v1" in block("out", "sh")
-    for text in ("hunter2", ": 4821", str(tmp_path), platform.release(), f"/{getpass.getuser()}/"):
+    line += " --publish level" if cls is sb3.DQN else " --publish level version"
+
+    printed = cli(line, "--env-kwargs", *kwargs, "salt:b'pepper'")
+
+    assert "ENV_AT, ENV_SENSORS, ENV_SALT" in printed and "--publish, out of: at sensors salt" in printed
+    assert "ENV_AT" not in os.environ and "git+https://example.org/a.git@v1" in block("out", "sh")
+    for text in ("hunter2", "pepper", str(tmp_path), platform.release(), f"/{getpass.getuser()}/"):
         assert text.encode() not in exported("out")
-    for name, value in {"PASSWORD": "4821", "URL": "db://me:hunter2@host", "SENSORS": f"{tmp_path}/a.csv"}.items():
+    for name, value in {"AT": "hunter2", "SENSORS": f"{tmp_path}/a.csv", "SALT": "pepper"}.items():
         monkeypatch.setenv(f"ENV_{name}", value)
-    assert cls is sb3.DQN or score_of_card("out")["model"].version == "second"
+    loaded = score_of_card("out")["model"]
+    assert cls is sb3.DQN or (loaded.version, loaded.pin) == ("second", 7)
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "is_private"),
-    [
-        *(("apiKey", "abc", True), ("HF_TOKEN", "abc", True), ("auth", ("me", "abc"), True), ("pin", 1234, True)),
-        *(("headers", {"Authorization": "abc"}, True), ("service_key", "Ab1", True), ("user", "ada", True)),
-        *(("feed", "https://host/a?token=abc", True), ("feed", "https://abc@host", True), ("x", "0a" * 16, True)),
-        *(("map", "C:\\maps\\a", True), ("map", Path("/maps/a"), True), ("map", "~/a", True)),
-        *(("map", "maps/a.txt", False), ("feed", "https://host:80/a@b", False), ("map_name", "8x8", False)),
-        *(("n_tokens", 5, False), ("mask_key", "action_mask", False), ("filter_keys", ["a", "B1"], False)),
-        *(("use_auth", True, False), ("env_wrapper", [{"a.SecretDoor": {"side": "left"}}], False)),
-    ],
-)
-def test_what_is_private(name, value, is_private):
-    assert privacy.holds_private(name, value) == is_private
+def test_a_pickled_attribute_is_published_only_if_it_holds_no_text_or_is_named(cli, model):
+    model.numbers = SimpleNamespace(rate=np.ones(2), share=Fraction(1, 3))
+    model.client = SimpleNamespace(login=["hunter2"])
+    model.connect = lambda: "hunter2"
+    model.title = SimpleNamespace(text="second")
+    model.save("own")
+    printed = cli("export own --env CartPole-v1 --episodes 1 -o out --allow-pickle --publish title")
+    loaded = sb3_ext.load("out/model.zip", allow_pickle=True)
+    assert vars(loaded).keys() & {"numbers", "client", "connect", "title"} == {"numbers", "title"}
+    assert "out of: client connect\n" in printed
 
 
-def test_a_wrappers_secret_is_withheld_and_a_settings_is_refused(cli, tmp_path):
+def test_a_wrappers_text_is_withheld_and_an_extractors_stops_the_export_until_it_is_named(cli):
     pytest.importorskip("rl_zoo3")
     Path("cli_secret.py").write_text(
         "import gymnasium as gym\nfrom stable_baselines3.common.torch_layers import FlattenExtractor\n"
-        "class Logs(gym.Wrapper):\n    def __init__(self, env, token): super().__init__(env)\n"
-        "class Reads(FlattenExtractor):\n    def __init__(self, space, weights): super().__init__(space)\n"
+        "class Logs(gym.Wrapper):\n    def __init__(self, env, to, side): super().__init__(env)\n"
+        "class Reads(FlattenExtractor):\n    def __init__(self, space, source, d_token): super().__init__(space)\n"
     )
     Path("a.yml").write_text(
-        "default: {policy: MlpPolicy, n_timesteps: 4, env_wrapper: [cli_secret.Logs: {token: hunter2}]}"
+        "default: {policy: MlpPolicy, n_timesteps: 4, env_wrapper: [cli_secret.Logs: {to: hunter2, side: left}]}"
     )
     cli("train --algo c51 -conf a.yml")
-    cli("export logs/c51/CartPole-v1_1 --episodes 1 -o out --gym-packages cli_secret")
-    assert b"hunter2" not in exported("out") and "'token': os.environ['ENV_TOKEN']" in block("out", "python")
+    cli("export logs/c51/CartPole-v1_1 --episodes 1 -o out --gym-packages cli_secret --publish side")
+    assert b"hunter2" not in exported("out")
+    assert "{'side': 'left', 'to': os.environ['ENV_TO']}" in block("out", "python")
 
     extractor = {"features_extractor_class": sys.modules["cli_secret"].Reads}
-    extractor["features_extractor_kwargs"] = {"weights": str(tmp_path)}
+    extractor["features_extractor_kwargs"] = {"source": "hunter2", "d_token": 32}
     sb3_ext.DQN("MlpPolicy", "CartPole-v1", buffer_size=10, policy_kwargs=extractor).save("own")
-    line = "export own --env CartPole-v1 -o other --gym-packages cli_secret"
-    assert "`policy_kwargs` seems to hold" in cli(line, status=1) and not Path("other").exists()
+    line = "export own --env CartPole-v1 --episodes 1 -o other --gym-packages cli_secret"
+    error = cli(line, status=1)
+    assert "pass --publish source." in error and "hunter2" not in error and not Path("other").exists()
+    cli(f"{line} --publish source")
+    assert sb3_ext.load("other/model.zip").policy_kwargs["features_extractor_kwargs"]["source"] == "hunter2"
     del sys.modules["cli_secret"]
+
+
+@pytest.mark.parametrize("algorithm", [*DISCRETE, *CONTINUOUS, sb3_ext.A2C])
+def test_the_words_of_the_algorithms_themselves_need_no_naming(algorithm):
+    env = Noise(action_space=action_space_for(algorithm))
+    model = algorithm("MlpPolicy", env) if algorithm is sb3_ext.A2C else algorithm.auto(env, buffer_size=20)
+    assert privacy.attributes_to_leave_out(model.learn(5), privacy.Permission([])) == set()
+
+
+def test_nor_do_those_of_hindsight_replay_and_action_noise():
+    options = {"replay_buffer_class": sb3.HerReplayBuffer, "replay_buffer_kwargs": {"goal_selection_strategy": "final"}}
+    options["action_noise"] = OrnsteinUhlenbeckActionNoise(np.zeros(2), np.ones(2))
+    model = sb3_ext.TD3("MultiInputPolicy", BitFlippingEnv(2, continuous=True), **options, **SMALL)
+    assert privacy.attributes_to_leave_out(model.learn(5), privacy.Permission([])) == set()
 
 
 def test_the_card_imports_the_models_own_classes(cli):

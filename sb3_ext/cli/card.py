@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 import shlex
 import string
@@ -15,13 +16,14 @@ from sb3_ext.cli.info import Summary
 
 @dataclass(frozen=True)
 class _Variable:
-    """A private value, which the card's program reads from the reader's environment."""
+    """Text that is not published, which the card's program reads from the reader's environment."""
 
     name: str
-    kind: type
+    is_bytes: bool
 
     def __repr__(self) -> str:
-        return f"int(os.environ[{self.name!r}])" if self.kind is int else f"os.environ[{self.name!r}]"
+        code = f"os.environ[{self.name!r}]"
+        return f"os.fsencode({code})" if self.is_bytes else code
 
 
 @dataclass
@@ -41,20 +43,38 @@ class Recipe:
     def needs_zoo(self) -> bool:
         return bool(self.env_wrapper or self.vec_env_wrapper) or any(n.startswith("rl_zoo3") for n in self.packages)
 
-    def withhold(self) -> dict[str, str]:
-        """Put an environment variable in place of each private argument, and return the variables."""
-        variables: dict[str, str] = {}
+    def withhold(self, permission: privacy.Permission) -> dict[str, tuple[str, str]]:
+        """Put an environment variable in place of each text among the arguments, unless it may be published.
 
-        def instead(key: str, value: str | int) -> _Variable:
-            name = re.sub(r"\W", "_", f"ENV_{key}".upper(), flags=re.ASCII)
-            name += f"_{len(variables) + 1}" * (name in variables)
-            variables[name] = str(value)
-            return _Variable(name, type(value))
+        :return: For each variable, the name of its argument and its value.
+        """
+        withheld: dict[str, tuple[str, str]] = {}
 
-        for part in ("env_kwargs", "env_wrapper", "vec_env_wrapper"):
-            vars(self)[part] = privacy.withheld(vars(self)[part], instead)
-        self.variables = list(variables)
-        return variables
+        def replace(names: privacy.Names, text: str | bytes) -> object:
+            if permission.covers(names):
+                return text
+            variable = re.sub(r"\W", "_", f"ENV_{names[-1]}".upper(), flags=re.ASCII)
+            while variable in withheld:
+                variable += f"_{len(withheld) + 1}"
+            withheld[variable] = (names[-1], os.fsdecode(text))
+            return _Variable(variable, isinstance(text, bytes))
+
+        def in_values(named: dict[str, object]) -> dict[str, object]:
+            return {name: privacy.replace_text(value, replace, (name,)) for name, value in named.items()}
+
+        def in_wrappers(wrappers: object) -> object:
+            """A zoo config gives a wrapper's name, a dict from that to its arguments, or a list of those."""
+            if isinstance(wrappers, list):
+                return [in_wrappers(wrapper) for wrapper in wrappers]
+            if isinstance(wrappers, dict):
+                return in_values(wrappers)
+            return wrappers
+
+        self.env_kwargs = in_values(self.env_kwargs)
+        self.env_wrapper = in_wrappers(self.env_wrapper)
+        self.vec_env_wrapper = in_wrappers(self.vec_env_wrapper)
+        self.variables = list(withheld)
+        return withheld
 
     def loading_code(self, source: str, allow_pickle: bool, normalization: State | None) -> str:
         """A program that leaves the model in ``model``."""
@@ -136,7 +156,7 @@ def render(
         _block("sh", install),
         f"This repeats the evaluation{', from the folder that holds this card' * local}:",
         _block("python", code),
-        f"First set `{'`, `'.join(variables)}` to your own values: the author's are private." * bool(variables),
+        f"First set `{'`, `'.join(variables)}` to your own values: the author's are not published." * bool(variables),
         "## Settings",
         _block("json", json.dumps(summary.settings, indent=2)),
     ]
@@ -145,7 +165,7 @@ def render(
 
 def _literal(value: object) -> str:
     def check(part: object) -> None:
-        if type(part) is dict or type(part) is list or type(part) is tuple:
+        if isinstance(part, dict | list | tuple | set) and type(part) in (dict, list, tuple, set):
             for item in part.items() if isinstance(part, dict) else part:
                 check(item)
         elif not isinstance(part, _Variable):

@@ -1,65 +1,185 @@
-"""What must stay out of an export: secrets, and facts about the author's machine."""
+"""Which values an export may publish.
 
-import os
+Nothing tells a password from other text. So numbers and booleans are published, and the user's text only where
+``--publish`` names it. The names of arguments and the keys of dicts are not text in this sense.
+"""
+
+import io
+import pickle
 import re
-from collections import deque
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import PurePath
+from types import FunctionType
 
-# These are matched against a name in lower case, with its words joined by underscores.
-_SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|cookie|bearer|webhook|(api|access|private|licen[sc]e)_?key|token(_|$)|^key$"
-    r"|(^|_)(pass|pwd?|pin|o?auth|authorization|jwt|dsn|user|username|login|email|host|hostname)(_|$)"
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_ext._checks import nearest
+from sb3_ext.algorithms.inspection import option_names
+from sb3_ext.cli.parsing import UsageError
+from sb3_ext.saving import codec, state_keys
+from sb3_ext.saving.model_files import PICKLED, ModelFile
+from sb3_ext.settings import DECLARED
+
+# The names that lead to a value: an argument's or an attribute's, and then the keys of the dicts inside it.
+Names = tuple[str, ...]
+
+# What the model observes and does. A reader cannot use it without these, so their keys and labels are published.
+_INTERFACE = ("observation_space", "action_space", "_normalization")
+# The kinds of saved value that hold only numbers, and names that the file format defines.
+_KINDS_WITHOUT_TEXT = (
+    *("float", "scalar", "array", "tensor", "dtype", "table", "schedule"),
+    *("class", "own_class", "device", "generator", "space"),
 )
-_SECRET_NUMBER = re.compile(r"(^|_)(secret|password|passwd|passcode|pin|token|api_?key)$")
-_CREDENTIALS = re.compile(
-    r"://[^/\s]*@|://[^\s/:]+:(?!\d+([/?#\s]|$))\S*@|\b(pass(word)?|pwd|secret|sig(nature)?|auth|\w*token|\w*key)=\S"
-    r"|\b(hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-|AKIA)[\w-]{12,}|\bBearer\s|PRIVATE KEY-",
-    re.IGNORECASE,
-)
-_RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{24,}", re.IGNORECASE)
-_ABSOLUTE = re.compile(r"/[\w.]|~|[a-z]:[\\/]|\\\\\w|\w+:///|file:", re.IGNORECASE)
+# HER's buffer accepts only SB3's own three words for this.
+_HER_STRATEGY = ("replay_buffer_kwargs", "goal_selection_strategy")
 
 
-def holds_credentials(text: str) -> bool:
-    return bool(_CREDENTIALS.search(text))
+class Permission:
+    """The names that were given to ``--publish``."""
+
+    def __init__(self, names: Iterable[str]):
+        self._allowed = set(names)
+        self._seen: set[str] = set()
+
+    def covers(self, names: Names) -> bool:
+        """Whether the text that these names lead to may be published. Naming a dict covers all that is in it."""
+        self._seen.update(names)
+        return not self._allowed.isdisjoint(names)
+
+    def check_all_used(self) -> None:
+        """Raise an error for a name that led to no text, which is probably misspelt."""
+        for name in sorted(self._allowed - self._seen):
+            raise UsageError(f"--publish names `{name}`, but no text has that name.{nearest(name, self._seen)}")
 
 
-def is_path(text: str) -> bool:
-    """On this machine. A relative one says nothing of it."""
-    folders = [folder + os.sep for folder in (os.path.expanduser("~"), os.getcwd()) if os.path.basename(folder)]
-    return bool(_ABSOLUTE.match(text)) or ("://" not in text and any(folder in text for folder in folders))
+# ---- The arguments of environments and wrappers
 
 
-def shows_itself(text: str) -> bool:
-    """As private, wherever it is found."""
-    return is_path(text) or holds_credentials(text)
+def replace_text(value: object, replace: Callable[[Names, str | bytes], object], names: Names) -> object:
+    """Copy plain data, with ``replace(names, text)`` in place of each text in it."""
+    if isinstance(value, dict):
+        return {key: replace_text(item, replace, (*names, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return type(value)(replace_text(item, replace, names) for item in value)
+    if isinstance(value, str | bytes) and value:
+        return replace(names, value)
+    return value
+
+
+# ---- The model's file
+
+
+@dataclass(frozen=True)
+class _Text:
+    """Where a model's file holds text: the entry, and the names by which ``--publish`` can allow it."""
+
+    entry: str
+    names: Names
+
+
+def attributes_to_leave_out(model: BaseAlgorithm, permission: Permission) -> set[str]:
+    """Find the model's attributes that hold text which may not be published.
+
+    A setting cannot be left out, because loading needs it. So such text in a setting is an error.
+    """
+    model.save(saved := io.BytesIO())
+    with ModelFile(saved) as file:
+        private = [text for text in _texts_in_file(file, model) if not permission.covers(text.names)]
+    settings = {*option_names(type(model)), "policy_class"}
+    in_settings = [text for text in private if text.names[0] in settings]
+    if in_settings:
+        places = dict.fromkeys(f"`{'.'.join(text.names)}`" for text in in_settings)
+        keys = dict.fromkeys(text.names[-1] for text in in_settings)
+        raise ValueError(
+            f"The model's file needs the text in {', '.join(places)}, and text is published only if you name it. "
+            f"If it is no secret, pass --publish {' '.join(keys)}. Otherwise load the model with another value, "
+            "save it, and export that file."
+        )
+    return {text.entry for text in private}
+
+
+def _texts_in_file(file: ModelFile, model: BaseAlgorithm) -> Iterator[_Text]:
+    for entry, saved in file.entries.items():
+        if entry in _INTERFACE:
+            continue
+        if entry == state_keys.entry_of("behaviour"):  # Of the trainer's state, the user's code fills only this.
+            found = _texts_in_json(saved.get("explorer_state"), ("explorer",))
+        elif entry.startswith(state_keys.entry_of("")):
+            continue
+        elif isinstance(saved, dict) and PICKLED in saved:
+            found = iter([(entry,)] if _pickle_holds_text(getattr(model, entry)) else [])
+        elif entry in DECLARED and entry not in codec.BASES and not entry.endswith("_kwargs"):
+            continue  # Its check accepts only the algorithm's own words, such as `dueling="max"`.
+        else:
+            found = _texts_in_json(saved, (entry,))
+        yield from (_Text(entry, names) for names in found if names != _HER_STRATEGY)
+
+
+def _texts_in_json(saved: object, names: Names) -> Iterator[Names]:
+    """Give the names that lead to each text in a value as ``codec.Encoder`` wrote it."""
+    if isinstance(saved, str) and saved:
+        yield names
+    elif isinstance(saved, list):
+        for item in saved:
+            yield from _texts_in_json(item, names)
+    elif isinstance(saved, dict):
+        kind = saved.get(codec.KIND)
+        if kind in (None, "dict", "ordered_dict", "counter"):
+            pairs = saved.items() if kind is None else saved["value"]
+            for key, item in pairs:
+                yield from _texts_in_json(item, (*names, str(key)))
+        elif kind not in _KINDS_WITHOUT_TEXT:
+            yield from _texts_in_json(saved["value"], names)
+
+
+def _pickle_holds_text(value: object) -> bool:
+    finder = _TextFinder()
+    try:
+        finder.dump(value)
+    except Exception:  # It takes cloudpickle, which stores code with its constants and the path of its file.
+        return True
+    return bool(finder.texts - finder.keys)
+
+
+class _TextFinder(pickle.Pickler):
+    """A pickler that only looks: it visits all that a pickle would hold, and gathers the text."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.texts: set[object] = set()
+        self.keys: set[object] = set()
+
+    def persistent_id(self, value: object) -> int | None:
+        """Look at one object. Pickle goes on into it only if this returns None."""
+        if isinstance(value, str | bytes | bytearray | PurePath):
+            self.texts.add(str(value))
+            return 0
+        if isinstance(value, type | FunctionType):
+            module = sys.modules.get(value.__module__)
+            if value.__module__ == "__main__" or getattr(module, value.__qualname__, None) is not value:
+                raise pickle.PicklingError("It would be stored as code, not as a name")
+            return 0
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+            return 0
+        if isinstance(value, th.Tensor | np.dtype):
+            return 0
+        if isinstance(value, dict):
+            self.keys.update(map(str, value))
+        return None
+
+
+# ---- Where the card installs from
+
+
+def is_absolute_path(origin: str) -> bool:
+    """Whether ``--install-from`` is a place on this machine, in the form of any system."""
+    return bool(re.match(r"[/\\~]|[a-z]:[/\\]|(git\+)?file:", origin, re.IGNORECASE))
 
 
 def without_credentials(url: str) -> str:
-    """A git URL as anybody may use it. The user ``git`` is everybody's."""
+    """Remove the user, the password and the query from a git URL. The user ``git`` is everybody's, and stays."""
     return re.sub(r"(?<=://)(?!git@)([^/]*@|[^/:]+:(?!\d+/)[^@]*@)", "", url).partition("?")[0]
-
-
-def withheld(
-    value: object, instead: Callable[[str, str | int], object], name: str = "", is_secret: bool = False
-) -> object:
-    """A copy of ``value`` with ``instead(name, part)`` for each private part of it."""
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
-    is_secret = is_secret or bool(_SECRET_NAME.search(words))
-    if isinstance(value, dict):
-        # A wrapper's dotted name says nothing of its arguments.
-        return {key: withheld(value[key], instead, "" if "." in str(key) else str(key), is_secret) for key in value}
-    if isinstance(value, list | tuple | set | deque):
-        items = [withheld(item, instead, name, is_secret) for item in value]
-        return type(value)(items) if type(value) in (tuple, set) else items
-    if isinstance(value, str | bytes | PurePath) and (text := os.fsdecode(value)):
-        is_key = words.endswith("_key") and not re.fullmatch(r"[a-z_]+", text)  # Not that of an observation.
-        return instead(name, text) if is_secret or is_key or shows_itself(text) or _RANDOM.search(text) else value
-    return instead(name, value) if type(value) is int and _SECRET_NUMBER.search(words) else value
-
-
-def holds_private(name: str, value: object) -> bool:
-    found: list[str] = []
-    withheld(value, lambda inner, _: found.append(inner), name)
-    return bool(found)

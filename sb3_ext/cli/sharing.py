@@ -1,13 +1,10 @@
 """``sb3-ext export`` and ``sb3-ext push``."""
 
 import argparse
-import base64
 import hashlib
 import importlib
-import io
 import json
 import os
-import pickletools
 import re
 import tempfile
 from collections.abc import Mapping
@@ -19,25 +16,22 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext._checks import checked, integer
 from sb3_ext._extras import require
-from sb3_ext._nested import leaves
 from sb3_ext._user_code import is_user_class
 from sb3_ext.algorithms import rebuild
-from sb3_ext.algorithms.inspection import option_names
 from sb3_ext.cli import card, outputs, parsing, privacy
 from sb3_ext.cli.info import Summary, as_data, summarize
-from sb3_ext.evaluation import MAX_EPISODE_STEPS
 from sb3_ext.normalization import states
 from sb3_ext.saving import classes, hub, separate_statistics
 from sb3_ext.saving.archive import atomic_writer
 from sb3_ext.saving.codec import Decoder
-from sb3_ext.saving.model_files import PICKLED, ModelFile
+from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.zoo import imports
 
 _CONFIG, _STATISTICS, _RESULTS, _CARD = "config.json", "vec_normalize.json", "results.json", "README.md"
 _FILES = (_CONFIG, hub.MODEL, _STATISTICS, _RESULTS, _CARD)
 # In the config: a digest of each other file, by which the next export knows what this one wrote.
 _DIGESTS = "sb3_ext_files"
-_FOR_THE_CARD = ("--episodes", "--seed", "--description", "--install-from", "--repo", "--overwrite")
+_FOR_THE_CARD = ("--episodes", "--seed", "--description", "--install-from", "--repo", "--overwrite", "--publish")
 
 
 def run(verb: str, arguments: list[str]) -> None:
@@ -45,9 +39,7 @@ def run(verb: str, arguments: list[str]) -> None:
     checked("--episodes", args.episodes, integer(1))
     checked("--seed", args.seed, integer(0, 2**32 - 1))
     repo = None if args.repo is None else hub.repo_id(args.repo)
-    if privacy.holds_credentials(args.description):
-        raise parsing.UsageError("--description seems to hold a password or a token, which the card would publish")
-    if privacy.is_path(args.install_from):
+    if privacy.is_absolute_path(args.install_from):
         raise parsing.UsageError("--install-from must be a git URL: a path on this machine is of no use to a reader")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -130,20 +122,25 @@ def _parser(verb: str) -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, default=0, help="seeds the evaluation (default: 0)")
     parser.add_argument("--description", default="", help="a paragraph of plain text for the card")
     parser.add_argument("--install-from", default=".", metavar="GIT_URL", help="where the card installs sb3_ext from")
+    published = "the arguments and attributes whose text may be published; numbers and booleans always are"
+    parser.add_argument("--publish", nargs="+", default=[], metavar="KEY", help=published)
     parser.add_argument("--overwrite", action="store_true", help="also replace files that no export wrote")
     parsing.add_allow_pickle(parser)
     return parser
 
 
 def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
+    permission = privacy.Permission(args.publish)
     with tempfile.TemporaryDirectory() as scratch:
         source, recipe = _model_and_recipe(Path(scratch), args)
         spec = parsing.env_spec(recipe.env_id, recipe.packages)
-        if spec.max_episode_steps is None:
-            recipe.env_kwargs.setdefault("max_episode_steps", MAX_EPISODE_STEPS)
-        summary, private = _summary(source), recipe.withhold()
+        summary = _summary(source)
+        withheld = recipe.withhold(permission)
+        private = {variable: value for variable, (_, value) in withheld.items()}
         model = _execute(recipe.loading_code(source, args.allow_pickle, summary.normalization), private)["model"]
-    _save_for_others(model, saved := str(folder / hub.MODEL))
+    saved = str(folder / hub.MODEL)
+    _save_for_others(model, saved, permission)
+    permission.check_all_used()
     recipe.packages = list(dict.fromkeys([*recipe.packages, *_modules_needed(saved, type(model))]))
     summary = _summary(saved)
 
@@ -171,32 +168,25 @@ def _write(folder: Path, args: argparse.Namespace, repo: str | None) -> None:
     (folder / _CARD).write_text(text, encoding="utf-8")
     config = {name: value for name, value in vars(summary).items() if name != "normalization"}
     write(_CONFIG, {**config, "env": vars(recipe), _DIGESTS: {p.name: _digest(p) for p in sorted(folder.iterdir())}})
-    if private:
-        print(f"Private arguments were left out. The card reads them from {', '.join(private)}.")
-
-
-def _save_for_others(model: BaseAlgorithm, path: str) -> None:
-    """Saving again turns an SB3 file into ours, and drops what an older file says of the machine."""
-    model.tensorboard_log, model.verbose = None, 0
-    model.save(whole := io.BytesIO())
-    with ModelFile(whole) as file:
-        private = {name for name in file.entries if privacy.holds_private(name, vars(model).get(name))}
-        private |= {name for name, entry in file.entries.items() if any(map(privacy.shows_itself, _texts(entry)))}
-    for name in sorted(private & {*option_names(type(model)), "policy_class", "observation_space", "action_space"}):
-        raise ValueError(
-            f"The model's `{name}` seems to hold a secret, or a path on this machine. "
-            f"Load the model with another `{name}`, save it, and export that file."
+    if withheld:
+        keys = dict.fromkeys(key for key, _ in withheld.values())
+        print(
+            f"Text among the arguments was left out, and the card reads it from {', '.join(withheld)}. "
+            f"Name what is no secret with --publish, out of: {' '.join(keys)}"
         )
-    model.save(path, exclude=private)
-    if private:
-        print(f"Private attributes of the model were left out: {', '.join(sorted(private))}.")
 
 
-def _texts(entry: object) -> list[str]:
-    """All the text in a saved entry, also inside objects and pickles."""
-    if isinstance(entry, dict) and PICKLED in entry:
-        entry = [value for _, value, _ in pickletools.genops(base64.b64decode(entry[PICKLED]))]
-    return [part for part in leaves(entry) if isinstance(part, str)]
+def _save_for_others(model: BaseAlgorithm, path: str, permission: privacy.Permission) -> None:
+    """Saving again turns an SB3 file into ours, and drops what an older file says of the machine."""
+    model.tensorboard_log = None
+    model.verbose = 0
+    left_out = privacy.attributes_to_leave_out(model, permission)
+    model.save(path, exclude=left_out)
+    if left_out:
+        print(
+            "Attributes of the model that hold text were left out. "
+            f"Name what is no secret with --publish, out of: {' '.join(sorted(left_out))}"
+        )
 
 
 def _modules_needed(path: str, algorithm: type) -> list[str]:
