@@ -26,6 +26,7 @@ from sb3_ext.settings import DECLARED
 from sb3_ext.study import code
 from sb3_ext.study.cases import Case, Result
 from sb3_ext.study.curve import Curve
+from sb3_ext.zoo.patches import undone_on_failure
 from sb3_ext.zoo.yaml_files import Entry
 
 # Every model is scored from the same starts.
@@ -108,7 +109,8 @@ def _train(
         (empty := Path(folder, "empty.yml")).write_text(json.dumps({env: {}}))
         options = {"hyperparams": copy.deepcopy(entry), "config": str(empty), "eval_freq": -1, "verbose": 0}
         manager: Any = ExperimentManager(argparse.Namespace(env_kwargs=None), algo, env, folder, seed=seed, **options)  # type: ignore[arg-type]
-        model = manager.setup_experiment()[0]
+        with undone_on_failure(manager.save_path):  # The zoo's own manager would leave its files open.
+            model = manager.setup_experiment()[0]
         stack.callback(model.env.close)
         if only_build:
             return {}
