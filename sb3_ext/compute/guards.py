@@ -1,17 +1,27 @@
 """The Python values that a recording has built in, and whether they are still what they were."""
 
+import dis
 import gc
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sized
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import PurePath
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -20,6 +30,9 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
+from sb3_ext._user_code import Origin, origin_of
+from sb3_ext.compute.identity import is_same
+from sb3_ext.compute.kernels.tables import can_follow_storages
 from sb3_ext.compute.tracing import READS_DATA
 
 NOT_ON_THE_CPU = "the weights are not on the CPU"
@@ -28,31 +41,41 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, range, 
 _PLAIN += (th.dtype, th.device, np.dtype, np.ufunc, gymnasium.Space)  # type: ignore[assignment]
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-# Every recorded function sets the mode itself.
+# Attributes of every module. Each recorded function sets the mode itself.
 _IGNORED = {"training", *vars(nn.Module())}
 _PURE_MODULES = ("builtins", "math", "operator", "_operator", "itertools", "_functools", "torch", "numpy")
 _IMPURE_BUILTINS = {"print", "open", "input", "eval", "exec", "globals", "vars", "breakpoint"}
 _address_of, _requires_grad = th.Tensor.data_ptr, attrgetter("requires_grad")
 _MOST_VALUES = 5000
-# These keep their state in modules' attributes. Other code is the user's, and may keep it anywhere.
-_LIBRARIES = {
-    "torch",
-    "numpy",
-    "gymnasium",
-    "stable_baselines3",
-    "sb3_contrib",
-    "sb3_ext",
-    "sympy",
-    "typing_extensions",
+# The standard library's code is not watched, so the user's may call only these parts, which rest on nothing outside.
+_PURE_STANDARD_MODULES = {
+    "abc", "collections", "contextlib", "copy", "copyreg", "dataclasses", "enum", "fractions", "functools",
+    "importlib", "_frozen_importlib", "_frozen_importlib_external", "numbers", "operator", "re", "types", "typing",
+}  # fmt: skip
+_USES_RANDOM_STATE = "it reads or sets the state of a random generator"
+# What these parts of libraries do bypasses torch's dispatcher, so a replay would leave it out.
+_UNSEEN_EFFECTS = {
+    "torch.random": _USES_RANDOM_STATE,
+    "torch.serialization": "it reads or writes a file",
+    "numpy.lib.npyio": "it reads or writes a file",
+    "numpy.lib._npyio_impl": "it reads or writes a file",
 }
-_OTHER, _METHOD, _USERS = range(3)
+_OTHER, _METHOD, _USERS, _STANDARD = range(4)
+
+
+def _package_of(namespace: Mapping[str, object]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
 
 
 def _kind_of(code: CodeType, namespace: dict[str, object]) -> int:
-    package = str(namespace.get("__name__")).partition(".")[0]
-    if package in _LIBRARIES:
+    """Known libraries keep their state in modules' attributes. Other code is the user's, and may keep it anywhere."""
+    module_name = str(namespace.get("__name__"))
+    origin = origin_of(module_name)
+    if origin in (Origin.THIS_PACKAGE, Origin.KNOWN_LIBRARY):
         return _METHOD if code.co_varnames[:1] == ("self",) else _OTHER
-    return _OTHER if package in sys.stdlib_module_names or package.startswith("namedtuple_") else _USERS
+    if origin is Origin.STANDARD_LIBRARY:
+        return _STANDARD
+    return _OTHER if module_name.startswith("namedtuple_") else _USERS
 
 
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
@@ -64,6 +87,8 @@ def has_hooks(modules: Iterable[nn.Module]) -> bool:
 
 def obstacle_in(modules: Collection[nn.Module]) -> str | None:
     """Why these must run on torch, as far as that shows without running them."""
+    if not can_follow_storages():
+        return "the kernels do not work with this build of torch"
     if has_hooks(modules):
         return "a module or a parameter has hooks"
     for module in modules:
@@ -81,6 +106,7 @@ class Guard:
     def __init__(self, has_hooks: Callable[[], bool]):
         self._entries: list[tuple[dict[str, object], str, object]] = []
         self._sized: list[Sized] = []
+        self._absent: list[tuple[KeysView[str], frozenset[str]]] = []
         self._others: list[tuple[Callable[[], object], object]] = []
         self.tensors: list[th.Tensor] = []
         self.trained: list[th.Tensor] = []  # Whether they are frozen matters too.
@@ -92,6 +118,10 @@ class Guard:
         self._entries.append((table, key, value := table[key]))
         if isinstance(value, th.Tensor):
             self.tensors.append(value)
+
+    def absence(self, table: Mapping[str, object], keys: Iterable[str]) -> None:
+        """Note which of these keys the table lacks. One that appeared could hide a default or a class's attribute."""
+        self._absent.append((table.keys(), frozenset(keys).difference(table)))
 
     def size(self, container: Sized) -> None:
         self._sized.append(container)
@@ -118,14 +148,20 @@ class Guard:
     def values_hold(self) -> bool:
         try:
             for table, key, value in self._entries:
-                if table[key] is not value and not _is_same(table[key], value):
+                if table[key] is not value and not is_same(table[key], value):
                     return False
         except KeyError:
             return False
         for container, size in self._sizes:
             if len(container) != size:
                 return False
-        return not self._others or all(function() == value for function, value in self._others)
+        for keys, absent in self._absent:
+            if not keys.isdisjoint(absent):
+                return False
+        for function, value in self._others:  # noqa: SIM110  A generator would slow this hot path.
+            if function() != value:
+                return False
+        return True
 
     def holds(self) -> bool:
         if self._had_hooks or self._next_hook != RemovableHandle.next_id:  # Torch counts the hooks that it registers.
@@ -135,16 +171,27 @@ class Guard:
         return self.values_hold() and self._measure() == self._marks
 
 
-def _is_same(new: object, old: object) -> bool:
-    return new is old or (type(new) is type(old) and isinstance(new, int | float | str | np.generic) and new == old)
+class _Namespace(NamedTuple):
+    """Where the user's code may look up a name.
+
+    :param entries: The globals of a Python module, or the attributes of a class or an object.
+    :param ignored: The names in it that need no guard.
+    :param is_instance: Whether these are an object's own attributes.
+    :param first_keys: The names that it had when it was first seen.
+    """
+
+    entries: Mapping[str, object]
+    ignored: Collection[str]
+    is_instance: bool
+    first_keys: frozenset[str]
 
 
 class Witness:
     """Watches a function run, and builds the guard for what it reads.
 
     That is the modules that it reaches, and some ``holders`` of settings. Of the user's code, it is also each global,
-    closure cell and attribute that goes by a name in that code. All are noted before they are used, so it shows when
-    the function itself changes one.
+    closure cell and attribute that goes by a name in that code, or that such a name is absent. All are noted before
+    they are used, so it shows when the function itself changes one.
     """
 
     def __init__(self, root: nn.Module, holders: Iterable[object]):
@@ -155,7 +202,7 @@ class Witness:
         self._kinds: dict[CodeType, int] = {}
         self._names: set[str] = set()  # In the user's code.
         self._seen: dict[int, object] = {}
-        self._namespaces: dict[int, Mapping[str, object]] = {}
+        self._namespaces: dict[int, _Namespace] = {}
         self._generators: list[tuple[Callable[[], object], object]] = []
         self._finds_modules = False
         self.note_module(root)
@@ -182,12 +229,29 @@ class Witness:
     def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
         if (kind := self._kinds.get(code := frame.f_code)) is None:
             kind = self._kinds[code] = _kind_of(code, frame.f_globals)
+            self.obstacle = _UNSEEN_EFFECTS.get(frame.f_globals.get("__name__", ""), self.obstacle)
         if kind == _OTHER:
+            return
+        if kind == _STANDARD:
+            self._on_standard_call(frame)
             return
         if self._finds_modules and isinstance(module := frame.f_locals.get("self"), nn.Module):
             self._temporary.append(module) if code.co_name == "__init__" else self.note_module(module)
         if kind == _USERS:
             self._on_users_call(frame, code)
+
+    def _on_standard_call(self, frame: FrameType) -> None:
+        """Refuse what the user's code asks of the standard library, such as an environment variable or a file."""
+        package = _package_of(frame.f_globals)
+        if package in _PURE_STANDARD_MODULES:
+            return
+        caller = frame.f_back
+        while caller is not None and self._kinds.get(caller.f_code) == _STANDARD:
+            if "importlib" in _package_of(caller.f_globals):  # An import reads files, but only once.
+                return
+            caller = caller.f_back
+        if caller is not None and self._kinds.get(caller.f_code) == _USERS:
+            self.obstacle = f"`{caller.f_code.co_name}` uses `{package}`, whose state cannot be watched"
 
     def note_module(self, module: nn.Module) -> None:
         if module not in self.modules and not any(module is other for other in self._temporary):
@@ -202,31 +266,47 @@ class Witness:
             self.obstacle = READS_DATA
         for name in _IMPURE_BUILTINS.intersection(code.co_names) - frame.f_globals.keys():
             self.obstacle = f"`{code.co_name}` calls `{name}`"
+        uses_numpys_state = "random" in names and not names.isdisjoint(("seed", "get_state", "set_state"))
+        if uses_numpys_state or "default_generator" in names:  # Their methods are compiled, so no call shows.
+            self.obstacle = _USES_RANDOM_STATE
         new, self._names = names - self._names, self._names | names
         for namespace in list(self._namespaces.values()) if new else ():
             self._note_names(namespace, new)
         self._note_namespace(frame.f_globals, frame.f_globals)
+        if id(code) not in self._seen:
+            self._seen[id(code)] = code
+            self._follow_imports(code)
         for value in frame.f_locals.values() if code.co_name != "__init__" else ():
             if not isinstance(value, th.Tensor | np.ndarray | tuple | list | dict):  # Those come from the caller.
-                self._follow(value)
+                self.follow(value)
 
-    def _note_namespace(self, owner: object, namespace: Mapping[str, object]) -> None:
+    def _follow_imports(self, code: CodeType) -> None:
+        """A module that a function imports itself is not among its globals."""
+        for instruction in dis.get_instructions(code):
+            if instruction.opname == "IMPORT_NAME":
+                self.follow(sys.modules.get(instruction.argval))
+                self.follow(sys.modules.get(instruction.argval.partition(".")[0]))
+
+    def _note_namespace(
+        self, owner: object, entries: Mapping[str, object], ignored: Collection[str] = (), is_instance: bool = False
+    ) -> None:
         if id(owner) not in self._namespaces:
-            self._namespaces[id(owner)] = namespace
+            namespace = self._namespaces[id(owner)] = _Namespace(entries, ignored, is_instance, frozenset(entries))
             self._note_names(namespace, self._names)
 
-    def _note_names(self, namespace: Mapping[str, object], names: set[str]) -> None:
-        for name in (names & namespace.keys()) - _IGNORED:
-            if type(namespace) is dict:
-                self.guard.entry(namespace, name)
+    def _note_names(self, namespace: _Namespace, names: set[str]) -> None:
+        entries = namespace.entries
+        for name in (names & entries.keys()).difference(namespace.ignored):
+            if type(entries) is dict:
+                self.guard.entry(entries, name)
             else:
-                self.guard.result(lambda name=name: id(namespace.get(name)))  # type: ignore[misc]
-            self._follow(namespace[name])
+                self.guard.result(lambda name=name: id(entries.get(name)))  # type: ignore[misc]
+            self.follow(entries[name])
 
     def _note_generator(self, state: Callable[[], object]) -> None:
         self._generators.append((state, _digest(state())))
 
-    def _follow(self, value: Any) -> None:
+    def follow(self, value: Any) -> None:
         """Guard what can change inside a value."""
         if id(value) in self._seen or isinstance(value, _PLAIN):
             return
@@ -237,6 +317,8 @@ class Witness:
             self.guard.tensors.append(value)
         elif isinstance(value, np.ndarray):
             self.guard.result(value.tobytes)
+        elif value is th.default_generator:
+            self.obstacle = _USES_RANDOM_STATE
         elif isinstance(value, np.random.Generator):
             self._note_generator(lambda: value.bit_generator.state)
         elif isinstance(value, np.random.RandomState | random.Random):
@@ -247,17 +329,20 @@ class Witness:
             if not isinstance(value, tuple):
                 self.guard.result(lambda: list(map(id, items())))
             for item in kept[: _MOST_VALUES + 1]:
-                self._follow(item)
+                self.follow(item)
         elif isinstance(value, MethodType | partial | property | staticmethod | classmethod):
             for name in ("__self__", "__func__", "func", "args", "keywords", "fget"):
-                self._follow(getattr(value, name, None))
+                self.follow(getattr(value, name, None))
         elif isinstance(value, FunctionType):
             self._follow_function(value)
         elif isinstance(value, BuiltinFunctionType):
             if not isinstance(value.__self__, ModuleType | type | None):
-                self._follow(value.__self__)
+                self.follow(value.__self__)
             elif (value.__module__ or "torch").partition(".")[0] not in _PURE_MODULES:
                 self.obstacle = f"it calls `{value.__module__}.{value.__name__}`"
+        elif isinstance(value, ClassMethodDescriptorType):  # Such as `datetime.now`.
+            if value.__objclass__.__module__.partition(".")[0] not in (*_PURE_MODULES, *_PURE_STANDARD_MODULES):
+                self.obstacle = f"it calls `{value.__qualname__}`"
         elif isinstance(value, type):
             for parent in value.__mro__:
                 if parent.__module__.partition(".")[0] not in _PURE_MODULES:
@@ -268,17 +353,42 @@ class Witness:
         elif isinstance(value, th.autograd.function.FunctionCtx | th.distributions.Distribution):
             pass  # Made anew in each run.
         elif hasattr(value, "__dict__"):
-            for table in (vars(value), *(map(vars(value).get, _MODULE_TABLES) if isinstance(value, nn.Module) else ())):
-                if isinstance(table, dict) and not any(value is other for other in self._temporary):
-                    self._note_namespace(table, table)
-            self._follow(type(value))
+            self._follow_object(value)
         elif not isinstance(value, CodeType | th.Generator) and not hasattr(value, "__get__"):
             self.obstacle = f"it uses a {type(value).__name__}, whose state cannot be watched"
 
+    def _follow_object(self, value: object) -> None:
+        self.follow(type(value))
+        if any(value is other for other in self._temporary):
+            return
+        attributes = vars(value)
+        if isinstance(value, nn.Module):
+            self._note_namespace(attributes, attributes, _IGNORED)
+            for table in map(attributes.get, _MODULE_TABLES):
+                if isinstance(table, dict):
+                    self._note_namespace(table, table)
+        elif isinstance(attributes, dict):
+            self._note_namespace(attributes, attributes, is_instance=True)
+        for parent in type(value).__mro__:
+            if "__slots__" in vars(parent):
+                self._follow_slots(value, parent)
+
+    def _follow_slots(self, value: object, parent: type) -> None:
+        for name, member in vars(parent).items():
+            if isinstance(member, MemberDescriptorType):
+                content = getattr(value, name, None)
+                self.guard.result(lambda name=name, content=content: is_same(getattr(value, name, None), content))  # type: ignore[misc]
+                self.follow(content)
+
     def _follow_function(self, function: FunctionType) -> None:
-        for cell in function.__closure__ or () if _kind_of(function.__code__, function.__globals__) == _USERS else ():
+        if _kind_of(function.__code__, function.__globals__) != _USERS:
+            return
+        self._note_namespace(function, vars(function))
+        self.follow(function.__defaults__)
+        self.follow(function.__kwdefaults__)
+        for cell in function.__closure__ or ():
             with suppress(ValueError):  # An empty cell.
-                self._follow(cell.cell_contents)
+                self.follow(cell.cell_contents)
                 self.guard.result(lambda cell=cell: id(cell.cell_contents))  # type: ignore[misc]
 
     def has_moved(self) -> bool:
@@ -287,14 +397,23 @@ class Witness:
             now = _members(module)
             for name in (now.keys() | before.keys()) - _IGNORED:
                 is_cache = name not in before and isinstance(getattr(type(module), name, None), cached_property)
-                if not is_cache and not _is_same(now.get(name, _MISSING), before.get(name, _MISSING)):
+                if not is_cache and not is_same(now.get(name, _MISSING), before.get(name, _MISSING)):
                     return True
+        for namespace in self._namespaces.values():
+            if not self._names.isdisjoint(namespace.entries.keys() - namespace.first_keys):
+                return True
         return not self.guard.values_hold() or any(_digest(state()) != then for state, then in self._generators)
 
     def finish(self) -> None:
         names = {name for code in self._kinds for name in code.co_names} | self._names
+        computes_names = not self._names.isdisjoint(("getattr", "hasattr", "__dict__"))
         for attributes in map(vars, self.modules):  # A method that is replaced on an instance adds an entry.
-            self.guard.entries(attributes, (attributes.keys() & names) - _IGNORED)
+            read = attributes.keys() if computes_names else attributes.keys() & names
+            self.guard.entries(attributes, read - _IGNORED)
+        for namespace in self._namespaces.values():
+            self.guard.absence(namespace.entries, self._names)
+            if computes_names and namespace.is_instance and isinstance(namespace.entries, dict):
+                self.guard.entries(namespace.entries)  # Any of them may have been read.
         for attributes in map(vars, self._holders):
             for name in attributes.keys() & names:
                 self.guard.entry(attributes, name)

@@ -100,7 +100,7 @@ def _add(rows: Rows, out: View, a: Operand, b: Operand, alpha: float = 1) -> Non
 def _mul(rows: Rows, out: View, a: Operand, b: Operand) -> None:
     if isinstance(b, View):
         return rows.apply("mul", out, a, b)
-    rows.apply("affine", out, a, p=b)
+    rows.apply("affine", out, a, p=b, q=-0.0)  # Adding +0.0 would lose the sign of a zero.
 
 
 @_lowers("logical_and")
@@ -112,9 +112,10 @@ def _and(rows: Rows, out: View, a: View, b: View) -> None:
 @_lowers("div")
 def _div(rows: Rows, out: View, a: Operand, b: Operand, rounding_mode: str | None = None) -> None:
     require(rounding_mode is None)
-    if isinstance(b, View) or not 1e-30 < abs(b) < 1e30:
-        return rows.apply("div", out, a, b)
-    rows.apply("affine", out, a, p=1 / b)
+    if isinstance(a, View) and not isinstance(b, View):
+        # Multiplying by the reciprocal would round otherwise: 41 * (1 / 41) is below 1.
+        return rows.apply("div_by_number", out, a, p=b)
+    rows.apply("div", out, a, b)
 
 
 @_lowers("pow")
@@ -219,7 +220,7 @@ def _sum(
 ) -> None:
     sizes = _around(a.shape, reduced)
     require(is_contiguous(out) and out.dtype == th.float32)
-    rows.add(axes.add_up, 1, out, rows.contiguous(a), *sizes, 1 / sizes[1] if averages else 1.0)
+    rows.add(axes.add_up, 1, out, rows.contiguous(a), *sizes, sizes[1] if averages else 1)
 
 
 def _extreme(

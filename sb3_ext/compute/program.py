@@ -8,7 +8,8 @@ from typing import Any, TypeVar, cast
 
 import torch as th
 
-from sb3_ext.compute.kernels.rows import Kernel, table
+from sb3_ext.compute.kernels.rows import Kernel
+from sb3_ext.compute.kernels.tables import Place, Table
 from sb3_ext.compute.lowering import LOWERINGS
 from sb3_ext.compute.rows import NoKernel, Row, Rows, is_contiguous, require, size_of
 from sb3_ext.compute.tracing import Call, Memory, View
@@ -26,6 +27,7 @@ class Program:
 
     def __init__(self, calls: list[Call], outputs: list[View]):
         changed = {memory for call in calls for memory in call.changes}
+        computed = {memory for call in calls for memory in _written(call) if memory.is_made}
         calls, same = _simplified(calls, changed)
         outputs = _replaced(outputs, same)
         kept: set[Memory] = set()
@@ -35,13 +37,14 @@ class Program:
                 calls.append(Call(aten.clone.default, (view,), {}, (own,), [view.memory], []))
             kept.add(outputs[index].memory)
         rows = _lowered(_with_fused_relus(_needed(calls, kept), kept, changed), changed)
-        _place(rows, kept)
-        self.rows = rows  # Tables have only addresses.
+        self.n_bytes = _place(rows, kept) + _size_of_constants(computed, rows)
+        self.rows = rows
         self.outputs = [_tensor(view) for view in outputs]
         self.steps: list[Callable[[], object]] = []
         for are_compiled, some in groupby(rows, lambda row: isinstance(row.kernel, Kernel)):
             if are_compiled:
-                self.steps.append(table([(row.kernel, [_address(entry) for entry in row.entries]) for row in some]))
+                table = Table([(row.kernel, [_table_entry(entry) for entry in row.entries]) for row in some])
+                self.steps.append(table.run)
             else:
                 self.steps += [partial(row.kernel, *_mapped(_tensor, row.entries)) for row in some]
 
@@ -163,8 +166,12 @@ def _in_torch(
             out.copy_(result)
 
 
-def _place(rows: list[Row], kept: Iterable[Memory]) -> None:
-    """Give each result room from its first use to its last. Room that was used lately is still in the cache."""
+def _place(rows: list[Row], kept: Iterable[Memory]) -> int:
+    """Give each result room from its first use to its last, and return the bytes that this takes.
+
+    Room that was used lately is still in the processor's cache, so it is used again first.
+    """
+    n_bytes = 0
     used = [[memory for memory in dict.fromkeys(row.writes + row.reads) if memory.is_made] for row in rows]
     last = {memory: index for index, memories in enumerate(used) for memory in memories} | dict.fromkeys(kept, -1)
     free: dict[int, list[th.Tensor | None]] = defaultdict(list)
@@ -174,17 +181,27 @@ def _place(rows: list[Row], kept: Iterable[Memory]) -> None:
             if memory not in placed:
                 placed.add(memory)
                 spare = free[memory.n_bytes]
-                memory.tensor = spare.pop() if spare else th.empty(memory.n_bytes, dtype=th.uint8)
+                if not spare:
+                    spare.append(th.empty(memory.n_bytes, dtype=th.uint8))
+                    n_bytes += memory.n_bytes
+                memory.tensor = spare.pop()
         for memory in memories:
             if last[memory] == index:
                 free[memory.n_bytes].append(memory.tensor)
+    return n_bytes
 
 
-def _address(entry: View | int | float) -> int | float:
+def _size_of_constants(computed: set[Memory], rows: list[Row]) -> int:
+    """Count the bytes of the results that were computed once, when recording, and that the rows keep."""
+    read = {memory for row in rows for memory in row.reads}
+    return sum(memory.n_bytes for memory in computed & read if not memory.is_made)
+
+
+def _table_entry(entry: View | int | float) -> Place | int | float:
     if not isinstance(entry, View):
         return entry
     assert entry.memory.tensor is not None
-    return entry.memory.tensor.untyped_storage().data_ptr() + entry.offset * entry.dtype.itemsize
+    return Place(entry.memory.tensor.untyped_storage(), entry.offset * entry.dtype.itemsize)
 
 
 def _tensor(view: View) -> th.Tensor:

@@ -1,6 +1,6 @@
 """Recording one call of a function: a program that repeats it, or the reason why there can be none."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,7 +8,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BaseModel
 
+from sb3_ext._devices import to_device
 from sb3_ext.compute.guards import Witness, obstacle_in
+from sb3_ext.compute.identity import are_same
 from sb3_ext.compute.program import Program
 from sb3_ext.compute.stepping import OptimizerStep, parameters_of
 from sb3_ext.compute.tracing import Tracer
@@ -20,20 +22,31 @@ MOVES = "it changes a Python value, or draws random numbers outside torch"
 
 
 class Result(NamedTuple):
-    """Tensors, and plain data that says what they are."""
+    """Tensors, and plain data that says what they are.
+
+    :param tensors: What the function gave. The last ``n_gradients`` are gradients.
+    """
 
     tensors: list[th.Tensor]
     labels: Any = None
+    n_gradients: int = 0
 
 
 def evaluate(function: Function, inputs: Sequence[Input], device: th.device, trains: bool) -> Result:
     """A function that trains gives its own ``Result``. Any other gives a tensor, or a tuple of them."""
+    th.clear_autocast_cache()  # Autocast would go on using its copies of the weights from before the last update.
     with th.set_grad_enabled(trains):
-        result = function(*(_mapped(lambda array: th.as_tensor(array, device=device), value) for value in inputs))
+        result = function(*to_device(inputs, device))
     if isinstance(result, Result):
         return result
-    tensors: Any = result
-    return Result(list(tensors), True) if isinstance(tensors, tuple) else Result([tensors], False)
+    if isinstance(result, tuple):
+        return Result([widened(tensor) for tensor in result], True)
+    return Result([widened(result)], False)
+
+
+def widened(tensor: th.Tensor) -> th.Tensor:
+    """Turn the half precision that autocast gives into float32. NumPy has no bfloat16."""
+    return tensor.float() if tensor.dtype in (th.bfloat16, th.float16) else tensor
 
 
 def _mapped(function: Callable[..., object], value: Input) -> Input:
@@ -47,8 +60,18 @@ def _own_copy(array: np.ndarray | th.Tensor) -> np.ndarray:
     return th.tensor(np.array(array.numpy(force=True) if isinstance(array, th.Tensor) else array, order="C")).numpy()
 
 
+def _leaves(values: Iterable[Input]) -> Iterator[Input]:
+    for value in values:
+        if isinstance(value, dict):
+            yield from _leaves(value.values())
+        else:
+            yield value
+
+
 def _load(slots: Sequence[Input], inputs: Sequence[Input]) -> bool:
-    for slot, value in zip(slots, inputs):  # noqa: B905  This is the hot path, and a function's arity is fixed.
+    if len(slots) != len(inputs):
+        return False
+    for slot, value in zip(slots, inputs):  # noqa: B905  A keyword would slow this hot path.
         if slot is value:
             continue
         if type(slot) is np.ndarray:
@@ -68,16 +91,27 @@ def _load(slots: Sequence[Input], inputs: Sequence[Input]) -> bool:
 class Recording:
     """For inputs of some shapes. Without ``steps`` the function runs on torch, and ``obstacle`` says why.
 
+    :param captured: What the function carries besides its inputs, from ``captured_by``.
     :param root: Is put in training mode if there is an ``optimizer``, and otherwise in evaluation mode.
     :param holders: Objects whose attributes the function may read.
     """
 
     def __init__(
-        self, inputs: Sequence[Input], optimizer: th.optim.Optimizer | None, root: BaseModel, *holders: object
+        self,
+        inputs: Sequence[Input],
+        captured: Sequence[object],
+        optimizer: th.optim.Optimizer | None,
+        root: BaseModel,
+        *holders: object,
     ):
         self.slots, self.optimizer = [_mapped(_own_copy, value) for value in inputs], optimizer
         self._root, self._witness = root, Witness(root, holders)
         self.guard, self.obstacle = self._witness.guard, obstacle_in(list(root.modules()))
+        self._captured = captured
+        self.n_bytes = sum(value.nbytes for value in _leaves([*self.slots, *captured]) if isinstance(value, np.ndarray))
+        constants = [value for value in _leaves(self.slots) if not isinstance(value, np.ndarray)]
+        for value in (*captured, *constants):  # A list, say, can change in place.
+            self._witness.follow(value)
         if optimizer is not None:
             for listed in (optimizer.param_groups, *(group["params"] for group in optimizer.param_groups)):
                 self.guard.size(listed)
@@ -91,9 +125,9 @@ class Recording:
         # The calls that it has served, those for which it still stays on torch, and how many before it ended young.
         self.uses = self.rest = self.failures = 0
 
-    def load(self, inputs: Sequence[Input]) -> bool:
-        """Copy these in for the next replay, if they have the shapes that were recorded."""
-        return _load(self.slots, inputs)
+    def load(self, inputs: Sequence[Input], captured: Sequence[object]) -> bool:
+        """Copy the inputs in for the next replay, if their shapes and the captured values are those recorded."""
+        return (captured is self._captured or are_same(captured, self._captured)) and _load(self.slots, inputs)
 
     def record(self, function: Function, compiles: bool) -> Result | None:
         """Gives the result of the run that was watched, if that has to stand because it cannot be replayed."""
@@ -119,10 +153,12 @@ class Recording:
             device = root.device
             with witness.watching(), tracer.tracing():
                 result = evaluate(function, tensors, device, trains)
-            if has_moved := witness.has_moved():
-                self.guard.expire()
+            has_moved = witness.has_moved()
             witness.finish()
             tracer.check_sources([*given, *self.guard.tensors])
+            has_moved = has_moved or tracer.has_moved()
+            if has_moved:
+                self.guard.expire()
             self.obstacle = MOVES if has_moved else obstacle_in(witness.modules) or witness.obstacle or tracer.obstacle
             self.is_users = witness.saw_users_code
             if self.obstacle is not None or not compiles:
@@ -131,7 +167,10 @@ class Recording:
             tracer.roll_back()  # The first call is replayed too, or a resumed run would round otherwise.
             self.program = Program(tracer.calls, [tracer.view(tensor) for tensor in result.tensors])
             self.steps, self.labels = self.program.steps, result.labels
-            self.outputs = [tensor.numpy() for tensor in self.program.outputs]
+            self.n_bytes += self.program.n_bytes
+            # A NumPy view is safe only of a tensor that nobody else can move. Gradients are handed out as `.grad`.
+            private = self.program.outputs[: len(result.tensors) - result.n_gradients]
+            self.outputs = [tensor.numpy() for tensor in private]
             return None
 
 

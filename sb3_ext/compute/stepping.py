@@ -11,11 +11,14 @@ from torch.optim import optimizer as torch_optimizer
 
 from sb3_ext.compute.guards import Guard
 from sb3_ext.compute.kernels import optimizers
-from sb3_ext.compute.kernels.rows import Kernel, Table, table
+from sb3_ext.compute.kernels.rows import Kernel
+from sb3_ext.compute.kernels.tables import Entry, Table
 
 Group = dict[str, Any]
 _HOOKS = ("pre_hooks", "post_hooks")
 _VARIANTS = ("amsgrad", "maximize", "differentiable", "centered", "momentum")
+# The kernels treat a gradient below 1e-17 as 0, which would show beside a smaller `eps` than this.
+_LEAST_EPS = 1e-12
 
 
 class _Method(NamedTuple):
@@ -46,6 +49,13 @@ def _has_hooks(optimizer: th.optim.Optimizer) -> bool:
     return any(own) or any(getattr(torch_optimizer, f"_global_optimizer_{name}") for name in _HOOKS)
 
 
+def _is_plain(tensor: object, shape: tuple[int, ...]) -> bool:
+    """Whether a kernel can take this as a contiguous float32 tensor of that shape."""
+    if not isinstance(tensor, th.Tensor) or tensor.shape != shape:
+        return False
+    return tensor.is_cpu and tensor.dtype == th.float32 and tensor.is_contiguous()
+
+
 def step_in_torch(optimizer: th.optim.Optimizer, grads: dict[th.Tensor, th.Tensor], max_norm: float | None) -> None:
     for parameter in parameters_of(optimizer):
         parameter.grad = grads.get(parameter)
@@ -71,6 +81,7 @@ class OptimizerStep:
 
     def __init__(self, optimizer: th.optim.Optimizer, grads: dict[th.Tensor, th.Tensor]):
         self.optimizer, self.grads, self._method = optimizer, grads, _METHODS.get(type(optimizer))
+        self.state = optimizer.state  # `load_state_dict` replaces it.
         self._norm = np.zeros(1)
         self._groups = [(group, np.zeros(6)) for group in optimizer.param_groups]
         self._first = next(iter(grads.items()), None)
@@ -88,35 +99,40 @@ class OptimizerStep:
             guard.result(lambda: list(map(id, optimizer.state.values())))
         for parameter in grads if self._table else ():
             guard.entries(optimizer.state[parameter])
-        guard.tensors.clear()  # Nothing moves the memory of a state.
         guard.seal()
 
     def _fits(self) -> bool:
         optimizer = self.optimizer
         if self._method is None or _has_hooks(optimizer) or "step" in vars(optimizer):
             return False
-        states = [value for parameter in self.grads for value in optimizer.state.get(parameter, {}).values()]
-        return not any(group.get(name) for group in optimizer.param_groups for name in _VARIANTS) and all(
-            isinstance(tensor, th.Tensor) and tensor.dtype == th.float32 and tensor.is_contiguous()
-            for tensor in (*self.grads, *self.grads.values(), *states)
-        )
+        for group in optimizer.param_groups:
+            if group["eps"] < _LEAST_EPS or any(group.get(name) for name in _VARIANTS):
+                return False
+        for parameter, grad in self.grads.items():
+            state = optimizer.state.get(parameter)
+            # A loaded state may be that of another network, since torch does not check its shapes.
+            moments = [state.get(name) for name in self._method.moments] if state else []
+            if not all(_is_plain(tensor, parameter.shape) for tensor in (parameter, grad, *moments)):
+                return False
+            if state and not _is_plain(state.get("step"), ()):
+                return False
+        return True
 
     def _compiled(self) -> Table:
         assert self._method is not None
-        sizes = [entry for grad in self.grads.values() for entry in (grad.data_ptr(), grad.numel())]
-        rows: list[tuple[Kernel, list[int | float]]] = [
-            (optimizers.clip, [self._norm.ctypes.data, len(self.grads), *sizes])
+        sizes = [entry for grad in self.grads.values() for entry in (grad, grad.numel())]
+        rows: list[tuple[Kernel, list[Entry]]] = [
+            (optimizers.clip, [th.from_numpy(self._norm), len(self.grads), *sizes])  # type: ignore[list-item]
         ]
         for group, settings in self._groups:
+            settings_tensor = th.from_numpy(settings)
             for parameter in filter(self.grads.__contains__, group["params"]):
                 if not (state := self.optimizer.state[parameter]):
                     state["step"] = th.zeros((), dtype=th.float32)
                     state.update({name: th.zeros_like(parameter) for name in self._method.moments})
-                row = [parameter.data_ptr(), self.grads[parameter].data_ptr(), parameter.numel(), settings.ctypes.data]
-                rows.append(
-                    (self._method.kernel, row + [state[name].data_ptr() for name in ("step", *self._method.moments)])
-                )
-        return table(rows)
+                row = [parameter, self.grads[parameter], parameter.numel(), settings_tensor]
+                rows.append((self._method.kernel, row + [state[name] for name in ("step", *self._method.moments)]))
+        return Table(rows)
 
     def take(self, max_norm: float | None) -> None:
         if self._table is None or self._method is None:
@@ -129,4 +145,4 @@ class OptimizerStep:
                 settings[: len(own)] = own
             self._values = [tuple(map(float, own)) for own in values]  # A rate may be a tensor that changes in place.
         self._norm[0] = math.inf if max_norm is None else max_norm
-        self._table()
+        self._table.run()

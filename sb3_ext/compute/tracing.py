@@ -11,7 +11,8 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sb3_ext.compute.kernels.rows import Kernel, table
+from sb3_ext.compute.kernels.rows import Kernel
+from sb3_ext.compute.kernels.tables import Table
 
 # They take a tensor's numbers to Python, and the dispatcher does not see it.
 _READERS = {th.Tensor.numpy, th.Tensor.tolist, th.Tensor.__array__, th.Tensor.__repr__, th.Tensor.__dlpack__}
@@ -61,6 +62,7 @@ class Tracer(TorchDispatchMode):
         self.literals: set[Memory] = set()  # From `torch.tensor` and the like.
         self._before: dict[Memory, th.UntypedStorage] = {}
         self._random_state = th.get_rng_state()
+        self._has_drawn = False
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -101,6 +103,7 @@ class Tracer(TorchDispatchMode):
                 self.literals.add(self.view(args[0]).memory)
             return operator(*args, **kwargs)
 
+        self._has_drawn |= th.Tag.nondeterministic_seeded in operator.tags
         reads: list[Memory] = []
         changes: list[Memory] = []
         noted = self._noted(args, reads), {name: self._noted(value, reads) for name, value in kwargs.items()}
@@ -130,9 +133,17 @@ class Tracer(TorchDispatchMode):
         if any(memory.n_bytes and not memory.is_made and memory not in sources for memory in self.memories.values()):
             self.refuse("it uses a tensor that no module holds")
 
+    def has_moved(self) -> bool:
+        """Whether a storage has moved meanwhile. Another tensor may then have been mistaken for it."""
+        return any(
+            memory.tensor is not None and memory.tensor.untyped_storage().data_ptr() != address
+            for address, memory in self.memories.items()
+        )
+
     def roll_back(self) -> None:
         """Undo what the calls did to tensors that outlive them, and to the random numbers."""
-        th.set_rng_state(self._random_state)
+        if self._has_drawn:  # Otherwise this could only undo the draws of another thread.
+            th.set_rng_state(self._random_state)
         for memory, before in self._before.items():
             memory.tensor.untyped_storage().copy_(before)  # type: ignore[union-attr]
 
@@ -236,8 +247,7 @@ def is_tracing() -> bool:
 def run_kernel(kernel: Kernel, results: list[th.Tensor], *entries: th.Tensor | int | float) -> None:
     """For operators of our own. The row is the new tensors ``results``, then ``entries``; tensors are contiguous."""
     row = [entry.contiguous() if isinstance(entry, th.Tensor) else entry for entry in (*results, *entries)]
-    addresses = [entry.data_ptr() if isinstance(entry, th.Tensor) else entry for entry in row]
-    _unwatched(lambda: table([(kernel, addresses)])())
+    _unwatched(lambda: Table([(kernel, row)]).run())
     if is_tracing() and (tracer := _active.tracer).obstacle is None:
         reads: list[Memory] = []
         noted = tracer._noted(row, reads)

@@ -9,12 +9,13 @@ import torch as th
 from torch.autograd.function import once_differentiable
 
 from sb3_ext import losses
+from sb3_ext.compute.kernels.tables import can_follow_storages
 from sb3_ext.compute.tracing import run_kernel
 from sb3_ext.operators import kernels
 
 
 def _fit(*tensors: th.Tensor) -> bool:
-    return all(tensor.is_cpu and tensor.dtype == th.float32 for tensor in tensors)
+    return can_follow_storages() and all(tensor.is_cpu and tensor.dtype == th.float32 for tensor in tensors)
 
 
 class _PerSample(th.autograd.Function):
@@ -102,7 +103,7 @@ def chosen_outputs(
 ) -> th.Tensor:
     """A linear layer whose rows are laid out as ``(K, actions)``, for each sample's own action alone. ``-> (B, K)``."""
     losses.check_shapes(hidden=(hidden, "BH"), weight=(weight, "OH"), bias=(bias, "O"), actions=(actions, "B"))
-    if _fit(hidden, weight, bias) and actions.dtype == th.int64 and len(bias) % n_actions == 0:
+    if _fit(hidden, weight, bias) and actions.is_cpu and actions.dtype == th.int64 and len(bias) % n_actions == 0:
         return _ChosenOutputs.apply(hidden, weight, bias, actions, n_actions)
     outputs = th.addmm(bias, hidden, weight.T).view(len(hidden), -1, n_actions)
     return outputs.take_along_dim(actions[:, None, None], dim=2).squeeze(2)

@@ -28,7 +28,7 @@ class ActorCriticRule(Replayed):
 
     def update(self, samples: RolloutBufferSamples, normalizes: bool) -> dict[str, float]:
         inputs = samples.observations, samples.actions, samples.advantages, samples.returns, normalizes
-        return self.engine.descend("loss", self.loss, inputs, self.policy.optimizer, self.settings.max_grad_norm)[0]
+        return self.engine.descend(self.loss, self.loss, inputs, self.policy.optimizer, self.settings.max_grad_norm)[0]
 
     def try_update(self, observations: Observations, rng: np.random.Generator) -> None:
         actions, *_ = self.engine.run(self.act, observations, replays=False)

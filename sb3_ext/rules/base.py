@@ -12,6 +12,7 @@ from stable_baselines3.common.utils import get_parameters_by_name
 from torch import nn
 
 from sb3_ext._spaces import Observations, Random, Tensors, actions_for, count
+from sb3_ext._user_code import is_overridden
 from sb3_ext.compute.engine import Engine, Loss
 from sb3_ext.compute.recording import Input
 from sb3_ext.policies.heads import Head
@@ -65,11 +66,6 @@ def is_user_code(method: Callable) -> bool:
     return not method.__module__.startswith(("stable_baselines3.", "sb3_contrib.", "sb3_ext."))
 
 
-@lru_cache(maxsize=64)
-def _overrides_choosing(*classes: type) -> bool:
-    return any(is_user_code(getattr(cls, name)) for cls in classes for name in _CHOOSING if hasattr(cls, name))
-
-
 def _on_batch(loss: Callable[..., Loss], n_inputs: int, *tensors: Input) -> Loss:
     return loss(Batch(*tensors[n_inputs:]), *tensors[:n_inputs])
 
@@ -114,10 +110,7 @@ class Replayed(ABC):
         """Whether the user has overridden a method that SB3 would choose actions through."""
         policy = self.policy
         network = policy._modules[self.network_names[0]] if self.network_names else policy
-        for attributes in (policy.__dict__, network.__dict__):
-            if "predict" in attributes or "_predict" in attributes or "obs_to_tensor" in attributes:
-                return True
-        return _overrides_choosing(type(policy), type(network))  # type: ignore[arg-type]
+        return is_overridden(policy, *_CHOOSING) or (network is not policy and is_overridden(network, *_CHOOSING))
 
     def run_on(
         self, function: Callable[..., th.Tensor], observation: Observations, *inputs: Input
@@ -193,9 +186,7 @@ class Rule(Replayed):
     ) -> Update:
         """Step down ``loss(batch, *inputs)``, which gets them as tensors. ``left_out`` gives parameters that stay."""
         on_tensors, limit = partial(_on_batch, loss, len(inputs)), self.settings.max_grad_norm
-        return Update(
-            *self.engine.descend(loss.__name__, on_tensors, inputs + batch.for_rules(), optimizer, limit, left_out)
-        )
+        return Update(*self.engine.descend(loss, on_tensors, inputs + batch.for_rules(), optimizer, limit, left_out))
 
     def try_update(self, observations: Observations, rng: np.random.Generator) -> None:
         space, ones = actions_for(self.policy.action_space), np.ones(count(observations), np.float32)

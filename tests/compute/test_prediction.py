@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ext import A2C, C51, D4PG, DQN, NAF, QRDQN, TD3, Rainbow
+from sb3_ext.rules import Rule
 from tests.envs import BRANCHES, Noise, box, small
 
 OBSERVATIONS = np.random.default_rng(0).normal(0, 3, (40, 3))
@@ -38,7 +39,7 @@ def assert_as_the_policy(model):
 def test_the_actions_are_the_policys(algorithm, options):
     model = small(algorithm, **options).learn(20)
     assert_as_the_policy(model)
-    assert all(recording.steps for recording in model._trainer.backend.rule.engine.recordings["_outputs"])
+    assert all(recording.steps for recording in model._trainer.backend.rule.engine.recordings[Rule._outputs])
 
 
 def test_a2cs_actions_are_the_policys_also_when_drawn():

@@ -12,26 +12,30 @@ from sb3_ext._jit import kernel
 from sb3_ext.compute.kernels.pointwise import exp
 from sb3_ext.compute.kernels.rows import Kernel, Pointer, f32, floats, longs, number
 
-# A smaller probability would turn denormal in a backward pass, which is many times slower.
-_LEAST_LOG_PROBABILITY = f32(-30)
+# `log_softmax` only adds its probabilities to terms of the order of 1, beside which smaller ones are lost in rounding.
+# It leaves them out, since they would turn denormal in a backward pass, which is many times slower.
+_NEGLIGIBLE_LOG_PROBABILITY = f32(-30)
 
 
 @Kernel
 def add_up(row: Pointer) -> int:
-    """The row: results, values, the sizes before, along and after the axis, and a factor."""
-    out, values, length, inner, factor = floats(row[0]), floats(row[1]), row[3], row[4], f32(number(row[5]))
+    """The row: results, values, the sizes before, along and after the axis, and a divisor."""
+    out, values, length, inner, divisor = floats(row[0]), floats(row[1]), row[3], row[4], f32(row[5])
     for i in range(row[2]):
         if inner == 1:
             total = f32(0)
             for j in range(length):
                 total += values[i * length + j]
-            out[i] = factor * total
+            out[i] = total / divisor
             continue
         for k in range(inner):
             out[i * inner + k] = 0
         for j in range(length):
             for k in range(inner):
-                out[i * inner + k] += factor * values[(i * length + j) * inner + k]
+                out[i * inner + k] += values[(i * length + j) * inner + k]
+        if divisor != 1:
+            for k in range(inner):
+                out[i * inner + k] /= divisor
     return 0
 
 
@@ -64,9 +68,10 @@ def _less_largest(out: Pointer, logits: Pointer, count: int, width: int) -> None
 
 
 @kernel
-def _probabilities(out: Pointer, logarithms: Pointer, size: int) -> None:
+def _probabilities(out: Pointer, logarithms: Pointer, size: int, least: float) -> None:
+    """Exponentiate the logarithms. Those below ``least`` give 0."""
     for i in range(size):
-        out[i] = f32(0) if logarithms[i] < _LEAST_LOG_PROBABILITY else exp(logarithms[i])
+        out[i] = exp(f32(-np.inf) if logarithms[i] < least else logarithms[i])
 
 
 @kernel
@@ -82,7 +87,7 @@ def softmax(row: Pointer) -> int:
     """The row: the probabilities, their logarithms, the logits, their rows and width, and which to finish."""
     shares, logarithms, count, width = floats(row[0]), floats(row[1]), row[3], row[4]
     _less_largest(logarithms, floats(row[2]), count, width)
-    _probabilities(shares, logarithms, count * width)
+    _probabilities(shares, logarithms, count * width, _NEGLIGIBLE_LOG_PROBABILITY if row[5] else f32(-np.inf))
     for first in range(0, count * width, width):
         total = _sum(shares, first, width)
         out, factor, shift = (logarithms, f32(1), f32(-math.log(total))) if row[5] else (shares, f32(1) / total, f32(0))
@@ -96,7 +101,7 @@ def softmax_back(row: Pointer) -> int:
     """The row: the result, the gradient, the forward outputs, their rows and width, and whether they are logarithms."""
     out, grads, outputs, count, width = floats(row[0]), floats(row[1]), floats(row[2]), row[3], row[4]
     if row[5]:
-        _probabilities(out, outputs, count * width)
+        _probabilities(out, outputs, count * width, _NEGLIGIBLE_LOG_PROBABILITY)
     for first in range(0, count * width, width):
         if row[5]:
             total = _sum(grads, first, width)

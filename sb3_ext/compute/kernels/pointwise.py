@@ -80,15 +80,18 @@ def applying(name: str, dtype: th.dtype, in_place: bool) -> Kernel:
 
 @kernel
 def exp(x: float) -> float:
-    power = _LOG2_E * (f32(-87) if x < f32(-87) else f32(88.7) if x > f32(88.7) else x)
-    whole = np.int32(np.int32(power + f32(127.5)) - 127)
+    is_zero = x < f32(-104)  # Below the least denormal number.
+    power = _LOG2_E * (_ZERO if is_zero else f32(88.7) if x > f32(88.7) else x)
+    whole = np.int32(np.floor(power + _HALF))
     r = (power - f32(whole)) * f32(math.log(2))
     series = f32(1 / 24) + r * (f32(1 / 120) + r * (f32(1 / 720) + r * f32(1 / 5040)))
     series = _ONE + r * (_ONE + r * (_HALF + r * (f32(1 / 6) + r * series)))
     half = np.int32(whole >> 1)  # In two factors, since 2^128 is no float32.
     result = series * np.int32((half + 127) << 23).view(f32)
-    result = np.int32(f32(result).view(np.int32) + ((whole - half) << 23)).view(f32)
-    return _ZERO if x < f32(-87) else f32(np.inf) if x > f32(88.7) else result if x == x else x
+    rest = np.int32((whole - half + 127) << 23).view(f32)
+    # Through its bits, or the compiler could multiply the two factors first, and overflow.
+    result = np.int32(f32(result).view(np.int32) & 0x7FFFFFFF).view(f32) * rest
+    return _ZERO if is_zero else f32(np.inf) if x > f32(88.7) else result if x == x else x
 
 
 @kernel
@@ -130,6 +133,7 @@ FORMULAS: dict[str, Formula] = {
     "add": lambda a, b, c, p, q: a + p * b,
     "mul": lambda a, b, c, p, q: a * b,
     "div": lambda a, b, c, p, q: a / b,
+    "div_by_number": lambda a, b, c, p, q: a / p,
     "addcmul": lambda a, b, c, p, q: a + p * b * c,
     "mix": lambda a, b, c, p, q: p * a + q * b,
     "clamp": lambda a, b, c, p, q: p if a < p else q if a > q else a,

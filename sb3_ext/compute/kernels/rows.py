@@ -1,7 +1,7 @@
 """What a kernel is, and how it reads its row. Raw pointers compile faster than arrays, and vectorise better."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ from numba.core.base import BaseContext
 from numba.core.ccallback import CFunc
 from numba.core.typing import Signature
 
-from sb3_ext._jit import c_function, intrinsic, kernel
+from sb3_ext._jit import c_function, intrinsic
 
 Pointer: TypeAlias = Any  # Only compiled code has them.
 # What an intrinsic gives: its signature, and what writes its LLVM code.
@@ -57,29 +57,9 @@ def number(_: object, bits: types.Type) -> Intrinsic:
 
 
 @intrinsic
-def _call(_: object, function: types.Type, row: types.Type) -> Intrinsic:
+def call_kernel(_: object, function: types.Type, row: types.Type) -> Intrinsic:
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> ir.Value:
         kind = ir.FunctionType(ir.IntType(64), [values[1].type])
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), [values[1]])
 
     return types.int64(types.int64, types.int64), generate
-
-
-@kernel
-def _walk(table: np.ndarray) -> None:
-    at, first = 0, np.int64(table.ctypes.data)
-    while at < len(table):
-        if _call(table[at], first + 8 * (at + 2)):
-            raise IndexError("An index, such as an action or a discrete observation, is outside its range")
-        at += 2 + table[at + 1]
-
-
-Table: TypeAlias = Callable[[], None]
-
-
-def table(rows: list[tuple[Kernel, list[int | float]]]) -> Table:
-    """A call that runs the rows in turn. Whoever keeps it must keep the memory that they point to."""
-    entries = [entry for kernel, row in rows for entry in (kernel.address, len(row), *row)]
-    return partial(
-        _walk, np.array([np.float64(e).view(np.int64) if type(e) is float else e for e in entries], np.int64)
-    )
