@@ -56,6 +56,8 @@ def categorical_projection(
     ``(B, K), (B,), (B,)`` -> the projection ``(B, K)`` and the mass that fell outside the support ``(B,)``.
     """
     check_shapes(probabilities=(probabilities, "BK"), rewards=(rewards, "B"), discounts=(discounts, "B"))
+    # Autocast gives probabilities in half precision, which is too coarse for the atoms.
+    probabilities = probabilities.to(th.promote_types(probabilities.dtype, rewards.dtype))
     last = probabilities.shape[1] - 1
     atoms = th.linspace(v_min, v_max, last + 1, dtype=probabilities.dtype, device=probabilities.device)
     shifted = (rewards[:, None] + discounts[:, None] * atoms - v_min) * (last / (v_max - v_min))
