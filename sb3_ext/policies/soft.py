@@ -37,7 +37,8 @@ class SoftActor(Network, stock_sac.Actor):
     def forward(self, obs: Tensors, deterministic: bool = False) -> th.Tensor:
         if not deterministic:
             return super().forward(obs)
-        self.action_dist.distribution = None  # None is built for the mode, and an older one must not pass for it.
+        # No distribution is built for the mode, and an older one must not pass for it.
+        self.action_dist.distribution = None  # type: ignore[assignment]
         return self.get_action_dist_params(obs)[0].tanh()
 
 
