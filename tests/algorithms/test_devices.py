@@ -1,5 +1,7 @@
 """What a model does off the CPU, with stand-ins for an accelerator. Nothing here shows that one works."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -8,6 +10,14 @@ from gymnasium import spaces
 
 from sb3_ext import C51, DQN
 from tests.envs import Counter, Noise, small
+
+
+@pytest.mark.skipif(th.__version__ < "2.13", reason="The stand-in device uses private API of torch 2.13")
+def test_every_class_on_the_stand_in_device(pytestconfig):
+    """In a process of its own, since the device cannot be removed again."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/on_device.py"]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.fixture
@@ -64,3 +74,9 @@ def test_off_the_cpu_checks_do_not_wait_for_a_log():
 def test_the_clipping_warning_gives_the_share_that_is_clipped(backend):
     with pytest.warns(UserWarning, match="too narrow: 100% of"):
         small(C51, Counter(), v_min=-9, v_max=-8, backend=backend).learn(60)
+
+
+@pytest.mark.parametrize("caught", [ValueError, FloatingPointError])
+def test_divergence_is_caught_as_sb3s_users_catch_it(caught):
+    with pytest.raises(caught, match="diverged"):
+        small(DQN, Counter(), learning_rate=1e30, huber_delta=None, backend="torch").learn(900)

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ext import C51, D4PG, DQN, IQN, NAF, SAC, TD3, TQC, Rainbow
+from sb3_ext import A2C, C51, D4PG, DQN, IQN, NAF, SAC, TD3, TQC, Rainbow
 from sb3_ext.policies.discrete import DQNPolicy, QNetwork
 from sb3_ext.policies.soft import SoftActor
 from tests.envs import Noise, action_space_for, box, small
@@ -65,6 +65,16 @@ def test_each_network_computes_what_it_did(algorithm):
     for critic in critics:
         action = th.tensor([[0.3, -0.8]])
         th.testing.assert_close(reloaded(critic)(observation, action), critic(observation, action))
+
+
+@pytest.mark.parametrize("use_sde", [False, True])
+def test_a2cs_policy_opens_and_runs_no_code(use_sde, tmp_path):
+    policy = A2C("MlpPolicy", Noise(action_space=box(2)), use_sde=use_sde).policy
+    np.testing.assert_array_equal(reloaded(policy).parameters_to_vector(), policy.parameters_to_vector())
+    th.save({"state_dict": {}, "data": MakesAFolder(tmp_path / "ran")}, tmp_path / "file")
+    with pytest.raises(ValueError, match="more than data"):
+        type(policy).load(tmp_path / "file")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_files_of_release_0_2_0_open():
