@@ -12,6 +12,11 @@ NOT_IMPLEMENTED = (AttributeError, NotImplementedError)
 
 def check_is_env(env: object) -> None:
     """Raise a ``ValueError`` that names the cause, unless ``env`` is an environment of Gymnasium or SB3."""
+    if isinstance(env, VectorEnv) and not hasattr(env, "single_observation_space"):
+        raise ValueError(
+            f"{type(env).__name__} has no `single_observation_space`, so it does not follow Gymnasium's vector API. "
+            "If it is SuperSuit's, pass `concat_vec_envs_v1(env, n, base_class='stable_baselines3')`."
+        )
     if isinstance(env, gym.Env | VecEnv | VectorEnv):
         return
     problem = f"`env` must be a Gymnasium environment, a vector environment or an id, not {env!r:.200}."

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_ext import _sb3
+from sb3_ext._any_env import check_is_env
 from sb3_ext._flattening import flattened
 from sb3_ext._spaces import Observations, arrays_of, branch_sizes, map_observations, take
 from sb3_ext.exploration import masking
@@ -41,7 +42,10 @@ def made(env: Value | str) -> Value | gym.Env:
 
 def observation_space_of(env: object) -> gym.Space | None:
     """For one environment, also of a Gymnasium vector."""
-    return env.single_observation_space if isinstance(env, VectorEnv) else getattr(env, "observation_space", None)
+    if not isinstance(env, VectorEnv):
+        return getattr(env, "observation_space", None)
+    check_is_env(env)
+    return env.single_observation_space
 
 
 def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

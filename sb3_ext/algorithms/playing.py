@@ -16,7 +16,7 @@ from sb3_ext._any_env import has_attr
 from sb3_ext._flattening import flat_space
 from sb3_ext._patching import replaced
 from sb3_ext._spaces import DISCRETE_SPACES, BoxActions, Observations, Recalled, count, take
-from sb3_ext._vec_envs import as_vec_env, observation_space_of
+from sb3_ext._vec_envs import as_vec_env, borrowed, observation_space_of
 from sb3_ext.exploration import masking
 from sb3_ext.exploration.expert import Expert
 from sb3_ext.exploration.memory import Filter
@@ -137,6 +137,7 @@ def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
         ):
             for each in _with_children(callback):
                 if isinstance(each, EvalCallback):
+                    stack.enter_context(borrowed(each.eval_env))
                     step = partial(_step, model, each, each._on_step)
                     stack.enter_context(replaced(each, model=Player(model, each.eval_env), _on_step=step))
         yield
