@@ -95,10 +95,11 @@ def _combined(users_class: type[VecEnv], ours: type[VecEnv]) -> type[VecEnv]:
     """A subclass of both. Pickle cannot look it up by name, so its instances are pickled under the user's class."""
 
     def reduce(self: VecEnv, protocol: int) -> Any:
-        make, arguments, *state = users_class.__reduce_ex__(self, max(protocol, 2))
+        recipe: Any = users_class.__reduce_ex__(self, max(protocol, 2))
+        make, _, *state = recipe
         if make is copyreg.__newobj__:  # type: ignore[attr-defined]
             return _new_reading_ends, (users_class,), *state
-        return make, arguments, *state
+        return recipe
 
     return type(users_class.__name__, (users_class, ours), {"__reduce_ex__": reduce})
 

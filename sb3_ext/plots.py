@@ -189,7 +189,7 @@ def _frames_of_episode(
     model: DiscreteAlgorithm, env: gym.Env, seed: int | None, max_steps: int, every: int
 ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """The screen, and the values and probabilities of the returns, at each step that is drawn."""
-    frames = []
+    frames: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
     steps = count()
 
     def draw_and_predict(

@@ -6,6 +6,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext._flattening import as_plain
+from sb3_ext.normalization.gymnasium_wrappers import OBSERVATIONS, Wrappers
 from sb3_ext.normalization.statistics import normalization_of
 
 _ADVICE = "Pass the environment with the wrappers that the model was trained under, wrapped in that same order."
@@ -15,7 +16,7 @@ def check_spaces(model: object, env: VecEnv) -> None:
     """Raise a ``ValueError`` unless ``model`` observes and acts in the spaces of ``env``."""
     check_action_space(model, env)
     observations = getattr(model, "observation_space", None)
-    if observations is not None and not _observes(model, observations, env.observation_space):
+    if observations is not None and not _observes(model, env, observations, env.observation_space):
         raise ValueError(
             f"The model's observation space is {observations}, and the environment's {env.observation_space}. {_ADVICE}"
         )
@@ -28,17 +29,18 @@ def check_action_space(model: object, env: VecEnv) -> None:
         raise ValueError(f"The model's action space is {actions}, and the environment's {env.action_space}. {_ADVICE}")
 
 
-def _observes(model: object, own: spaces.Space, offered: spaces.Space) -> bool:
+def _observes(model: object, env: VecEnv, own: spaces.Space, offered: spaces.Space) -> bool:
     if isinstance(own, spaces.Dict) and isinstance(offered, spaces.Dict):
-        return own.keys() == offered.keys() and all(_observes(model, own[key], offered[key]) for key in own)
+        return own.keys() == offered.keys() and all(_observes(model, env, own[key], offered[key]) for key in own)
     if _are_equal(own, offered):
         return True
     if not (isinstance(own, spaces.Box) and own.shape == offered.shape):
         return False
     if getattr(getattr(model, "_trainer", None), "is_space_inferred", False):  # Logs tell only the shape.
         return True
-    # The model's statistics stand in for the wrapper that normalised, which may have changed the bounds.
-    return normalization_of(model).state() is not None and (_loses_bounds(own) or _loses_bounds(offered))
+    # A wrapper that normalises may change the bounds, and it is enough that either the model or `env` has one.
+    is_normalized = normalization_of(model).state() is not None or bool(Wrappers(env, OBSERVATIONS))
+    return is_normalized and (_loses_bounds(own) or _loses_bounds(offered))
 
 
 def _loses_bounds(space: spaces.Space) -> bool:
