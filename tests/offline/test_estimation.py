@@ -54,7 +54,8 @@ def test_both_values_are_exact(actions, unit):
     logs = chain_logs(0.4, unit)
     estimate = estimate_return(model_playing(actions, logs), logs)
     assert estimate.estimated / unit == pytest.approx(exact_value(actions), rel=0.005)
-    assert estimate.logged / unit == pytest.approx(exact_value([0.4] * 3), rel=0.05)
+    chances = [logs["actions"][logs["observations"] == state].mean() for state in range(3)]
+    assert estimate.logged / unit == pytest.approx(exact_value(chances), rel=0.005)
 
 
 def playing(act, logs, space, gamma=GAMMA, **options):
@@ -111,9 +112,10 @@ def test_the_gap_between_two_settings_stays_open_among_many_entries():
 
 def test_noise_in_some_states_is_no_support_in_others():
     rng = np.random.default_rng(0)
-    observations = rng.normal(size=(2000, 3))
-    logs = logs_in(observations, rng.uniform(-1, 1, 2000) * (observations[:, 2] > 0))
-    assert estimate_return(playing(lambda seen: 0.4 * (seen[:, 2] > 0), logs, box()), logs).unsupported < 0.02
+    observations = rng.normal(size=(4000, 3))
+    logs = logs_in(observations, rng.uniform(-1, 1, 4000) * (observations[:, 2] > 0))
+    # The policy keeps clear of the border, where no regression can say on which side a row lies.
+    assert estimate_return(playing(lambda seen: 0.4 * (seen[:, 2] > 0.5), logs, box()), logs).unsupported < 0.02
     assert has_none(estimate_return(playing(lambda seen: np.full(len(seen), 0.4), logs, box()), logs))
 
 
@@ -191,8 +193,11 @@ def test_the_interval_is_that_of_a_mean_and_too_wide_a_one_leaves_no_estimate():
     low, high = estimate_return(model := playing(lambda seen: [1] * len(seen), logs, spaces.Discrete(2)), logs).interval
     mean, error = rewards[actions].mean(), rewards[actions].std() / 1000**0.5
     assert (low, high) == pytest.approx((mean - 2 * error, mean + 2 * error), rel=1e-3)
-    estimate = estimate_return(model, one_step_logs(np.arange(2000) % 40 == 0, rewards))
-    assert has_none(estimate, "so few steps") and estimate.interval[0] < 1 < estimate.interval[1]
+    is_rare = np.arange(2000) % 40 == 0
+    rewards[is_rare] = np.tile([0, 0, 0, 0, 5], 10)  # A mean of 1, and a standard deviation of 2.
+    estimate = estimate_return(model, one_step_logs(is_rare, rewards))
+    assert has_none(estimate, "so few steps")
+    assert estimate.interval[0] < 1 < estimate.interval[1]
 
 
 @pytest.mark.parametrize("form", ["arrays", "table", "table with a closing row"])

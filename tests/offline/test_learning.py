@@ -144,9 +144,9 @@ def tightness(space, act, size=3000, seed=1):
 
 
 def test_each_entry_is_held_by_the_inverse_of_its_own_noise():
-    noise = np.random.default_rng(0).normal(size=(3000, 4)) * [0, 0.02, 0.15, 0.35]
+    noise = np.random.default_rng(0).normal(size=(10_000, 4)) * [0, 0.02, 0.15, 0.35]
     found = tightness(
-        box(4, -10, 10), lambda seen: 10 * (0.2 * np.tanh(seen[:, :1] - seen[:, 1:2]) + noise).clip(-1, 1)
+        box(4, -10, 10), lambda seen: 10 * (0.2 * np.tanh(seen[:, :1] - seen[:, 1:2]) + noise).clip(-1, 1), 10_000
     )
     assert found == pytest.approx([1e4, (0.1 / 0.02) ** 2, 1, (0.25 / 0.35) ** 2], rel=0.25)
 
