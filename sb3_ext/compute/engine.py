@@ -63,8 +63,8 @@ class Engine:
         """``function(*inputs)``, without gradients. Each tensor that it gives comes as a new array."""
         with self.lock:
             key, captured = self._identify(function)
-            done = replays and self._replay(key, captured, inputs, None)
-            done = done or self._call(key, captured, function, inputs, None, replays)
+            replayed = self._replay(key, captured, inputs, None) if replays else None
+            done = replayed or self._call(key, captured, function, inputs, None, replays)
             if type(done) is Recording:
                 return [array.copy() for array in done.outputs] if done.labels else done.outputs[0].copy()
             arrays = [tensor.numpy(force=True).copy() for tensor in done.tensors]  # type: ignore[union-attr]

@@ -113,6 +113,8 @@ class Guard:
         self._has_hooks, self._had_hooks, self._next_hook = has_hooks, False, 0
         self._sizes: list[tuple[Sized, int]] = []
         self._marks: list[int] = []
+        self._matrices: list[th.Tensor] = []
+        self._layouts: list[th.Tensor] = []
 
     def entry(self, table: dict[str, object], key: str) -> None:
         self._entries.append((table, key, value := table[key]))
@@ -144,6 +146,10 @@ class Guard:
     def seal(self) -> None:
         self._sizes, self._marks = [(container, len(container)) for container in self._sized], self._measure()
         self._had_hooks, self._next_hook = self._has_hooks(), RemovableHandle.next_id
+        # After `weight.data = weight.data.T` the address is the same, so the layout is compared with an alias's.
+        plain = [each for each in dict.fromkeys(self.tensors) if type(each) in (th.Tensor, nn.Parameter)]
+        self._matrices = [each for each in plain if each.is_cpu and each.ndim > 1]
+        self._layouts = [each.detach() for each in self._matrices]
 
     def values_hold(self) -> bool:
         try:
@@ -168,7 +174,9 @@ class Guard:
             if self._has_hooks() != self._had_hooks:
                 return False
             self._next_hook = RemovableHandle.next_id
-        return self.values_hold() and self._measure() == self._marks
+        if not self.values_hold() or self._measure() != self._marks:
+            return False
+        return all(map(th.Tensor.is_set_to, self._matrices, self._layouts))
 
 
 class _Namespace(NamedTuple):

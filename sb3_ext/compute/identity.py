@@ -16,7 +16,8 @@ def code_of(function: Callable[..., object]) -> Hashable:
         return code_of(function.func)
     if isinstance(function, FunctionType):
         return function.__code__
-    return type(function)
+    kind: type = type(function)
+    return kind
 
 
 def captured_by(function: Callable[..., object]) -> list[object]:

@@ -395,6 +395,10 @@ def _normal(rows: Rows, out: View, own: View, mean: float = 0.0, std: float = 1.
 def _multinomial(rows: Rows, out: View, chances: View, n_samples: int, replacement: bool = False) -> None:
     """Torch draws one sample by a race of exponential times, and spends far longer on checking the chances."""
     require(n_samples == 1 and len(chances.shape) == 2 and chances.dtype == th.float32 and is_contiguous(chances))
+    if not chances.memory.is_made:  # The race takes a NumPy view, which is not safe of a tensor that others hold.
+        own = rows.new(chances.shape)
+        rows.copy(own, chances)
+        chances = own
     times = rows.new(chances.shape)
     rows.rows.append(Row(_race, [chances, times, out], [chances.memory], [times.memory, out.memory]))
 

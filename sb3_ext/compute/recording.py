@@ -39,9 +39,10 @@ def evaluate(function: Function, inputs: Sequence[Input], device: th.device, tra
         result = function(*to_device(inputs, device))
     if isinstance(result, Result):
         return result
-    if isinstance(result, tuple):
-        return Result([widened(tensor) for tensor in result], True)
-    return Result([widened(result)], False)
+    tensors: Any = result
+    if isinstance(tensors, tuple):
+        return Result([widened(tensor) for tensor in tensors], True)
+    return Result([widened(tensors)], False)
 
 
 def widened(tensor: th.Tensor) -> th.Tensor:

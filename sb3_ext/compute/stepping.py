@@ -122,7 +122,7 @@ class OptimizerStep:
         assert self._method is not None
         sizes = [entry for grad in self.grads.values() for entry in (grad, grad.numel())]
         rows: list[tuple[Kernel, list[Entry]]] = [
-            (optimizers.clip, [th.from_numpy(self._norm), len(self.grads), *sizes])  # type: ignore[list-item]
+            (optimizers.clip, [th.from_numpy(self._norm), len(self.grads), *sizes])
         ]
         for group, settings in self._groups:
             settings_tensor = th.from_numpy(settings)

@@ -60,6 +60,7 @@ def test_a_recording_made_in_inference_mode_serves_outside_it():
 EDITS = {
     "in place": lambda layers: layers[0].weight.data.mul_(2),
     "new data": lambda layers: setattr(layers[0].weight, "data", 2 * layers[0].weight.data),
+    "same memory, transposed": lambda layers: setattr(layers[2].weight, "data", layers[2].weight.data.T),
     "new parameter": lambda layers: setattr(layers[0], "bias", th.nn.Parameter(th.ones(8))),
     "no bias": lambda layers: setattr(layers[0], "bias", None),
     "new layer": lambda layers: layers.__setitem__(1, th.nn.ELU()),
