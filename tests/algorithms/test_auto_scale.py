@@ -68,6 +68,8 @@ def test_continuous_values_and_actions(algorithm):
     # Dropping quantiles lowers the value by design, and extreme ones are slow to settle.
     few = {"net_arch": [16, 16], "activation_fn": th.nn.Tanh, "n_quantiles": 3}
     options = {"top_quantiles_to_drop_per_net": 0, "policy_kwargs": few} if algorithm is TQC else {}
+    if algorithm is SAC:  # With tanh, some seeds settle 30 or more from the peak.
+        options = {"policy_kwargs": {"net_arch": [16, 16]}}
     model = solve(algorithm, env, 1500, auto_scale=True, **options)
     assert model.predict(STATE)[0] == pytest.approx(300, abs=25)
     assert model.q_values(STATE, [100]) == pytest.approx(2e5 - 4000, abs=400)
@@ -100,7 +102,9 @@ class Corridor(gym.Env):
 @pytest.mark.parametrize("algorithm", [DQN, C51])
 def test_a_sparse_reward(algorithm, factor):
     atoms = {"n_atoms": 51} if algorithm is C51 else {}
-    model = solve(algorithm, in_units(Corridor(), factor), 2500, gamma=0.9, auto_scale=True, **atoms)
+    # Random actions alone would reach the reward only about twenty times.
+    options = {"gamma": 0.9, "auto_scale": True, "exploration_final_eps": 0.3}
+    model = solve(algorithm, in_units(Corridor(), factor), 2500, **options, **atoms)
     values = model.q_values(np.arange(6.0)[:, None]) / factor
     np.testing.assert_allclose(values[:, 1], 0.9 ** np.arange(5, -1, -1), atol=0.04)
 

@@ -72,6 +72,8 @@ def test_quantiles_of_a_uniform_reward(algorithm, tolerance):
 def test_cvar_also_chooses_the_targets_action(algorithm, options):
     # A cautious agent goes on with 0.5 per step, which is worth 1; a bold one's action 0 would be worth 1.75.
     options = options if algorithm is C51 else {"kappa": 0}
+    if algorithm is IQN:  # With ReLU, about one seed in five never tells the actions' lowest quantiles apart.
+        options["policy_kwargs"] = {"net_arch": [16, 16], "activation_fn": th.nn.Tanh}
     model = solve(algorithm, Loop(TWO, gamble), cvar_alpha=0.2, **options)
     assert model.predict(STATE, deterministic=True)[0] == 0
     assert model.q_values(STATE)[0] == pytest.approx(1, abs=0.1)
@@ -178,4 +180,5 @@ def test_naf_ends_near_a_bound_that_is_best_despite_noisy_rewards(backend):
     model = small(NAF, env, learning_rate=0.005, learning_starts=9999, backend=backend).learn(2000)
     model._n_updates = 20_000
     model.train(600, batch_size=32)
-    assert model.predict(STATE)[0] > 0.8
+    # Seeds give 0.82 to 0.95. With the early updates' way back from saturation left on, they give 0.42 to 0.5.
+    assert model.predict(STATE)[0] > 0.7

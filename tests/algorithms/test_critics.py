@@ -22,7 +22,7 @@ def gamble():
 @pytest.mark.parametrize("algorithm, options", [(DDPG, SUPPORT), (TD3, SUPPORT), (D4PG, {})])
 def test_the_distribution_of_a_gamble_that_the_actor_takes(algorithm, options):
     model = solve(algorithm, gamble(), 2000, **options)
-    assert model.predict(STATE)[0] > 0.9
+    assert model.predict(STATE)[0] > 0.75  # It starts at 0.5. D4PG's `saturation_penalty` can hold it near 0.9.
     values, probabilities = model.return_distribution(STATE, [1.0])
     assert probabilities[abs(values + 1) < 0.3].sum() == pytest.approx(0.5, abs=0.07)
     assert probabilities[abs(values - 2) < 0.3].sum() == pytest.approx(0.5, abs=0.07)

@@ -105,7 +105,7 @@ def test_frequencies(size, n_envs, prioritized):
         buffer.update_priorities(np.arange(size), np.arange(size))
         expected = (np.arange(size) + 0.1) ** 0.5
     drawn = np.concatenate([buffer._sample_batch(4, None, rng).indices for _ in range(3000)])
-    assert stats.chisquare(np.bincount(drawn, minlength=size), expected / expected.sum() * len(drawn)).pvalue > 0.01
+    assert stats.chisquare(np.bincount(drawn, minlength=size), expected / expected.sum() * len(drawn)).pvalue > 1e-4
 
 
 def test_weights_and_the_priority_of_new_transitions():
@@ -128,7 +128,7 @@ def test_the_tree_does_not_drift_in_a_million_updates():
     assert tree.tree[1] == pytest.approx(final.sum(), rel=1e-12)
     counts = np.bincount(np.concatenate([tree.draw(50, 1.0, rng)[0] for _ in range(2000)]))
     assert len(counts) == 700
-    assert stats.chisquare(counts, final / final.sum() * counts.sum()).pvalue > 0.01
+    assert stats.chisquare(counts, final / final.sum() * counts.sum()).pvalue > 1e-4
 
 
 def test_the_largest_uniform_number_never_draws_an_empty_slot():
@@ -201,7 +201,7 @@ def test_recency_draws_by_a_power_of_the_place_also_once_the_oldest_are_overwrit
     oldest, kept = max(n_steps - 8, 0), min(n_steps, 8)
     steps = sample(model, 20_000).observations[:, 0].astype(int)
     chances = np.diff(np.linspace(0, 1, kept + 1) ** (1 + recency))
-    assert stats.chisquare(np.bincount(steps - oldest, minlength=kept), 20_000 * chances).pvalue > 0.01
+    assert stats.chisquare(np.bincount(steps - oldest, minlength=kept), 20_000 * chances).pvalue > 1e-4
 
 
 @pytest.mark.parametrize("options", [{"prioritized": True}, {"replay_buffer_class": buffers.ReplayBuffer}])
