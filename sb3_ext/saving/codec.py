@@ -8,7 +8,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -66,7 +66,11 @@ BASES: dict[Hashable, type] = {
 }
 _MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 # A `Path` is of the kind that the system has, so that it also opens on another system.
-_PATHS = {"Path": type(Path()), "PurePosixPath": PurePosixPath, "PureWindowsPath": PureWindowsPath}
+_PATHS: dict[str, type[PurePath]] = {
+    "Path": type(Path()),
+    "PurePosixPath": PurePosixPath,
+    "PureWindowsPath": PureWindowsPath,
+}
 _FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set)}
 _GENERATORS: dict[str, Callable[[], unpickling.Generator]] = {
     "PCG64": np.random.default_rng,

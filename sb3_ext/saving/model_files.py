@@ -61,7 +61,7 @@ def _pickled(value: object) -> Json:
     return {":type:": str(type(value)), PICKLED: base64.b64encode(file.getvalue()).decode()}
 
 
-def _as_argument(name: str, value: Any) -> object:
+def _as_argument(name: str, value: Any) -> Any:
     """A setting in the plain form that a constructor takes. Any other attribute stays as it is."""
     if name == "train_freq" and type(value) is TrainFreq:
         return value.frequency, value.unit.value
