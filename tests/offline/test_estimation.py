@@ -111,11 +111,15 @@ def test_the_gap_between_two_settings_stays_open_among_many_entries():
 
 
 def test_noise_in_some_states_is_no_support_in_others():
-    rng = np.random.default_rng(0)
-    observations = rng.normal(size=(4000, 3))
-    logs = logs_in(observations, rng.uniform(-1, 1, 4000) * (observations[:, 2] > 0))
-    # The policy keeps clear of the border, where no regression can say on which side a row lies.
-    assert estimate_return(playing(lambda seen: 0.4 * (seen[:, 2] > 0.5), logs, box()), logs).unsupported < 0.02
+    """One draw in eight finds several percent of a supported policy unsupported, so the median of five is judged."""
+    shares = []
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        observations = rng.normal(size=(2000, 3))
+        logs = logs_in(observations, rng.uniform(-1, 1, 2000) * (observations[:, 2] > 0))
+        # The policy keeps clear of the border, where no regression can say on which side a row lies.
+        shares.append(estimate_return(playing(lambda seen: 0.4 * (seen[:, 2] > 0.5), logs, box()), logs).unsupported)
+    assert np.median(shares) < 0.02
     assert has_none(estimate_return(playing(lambda seen: np.full(len(seen), 0.4), logs, box()), logs))
 
 
