@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import get_parameters_by_name
 from torch import nn
 
-from sb3_ext._spaces import Observations, Random, Tensors, actions_for, count
+from sb3_ext._spaces import Observations, Random, Starts, Tensors, actions_for, count
 from sb3_ext._user_code import is_overridden
 from sb3_ext.compute.engine import Engine, Loss
 from sb3_ext.compute.recording import Input
@@ -140,7 +140,7 @@ class Replayed(ABC):
         self,
         observation: Observations,
         state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
+        episode_start: Starts = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Call the policy's own ``predict``. It switches the networks' mode, so it must not run during an update."""
