@@ -28,7 +28,7 @@ from sb3_ext.saving.classes import MissingClass
 Source: TypeAlias = str | os.PathLike | IO[bytes] | io.BufferedIOBase
 SelfArchive = TypeVar("SelfArchive", bound="Archive")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 HEADER = "_sb3_ext"
 MAX_JSON_BYTES = 32 * 2**20
 MAX_TENSOR_INDEX_BYTES = 8 * 2**20

@@ -215,7 +215,7 @@ def nested(depth):
             "limit",
         ),
         ({"data": {"notes": tagged("array", "arrays/0.npy")}}, "referred to twice"),
-        ({"_sb3_ext": '{"format": 3}'}, "format version 3.*Upgrade"),
+        ({"_sb3_ext": '{"format": 4}'}, "format version 4.*Upgrade"),
         ({"_sb3_ext": "[" * 10**5}, "nesting"),
         ({"_sb3_ext": None}, "lacks its header"),
         ({"policy.pth": None}, "lacks `data` or `policy.pth`"),
