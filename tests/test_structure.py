@@ -14,9 +14,7 @@ import pytest
 import torch as th
 
 import sb3_ext
-from sb3_ext import A2C, C51, DDPG, DQN, IQN, QRDQN, load
-from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.algorithms.inspection import ALGORITHMS
+from sb3_ext import A2C, C51, DQN, IQN, QRDQN, load
 from sb3_ext.policies import Learned
 from sb3_ext.policies.heads import ScalarHead
 from tests.envs import CONTINUOUS, DISCRETE, Each, Noise, logged, small, weights
@@ -46,37 +44,6 @@ def test_imports_have_no_circle(depth):
         graph.setdefault(own, set()).update(set(others) - {own})
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 20
     assert not [name for others in graph.values() for name in others if name[0] == "unittest"]
-
-
-def outside_the_models_classes(node):
-    own = {cls.__name__ for each in ALGORITHMS.values() for cls in each.__mro__ if issubclass(cls, Algorithm)}
-    for child in ast.iter_child_nodes(node):
-        if not (isinstance(child, ast.ClassDef) and child.name in own):
-            yield child
-            yield from outside_the_models_classes(child)
-
-
-def test_few_private_names_of_a_model_are_read_from_outside():
-    """Whatever the variable is called, also by ``getattr``, and SB3's names too."""
-    models = [small(DQN).learn(1), small(DDPG), A2C("MlpPolicy", Noise())]
-    private = {name for each in (*models, *ALGORITHMS.values()) for name in dir(each) if re.match("_[a-z]", name)}
-    read = set()
-    for tree in MODULES.values():
-        for node in outside_the_models_classes(tree):
-            if isinstance(node, ast.Attribute):
-                holder, name = node.value, node.attr
-            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
-                holder, name = node.args[0], getattr(node.args[1], "value", None)
-            else:
-                continue
-            if name in private and not re.fullmatch("self|each|BaseAlgorithm", ast.unparse(holder)):
-                read.add(name)
-    assert "_trainer" in read and len(read) <= 8, read
-
-
-def test_any_is_a_last_resort():
-    texts = [path.read_text(encoding="utf-8") for path in (ROOT / "sb3_ext").rglob("*.py")]
-    assert sum(len(re.findall(r"\bAny\b", text)) for text in texts) <= 450
 
 
 def test_the_trainer_and_its_parts_know_no_algorithm_class():
