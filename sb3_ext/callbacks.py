@@ -9,14 +9,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext import _sb3
-from sb3_ext._any_env import check_is_env
-from sb3_ext._checks import checked, integer
-from sb3_ext._layers import layers_of
-from sb3_ext.algorithms.snapshots import Snapshot
+from sb3_ext.envs.any_env import check_is_env
+from sb3_ext.envs.layers import layers_of
 from sb3_ext.evaluation.copying import CopyError, faithful_copy
 from sb3_ext.evaluation.episodes import checked_limit
 from sb3_ext.evaluation.scoring import play_same_episodes, returns_of
+from sb3_ext.evaluation.snapshots import Snapshot
+from sb3_ext.utils import sb3_internals
+from sb3_ext.utils.checks import checked, integer
 
 __all__ = ["KeepBest"]
 
@@ -75,7 +75,7 @@ class KeepBest(BaseCallback):
     def _on_training_start(self) -> None:
         self.scores, self.best_step, self._best = {}, None, []
         self._played = _apart(self.env, self.model)
-        self._last_step = _sb3.last_step(self.model)
+        self._last_step = sb3_internals.last_step(self.model)
         self._every = max(math.ceil((self._last_step - self.model.num_timesteps) / self.n_checks), 1)
         self._check()
 

@@ -9,15 +9,15 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext._checks import checked, integer, number
-from sb3_ext._spaces import DISCRETE_SPACES, Observations, Recalled, Starts, as_batch, branch_sizes, take
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
+from sb3_ext.envs.observations import DISCRETE_SPACES, Observations, Recalled, Starts, as_batch, branch_sizes, take
 from sb3_ext.evaluation.episodes import episode_loop
 from sb3_ext.evaluation.scoring import playing
 from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.policies.heads import CategoricalHead
 from sb3_ext.saving.archive import atomic_writer
+from sb3_ext.utils.checks import checked, integer, number
 
 try:
     import matplotlib.pyplot as plt

@@ -11,9 +11,9 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import get_device
 
-from sb3_ext import _checks
-from sb3_ext._checks import Check, Keywords, checked, choice, flag, integer, keywords, number, optional, schedule
 from sb3_ext.schedules import Schedule
+from sb3_ext.utils import checks
+from sb3_ext.utils.checks import Check, Keywords, checked, choice, flag, integer, keywords, number, optional, schedule
 
 MAX_ENVS = 65_536
 MAX_ATOMS = 10_000
@@ -43,7 +43,7 @@ class OffPolicyOptions:
     """The keywords of every off-policy class."""
 
     auto_scale: bool | None = _setting(optional(flag), False, NETWORKS)
-    memory: int = _setting(_checks.flag_or(integer(0, MAX_MEMORY)), False, NETWORKS)
+    memory: int = _setting(checks.flag_or(integer(0, MAX_MEMORY)), False, NETWORKS)
     input_penalty: float = _setting(number(0), 1.0)
 
     replay_buffer_class: type[ReplayBuffer] | None = _setting(fixed_once=BUFFER)
@@ -59,9 +59,9 @@ class OffPolicyOptions:
     param_noise_distance: Schedule | None = _setting(optional(schedule(0)))
     param_noise_initial_std: float = _setting(_POSITIVE, 0.1)
     param_noise_factor: float = _setting(number(1), 1.01)
-    param_noise_metric: Callable | None = _setting(optional(_checks.function), saved=False)
+    param_noise_metric: Callable | None = _setting(optional(checks.function), saved=False)
     layer_norm: bool | None = _setting(optional(flag), fixed_once=NETWORKS)
-    explorer: Any = _setting(_checks.explorer)
+    explorer: Any = _setting(checks.explorer)
 
     expert: object = _setting(saved=False)
     expert_prob: Schedule | None = _setting(optional(schedule(0, 1)))
@@ -87,7 +87,7 @@ class DiscreteOptions:
     """The further keywords of the classes for discrete actions."""
 
     double_q: bool = _setting(flag, False)
-    dueling: str | None = _setting(optional(_checks.dueling), fixed_once=NETWORKS)
+    dueling: str | None = _setting(optional(checks.dueling), fixed_once=NETWORKS)
     noisy: bool = _setting(flag, False, NETWORKS)
     munchausen: bool = _setting(flag, False)
     use_masking: bool = _setting(flag, False, BUFFER)
@@ -105,10 +105,10 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     max_grad_norm: float | None = _setting(optional(number(0, above=True, finite=False)))
 
     buffer_size: int = _setting(integer(1), fixed_once=BUFFER)
-    learning_starts: int = _setting(_checks.steps_or_never)
+    learning_starts: int = _setting(checks.steps_or_never)
     batch_size: int = _setting(integer(1, 2**24))
     tau: float = _setting(_SHARE)
-    train_freq: TrainFreq = _setting(_checks.train_freq)
+    train_freq: TrainFreq = _setting(checks.train_freq)
     gradient_steps: int = _setting(integer(-1))
     target_update_interval: int = _setting(integer(1))
     huber_delta: float | None = _setting(optional(_POSITIVE))
@@ -123,7 +123,7 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     kappa: float = _setting(number(0))
     cvar_alpha: float = _setting(number(0, 1, above=True))
 
-    action_noise: ActionNoise | None = _setting(optional(_checks.action_noise))
+    action_noise: ActionNoise | None = _setting(optional(checks.action_noise))
     action_noise_std: Schedule | None = _setting(optional(schedule(0)))
     covariance: str = _setting(choice("full", "diag"), fixed_once=NETWORKS)
     critic_learning_rate: Schedule | None = _setting(optional(schedule(0)))
@@ -136,14 +136,14 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     twin_objective: str = _setting(choice("first", "mean", "min"), "first")
     target_actor: bool = _setting(flag, True)
 
-    target_entropy: float = _setting(_checks.number_or_auto)
+    target_entropy: float = _setting(checks.number_or_auto)
     top_quantiles_to_drop_per_net: int = _setting(integer(0))
     batch_norm: bool = _setting(flag, False, NETWORKS)
     noise_repeat: int = _setting(integer(1))
     use_sde_at_warmup: bool = _setting(flag)
 
     gae_lambda: float = _setting(_SHARE)
-    ent_coef: float = _setting(_checks.number_or_auto)
+    ent_coef: float = _setting(checks.number_or_auto)
     vf_coef: float = _setting(number(0))
     normalize_advantage: bool = _setting(flag)
     rms_prop_eps: float = _setting(number(0), fixed_once=NETWORKS, saved=False)
@@ -152,10 +152,10 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     sde_sample_freq: int = _setting(integer(-1))
     rollout_buffer_class: type[RolloutBuffer] | None = _setting(fixed_once=PROCESS)
     rollout_buffer_kwargs: Keywords = _setting(keywords, fixed_once=PROCESS)
-    exploration_eps: float | list[float] | None = _setting(optional(_checks.one_or_each(_SHARE)))
+    exploration_eps: float | list[float] | None = _setting(optional(checks.one_or_each(_SHARE)))
     exploration_eps_jitter: float = _setting(number(0))
     n_workers: int = _setting(integer(1, MAX_ENVS))
-    make_env: Callable | None = _setting(optional(_checks.function), saved=False)
+    make_env: Callable | None = _setting(optional(checks.function), saved=False)
     ray_options: Keywords = _setting(keywords, saved=False)
 
     def __init__(self) -> None:

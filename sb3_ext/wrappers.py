@@ -11,9 +11,9 @@ from stable_baselines3.common.env_util import unwrap_wrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import PolicyPredictor
 
-from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import branch_sizes
-from sb3_ext.exploration import masking
+from sb3_ext.envs import masking
+from sb3_ext.envs.observations import branch_sizes
+from sb3_ext.utils.checks import checked, integer
 
 __all__ = ["DelayedStart", "FinalActionMask", "StartWhen"]
 

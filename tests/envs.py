@@ -11,7 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
 from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, load
-from sb3_ext.algorithms.inspection import ALGORITHMS
+from sb3_ext.registry import ALGORITHMS
 from sb3_ext.settings import DECLARED
 
 DISCRETE = [DQN, C51, QRDQN, IQN, Rainbow]

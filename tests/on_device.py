@@ -14,9 +14,9 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 
 from sb3_ext import A2C, A3C, C51, D4PG, DDPG, DQN, NAF, QRDQN, SAC, TD3, TQC, distributed, load
-from sb3_ext._devices import pickle_for_cpu, to_device
 from sb3_ext.experts import record
 from sb3_ext.policies.scale import Scale
+from sb3_ext.utils.devices import pickle_for_cpu, to_device
 from tests import stand_in_device
 from tests.distributed.conftest import in_process  # noqa: F401
 from tests.envs import BRANCHES, CONTINUOUS, DISCRETE, Each, Noise, action_space_for, box, small, weights

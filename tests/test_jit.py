@@ -7,8 +7,8 @@ import numba
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
-from sb3_ext import _jit
-from sb3_ext._jit import kernel
+from sb3_ext.utils import jit
+from sb3_ext.utils.jit import kernel
 
 
 def double(value):
@@ -37,21 +37,21 @@ def test_a_cut_file_is_compiled_again_and_repaired(tmp_path, suffix, share):
 )
 def test_a_change_in_a_file_that_is_imported_at_any_remove_compiles_anew(tmp_path, monkeypatch, line):
     (package := tmp_path / "sb3_ext").mkdir()
-    monkeypatch.setattr(_jit, "_ROOT", tmp_path)
+    monkeypatch.setattr(jit, "_ROOT", tmp_path)
     (package / "near.py").write_text(line)
     (own := package / "own.py").write_text("if False:\n    from sb3_ext import near\ndef times(x): return FACTOR * x")
     monkeypatch.setitem(sys.modules, "own", types.ModuleType("own"))
     for factor, hits in ((2, 0), (2, 1), (3, 0)):
         (package / "far.py").write_text(f"FACTOR = {factor}")
-        _jit._read.cache_clear(), _jit._digest.cache_clear()  # As in a new process.
+        jit._read.cache_clear(), jit._digest.cache_clear()  # As in a new process.
         exec(compile(own.read_text(), own, "exec"), names := {"FACTOR": factor, "__name__": "own"})
         compiled = kernel(names["times"])
         assert compiled(1) == factor and len(compiled.stats.cache_hits) == hits
 
 
 def test_the_loss_kernels_depend_on_the_losses_constants():
-    package = _jit._ROOT / "sb3_ext"
-    assert _jit._read(package / "losses.py")[0] in _jit._digest(package / "operators" / "kernels.py")
+    package = jit._ROOT / "sb3_ext"
+    assert jit._read(package / "losses.py")[0] in jit._digest(package / "operators" / "kernels.py")
 
 
 def test_a_full_disk_only_loses_the_cache(monkeypatch):

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sb3_contrib.common.utils import quantile_huber_loss
 
-from sb3_ext import losses, operators
+from sb3_ext import losses
+from sb3_ext.fused import operators
 
 seeds = st.integers(0, 10_000)
 

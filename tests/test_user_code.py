@@ -11,7 +11,7 @@ import stable_baselines3 as sb3
 import torch as th
 
 from sb3_ext import DQN, TD3
-from sb3_ext._user_code import Origin, is_overridden, is_user_class, origin_of
+from sb3_ext.utils.user_code import Origin, is_overridden, is_user_class, origin_of
 from tests.envs import Noise, action_space_for, small
 
 

@@ -17,19 +17,19 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFr
 from stable_baselines3.common.utils import explained_variance, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._checks import Keywords, checked, number
-from sb3_ext._spaces import Observations
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.base import Algorithm, arguments
-from sb3_ext.algorithms.inspection import Registration, register
+from sb3_ext.envs.observations import Observations
 from sb3_ext.policies import actor_critic as policies
 from sb3_ext.policies.layers import modules_in
-from sb3_ext.rules import actor_critic
+from sb3_ext.registry import Registration, register
+from sb3_ext.rules import a2c
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import cleaned
 from sb3_ext.training.collector import Outcome
 from sb3_ext.training.on_policy import OnPolicyTrainer
 from sb3_ext.training.update_log import check_converging
+from sb3_ext.utils.checks import Keywords, checked, number
 
 SelfA2C = TypeVar("SelfA2C", bound="A2C")
 
@@ -192,7 +192,7 @@ class A2C(Algorithm, sb3.A2C):
             self._epsilon_per_env()
 
     def _epsilon_per_env(self) -> np.ndarray:
-        return actor_critic.spread(self._trainer.settings.exploration_eps, self.n_envs)
+        return a2c.spread(self._trainer.settings.exploration_eps, self.n_envs)
 
     def _to_env(self, actions: np.ndarray) -> np.ndarray:
         """SB3's policies count discrete actions from 0."""
@@ -311,7 +311,7 @@ class A2C(Algorithm, sb3.A2C):
         buffer, policy, logger = self.rollout_buffer, self.policy, self.logger
         epsilons, normalizes = self._trainer.open_rollout.epsilons, self._trainer.settings.normalize_advantage
         if epsilons is not None:
-            actor_critic.correct_for_epsilon(buffer, policy, epsilons, normalizes)
+            a2c.correct_for_epsilon(buffer, policy, epsilons, normalizes)
         self._update_learning_rate(policy.optimizer)
         for samples in buffer.get(batch_size=None):
             logged = {

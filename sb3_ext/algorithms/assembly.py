@@ -13,8 +13,8 @@ from stable_baselines3.common.utils import get_parameters_by_name
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext._checks import Keywords, keywords
-from sb3_ext._spaces import (
+from sb3_ext.algorithms.base import Algorithm
+from sb3_ext.envs.observations import (
     BoxActions,
     Observations,
     Recalled,
@@ -26,18 +26,15 @@ from sb3_ext._spaces import (
     count,
     take,
 )
-from sb3_ext._vec_envs import FromVectorEnv
-from sb3_ext.algorithms import offline
-from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.algorithms.inspection import check_names, setting_names
-from sb3_ext.algorithms.rebuild import make_expert
-from sb3_ext.algorithms.spaces import UnsupportedSpaceError
-from sb3_ext.algorithms.views import views
+from sb3_ext.envs.space_checks import UnsupportedSpaceError
+from sb3_ext.envs.vec_envs import FromVectorEnv
 from sb3_ext.exploration.explorer import Explorer
+from sb3_ext.loading.model_loader import make_expert
 from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers
 from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
 from sb3_ext.policies.scale import V_MAX, V_MIN, Scale
+from sb3_ext.registry import check_names, setting_names
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.base import Rule, Trained
@@ -45,7 +42,10 @@ from sb3_ext.saving import buffer_files
 from sb3_ext.saving.archive import Source
 from sb3_ext.schedules import Schedule
 from sb3_ext.settings import cleaned, declared_in
-from sb3_ext.training.trainer import Trainer
+from sb3_ext.training import offline
+from sb3_ext.training.off_policy import Trainer
+from sb3_ext.training.views import views
+from sb3_ext.utils.checks import Keywords, keywords
 
 _SB3_ARGUMENTS = {
     *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq"),

@@ -20,15 +20,17 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import get_system_info, set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ext._any_env import seed_next_reset
-from sb3_ext._checks import Keywords, checked, integer
-from sb3_ext._flattening import flat, flat_space
-from sb3_ext._random import globals_kept
-from sb3_ext._spaces import Observations
-from sb3_ext._user_code import is_built_in, is_overridden
-from sb3_ext._vec_envs import as_vec_env, made, observation_space_of
-from sb3_ext.algorithms import onnx_export, playing, rebuild, spaces
-from sb3_ext.algorithms.inspection import (
+from sb3_ext.envs import space_checks
+from sb3_ext.envs.any_env import seed_next_reset
+from sb3_ext.envs.flattening import flat, flat_space
+from sb3_ext.envs.observation_checks import check_observation
+from sb3_ext.envs.observations import Observations
+from sb3_ext.envs.vec_envs import as_vec_env, made, observation_space_of
+from sb3_ext.evaluation import playing
+from sb3_ext.export import onnx_export
+from sb3_ext.loading import model_loader
+from sb3_ext.policies.base import Policy
+from sb3_ext.registry import (
     Registration,
     built_in_class,
     has_built_in_networks,
@@ -36,13 +38,14 @@ from sb3_ext.algorithms.inspection import (
     setting_names,
     settings_of,
 )
-from sb3_ext.algorithms.observation_checks import check_observation
-from sb3_ext.algorithms.views import attributes_of, views
-from sb3_ext.policies.base import Policy
 from sb3_ext.saving import classes, model_files, state_keys
 from sb3_ext.saving.archive import Source
 from sb3_ext.settings import BUFFER, DECLARED, MAX_ENVS, NETWORKS
 from sb3_ext.training.base import BaseTrainer
+from sb3_ext.training.views import attributes_of, views
+from sb3_ext.utils.checks import Keywords, checked, integer
+from sb3_ext.utils.global_generators import globals_kept
+from sb3_ext.utils.user_code import is_built_in, is_overridden
 
 Method = TypeVar("Method")
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="Algorithm")
@@ -165,7 +168,9 @@ class Algorithm(BaseAlgorithm):
         trainer.normalization.follow(self.env)
         if has_built_in_networks(self):
             is_ours = issubclass(self.policy_class, Policy)
-            spaces.check_for_built_in_networks(self.observation_space, self.action_space, counts_from_start=is_ours)
+            space_checks.check_for_built_in_networks(
+                self.observation_space, self.action_space, counts_from_start=is_ours
+            )
         if "stats_window_size" in vars(self):
             self._apply_setting("stats_window_size")
         yield
@@ -299,7 +304,7 @@ class Algorithm(BaseAlgorithm):
 
     @staticmethod
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        spaces.check_storable(observation_space_of(env := made(env)))
+        space_checks.check_storable(observation_space_of(env := made(env)))
         return as_vec_env(env, verbose, monitor_wrapper)
 
     def get_env(self) -> VecEnv | None:
@@ -491,18 +496,18 @@ class Algorithm(BaseAlgorithm):
                 print("== CURRENT SYSTEM INFO ==")
                 get_system_info()
                 print(f"== SAVED MODEL SYSTEM INFO ==\n{file.system_info()}")
-            options = rebuild.LoadOptions(
+            options = model_loader.LoadOptions(
                 env, device, custom_objects or {}, force_reset, allow_pickle, normalize, kwargs
             )
             return cls._from_file(file, options)
 
     @classmethod
     def _from_file(
-        cls: type[SelfAlgorithm], file: model_files.ModelFile, options: rebuild.LoadOptions
+        cls: type[SelfAlgorithm], file: model_files.ModelFile, options: model_loader.LoadOptions
     ) -> SelfAlgorithm:
         """As in SB3, the constructor never sees the file's values: they are assigned, and then the model is set up."""
         with globals_kept():
-            loader = rebuild.Loader(file, cls, options)
+            loader = model_loader.Loader(file, cls, options)
             env = None if options.env is None else cls._wrap_env(options.env)
             model = cls(policy="MlpPolicy", env=None, device=loader.device(), _init_setup_model=False)
             # Of what `include=` adds, a file is believed only in what the user's own class left out.
@@ -530,7 +535,7 @@ class Algorithm(BaseAlgorithm):
         if not isinstance(parameters, dict):
             with model_files.ModelFile(parameters) as file:
                 parameters = {name: file.state_dict(name) for name in file.state_dict_names()}
-                rebuild.load_variables(self, file, self._get_torch_save_params()[1])
+                model_loader.load_variables(self, file, self._get_torch_save_params()[1])
         # Torch would otherwise let two models step the same moment tensors.
         copies = {name: model_files.plain(state, copy=True) for name, state in parameters.items() if "optim" in name}
         if "policy" in parameters:

@@ -4,12 +4,12 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_ext._checks import Keywords
-from sb3_ext._spaces import BoxActions, Observations, Recalled, Starts, Tensors, all_finite, count, to_tensors
 from sb3_ext.algorithms.off_policy import OffPolicy
+from sb3_ext.envs.observations import BoxActions, Observations, Recalled, Starts, Tensors, all_finite, count, to_tensors
 from sb3_ext.rules.base import Rule
 from sb3_ext.settings import cleaned
-from sb3_ext.training.trainer import ContinuousTrainer
+from sb3_ext.training.off_policy import ContinuousTrainer
+from sb3_ext.utils.checks import Keywords
 
 
 class ContinuousAlgorithm(OffPolicy):

@@ -10,16 +10,16 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.td3 import policies as stock
 
-from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.critics import WithCritics
-from sb3_ext.algorithms.inspection import register
 from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies import continuous as policies
 from sb3_ext.policies.scale import V_MAX, V_MIN
-from sb3_ext.rules.continuous import DDPGRule
+from sb3_ext.registry import register
+from sb3_ext.rules.ddpg import DDPGRule
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import cleaned
+from sb3_ext.utils.checks import Keywords
 
 
 # The huge errors of a random start would drown the small ones that matter near the optimum, but for `huber_delta`.

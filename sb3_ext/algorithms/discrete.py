@@ -12,22 +12,22 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn import policies as stock
 
-from sb3_ext._any_env import seed_next_reset
-from sb3_ext._checks import Keywords
-from sb3_ext._spaces import DISCRETE_SPACES, Observations, Recalled, Starts
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.algorithms.views import views
-from sb3_ext.exploration import masking
+from sb3_ext.envs import masking
+from sb3_ext.envs.any_env import seed_next_reset
+from sb3_ext.envs.observations import DISCRETE_SPACES, Observations, Recalled, Starts
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.base import Policy
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.rules.base import Rule
-from sb3_ext.rules.discrete import DiscreteRule
+from sb3_ext.rules.q_learning import DiscreteRule
 from sb3_ext.schedules import ScheduleLike, linear
 from sb3_ext.settings import DiscreteOptions, OffPolicyOptions
 from sb3_ext.training.behaviour import missing_start
-from sb3_ext.training.trainer import DiscreteTrainer
+from sb3_ext.training.off_policy import DiscreteTrainer
+from sb3_ext.training.views import views
+from sb3_ext.utils.checks import Keywords
 
 _EPSILON_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 

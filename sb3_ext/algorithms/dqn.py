@@ -6,14 +6,14 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
-from sb3_ext.algorithms.inspection import register
 from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies.discrete import QNetwork
 from sb3_ext.policies.heads import Head, ScalarHead
+from sb3_ext.registry import register
 from sb3_ext.schedules import ScheduleLike
+from sb3_ext.utils.checks import Keywords
 
 
 @register("ext_dqn", auto={"huber_delta": None}, search={"huber_delta": [None, 1.0, 10.0]})

@@ -7,13 +7,13 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
-from sb3_ext.algorithms.inspection import register
 from sb3_ext.policies import continuous as policies
-from sb3_ext.rules.continuous import NAFRule
+from sb3_ext.registry import register
+from sb3_ext.rules.ddpg import NAFRule
 from sb3_ext.schedules import ScheduleLike, linear
+from sb3_ext.utils.checks import Keywords
 
 # A full L has D (D + 1) / 2 outputs, which is 131,328 here.
 _MAX_FULL_ACTIONS = 512

@@ -15,17 +15,19 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._checks import checked, integer
-from sb3_ext._spaces import Infos, Observations, Recalled, take
-from sb3_ext._user_code import is_overridden
-from sb3_ext._vec_envs import made
-from sb3_ext.algorithms import offline, playing, presets
+from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
-from sb3_ext.algorithms.inspection import Registration, option_names
+from sb3_ext.envs.observations import Infos, Observations, Recalled, take
+from sb3_ext.envs.vec_envs import made
+from sb3_ext.evaluation import playing
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.normalization.statistics import already_normalized
+from sb3_ext.registry import Registration, option_names
 from sb3_ext.settings import OffPolicyOptions
+from sb3_ext.training import offline
 from sb3_ext.training.collector import Outcome
+from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.user_code import is_overridden
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series

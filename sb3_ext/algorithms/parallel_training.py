@@ -15,11 +15,11 @@ from typing import IO, Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EventCallback
 
-from sb3_ext._patching import replaced
-from sb3_ext._spaces import take
 from sb3_ext.algorithms.off_policy import OffPolicy
+from sb3_ext.envs.observations import take
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.batch import Transition
+from sb3_ext.utils.patching import replaced
 
 
 @contextmanager

@@ -7,14 +7,14 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ext._any_env import check_is_env, has_attr
-from sb3_ext._checks import Keywords, keywords
-from sb3_ext._flattening import flat_space
-from sb3_ext.algorithms.inspection import Candidates
-from sb3_ext.algorithms.offline import AbsentEnv
-from sb3_ext.exploration import masking
+from sb3_ext.datasets import demonstrations
+from sb3_ext.envs import masking
+from sb3_ext.envs.any_env import check_is_env, has_attr
+from sb3_ext.envs.flattening import flat_space
 from sb3_ext.policies.extractors import GridCNN, SmallImagesFlat, is_board, is_small_image
-from sb3_ext.saving import demonstrations
+from sb3_ext.registry import Candidates
+from sb3_ext.training.offline import AbsentEnv
+from sb3_ext.utils.checks import Keywords, keywords
 
 SEARCHED_IN_ALL: dict[str, Candidates] = {
     "learning_rate": (5e-5, 5e-3),

@@ -9,16 +9,16 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
-from sb3_ext.algorithms.inspection import register
 from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead
-from sb3_ext.rules.discrete import QuantileRule
+from sb3_ext.registry import register
+from sb3_ext.rules.q_learning import QuantileRule
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import cleaned
+from sb3_ext.utils.checks import Keywords
 
 
 class _QuantileAlgorithm(DiscreteAlgorithm):

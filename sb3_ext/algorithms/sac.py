@@ -14,21 +14,21 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.sac import policies as stock_sac
 
-from sb3_ext._checks import Keywords, checked, integer
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.critics import WithCritics
-from sb3_ext.algorithms.inspection import register
 from sb3_ext.algorithms.parallel_training import adapting_parallel_callbacks
 from sb3_ext.algorithms.twins import twin_of
-from sb3_ext.algorithms.views import views
 from sb3_ext.policies import soft as policies
 from sb3_ext.policies.continuous import Critic
 from sb3_ext.policies.heads import Head, QuantileHead
 from sb3_ext.policies.scale import V_MAX, V_MIN
-from sb3_ext.rules.soft import SACRule, TQCRule
+from sb3_ext.registry import register
+from sb3_ext.rules.sac import SACRule, TQCRule
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import MAX_ATOMS, cleaned
-from sb3_ext.training.soft import SoftTrainer, set_temperature
+from sb3_ext.training.sac import SoftTrainer, set_temperature
+from sb3_ext.training.views import views
+from sb3_ext.utils.checks import Keywords, checked, integer
 
 _DEFAULT_QUANTILES = 25  # Of sb3-contrib's policy.
 

@@ -9,13 +9,13 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.ddpg import DDPG
-from sb3_ext.algorithms.inspection import register
 from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies.continuous import Actor
+from sb3_ext.registry import register
 from sb3_ext.schedules import ScheduleLike, linear
+from sb3_ext.utils.checks import Keywords
 
 
 @register(

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import gymnasium as gym
 
-from sb3_ext._checks import nearest
 from sb3_ext._version import __version__
 from sb3_ext.cli.parsing import UsageError
+from sb3_ext.utils.checks import nearest
 from sb3_ext.zoo import _IDS, imports
 
 __all__ = ["main"]

@@ -9,9 +9,9 @@ import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from sb3_ext._spaces import State
 from sb3_ext.cli import privacy
 from sb3_ext.cli.info import Summary
+from sb3_ext.envs.observations import State
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sb3_ext import zoo
-from sb3_ext._checks import checked, integer
-from sb3_ext._extras import require
 from sb3_ext.cli import parsing, zoo_flags
 from sb3_ext.cli.parsing import UsageError
 from sb3_ext.study import code, running
 from sb3_ext.study.cases import Case, Result, Study
+from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.extras import require
 from sb3_ext.zoo import imports
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext._spaces import State
-from sb3_ext.algorithms import rebuild
-from sb3_ext.algorithms.inspection import ALGORITHMS, option_names
 from sb3_ext.cli import parsing
-from sb3_ext.saving import state_keys, stock
+from sb3_ext.datasets.tables.layout import Layout
+from sb3_ext.envs.observations import State
+from sb3_ext.loading import model_loader, sb3_files
+from sb3_ext.registry import ALGORITHMS, option_names
+from sb3_ext.saving import state_keys
 from sb3_ext.saving.archive import FileError
 from sb3_ext.saving.codec import Decoder, Json
 from sb3_ext.saving.model_files import ModelFile
-from sb3_ext.tables.layout import Layout
 
 _SPACES = ("observation_space", "action_space")
 # Where and how loudly it ran says nothing of the model.
@@ -41,7 +41,7 @@ class Summary:
 def run(verb: str, arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description="Describe a saved model, ours or SB3's, without running any of it.")
     parser.add_argument("file", help="a path or hf://owner/repo")
-    with ModelFile(rebuild.local(parsing.parse(parser, verb, arguments).file)) as file:
+    with ModelFile(model_loader.local(parsing.parse(parser, verb, arguments).file)) as file:
         summary = summarize(file)
         verdict = "no"
         if file.algorithm not in ALGORITHMS:
@@ -110,7 +110,7 @@ def summarize(file: ModelFile) -> Summary:
 
 def _recovered(file: ModelFile, cls: type) -> tuple[dict[str, object], set[str]]:
     """Of an SB3 file's pickled entries: those that can be read anyway, and those that loading would refuse."""
-    importer = stock.Importer(file, cls("MlpPolicy", None, _init_setup_model=False), None, {}, False, [])
+    importer = sb3_files.Importer(file, cls("MlpPolicy", None, _init_setup_model=False), None, {}, False, [])
     values, refused = {}, set()
     for name in file.pickled_entries - set(_SPACES):
         try:
@@ -121,14 +121,14 @@ def _recovered(file: ModelFile, cls: type) -> tuple[dict[str, object], set[str]]
     return values, refused
 
 
-def _pickled_space(entry: stock.Entry) -> str:
+def _pickled_space(entry: sb3_files.Entry) -> str:
     names = (
         ("n", "nvec", "spaces")
         if entry.keys() & {"n", "nvec", "spaces"}
         else ("shape", "_shape", "dtype", "low", "high")
     )
     parts = (f"{name.lstrip('_')}={entry[name]}" for name in names if name in entry)
-    return f"{stock.type_name(entry)}({', '.join(parts)})"
+    return f"{sb3_files.type_name(entry)}({', '.join(parts)})"
 
 
 def as_data(value: object) -> Json:

@@ -9,7 +9,7 @@ from typing import NoReturn
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from sb3_ext._checks import integer, nearest
+from sb3_ext.utils.checks import integer, nearest
 from sb3_ext.zoo import imports
 
 

@@ -17,12 +17,12 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext._checks import nearest
-from sb3_ext.algorithms.inspection import option_names
 from sb3_ext.cli.parsing import UsageError
+from sb3_ext.registry import option_names
 from sb3_ext.saving import codec, state_keys
 from sb3_ext.saving.model_files import PICKLED, ModelFile
 from sb3_ext.settings import DECLARED
+from sb3_ext.utils.checks import nearest
 
 # The names that lead to a value: an argument's or an attribute's, and then the keys of the dicts inside it.
 Names = tuple[str, ...]

@@ -9,7 +9,7 @@ import gymnasium as gym
 from sb3_ext import experts
 from sb3_ext.cli import outputs, parsing
 from sb3_ext.evaluation.scoring import returns_of
-from sb3_ext.saving import separate_statistics
+from sb3_ext.loading import separate_statistics
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.zoo import imports
 from sb3_ext.zoo.names import is_model, resolve

@@ -14,17 +14,17 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext._checks import checked, integer
-from sb3_ext._extras import require
-from sb3_ext._user_code import is_user_class
-from sb3_ext.algorithms import rebuild
 from sb3_ext.cli import card, outputs, parsing, privacy
 from sb3_ext.cli.info import Summary, as_data, summarize
+from sb3_ext.loading import hub, model_loader, separate_statistics
 from sb3_ext.normalization import states
-from sb3_ext.saving import classes, hub, separate_statistics
+from sb3_ext.saving import classes
 from sb3_ext.saving.archive import atomic_writer
 from sb3_ext.saving.codec import Decoder
 from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.extras import require
+from sb3_ext.utils.user_code import is_user_class
 from sb3_ext.zoo import imports
 
 _CONFIG, _STATISTICS, _RESULTS, _CARD = "config.json", "vec_normalize.json", "results.json", "README.md"
@@ -94,7 +94,7 @@ def _export_onnx(scratch: Path, args: argparse.Namespace) -> None:
     source, recipe = _model_and_recipe(scratch, args, scores=False)
     with ModelFile(source) as file:
         if not file.is_stock or recipe.env_id is None:
-            model = rebuild.any_model_from(file, None, args.allow_pickle, {"device": "cpu"})
+            model = model_loader.any_model_from(file, None, args.allow_pickle, {"device": "cpu"})
         else:
             parsing.env_spec(recipe.env_id, recipe.packages)
             model = _execute(recipe.loading_code(source, args.allow_pickle, summarize(file).normalization))["model"]
@@ -211,7 +211,7 @@ def _modules_needed(path: str, algorithm: type) -> list[str]:
 
 def _model_and_recipe(scratch: Path, args: argparse.Namespace, scores: bool = True) -> tuple[str, card.Recipe]:
     """The path of the model, with its statistics in it, and its environment."""
-    source = str(rebuild.local(args.model))
+    source = str(model_loader.local(args.model))
     folder = Path(source) if Path(source).is_dir() else Path(source).parent
     in_run = not args.model.startswith("hf://") and any(
         folder.absolute().name.startswith(f"{path.parent.name}_") for path in folder.glob("*/args.yml")

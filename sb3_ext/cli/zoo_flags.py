@@ -8,9 +8,9 @@ from pathlib import Path
 import torch as th
 
 from sb3_ext import zoo
-from sb3_ext._checks import flag, nearest
 from sb3_ext.cli import parsing
 from sb3_ext.cli.parsing import UsageError
+from sb3_ext.utils.checks import flag, nearest
 from sb3_ext.zoo import imports
 
 # The flags that a resumed run keeps, with their types. The others say how it began, or would import or upload.

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from sb3_ext import zoo
-from sb3_ext._extras import require
 from sb3_ext.cli import outputs, zoo_flags
+from sb3_ext.utils.extras import require
 
 _PLOTS = ("plot_train", "all_plots", "plot_from_file")
 _VIDEOS = ("record_video", "record_training")

@@ -10,14 +10,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TrainFreq, TrainFrequencyUnit
 
-from sb3_ext._checks import Keywords
 from sb3_ext.algorithms.a2c import A2C
-from sb3_ext.algorithms.inspection import check_names, register
 from sb3_ext.distributed import cluster, environments, workers
 from sb3_ext.distributed.actors import Gradient, GradientActor, unflatten
-from sb3_ext.rules import actor_critic
+from sb3_ext.registry import check_names, register
+from sb3_ext.rules import a2c
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.training.update_log import check_converging
+from sb3_ext.utils.checks import Keywords
 
 SelfA3C = TypeVar("SelfA3C", bound="A3C")
 
@@ -64,7 +64,7 @@ class A3C(A2C):
             environments.check_reproducible(self)
 
     def _epsilon_per_env(self) -> np.ndarray:
-        return actor_critic.spread(self._trainer.settings.exploration_eps, self._trainer.settings.n_workers)
+        return a2c.spread(self._trainer.settings.exploration_eps, self._trainer.settings.n_workers)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. Workers get copies of it, unless ``make_env`` is set."""

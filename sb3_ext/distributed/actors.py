@@ -12,19 +12,19 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
-from sb3_ext._checks import Keywords
-from sb3_ext._devices import pickle_for_cpu
-from sb3_ext._spaces import Infos, Observations, State, map_observations
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.algorithms.inspection import setting_names
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.algorithms.views import set_attributes
+from sb3_ext.envs.observations import Infos, Observations, State, map_observations
+from sb3_ext.registry import setting_names
 from sb3_ext.replay.batch import Transition
-from sb3_ext.rules import actor_critic
+from sb3_ext.rules import a2c
 from sb3_ext.training.history import Episode, History
-from sb3_ext.training.state import Stateful
-from sb3_ext.training.trainer import DiscreteTrainer
+from sb3_ext.training.off_policy import DiscreteTrainer
+from sb3_ext.training.views import set_attributes
+from sb3_ext.utils.checks import Keywords
+from sb3_ext.utils.devices import pickle_for_cpu
+from sb3_ext.utils.stateful import Stateful
 
 # An actor keeps this many transitions of its own, to measure parameter noise on.
 _ACTOR_BUFFER_SIZE = 1000
@@ -222,7 +222,7 @@ class GradientActor(RemoteActor[A2C]):
 
     def assign(self, name: str, value: object) -> None:
         if name == "exploration_eps" and value is not None:
-            super().assign(name, float(actor_critic.spread(value, self.n_workers)[self.index]))
+            super().assign(name, float(a2c.spread(value, self.n_workers)[self.index]))
             name, value = "n_workers", 1
         super().assign(name, value)
 

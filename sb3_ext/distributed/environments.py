@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
-from sb3_ext._flattening import flattened
+from sb3_ext.envs.flattening import flattened
 
 EnvFactory = Callable[[], gym.Env]
 # Workers apply the first two themselves, and the others change nothing that a model sees.

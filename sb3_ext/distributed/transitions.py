@@ -10,17 +10,17 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback
 
-from sb3_ext._checks import Keywords, checked, integer
-from sb3_ext._devices import pickle_for_cpu
-from sb3_ext._spaces import map_observations, take
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.distributed import cluster, environments, workers
 from sb3_ext.distributed.actors import TransitionActor
+from sb3_ext.envs.observations import map_observations, take
 from sb3_ext.replay.batch import Transition
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.settings import cleaned
 from sb3_ext.training.collector import Outcome
-from sb3_ext.training.trainer import Trainer
+from sb3_ext.training.off_policy import Trainer
+from sb3_ext.utils.checks import Keywords, checked, integer
+from sb3_ext.utils.devices import pickle_for_cpu
 
 Model = TypeVar("Model", bound=OffPolicy)
 

@@ -11,13 +11,13 @@ import numpy as np
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._checks import Keywords
-from sb3_ext._devices import pickle_for_cpu
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.distributed import cluster
 from sb3_ext.distributed.actors import Order, RemoteActor
 from sb3_ext.saving import codec, schedule_tables
-from sb3_ext.training.interrupts import DeferredInterrupt
+from sb3_ext.utils.checks import Keywords
+from sb3_ext.utils.devices import pickle_for_cpu
+from sb3_ext.utils.interrupts import DeferredInterrupt
 
 # Next to no CPU, so that many workers can wait on one core. With none at all, Ray would place them at random.
 _RAY_OPTIONS = {"num_cpus": 0.01, "scheduling_strategy": "SPREAD"}

@@ -8,9 +8,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from sb3_ext._any_env import vec_layers
-from sb3_ext._patching import replaced
-from sb3_ext._vec_envs import FromVectorEnv
+from sb3_ext.envs.any_env import vec_layers
+from sb3_ext.envs.vec_envs import FromVectorEnv
+from sb3_ext.utils.patching import replaced
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import gymnasium as gym
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._any_env import NOT_IMPLEMENTED
-from sb3_ext._vec_envs import FromVectorEnv, Info
+from sb3_ext.envs.any_env import NOT_IMPLEMENTED
+from sb3_ext.envs.vec_envs import FromVectorEnv, Info
 from sb3_ext.evaluation.single_envs import SingleEnv, single_envs
 
 # By these attributes, SB3's `Monitor` and `EpisodicLifeEnv` and Gymnasium's `RecordEpisodeStatistics` are known, and

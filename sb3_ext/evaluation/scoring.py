@@ -10,14 +10,14 @@ import numpy as np
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._any_env import check_is_env
-from sb3_ext._checks import checked, integer
-from sb3_ext._random import globals_kept
-from sb3_ext._vec_envs import as_vec_env, borrowed
-from sb3_ext.algorithms.playing import Player, RuleAsModel, with_fixed_statistics
-from sb3_ext.algorithms.rebuild import make_expert
+from sb3_ext.envs.any_env import check_is_env
+from sb3_ext.envs.vec_envs import as_vec_env, borrowed
 from sb3_ext.evaluation.episodes import Episode, episode_loop
+from sb3_ext.evaluation.playing import Player, RuleAsModel, with_fixed_statistics
 from sb3_ext.evaluation.spaces import check_spaces
+from sb3_ext.loading.model_loader import make_expert
+from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.global_generators import globals_kept
 
 
 def evaluate(

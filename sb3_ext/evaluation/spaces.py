@@ -5,7 +5,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._flattening import as_plain
+from sb3_ext.envs.flattening import as_plain
 from sb3_ext.normalization.gymnasium_wrappers import OBSERVATIONS, Wrappers
 from sb3_ext.normalization.statistics import normalization_of
 

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 from torch import nn
 
-from sb3_ext._spaces import Observations, State, take
+from sb3_ext.envs.observations import Observations, State, take
 from sb3_ext.exploration.explorer import Explorer, Step
 from sb3_ext.settings import Settings
 

@@ -17,8 +17,8 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ext._layers import layers_of
-from sb3_ext._spaces import State
+from sb3_ext.envs.layers import layers_of
+from sb3_ext.envs.observations import State
 from sb3_ext.normalization.moments import moments, pooled, stacked
 
 # The attributes in which the two kinds of wrapper keep their statistics. They are also the keys in a state.

@@ -10,7 +10,7 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 
-from sb3_ext._spaces import State
+from sb3_ext.envs.observations import State
 from sb3_ext.normalization import vec_normalize
 from sb3_ext.normalization.gymnasium_wrappers import OBSERVATIONS, GymnasiumWrappers, VecNormalizeObservation
 from sb3_ext.normalization.moments import pooled

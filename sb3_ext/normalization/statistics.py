@@ -10,8 +10,8 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_ext._layers import layers_of
-from sb3_ext._spaces import Observations, State
+from sb3_ext.envs.layers import layers_of
+from sb3_ext.envs.observations import Observations, State
 from sb3_ext.normalization import gymnasium_wrappers, restoring, states, vec_normalize
 from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers, VecNormalizeObservation
 from sb3_ext.normalization.moments import pooled, stacked

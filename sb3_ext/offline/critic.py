@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_ext._regression import Rectifiers, at_most, ridge, standardised
+from sb3_ext.utils.regression import Rectifiers, at_most, ridge, standardised
 
 # The first fits only find what matters, on fewer rows. The others differ by their features, and are averaged.
 _ROUGH_FITS, _ROUGH_ROWS, _FITS = 3, 6000, 4

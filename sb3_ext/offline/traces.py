@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sb3_ext._regression import Rectifiers, ridge, standardised
-from sb3_ext.exploration.memory import Filter
+from sb3_ext.memory.traces import Filter
 from sb3_ext.offline.critic import Steps
+from sb3_ext.utils.regression import Rectifiers, ridge, standardised
 
 _FOCUS_ROUNDS = 3
 _STANDARD_ERRORS = 4  # High, because each of many traces is tested.

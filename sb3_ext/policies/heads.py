@@ -7,8 +7,9 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_ext import losses, operators
-from sb3_ext._spaces import Random, Tensors
+from sb3_ext import losses
+from sb3_ext.envs.observations import Random, Tensors
+from sb3_ext.fused import operators
 
 _SPREAD = 0.5  # The usual width of a return's distribution, in the units of `auto_scale`.
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.sac import policies as stock_sac
 from torch.distributions import Distribution
 
-from sb3_ext._spaces import Tensors
+from sb3_ext.envs.observations import Tensors
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.continuous import Critic, CriticNetworks
 from sb3_ext.policies.layers import normalized

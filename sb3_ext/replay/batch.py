@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import torch as th
 
-from sb3_ext._spaces import Infos, Observations, map_observations
+from sb3_ext.envs.observations import Infos, Observations, map_observations
 
 Array = TypeVar("Array", np.ndarray, th.Tensor)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sb3_ext._jit import kernel
+from sb3_ext.utils.jit import kernel
 
 # Below this, a frame's bookkeeping eats what sharing it would save.
 _SMALLEST_FRAME_BYTES = 256

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext._spaces import Random
+from sb3_ext.envs.observations import Random
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer

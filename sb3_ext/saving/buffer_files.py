@@ -12,9 +12,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
-from sb3_ext import _sb3
-from sb3_ext._nested import leaves
-from sb3_ext._spaces import DISCRETE_SPACES, actions_for, all_finite, map_observations
+from sb3_ext.envs.observations import DISCRETE_SPACES, actions_for, all_finite, map_observations
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS, oldest_first
 from sb3_ext.replay.buffer import COLUMNS, OPTIONS, ReplayBuffer
 from sb3_ext.replay.observations import check_array
@@ -22,6 +20,8 @@ from sb3_ext.saving import archive, classes, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
 from sb3_ext.saving.codec import Decoder, Encoder, Json, NotData
 from sb3_ext.settings import cleaned
+from sb3_ext.utils import sb3_internals
+from sb3_ext.utils.nested import leaves
 
 _SUFFIX = ".pkl"  # What SB3's callbacks and the zoo look for.
 _HER_COLUMNS = ("ep_start", "ep_length")
@@ -190,7 +190,7 @@ def _stock_state(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
         rows, next_source, next_rows = oldest_first(buffer)
         pos = len(rows)
     state = {name: getattr(buffer, name)[rows] for name in COLUMNS}
-    state["actions"] = state["actions"].astype(_sb3.stored_dtype(buffer.action_space.dtype), copy=False)
+    state["actions"] = state["actions"].astype(sb3_internals.stored_dtype(buffer.action_space.dtype), copy=False)
     state["pos"] = pos
     state["observations"] = map_observations(
         lambda current, after: {"current": current[rows], "following": after[next_rows]},
@@ -200,7 +200,7 @@ def _stock_state(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
     if isinstance(buffer, HerReplayBuffer):
         state["her"] = {name: getattr(buffer, name)[rows] for name in _HER_COLUMNS}
         state["her"].update(
-            open_since=_sb3.episode_starts(buffer), infos=buffer.infos[rows] if buffer.copy_info_dict else []
+            open_since=sb3_internals.episode_starts(buffer), infos=buffer.infos[rows] if buffer.copy_info_dict else []
         )
     return state
 
@@ -231,6 +231,6 @@ def _restore(buffer: buffers.ReplayBuffer, state: dict[str, Any], name: str) -> 
     if isinstance(buffer, HerReplayBuffer):
         for column in _HER_COLUMNS:
             fill(getattr(buffer, column), state["her"][column])
-        _sb3.episode_starts(buffer)[:] = state["her"]["open_since"]
+        sb3_internals.episode_starts(buffer)[:] = state["her"]["open_since"]
         if state["her"]["infos"]:
             buffer.infos[:filled] = state["her"]["infos"]

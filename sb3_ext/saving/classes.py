@@ -9,7 +9,7 @@ import uuid
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from sb3_ext._user_code import Origin, is_user_class, origin_of
+from sb3_ext.utils.user_code import Origin, is_user_class, origin_of
 
 # For classes that their module does not hold, such as those made in a function: several may have one name.
 _marks: WeakKeyDictionary[type, str] = WeakKeyDictionary()

@@ -23,12 +23,12 @@ from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
 from torch import nn
 
 from sb3_ext import schedules
-from sb3_ext._user_code import Origin, origin_of
 from sb3_ext.exploration.explorer import Explorer
 from sb3_ext.policies import actor_critic, continuous, discrete, extractors, soft
 from sb3_ext.policies.base import Policy
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.saving import classes, unpickling
+from sb3_ext.utils.user_code import Origin, origin_of
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 Value = TypeVar("Value")

@@ -15,9 +15,9 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ext._user_code import is_built_in, is_user_class
 from sb3_ext.saving import archive, classes, codec, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
+from sb3_ext.utils.user_code import is_built_in, is_user_class
 
 _STORAGE_DTYPES = {
     "BoolStorage": th.bool,

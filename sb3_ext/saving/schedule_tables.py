@@ -12,9 +12,9 @@ from typing import Any, get_type_hints
 
 import numpy as np
 
-from sb3_ext._random import globals_kept
 from sb3_ext.schedules import Schedule, _Table
 from sb3_ext.settings import Settings
+from sb3_ext.utils.global_generators import globals_kept
 
 SETTINGS = {name for name, hint in get_type_hints(Settings).items() if hint in (Schedule, Schedule | None)}
 _INTERVALS, _MAX_POINTS = 2**11, 2**16

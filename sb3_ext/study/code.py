@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from weakref import WeakKeyDictionary
 
-from sb3_ext._user_code import Origin, origin_of
+from sb3_ext.utils.user_code import Origin, origin_of
 
 _BY_VERSION = ("sb3_ext", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium")
 _NEVER = ("torch", "numpy")

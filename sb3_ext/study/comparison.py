@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import cloudpickle
 
-from sb3_ext._checks import checked, integer
-from sb3_ext._extras import require
 from sb3_ext.study import running, tables
 from sb3_ext.study.cases import Case, Study
 from sb3_ext.study.own_cases import EPISODES, MakeEnv, MakeModel, Task
+from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.extras import require
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -18,19 +18,20 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._checks import checked, integer
-from sb3_ext._layers import layers_of
+from sb3_ext import wrappers
+from sb3_ext.envs.layers import layers_of
 from sb3_ext.evaluation.episodes import checked_limit
 from sb3_ext.evaluation.scoring import play_same_episodes, returns_of
 from sb3_ext.study import curve
 from sb3_ext.study.cases import Case, Result
+from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.user_code import is_built_in
 
 MakeEnv = Callable[[], GymEnv]
 MakeModel = Callable[..., BaseAlgorithm]
 EPISODES = 20
 # Scoring does without these wrappers, or applies them itself.
 _NEUTRAL = (Monitor, vec_env.VecMonitor, vec_env.VecNormalize, vec_env.VecTransposeImage, vec_env.VecCheckNan)
-_OURS = ("sb3_ext._", "sb3_ext.exploration", "sb3_ext.normalization")
 
 
 @dataclass
@@ -100,6 +101,11 @@ def _first_episode(seed: int) -> int:
     return 2**29 + 1000 * seed
 
 
+def _is_added_by_the_model(wrapper_class: type) -> bool:
+    """Whether a model wraps its environment in this class by itself. Only the public wrappers are the user's choice."""
+    return is_built_in(wrapper_class) and wrapper_class.__module__ != wrappers.__name__
+
+
 def _own_specs() -> dict[str, bytes]:
     """The ids that this program has registered, which another process would not know."""
     specs = {}
@@ -115,15 +121,15 @@ def _own_specs() -> dict[str, bytes]:
 def _holder_under_own_wrappers(model: BaseAlgorithm, env: GymEnv) -> object | None:
     """The layer around ``env``, if the candidate has added wrappers that may change what its model sees or does."""
     layers, own = layers_of(model.env), {*map(type, layers_of(env))}
-    wrappers = [type(layer) for layer in layers if isinstance(layer, gym.Wrapper | vec_env.VecEnvWrapper)]
-    wrappers = [cls for cls in wrappers if cls not in _NEUTRAL and not cls.__module__.startswith(_OURS)]
+    added = [type(layer) for layer in layers if isinstance(layer, gym.Wrapper | vec_env.VecEnvWrapper)]
+    added = [cls for cls in added if cls not in _NEUTRAL and not _is_added_by_the_model(cls)]
     if model.n_envs == 1 and isinstance(env, gym.Env) and env in layers:
         outer = layers[: layers.index(env)]
         holder = outer[-1]
         holds_it = vars(holder).get("env") is env or vars(holder).get("envs") == [env]
-        if holds_it and any(type(layer) in wrappers for layer in outer):
+        if holds_it and any(type(layer) in added for layer in outer):
             return holder
-    for cls in (cls for cls in wrappers if cls not in own):
+    for cls in (cls for cls in added if cls not in own):
         raise ValueError(
             f"The candidate trains under {cls.__name__}, so it must be scored under that too. That takes a model on "
             "the one environment that it is given. Wrap only that, or put the wrapper in `make_env`."

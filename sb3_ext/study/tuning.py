@@ -9,9 +9,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sb3_ext._checks import Keywords, checked, integer
-from sb3_ext._extras import require
-from sb3_ext._random import globals_kept
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.schedules import linear
@@ -19,6 +16,9 @@ from sb3_ext.study import running, tables
 from sb3_ext.study.cases import Case, Run, Study
 from sb3_ext.study.comparison import Comparison, check_sendable, checked_jobs
 from sb3_ext.study.own_cases import MakeEnv, MakeModel, Task
+from sb3_ext.utils.checks import Keywords, checked, integer
+from sb3_ext.utils.extras import require
+from sb3_ext.utils.global_generators import globals_kept
 
 if TYPE_CHECKING:
     import optuna

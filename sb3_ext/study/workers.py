@@ -15,9 +15,9 @@ from itertools import islice
 import psutil
 import torch as th
 
-from sb3_ext._random import globals_kept
 from sb3_ext.distributed import cluster
 from sb3_ext.study.cases import Case, Result, Run
+from sb3_ext.utils.global_generators import globals_kept
 
 Outcomes = Generator[tuple[Case, int, Result], None, None]
 # Results then do not depend on the number of jobs.

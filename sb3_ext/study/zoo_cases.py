@@ -20,12 +20,12 @@ from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.utils import set_random_seed
 
 from sb3_ext import evaluate, zoo
-from sb3_ext._checks import checked, integer, number
-from sb3_ext._nested import leaves
 from sb3_ext.settings import DECLARED
 from sb3_ext.study import code
 from sb3_ext.study.cases import Case, Result
 from sb3_ext.study.curve import Curve
+from sb3_ext.utils.checks import checked, integer, number
+from sb3_ext.utils.nested import leaves
 from sb3_ext.zoo.patches import undone_on_failure
 from sb3_ext.zoo.yaml_files import Entry
 

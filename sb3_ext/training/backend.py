@@ -12,8 +12,8 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
-from sb3_ext._spaces import map_observations
-from sb3_ext.compute.guards import NOT_ON_THE_CPU, obstacle_in
+from sb3_ext.envs.observations import map_observations
+from sb3_ext.fused.guards import NOT_ON_THE_CPU, obstacle_in
 from sb3_ext.policies.heads import Head
 from sb3_ext.rules.base import Replayed
 from sb3_ext.settings import Settings

@@ -14,7 +14,9 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext._spaces import Observations, State, map_observations
+from sb3_ext.datasets.column_names import Names
+from sb3_ext.envs.observations import Observations, State, map_observations
+from sb3_ext.memory.episode_memory import Memory
 from sb3_ext.normalization.statistics import Normalization
 from sb3_ext.settings import Settings
 from sb3_ext.training.backend import AnyRule, Backend
@@ -22,9 +24,7 @@ from sb3_ext.training.collector import Collector, Outcome, check_finite
 from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.history import History, OpenEpisodes
-from sb3_ext.training.names import Names
-from sb3_ext.training.remembering import Memory
-from sb3_ext.training.state import Stateful
+from sb3_ext.utils.stateful import Stateful
 
 
 class BaseTrainer(Generic[AnyRule]):

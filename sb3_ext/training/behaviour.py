@@ -8,8 +8,9 @@ import torch as th
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_ext._spaces import Actions, BoxActions, DiscreteActions, Observations, State
-from sb3_ext.exploration import masking
+from sb3_ext.auto_scale.scaling import Scaling
+from sb3_ext.envs import masking
+from sb3_ext.envs.observations import Actions, BoxActions, DiscreteActions, Observations, State
 from sb3_ext.exploration.explorer import EpsilonGreedy, Explorer, Step
 from sb3_ext.exploration.param_noise import ParameterNoise
 from sb3_ext.policies.base import Policy
@@ -18,8 +19,7 @@ from sb3_ext.schedules import Schedule, _value_at
 from sb3_ext.settings import Settings
 from sb3_ext.training.backend import Backend
 from sb3_ext.training.generators import Generators
-from sb3_ext.training.scaling import Scaling
-from sb3_ext.training.state import Stateful
+from sb3_ext.utils.stateful import Stateful
 
 _LONGEST_HELD = 100
 

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 
-from sb3_ext.training.interrupts import DeferredInterrupt
-from sb3_ext.training.state import Stateful
+from sb3_ext.utils.interrupts import DeferredInterrupt
+from sb3_ext.utils.stateful import Stateful
 
 Taken = TypeVar("Taken")  # A step that is still to be stored.
 

@@ -8,7 +8,7 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.settings import Settings
-from sb3_ext.training.state import Stateful
+from sb3_ext.utils.stateful import Stateful
 
 # Reading a GPU's results waits for it, so during `learn` they are read once in this many updates, and for each log.
 _READ_EVERY = 100

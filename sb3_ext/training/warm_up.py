@@ -3,7 +3,7 @@
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_ext.training.state import Stateful
+from sb3_ext.utils.stateful import Stateful
 
 _LARGEST_SHARE, _FEWEST_EPISODES, _MOST_ADDED = 0.2, 10, 7000
 

@@ -4,8 +4,8 @@ from functools import partial
 
 import sb3_ext
 from sb3_ext import policies, schedules
-from sb3_ext._extras import require
-from sb3_ext.algorithms.inspection import ALGORITHMS
+from sb3_ext.registry import ALGORITHMS
+from sb3_ext.utils.extras import require
 
 __all__ = ["register"]
 

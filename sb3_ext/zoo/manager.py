@@ -21,13 +21,13 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext import _sb3
-from sb3_ext.algorithms.inspection import option_names, settings_of
 from sb3_ext.evaluation import evaluate
+from sb3_ext.registry import option_names, settings_of
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.schedules import _value_at
 from sb3_ext.settings import cleaned
 from sb3_ext.training.backend import is_faster_on_the_cpu
+from sb3_ext.utils import sb3_internals
 from sb3_ext.zoo import run_files, runs, search, settings
 from sb3_ext.zoo.names import resolve
 from sb3_ext.zoo.patches import OpenManager, evaluating_whole_episodes, undone_on_failure
@@ -231,7 +231,7 @@ class Manager(OpenManager):
             model.load_replay_buffer(buffer, self.truncate_last_trajectory, allow_pickle=self._allow_pickle)
         if self._resumed is None:
             return model
-        total = self.args.n_timesteps if self.args.n_timesteps > 0 else _sb3.last_step(model)
+        total = self.args.n_timesteps if self.args.n_timesteps > 0 else sb3_internals.last_step(model)
         if total == self.offline_updates:  # It stopped before its first step in the environment.
             total += self._entry["n_timesteps"]
         self.offline_updates = max(min(self.offline_updates, total) - model.num_timesteps, 0)
@@ -272,7 +272,7 @@ class Manager(OpenManager):
 
     def save_trained_model(self, model: BaseAlgorithm) -> None:
         super().save_trained_model(model)
-        if model.num_timesteps >= _sb3.last_step(model):
+        if model.num_timesteps >= sb3_internals.last_step(model):
             runs.drop_buffers(self.save_path)
 
     def hyperparameters_optimization(self) -> None:

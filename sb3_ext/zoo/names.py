@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from sb3_ext._checks import nearest
+from sb3_ext.utils.checks import nearest
 
 _DOTTED = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
 

@@ -29,8 +29,8 @@ from stable_baselines3.common import callbacks, monitor, save_util
 from stable_baselines3.common.save_util import json_to_data
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, vec_normalize
 
-from sb3_ext.algorithms.playing import Player, with_fixed_statistics
 from sb3_ext.evaluation.episodes import Step, episode_loop
+from sb3_ext.evaluation.playing import Player, with_fixed_statistics
 from sb3_ext.normalization import restoring
 from sb3_ext.saving import unpickling
 from sb3_ext.saving.archive import FileError

@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
-from sb3_ext._nested import leaves
+from sb3_ext.utils.nested import leaves
 from sb3_ext.zoo import imports, yaml_files
 from sb3_ext.zoo.yaml_files import Entry
 

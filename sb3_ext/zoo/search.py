@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import optuna
 
-from sb3_ext._checks import Keywords
-from sb3_ext.algorithms.inspection import Candidates
+from sb3_ext.registry import Candidates
+from sb3_ext.utils.checks import Keywords
 from sb3_ext.zoo.settings import evaluated
 
 # Parameters that are left out when one of these options is pinned, as they would set it or clash with it.

@@ -16,12 +16,12 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext._checks import checked, flag, integer, keywords, nearest, number
 from sb3_ext.algorithms.c51 import C51
-from sb3_ext.algorithms.inspection import check_names
 from sb3_ext.algorithms.naf import NAF
 from sb3_ext.algorithms.sac import SAC
+from sb3_ext.registry import check_names
 from sb3_ext.settings import DECLARED, MAX_ENVS, NETWORKS, Setting, cleaned
+from sb3_ext.utils.checks import checked, flag, integer, keywords, nearest, number
 from sb3_ext.zoo import yaml_files
 from sb3_ext.zoo.names import nearest_attribute, resolve
 from sb3_ext.zoo.yaml_files import Entry

@@ -12,9 +12,9 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import A2C, A3C, C51, D4PG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, load
-from sb3_ext.algorithms.inspection import option_names, setting_names
 from sb3_ext.experts import record
 from sb3_ext.exploration import Explorer
+from sb3_ext.registry import option_names, setting_names
 from sb3_ext.settings import DECLARED
 from tests.envs import CONTINUOUS, DISCRETE, Counter, Each, Noise, action_space_for, box, logged, small, weights
 

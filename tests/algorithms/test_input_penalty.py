@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks.hidden_tasks import without
 from sb3_ext import DQN, IQN, NAF, SAC, TD3, Rainbow
-from sb3_ext.training.input_penalty import linked
+from sb3_ext.auto_scale.input_penalty import linked
 from tests.envs import action_space_for, box, small, weights
 
 

@@ -10,8 +10,8 @@ from stable_baselines3.common.evaluation import evaluate_policy as plain_evaluat
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext import DQN, QRDQN, load
+from sb3_ext.envs import masking
 from sb3_ext.experts import record
-from sb3_ext.exploration import masking
 from tests.envs import DISCRETE, Counter, Noise, small
 
 

@@ -43,7 +43,7 @@ def test_its_files_carry_its_name_and_settings(algorithm, tmp_path):
     assert summary.settings["dueling"] == DQN.registration.auto["dueling"] and not summary.settings["double_q"]
     with pytest.raises(ValueError, match="saved by AdvantageLearning, not by DQN"):
         DQN.load(path)
-    del sb3_ext.algorithms.inspection.ALGORITHMS["AdvantageLearning"]
+    del sb3_ext.registry.ALGORITHMS["AdvantageLearning"]
     with pytest.raises(ValueError, match="once the module that registers it is imported"):
         sb3_ext.load(path)
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from sb3_ext import A2C, DQN, evaluate
-from sb3_ext._vec_envs import as_vec_env
+from sb3_ext.envs.vec_envs import as_vec_env
 from sb3_ext.experts import record
 from tests.envs import Each, Loop, box, small, weights
 

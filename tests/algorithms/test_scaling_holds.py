@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow
-from sb3_ext.policies import rescaling
+from sb3_ext.auto_scale import rescaling
 from sb3_ext.policies.heads import ScalarHead
 from tests.envs import BRANCHES, CONTINUOUS, Noise, action_space_for, box, reopened, small, stop_at, weights
 

@@ -16,7 +16,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_ext import A2C, DQN, TD3, evaluate, load
-from sb3_ext._vec_envs import as_vec_env
+from sb3_ext.envs.vec_envs import as_vec_env
 from sb3_ext.wrappers import FinalActionMask
 from tests.envs import CONTINUOUS, DISCRETE, Each, Noise, action_space_for, box, small, stop_at, weights
 from tests.sampling import sample

@@ -14,8 +14,9 @@ import torch as th
 from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import sb3_ext
-from sb3_ext import A2C, DDPG, DQN, TD3, _jit, load
-from sb3_ext.compute.stepping import OptimizerStep
+from sb3_ext import A2C, DDPG, DQN, TD3, load
+from sb3_ext.fused.stepping import OptimizerStep
+from sb3_ext.utils import jit
 from tests.algorithms.test_drop_in import Normalised
 from tests.envs import FAMILIES, Each, small, stop_at, weights
 
@@ -154,12 +155,12 @@ def test_training_leaves_the_process_as_it_was():
 
 
 def test_kernels_compile_where_nothing_can_be_cached_and_that_is_said_once(caplog):
-    _jit._say_uncached.cache_clear()
+    jit._say_uncached.cache_clear()
     namespace = {}
     exec(compile("def twice(x): return 2 * x", "/nowhere/module.py", "exec"), namespace)
     with pytest.raises(RuntimeError, match="no locator"):
         numba.njit(cache=True)(namespace["twice"])
-    assert _jit.kernel(namespace["twice"])(4) == _jit.kernel(namespace["twice"])(4) == 8
+    assert jit.kernel(namespace["twice"])(4) == jit.kernel(namespace["twice"])(4) == 8
     assert caplog.text.count("NUMBA_CACHE_DIR") == 1
 
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ext import DQN
-from sb3_ext.compute.recording import Recording
+from sb3_ext.fused.recording import Recording
 from tests.envs import Each, Noise, small, weights
 
 GAIN = 1.0

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sb3_ext import operators
-from sb3_ext.compute import products
-from sb3_ext.compute.kernels.rows import Kernel
-from sb3_ext.compute.program import Program
-from sb3_ext.compute.tracing import Tracer
+from sb3_ext.fused import operators, products
+from sb3_ext.fused.kernels.rows import Kernel
+from sb3_ext.fused.program import Program
+from sb3_ext.fused.tracing import Tracer
 
 
 def replayed(function, inputs, recorded_on=None):

@@ -11,7 +11,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ext import A2C, C51, DDPG, DQN, IQN, NAF, QRDQN, TD3
-from sb3_ext.compute import products
+from sb3_ext.fused import products
 from sb3_ext.replay.uniform import integers
 from tests.algorithms.test_combinations import continuous_expert, expert
 from tests.envs import BRANCHES, CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
@@ -121,8 +121,8 @@ def test_branches(algorithm, data):
 
 @pytest.mark.parametrize("floor", [0.1, 0.95])
 def test_naf_below_its_first_slope_floor(floor, monkeypatch):
-    monkeypatch.setattr("sb3_ext.rules.continuous._RECOVERY_UPDATES", 1e-9)
-    monkeypatch.setattr("sb3_ext.rules.continuous._LAST_LEAST_SLOPE", floor)
+    monkeypatch.setattr("sb3_ext.rules.ddpg._RECOVERY_UPDATES", 1e-9)
+    monkeypatch.setattr("sb3_ext.rules.ddpg._LAST_LEAST_SLOPE", floor)
     assert_backends_agree(NAF, policy_kwargs={"net_arch": [], "optimizer_kwargs": {"eps": 1e-3}})
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch as th
 
 from sb3_ext import DQN
-from sb3_ext.compute.kernels import pointwise
-from sb3_ext.compute.kernels.tables import Table, can_follow_storages
+from sb3_ext.fused.kernels import pointwise
+from sb3_ext.fused.kernels.tables import Table, can_follow_storages
 from tests.envs import Each, Noise, small, weights
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch as th
 
 from sb3_ext import A2C, C51, D4PG, DQN, SAC, TD3
-from sb3_ext.compute import cache, engine
+from sb3_ext.fused import cache, engine
 from sb3_ext.rules import Loss, Rule
 from tests.compute.test_guards import assert_as_torch
 from tests.compute.test_kernels import replayed

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, load, losses
 from sb3_ext.experts import record
-from sb3_ext.training.conservatism import tightness_for
+from sb3_ext.imitation.conservatism import tightness_for
 from tests.compute.test_matches_torch import options_for
 from tests.envs import BRANCHES, DISCRETE, Bandit, Each, Noise, action_space_for, box, small, stop_at, weights
 

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sb3_ext import DQN
+from sb3_ext.datasets.tables import files
 from sb3_ext.offline import read_table
-from sb3_ext.tables import files
 
 CLEAN = """\
 run,at,water level,valve,profit,done

@@ -10,9 +10,10 @@ import stable_baselines3 as sb3
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext import DDPG, DQN, _memory, load
+from sb3_ext import DDPG, DQN, load
+from sb3_ext.datasets.demonstrations import checked_transitions, demonstration_buffer
 from sb3_ext.experts import batched, record
-from sb3_ext.saving.demonstrations import checked_transitions, demonstration_buffer
+from sb3_ext.utils import system_memory
 from tests.envs import Counter, Noise, box, small
 from tests.sampling import sample
 
@@ -143,7 +144,7 @@ def test_a_damaged_file_is_named_or_unharmed(tmp_path, save):
 def test_a_file_is_judged_by_the_memory_and_not_by_how_well_it_packs(tmp_path, monkeypatch):
     np.savez_compressed(path := tmp_path / "d.npz", **counted(), screens=np.zeros(150 * 2**20, np.uint8))
     assert small(DQN, Counter(), demonstrations=path).replay_buffer.demonstrations.size() == 6
-    monkeypatch.setattr(_memory, "available_bytes", lambda: 100 * 2**20)
+    monkeypatch.setattr(system_memory, "available_bytes", lambda: 100 * 2**20)
     with pytest.raises(ValueError, match=r"d\.npz.*would unpack to.*free memory"):
         small(DQN, Counter(), demonstrations=path)
 

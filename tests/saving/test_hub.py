@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext.cli import main
-from sb3_ext.saving import hub
+from sb3_ext.loading import hub
 from tests.test_cli import LeavesAMark
 
 constants = pytest.importorskip("huggingface_hub.constants")

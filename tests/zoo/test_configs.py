@@ -7,7 +7,7 @@ import pytest
 import torch as th
 
 import sb3_ext
-from sb3_ext.algorithms.inspection import setting_names
+from sb3_ext.registry import setting_names
 from sb3_ext.zoo import _IDS
 from tests.envs import CONTINUOUS_IDS
 

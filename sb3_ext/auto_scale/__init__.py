@@ -1,0 +1,1 @@
+"""``auto_scale``: learning in any units."""

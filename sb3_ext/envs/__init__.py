@@ -1,0 +1,1 @@
+"""Spaces, flattening, vector environments and action masks."""

@@ -1,0 +1,1 @@
+"""Writing a model in a form that runs without torch."""

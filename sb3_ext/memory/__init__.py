@@ -1,0 +1,1 @@
+"""``memory``: giving the networks an episode's past."""
