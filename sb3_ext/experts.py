@@ -10,16 +10,18 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext.envs import masking
+from sb3_ext.envs.actions import DISCRETE_SPACES
 from sb3_ext.envs.any_env import check_is_env
-from sb3_ext.envs.observations import DISCRETE_SPACES, Observations, Recalled, count, map_observations, take
+from sb3_ext.envs.observations import count, map_observations, take
 from sb3_ext.envs.vec_envs import as_vec_env, borrowed
 from sb3_ext.evaluation.episodes import Episode, Step, episode_loop
 from sb3_ext.evaluation.spaces import check_action_space
 from sb3_ext.imitation.expert import Expert
-from sb3_ext.loading.model_loader import make_expert
+from sb3_ext.loading.experts import make_expert
 from sb3_ext.normalization.statistics import Normalization
 from sb3_ext.saving.archive import atomic_writer
 from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.type_aliases import Observations, Recalled
 
 __all__ = ["batched", "record"]
 

@@ -11,13 +11,15 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
-from sb3_ext.envs.observations import DISCRETE_SPACES, Observations, Recalled, Starts, as_batch, branch_sizes, take
+from sb3_ext.envs.actions import DISCRETE_SPACES, branch_sizes
+from sb3_ext.envs.observations import as_batch, take
 from sb3_ext.evaluation.episodes import episode_loop
 from sb3_ext.evaluation.scoring import playing
 from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.policies.heads import CategoricalHead
 from sb3_ext.saving.archive import atomic_writer
 from sb3_ext.utils.checks import checked, integer, number
+from sb3_ext.utils.type_aliases import Observations, Recalled, Starts
 
 try:
     import matplotlib.pyplot as plt

@@ -12,7 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import PolicyPredictor
 
 from sb3_ext.envs import masking
-from sb3_ext.envs.observations import branch_sizes
+from sb3_ext.envs.actions import branch_sizes
 from sb3_ext.utils.checks import checked, integer
 
 __all__ = ["DelayedStart", "FinalActionMask", "StartWhen"]

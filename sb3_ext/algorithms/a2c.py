@@ -19,7 +19,6 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.base import Algorithm, arguments
-from sb3_ext.envs.observations import Observations
 from sb3_ext.policies import actor_critic as policies
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.registry import Registration, register
@@ -30,6 +29,7 @@ from sb3_ext.training.collector import Outcome
 from sb3_ext.training.on_policy import OnPolicyTrainer
 from sb3_ext.training.update_log import check_converging
 from sb3_ext.utils.checks import Keywords, checked, number
+from sb3_ext.utils.type_aliases import Observations
 
 SelfA2C = TypeVar("SelfA2C", bound="A2C")
 

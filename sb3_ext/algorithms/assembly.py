@@ -14,22 +14,12 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.envs.observations import (
-    BoxActions,
-    Observations,
-    Recalled,
-    Starts,
-    Tensors,
-    actions_for,
-    all_finite,
-    as_batch,
-    count,
-    take,
-)
+from sb3_ext.envs.actions import BoxActions, actions_for
+from sb3_ext.envs.gymnasium_vector import FromVectorEnv
+from sb3_ext.envs.observations import all_finite, as_batch, count, take
 from sb3_ext.envs.space_checks import UnsupportedSpaceError
-from sb3_ext.envs.vec_envs import FromVectorEnv
 from sb3_ext.exploration.explorer import Explorer
-from sb3_ext.loading.model_loader import make_expert
+from sb3_ext.loading.experts import make_expert
 from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers
 from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
@@ -46,6 +36,7 @@ from sb3_ext.training import offline
 from sb3_ext.training.off_policy import Trainer
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords, keywords
+from sb3_ext.utils.type_aliases import Observations, Recalled, Starts, Tensors
 
 _SB3_ARGUMENTS = {
     *("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "train_freq"),

@@ -24,9 +24,8 @@ from sb3_ext.envs import space_checks
 from sb3_ext.envs.any_env import seed_next_reset
 from sb3_ext.envs.flattening import flat, flat_space
 from sb3_ext.envs.observation_checks import check_observation
-from sb3_ext.envs.observations import Observations
 from sb3_ext.envs.vec_envs import as_vec_env, made, observation_space_of
-from sb3_ext.evaluation import playing
+from sb3_ext.evaluation import eval_callbacks
 from sb3_ext.export import onnx_export
 from sb3_ext.loading import model_loader
 from sb3_ext.policies.base import Policy
@@ -45,6 +44,7 @@ from sb3_ext.training.base import BaseTrainer
 from sb3_ext.training.views import attributes_of, views
 from sb3_ext.utils.checks import Keywords, checked, integer
 from sb3_ext.utils.global_generators import globals_kept
+from sb3_ext.utils.type_aliases import Observations
 from sb3_ext.utils.user_code import is_built_in, is_overridden
 
 Method = TypeVar("Method")
@@ -363,7 +363,7 @@ class Algorithm(BaseAlgorithm):
             )
             variables = dict(locals())
             try:
-                with playing.in_evaluations(self, callback), playing.telling_of_failure(callback):
+                with eval_callbacks.in_evaluations(self, callback), eval_callbacks.telling_of_failure(callback):
                     callback.on_training_start(variables, globals())
                     with trainer.backend.running(trainer.plain_policy(), user_code_may_run):
                         yield callback, trainer.rounds(total_timesteps)

@@ -5,11 +5,13 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.envs.observations import BoxActions, Observations, Recalled, Starts, Tensors, all_finite, count, to_tensors
+from sb3_ext.envs.actions import BoxActions
+from sb3_ext.envs.observations import all_finite, count, to_tensors
 from sb3_ext.rules.base import Rule
 from sb3_ext.settings import cleaned
 from sb3_ext.training.off_policy import ContinuousTrainer
 from sb3_ext.utils.checks import Keywords
+from sb3_ext.utils.type_aliases import Observations, Recalled, Starts, Tensors
 
 
 class ContinuousAlgorithm(OffPolicy):

@@ -5,11 +5,11 @@ from typing import ClassVar
 import numpy as np
 
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
-from sb3_ext.envs.observations import Observations, Recalled, Starts
 from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
 from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.rules.ddpg import DDPGRule
 from sb3_ext.utils.checks import Keywords, keywords
+from sb3_ext.utils.type_aliases import Observations, Recalled, Starts
 
 
 class WithCritics(ContinuousAlgorithm):

@@ -15,8 +15,8 @@ from stable_baselines3.dqn import policies as stock
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.envs import masking
+from sb3_ext.envs.actions import DISCRETE_SPACES
 from sb3_ext.envs.any_env import seed_next_reset
-from sb3_ext.envs.observations import DISCRETE_SPACES, Observations, Recalled, Starts
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.base import Policy
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
@@ -28,6 +28,7 @@ from sb3_ext.training.behaviour import missing_start
 from sb3_ext.training.off_policy import DiscreteTrainer
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords
+from sb3_ext.utils.type_aliases import Observations, Recalled, Starts
 
 _EPSILON_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 

@@ -11,7 +11,7 @@ from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.policies import continuous as policies
 from sb3_ext.registry import register
-from sb3_ext.rules.ddpg import NAFRule
+from sb3_ext.rules.naf import NAFRule
 from sb3_ext.schedules import ScheduleLike, linear
 from sb3_ext.utils.checks import Keywords
 

@@ -17,9 +17,9 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
-from sb3_ext.envs.observations import Infos, Observations, Recalled, take
+from sb3_ext.datasets.table_history import along_history
+from sb3_ext.envs.observations import take
 from sb3_ext.envs.vec_envs import made
-from sb3_ext.evaluation import playing
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.registry import Registration, option_names
@@ -27,6 +27,7 @@ from sb3_ext.settings import OffPolicyOptions
 from sb3_ext.training import offline
 from sb3_ext.training.collector import Outcome
 from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.type_aliases import Infos, Observations, Recalled
 from sb3_ext.utils.user_code import is_overridden
 
 if TYPE_CHECKING:
@@ -269,7 +270,7 @@ class OffPolicy(OffPolicyAssembly):
         with already_normalized(self):
             if memory is None or rows.history is None:
                 return rows.with_actions(predict(slice(None))[0])
-            return rows.with_actions(playing.along_history(predict, memory, seen, rows.history))
+            return rows.with_actions(along_history(predict, memory, seen, rows.history))
 
     def _complete_settings(self) -> None:
         super()._complete_settings()

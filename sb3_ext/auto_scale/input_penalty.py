@@ -10,7 +10,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_ext.envs.observations import State, actions_for, encoded, flat
+from sb3_ext.envs.actions import actions_for, encoded, flat
 from sb3_ext.memory.traces import KEY, Filter
 from sb3_ext.policies.layers import NoisyLinear
 from sb3_ext.policies.scale import is_measurement
@@ -19,6 +19,7 @@ from sb3_ext.rules.base import Trained
 from sb3_ext.settings import Settings
 from sb3_ext.utils.regression import standardised
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import State
 from sb3_ext.utils.user_code import is_overridden
 
 _EVERY, _STANDARD_ERRORS = 16, 1.5

@@ -11,7 +11,6 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_ext.auto_scale import rescaling
-from sb3_ext.envs.observations import State
 from sb3_ext.policies.heads import CategoricalHead, Head
 from sb3_ext.policies.scale import HALF_RANGE, V_MAX, Scale, add_rewards
 from sb3_ext.replay.any_buffer import oldest_first, samples_as_ours
@@ -20,6 +19,7 @@ from sb3_ext.rules.base import Trained
 from sb3_ext.settings import Settings
 from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import State
 
 _ROWS_AT_ONCE = 4096
 # The observations' statistics are checked against a sample whenever the steps have grown by this factor.

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from sb3_ext.cli import privacy
 from sb3_ext.cli.info import Summary
-from sb3_ext.envs.observations import State
+from sb3_ext.utils.type_aliases import State
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ import numpy as np
 
 from sb3_ext.cli import parsing
 from sb3_ext.datasets.tables.layout import Layout
-from sb3_ext.envs.observations import State
 from sb3_ext.loading import model_loader, sb3_files
 from sb3_ext.registry import ALGORITHMS, option_names
 from sb3_ext.saving import state_keys
 from sb3_ext.saving.archive import FileError
 from sb3_ext.saving.codec import Decoder, Json
 from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.utils.type_aliases import State
 
 _SPACES = ("observation_space", "action_space")
 # Where and how loudly it ran says nothing of the model.

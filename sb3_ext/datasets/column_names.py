@@ -10,9 +10,9 @@ from gymnasium import Space
 
 from sb3_ext.datasets.demonstrations import TableTransitions, layout_of
 from sb3_ext.datasets.tables.layout import Column, Layout, NoColumn, Order, rearranged
-from sb3_ext.envs.observations import State
 from sb3_ext.utils import extras
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import State
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series

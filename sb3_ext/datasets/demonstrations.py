@@ -16,17 +16,8 @@ from stable_baselines3.common.preprocessing import maybe_transpose
 
 from sb3_ext.datasets.tables.layout import Layout, Order, width
 from sb3_ext.envs import masking
-from sb3_ext.envs.observations import (
-    Actions,
-    DiscreteActions,
-    Observations,
-    actions_for,
-    all_finite,
-    arrays_of,
-    map_observations,
-    narrowest,
-    take,
-)
+from sb3_ext.envs.actions import Actions, DiscreteActions, actions_for
+from sb3_ext.envs.observations import all_finite, arrays_of, map_observations, narrowest, take
 from sb3_ext.memory.traces import Filter
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import COLUMNS, ReplayBuffer
@@ -34,6 +25,7 @@ from sb3_ext.saving.archive import Archive
 from sb3_ext.utils import extras, system_memory
 from sb3_ext.utils.checks import nearest
 from sb3_ext.utils.nested import leaves
+from sb3_ext.utils.type_aliases import Observations
 
 if TYPE_CHECKING:
     from minari import MinariDataset

@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.envs.observations import Infos, Observations, State, map_observations
+from sb3_ext.envs.observations import map_observations
 from sb3_ext.registry import setting_names
 from sb3_ext.replay.batch import Transition
 from sb3_ext.rules import a2c
@@ -25,6 +25,7 @@ from sb3_ext.training.views import set_attributes
 from sb3_ext.utils.checks import Keywords
 from sb3_ext.utils.devices import pickle_for_cpu
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import Infos, Observations, State
 
 # An actor keeps this many transitions of its own, to measure parameter noise on.
 _ACTOR_BUFFER_SIZE = 1000

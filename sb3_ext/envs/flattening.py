@@ -16,7 +16,8 @@ from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.envs.observations import Observations, map_observations
+from sb3_ext.envs.observations import map_observations
+from sb3_ext.utils.type_aliases import Observations
 
 Env = TypeVar("Env")
 _PLAIN = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

@@ -7,8 +7,9 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.envs.actions import DISCRETE_SPACES, DiscreteActions, branch_sizes, discrete_actions
 from sb3_ext.envs.any_env import has_attr
-from sb3_ext.envs.observations import DISCRETE_SPACES, DiscreteActions, Infos, branch_sizes, discrete_actions
+from sb3_ext.utils.type_aliases import Infos
 
 KEY = "action_mask"
 FINAL_KEY = "final_action_mask"  # In the info of an episode that reached its time limit.

@@ -10,12 +10,14 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.envs.any_env import seed_next_reset
-from sb3_ext.envs.observations import Infos, Observations, Recalled
-from sb3_ext.envs.vec_envs import FromVectorEnv, Info, borrowed
+from sb3_ext.envs.gymnasium_vector import FromVectorEnv
+from sb3_ext.envs.step_results import Info
+from sb3_ext.envs.vec_envs import borrowed
 from sb3_ext.evaluation.rewards import exact_rewards
 from sb3_ext.evaluation.scorekeepers import Scorekeeper, scorekeepers_for
 from sb3_ext.utils.checks import checked, integer
 from sb3_ext.utils.patching import replaced
+from sb3_ext.utils.type_aliases import Infos, Observations, Recalled
 
 # An episode that is still going after this many steps is taken to be endless, unless a `TimeLimit` allows more.
 MAX_EPISODE_STEPS = 100_000

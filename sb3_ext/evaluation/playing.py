@@ -1,29 +1,26 @@
 """Playing a model as it was trained: within its action masks, and with its normalisation statistics."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from sb3_contrib import MaskablePPO
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ext.datasets.column_names import RowHistory
 from sb3_ext.envs import masking
+from sb3_ext.envs.actions import DISCRETE_SPACES, BoxActions
 from sb3_ext.envs.any_env import has_attr
 from sb3_ext.envs.flattening import flat_space
-from sb3_ext.envs.observations import DISCRETE_SPACES, BoxActions, Observations, Recalled, count, take
-from sb3_ext.envs.vec_envs import as_vec_env, borrowed, observation_space_of
+from sb3_ext.envs.observations import count
+from sb3_ext.envs.vec_envs import as_vec_env, observation_space_of
 from sb3_ext.imitation.expert import Expert
-from sb3_ext.memory.traces import Filter
 from sb3_ext.normalization.freezing import frozen_statistics
 from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers
 from sb3_ext.normalization.statistics import already_normalized, normalization_of
-from sb3_ext.utils.patching import replaced
+from sb3_ext.utils.type_aliases import Observations
 
 
 class RuleAsModel:
@@ -100,23 +97,6 @@ class Player:
             return self.model.predict(self.normalized(observation), *more, **options)
 
 
-def along_history(
-    predict: Callable[..., tuple[np.ndarray, Recalled]], memory: Filter, observations: Observations, history: RowHistory
-) -> np.ndarray:
-    """A decision for each row. ``predict`` takes the places of rows, and keywords."""
-    order, starts, done, labels = history
-    if done is None:
-        state, actions = None, []
-        for row, is_first in zip(order[:, None], starts, strict=True):
-            chosen, state = predict(row, state=state, episode_start=is_first)
-            actions.append(chosen)
-        return np.concatenate(actions)[order.argsort()]
-    some = memory.actions.from_env(done, len(done), "The table", labels)
-    (stored := np.repeat(some[:1], len(order), axis=0))[:-1][~starts[1:]] = some  # No row follows from the others.
-    states = memory.along(take(observations, order), stored, starts)
-    return predict(order, state=(states[:-1],), episode_start=starts)[0][order.argsort()]
-
-
 @contextmanager
 def with_fixed_statistics(model: object, env: gym.Env | VecEnv) -> Iterator[Player]:
     """Give a player for which the wrappers in ``env`` learn nothing and scale no reward. See ``frozen_statistics``."""
@@ -124,50 +104,3 @@ def with_fixed_statistics(model: object, env: gym.Env | VecEnv) -> Iterator[Play
     with frozen_statistics(model, player.venv, is_rule=isinstance(model, RuleAsModel)) as still_to_apply:
         vars(player)["_normalize"] = still_to_apply
         yield player
-
-
-@contextmanager
-def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
-    """In here each of SB3's ``EvalCallback`` plays the model as it is trained, on the callback's own environment."""
-    with ExitStack() as stack:
-        if (
-            getattr(model, "use_masking", False)
-            or getattr(model, "memory", False)
-            or normalization_of(model).state() is not None
-        ):
-            for each in _with_children(callback):
-                if isinstance(each, EvalCallback):
-                    stack.enter_context(borrowed(each.eval_env))
-                    step = partial(_step, model, each, each._on_step)
-                    stack.enter_context(replaced(each, model=Player(model, each.eval_env), _on_step=step))
-        yield
-
-
-@contextmanager
-def telling_of_failure(callback: BaseCallback) -> Iterator[None]:
-    """SB3 has no hook for a run that Ctrl-C or an error ends. Here it is ``on_training_failure``."""
-    try:
-        yield
-    except BaseException:
-        for each in _with_children(callback):
-            getattr(each, "on_training_failure", lambda: None)()
-        raise
-
-
-def _step(model: Any, callback: Any, on_step: Callable[[], bool]) -> bool:
-    if callback.eval_freq <= 0 or callback.n_calls % callback.eval_freq:
-        return on_step()
-    # SB3 passes on the statistics of VecNormalize itself.
-    env, is_ours = callback.eval_env, normalization_of(model).gymnasium_state() is not None
-    with with_fixed_statistics(model, env) if is_ours else nullcontext(Player(model, env)) as callback.model:
-        return on_step()
-
-
-def _with_children(callback: BaseCallback) -> list[BaseCallback]:
-    found = [callback]
-    for parent in found:
-        for value in vars(parent).values():
-            for child in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(child, BaseCallback) and not any(child is each for each in found):
-                    found.append(child)
-    return found

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_ext.envs.any_env import vec_layers
-from sb3_ext.envs.vec_envs import FromVectorEnv
+from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.utils.patching import replaced
 
 

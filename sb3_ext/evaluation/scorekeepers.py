@@ -11,7 +11,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.envs.any_env import NOT_IMPLEMENTED
-from sb3_ext.envs.vec_envs import FromVectorEnv, Info
+from sb3_ext.envs.gymnasium_vector import FromVectorEnv
+from sb3_ext.envs.step_results import Info
 from sb3_ext.evaluation.single_envs import SingleEnv, single_envs
 
 # By these attributes, SB3's `Monitor` and `EpisodicLifeEnv` and Gymnasium's `RecordEpisodeStatistics` are known, and

@@ -15,7 +15,7 @@ from sb3_ext.envs.vec_envs import as_vec_env, borrowed
 from sb3_ext.evaluation.episodes import Episode, episode_loop
 from sb3_ext.evaluation.playing import Player, RuleAsModel, with_fixed_statistics
 from sb3_ext.evaluation.spaces import check_spaces
-from sb3_ext.loading.model_loader import make_expert
+from sb3_ext.loading.experts import make_expert
 from sb3_ext.utils.checks import checked, integer
 from sb3_ext.utils.global_generators import globals_kept
 

@@ -8,7 +8,7 @@ import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from sb3_ext.envs.vec_envs import FromVectorEnv
+from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 
 
 class SingleEnv:

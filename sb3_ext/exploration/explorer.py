@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext.envs.observations import Observations, State
+from sb3_ext.utils.type_aliases import Observations, State
 
 
 @dataclass(slots=True)

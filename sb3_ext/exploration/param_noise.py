@@ -6,9 +6,10 @@ from statistics import fmean
 import numpy as np
 from torch import nn
 
-from sb3_ext.envs.observations import Observations, State, take
+from sb3_ext.envs.observations import take
 from sb3_ext.exploration.explorer import Explorer, Step
 from sb3_ext.settings import Settings
+from sb3_ext.utils.type_aliases import Observations, State
 
 _ADAPT_EVERY = 50
 _MAX_DRAWS = 10

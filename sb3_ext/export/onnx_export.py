@@ -20,7 +20,7 @@ from torch import nn
 
 from sb3_ext.datasets.tables.layout import Layout
 from sb3_ext.envs import masking
-from sb3_ext.envs.observations import BoxActions, actions_for, branch_sizes
+from sb3_ext.envs.actions import BoxActions, actions_for, branch_sizes
 from sb3_ext.memory.traces import DECAYS, KEY, Filter
 from sb3_ext.normalization.statistics import normalization_of
 from sb3_ext.policies.base import Network

@@ -6,7 +6,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.envs.observations import BoxActions, State, actions_for, encoded, flat, take
+from sb3_ext.envs.actions import BoxActions, actions_for, encoded, flat
+from sb3_ext.envs.observations import take
 from sb3_ext.imitation.logged_actions import LoggedActions
 from sb3_ext.policies.scale import Scale, add_rewards
 from sb3_ext.replay.batch import Batch
@@ -14,6 +15,7 @@ from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.settings import Settings
 from sb3_ext.utils.regression import at_most
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import State
 
 # Let go at once, the values of actions that were never tried would lead the policy before any had been corrected.
 _HALF_LIFE, _LEAST_SHARE = 2000, 1e-3  # In updates. A straight line would let go within its last few.

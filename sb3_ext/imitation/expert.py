@@ -8,9 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
 
+from sb3_ext.envs.actions import actions_for
 from sb3_ext.envs.masking import check_allowed
-from sb3_ext.envs.observations import Observations, actions_for, count, map_observations, take
+from sb3_ext.envs.observations import count, map_observations, take
 from sb3_ext.normalization.statistics import already_normalized
+from sb3_ext.utils.type_aliases import Observations
 
 
 class Expert:

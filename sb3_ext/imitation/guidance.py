@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sb3_ext.envs.observations import Observations, State, take
+from sb3_ext.envs.observations import take
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.imitation.conservatism import Conservatism
 from sb3_ext.imitation.expert import Expert
@@ -11,6 +11,7 @@ from sb3_ext.replay.batch import Batch
 from sb3_ext.schedules import _value_at, linear
 from sb3_ext.settings import Settings
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import Observations, State
 
 # The expert hands over during the first half of training, and the second half is the agent's own.
 _ACTING = linear(0.5, 0.0, until=0.5)

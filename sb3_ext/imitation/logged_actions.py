@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sb3_ext.envs.observations import Actions, BoxActions, DiscreteActions
+from sb3_ext.envs.actions import Actions, BoxActions, DiscreteActions
 from sb3_ext.utils.regression import Rectifiers, ridge, standardised
 
 _ROUNDS, _STRETCHES, _TRIMMINGS, _KEPT_SHARE = 8, 16, 5, 0.8

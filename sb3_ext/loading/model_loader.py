@@ -3,7 +3,6 @@
 import copy
 import difflib
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -25,8 +24,7 @@ from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 from torch.overrides import TorchFunctionMode
 
-from sb3_ext.envs.observations import State, map_observations
-from sb3_ext.imitation.expert import Expert
+from sb3_ext.envs.observations import map_observations
 from sb3_ext.loading import hub, sb3_files
 from sb3_ext.normalization.statistics import normalization_of
 from sb3_ext.registry import ALGORITHMS, built_in_class, check_names, option_names, registered_class, setting_names
@@ -40,6 +38,7 @@ from sb3_ext.training.base import BaseTrainer
 from sb3_ext.training.off_policy import Trainer
 from sb3_ext.training.views import View, attributes_of, set_attributes
 from sb3_ext.utils.checks import Keywords, checked, flag, keywords, optional
+from sb3_ext.utils.type_aliases import State
 from sb3_ext.utils.user_code import is_user_class
 
 # A layer may be built twice over (then replaced, or made noisy), so building may take more than the weights do.
@@ -48,9 +47,9 @@ _BUILD_ALLOWANCE = 2**24
 MAX_TENSORS = 20_000
 # Never taken from a file as data: each names something to import, open or write to.
 _NEVER_DATA = ("env", "expert", "device", "_trainer")
-_CLASSES_FOR_TRAINING = ("explorer", "action_noise", "replay_buffer_class", "replay_buffer", "rollout_buffer_class")
+CLASSES_FOR_TRAINING = ("explorer", "action_noise", "replay_buffer_class", "replay_buffer", "rollout_buffer_class")
 _AUTO_CHOSE_CPU = "_auto_chose_cpu"
-_NOT_ARGUMENTS = ("policy_class", "observation_space", "action_space")
+NOT_ARGUMENTS = ("policy_class", "observation_space", "action_space")
 
 
 @dataclass
@@ -117,34 +116,6 @@ def any_model_from(
         env, device, custom_objects, force_reset, allow_pickle, normalize, overrides, is_drop_in=False
     )
     return cls._from_file(file, options)
-
-
-def make_expert(
-    source: object, observation_space: gym.Space, action_space: gym.Space, device: th.device | str = "auto"
-) -> Expert:
-    """From a function, an object with ``predict`` or the path of a saved model."""
-    name = getattr(source, "__qualname__", type(source).__name__)
-    if isinstance(source, str | os.PathLike):
-        name, source = os.fspath(source), _saved_expert(source, observation_space, action_space, device)
-    return Expert(source, observation_space, action_space, name, normalization_of(source).normalizer())
-
-
-def _saved_expert(
-    source: Source, observation_space: gym.Space, action_space: gym.Space, device: th.device | str
-) -> BaseAlgorithm:
-    overrides: Keywords = {"device": device}
-    with ModelFile(local(source)) as file, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Could not recover")  # Those settings only matter to further training.
-        if file.is_stock:
-            overrides.update(observation_space=observation_space, action_space=action_space)
-        elif file.algorithm in ALGORITHMS:  # What only training needs gives way to the defaults.
-            blank = ALGORITHMS[file.algorithm]("MlpPolicy", None, _init_setup_model=False)
-            unneeded = {*file.pickled_entries, *_CLASSES_FOR_TRAINING} - {*_NOT_ARGUMENTS, "policy_kwargs"}
-            overrides["custom_objects"] = {name: getattr(blank, name, None) for name in unneeded}
-        model = any_model_from(file, None, False, overrides)
-    if model.observation_space.shape != observation_space.shape:
-        raise ValueError(f"The expert `{source}` observes {model.observation_space}, not {observation_space}")
-    return model
 
 
 class Loader:
@@ -306,7 +277,7 @@ def load_variables(model: BaseAlgorithm, file: ModelFile, names: list[str]) -> N
 def _check_overrides(model: BaseAlgorithm, file: ModelFile, options: LoadOptions) -> None:
     cls = type(model)
     added = set(dir(cls)) - set(dir(built_in_class(cls)))
-    known = {*option_names(cls), *attributes_of(model), *file.entries, *_NOT_ARGUMENTS, *added}
+    known = {*option_names(cls), *attributes_of(model), *file.entries, *NOT_ARGUMENTS, *added}
     check_names(cls, options.overrides, also=known)
     # As in SB3, `custom_objects` may have entries for other algorithms and versions.
     for name in options.custom_objects.keys() - known - {"lr_schedule", "exploration_schedule"}:

@@ -3,10 +3,11 @@
 import numpy as np
 from gymnasium import Space
 
-from sb3_ext.envs.observations import Observations, State, count
+from sb3_ext.envs.observations import count
 from sb3_ext.memory.traces import DEFAULT_STEPS, Filter
 from sb3_ext.replay.batch import Transition
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import Observations, State
 
 
 class Memory(Stateful):

@@ -5,8 +5,10 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.envs import masking
-from sb3_ext.envs.observations import BoxActions, Observations, actions_for, count, encoded, flat
+from sb3_ext.envs.actions import BoxActions, actions_for, encoded, flat
+from sb3_ext.envs.observations import count
 from sb3_ext.utils.jit import kernel
+from sb3_ext.utils.type_aliases import Observations
 
 KEY, DECAYS, DEFAULT_STEPS = "memory", (0.7, 0.9, 0.98), 3
 LOOP = """\

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_ext.envs.observations import Observations, State
 from sb3_ext.normalization.gymnasium_wrappers import OBSERVATIONS, REWARDS, Wrappers
 from sb3_ext.normalization.moments import moments, stacked
 from sb3_ext.normalization.statistics import normalization_of
 from sb3_ext.utils.patching import replaced
+from sb3_ext.utils.type_aliases import Observations, State
 
 
 @contextmanager

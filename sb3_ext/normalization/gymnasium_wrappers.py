@@ -18,8 +18,8 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrappe
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.envs.observations import State
 from sb3_ext.normalization.moments import moments, pooled, stacked
+from sb3_ext.utils.type_aliases import State
 
 # The attributes in which the two kinds of wrapper keep their statistics. They are also the keys in a state.
 OBSERVATIONS = "obs_rms"

@@ -10,11 +10,11 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 
-from sb3_ext.envs.observations import State
 from sb3_ext.normalization import vec_normalize
 from sb3_ext.normalization.gymnasium_wrappers import OBSERVATIONS, GymnasiumWrappers, VecNormalizeObservation
 from sb3_ext.normalization.moments import pooled
 from sb3_ext.normalization.states import GYMNASIUM
+from sb3_ext.utils.type_aliases import State
 
 # A wrapper that has seen no more than this many observations of each environment was only reset or checked.
 _UNUSED_COUNT = 20

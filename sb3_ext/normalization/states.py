@@ -9,10 +9,10 @@ import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.envs.observations import State
 from sb3_ext.normalization import vec_normalize
 from sb3_ext.normalization.gymnasium_wrappers import OBSERVATIONS, REWARDS
 from sb3_ext.normalization.moments import moments, pooled
+from sb3_ext.utils.type_aliases import State
 
 GYMNASIUM = "gymnasium"
 _NO_VEC_NORMALIZE = {

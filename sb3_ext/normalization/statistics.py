@@ -11,10 +11,10 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.envs.observations import Observations, State
 from sb3_ext.normalization import gymnasium_wrappers, restoring, states, vec_normalize
 from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers, VecNormalizeObservation
 from sb3_ext.normalization.moments import pooled, stacked
+from sb3_ext.utils.type_aliases import Observations, State
 
 # Gymnasium's statistics are copied this often during a run, in case Ctrl-C ends the processes that hold them.
 _ROLLOUTS_PER_COPY = 256

@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.datasets.demonstrations import Transitions, checked_transitions
-from sb3_ext.envs.observations import Observations, actions_for, encoded, flat, take, to_tensors
+from sb3_ext.envs.actions import actions_for, encoded, flat
+from sb3_ext.envs.observations import take, to_tensors
 from sb3_ext.imitation.logged_actions import LoggedActions
 from sb3_ext.normalization.statistics import already_normalized, normalization_of
 from sb3_ext.offline.critic import Probes, Steps, Value, mean_value
@@ -18,6 +19,7 @@ from sb3_ext.offline.traces import explain_errors, trace_counts
 from sb3_ext.registry import discount_of
 from sb3_ext.utils.checks import Keywords
 from sb3_ext.utils.regression import at_most
+from sb3_ext.utils.type_aliases import Observations
 
 _MOST_ROWS, _MOST_STARTS, _JUDGED_ROWS, _ROWS_AT_ONCE = 30_000, 4096, 2000, 4096
 _MOST_ENTRIES = 1024  # An observation with more counts as an image.

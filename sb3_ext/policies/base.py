@@ -13,11 +13,12 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.utils import get_device
 
-from sb3_ext.envs.observations import Observations, Tensors, map_observations
+from sb3_ext.envs.observations import map_observations
 from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, normalize_features
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.policies.scale import Scale
 from sb3_ext.utils.devices import in_supported_precision
+from sb3_ext.utils.type_aliases import Observations, Tensors
 
 # Known to take any memory layout; a user's extractor may call `view` on a convolution's output.
 _CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)

@@ -11,9 +11,9 @@ from stable_baselines3.dqn import policies as stock_dqn
 from stable_baselines3.td3 import policies as stock_td3
 from torch import nn
 
-from sb3_ext.envs.observations import Tensors
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.layers import RecoveringTanh, normalized
+from sb3_ext.utils.type_aliases import Tensors
 
 
 class Actor(Network, stock_td3.Actor):

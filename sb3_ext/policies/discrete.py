@@ -13,11 +13,12 @@ from stable_baselines3.dqn import policies as stock_dqn
 from torch import nn
 
 from sb3_ext import losses
-from sb3_ext.envs.observations import BranchedActions, DiscreteActions, Tensors, actions_for, branch_sizes
+from sb3_ext.envs.actions import BranchedActions, DiscreteActions, actions_for, branch_sizes
 from sb3_ext.fused import operators
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.layers import NoisyLinear, count_noise, draw_noise, make_noisy, noise_on, normalized
+from sb3_ext.utils.type_aliases import Tensors
 
 _OPTIONS = ("head", "dueling", "noisy", "layer_norm")
 _COSINE_TERMS = 64

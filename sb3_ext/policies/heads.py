@@ -8,8 +8,8 @@ import torch as th
 from torch import nn
 
 from sb3_ext import losses
-from sb3_ext.envs.observations import Random, Tensors
 from sb3_ext.fused import operators
+from sb3_ext.utils.type_aliases import Random, Tensors
 
 _SPREAD = 0.5  # The usual width of a return's distribution, in the units of `auto_scale`.
 

@@ -10,7 +10,7 @@ import torch as th
 import torch.nn.functional as F
 from torch import nn
 
-from sb3_ext.envs.observations import Random
+from sb3_ext.utils.type_aliases import Random
 
 _INITIAL_SIGMA = 0.5
 _MOMENTUM = 0.01

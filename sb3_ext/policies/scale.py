@@ -10,8 +10,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from sb3_ext.envs.observations import Observations, Tensors
 from sb3_ext.utils.jit import kernel
+from sb3_ext.utils.type_aliases import Observations, Tensors
 
 # A categorical head's support. The returns seen fill three quarters of it, as values run ahead of behaviour.
 V_MIN, V_MAX = -10.0, 10.0

@@ -9,10 +9,10 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.sac import policies as stock_sac
 from torch.distributions import Distribution
 
-from sb3_ext.envs.observations import Tensors
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.continuous import Critic, CriticNetworks
 from sb3_ext.policies.layers import normalized
+from sb3_ext.utils.type_aliases import Tensors
 
 
 class SoftActor(Network, stock_sac.Actor):

@@ -12,9 +12,11 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext.envs.observations import Observations, Random, actions_for, all_finite, arrays_of, map_observations
+from sb3_ext.envs.actions import actions_for
+from sb3_ext.envs.observations import all_finite, arrays_of, map_observations
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.utils.type_aliases import Observations, Random
 from sb3_ext.utils.user_code import is_overridden
 
 # SB3's buffers that ours can stand in for.

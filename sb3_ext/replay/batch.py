@@ -7,7 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import torch as th
 
-from sb3_ext.envs.observations import Infos, Observations, map_observations
+from sb3_ext.envs.observations import map_observations
+from sb3_ext.utils.type_aliases import Infos, Observations
 
 Array = TypeVar("Array", np.ndarray, th.Tensor)
 

@@ -13,15 +13,8 @@ from stable_baselines3.common.buffers import BaseBuffer, NStepReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.envs.observations import (
-    Actions,
-    Observations,
-    Random,
-    actions_for,
-    arrays_of,
-    branch_sizes,
-    map_observations,
-)
+from sb3_ext.envs.actions import Actions, actions_for, branch_sizes
+from sb3_ext.envs.observations import arrays_of, map_observations
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.observations import FrameStore, PlainStore, check_array, store_for
 from sb3_ext.replay.priorities import Priorities
@@ -30,6 +23,7 @@ from sb3_ext.settings import MAX_ENVS, cleaned
 from sb3_ext.utils.checks import checked, integer, number
 from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.system_memory import available_bytes
+from sb3_ext.utils.type_aliases import Observations, Random
 from sb3_ext.utils.user_code import is_overridden
 
 COLUMNS = ("actions", "rewards", "dones", "timeouts")

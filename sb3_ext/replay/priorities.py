@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from sb3_ext.envs.observations import Random
 from sb3_ext.utils.jit import kernel
+from sb3_ext.utils.type_aliases import Random
 
 # A stored transition always has a chance, also with `eps=0`.
 _SMALLEST_LEAF = 1e-100

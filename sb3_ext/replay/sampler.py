@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.envs.observations import Random
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.schedules import _value_at
 from sb3_ext.settings import Settings
+from sb3_ext.utils.type_aliases import Random
 
 
 class Sampler:

@@ -8,8 +8,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from sb3_ext.envs.observations import Random
 from sb3_ext.utils.jit import intrinsic, kernel
+from sb3_ext.utils.type_aliases import Random
 
 
 @intrinsic

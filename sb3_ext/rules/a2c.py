@@ -10,9 +10,10 @@ from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext import losses
-from sb3_ext.envs.observations import Observations, Tensors, count, map_observations
+from sb3_ext.envs.observations import count, map_observations
 from sb3_ext.fused.engine import Loss
 from sb3_ext.rules.base import Replayed
+from sb3_ext.utils.type_aliases import Observations, Tensors
 
 
 class ActorCriticRule(Replayed):

@@ -11,13 +11,15 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import get_parameters_by_name
 from torch import nn
 
-from sb3_ext.envs.observations import Observations, Random, Starts, Tensors, actions_for, count
+from sb3_ext.envs.actions import actions_for
+from sb3_ext.envs.observations import count
 from sb3_ext.fused.engine import Engine, Loss
 from sb3_ext.fused.recording import Input
 from sb3_ext.policies.heads import Head
 from sb3_ext.policies.layers import count_noise, draw_noise, noise_on
 from sb3_ext.replay.batch import Batch
 from sb3_ext.settings import Settings
+from sb3_ext.utils.type_aliases import Observations, Random, Starts, Tensors
 from sb3_ext.utils.user_code import is_overridden
 
 _LARGEST_REPLAYED = 64  # Each size of batch is recorded anew, which a large one given to `predict` would not repay.

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 
 from sb3_ext import losses
-from sb3_ext.envs.observations import DiscreteActions, Tensors, actions_for
+from sb3_ext.envs.actions import DiscreteActions, actions_for
 from sb3_ext.fused.engine import Loss
 from sb3_ext.fused.tracing import is_tracing
 from sb3_ext.policies.discrete import ActionValueNetwork, best_columns
@@ -15,6 +15,7 @@ from sb3_ext.policies.heads import Head
 from sb3_ext.policies.layers import noise_on
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.base import Clock, Rule, Update, summary
+from sb3_ext.utils.type_aliases import Tensors
 
 # The error in a value, in the units of `auto_scale`, whose pull the conservative loss matches.
 # A head that learns only the mean takes more: on broad logs, its errors otherwise lead the policy in some runs.

@@ -12,13 +12,14 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from torch import nn
 
 from sb3_ext import losses
-from sb3_ext.envs.observations import Observations, Tensors, map_observations
+from sb3_ext.envs.observations import map_observations
 from sb3_ext.fused import operators
 from sb3_ext.fused.engine import Loss
 from sb3_ext.policies.layers import BatchNorm, UnitLinear
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.base import Clock, Update
 from sb3_ext.rules.ddpg import DDPGRule
+from sb3_ext.utils.type_aliases import Observations, Tensors
 from sb3_ext.utils.user_code import is_overridden
 
 _EPSILON = 1e-6  # SB3's, under a root or a logarithm.

@@ -12,7 +12,8 @@ from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
-from sb3_ext.envs.observations import DISCRETE_SPACES, actions_for, all_finite, map_observations
+from sb3_ext.envs.actions import DISCRETE_SPACES, actions_for
+from sb3_ext.envs.observations import all_finite, map_observations
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS, oldest_first
 from sb3_ext.replay.buffer import COLUMNS, OPTIONS, ReplayBuffer
 from sb3_ext.replay.observations import check_array

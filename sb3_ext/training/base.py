@@ -15,7 +15,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.datasets.column_names import Names
-from sb3_ext.envs.observations import Observations, State, map_observations
+from sb3_ext.envs.observations import map_observations
 from sb3_ext.memory.episode_memory import Memory
 from sb3_ext.normalization.statistics import Normalization
 from sb3_ext.settings import Settings
@@ -25,6 +25,7 @@ from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.history import History, OpenEpisodes
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import Observations, State
 
 
 class BaseTrainer(Generic[AnyRule]):

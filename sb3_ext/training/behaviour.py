@@ -10,7 +10,7 @@ from stable_baselines3.common.policies import BasePolicy
 
 from sb3_ext.auto_scale.scaling import Scaling
 from sb3_ext.envs import masking
-from sb3_ext.envs.observations import Actions, BoxActions, DiscreteActions, Observations, State
+from sb3_ext.envs.actions import Actions, BoxActions, DiscreteActions
 from sb3_ext.exploration.explorer import EpsilonGreedy, Explorer, Step
 from sb3_ext.exploration.param_noise import ParameterNoise
 from sb3_ext.policies.base import Policy
@@ -20,6 +20,7 @@ from sb3_ext.settings import Settings
 from sb3_ext.training.backend import Backend
 from sb3_ext.training.generators import Generators
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import Observations, State
 
 _LONGEST_HELD = 100
 

@@ -12,13 +12,16 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_ext.envs import masking
+from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.envs.observations import Infos, Observations, State, all_finite, count, map_observations, take
-from sb3_ext.envs.vec_envs import FromVectorEnv, check_apart, gives_copies
+from sb3_ext.envs.observations import all_finite, count, map_observations, take
+from sb3_ext.envs.step_results import check_apart
+from sb3_ext.envs.vec_envs import gives_copies
 from sb3_ext.normalization import vec_normalize
 from sb3_ext.replay.batch import Transition
 from sb3_ext.settings import Settings
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import Infos, Observations, State
 
 _FINAL = "terminal_observation"
 # SB3's vector environments, and two common wrappers, put a new object under one of these names at any step or reset.

@@ -6,8 +6,8 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.utils import set_random_seed
 
-from sb3_ext.envs.observations import State
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import State
 
 
 class Generators(Stateful):

@@ -9,10 +9,10 @@ from stable_baselines3.common import vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.envs.observations import Infos, State
-from sb3_ext.envs.vec_envs import FromVectorEnv
+from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.normalization.gymnasium_wrappers import REWARDS, Wrappers
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import Infos, State
 
 Episode = tuple[float, int]  # Its return and its length.
 _COLUMNS = {"step": "q", "return": "d", "length": "q"}

@@ -17,7 +17,8 @@ from sb3_ext.auto_scale.input_penalty import InputPenalty
 from sb3_ext.auto_scale.scaling import Scaling
 from sb3_ext.auto_scale.units_warning import UnitsWatch
 from sb3_ext.datasets.demonstrations import add_demonstrations
-from sb3_ext.envs.observations import Observations, branch_sizes, take
+from sb3_ext.envs.actions import branch_sizes
+from sb3_ext.envs.observations import take
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.exploration.param_noise import epsilon_distance
 from sb3_ext.imitation.conservatism import Conservatism
@@ -33,6 +34,7 @@ from sb3_ext.training.behaviour import Behaviour
 from sb3_ext.training.collector import Outcome
 from sb3_ext.training.update_log import ClippingWatch, UpdateLog, check_converging
 from sb3_ext.training.warm_up import WarmUp
+from sb3_ext.utils.type_aliases import Observations
 
 _STATISTICS_SAMPLE = 10_000
 _DEFAULT_ACTION_DISTANCE = 0.2

@@ -6,10 +6,11 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_ext.envs.observations import State, map_observations
+from sb3_ext.envs.observations import map_observations
 from sb3_ext.rules.a2c import ActorCriticRule
 from sb3_ext.training.base import BaseTrainer
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import State
 
 _COLUMNS = ("observations", "actions", "rewards", "episode_starts", "values", "log_probs")
 _SDE_NOISE = ("exploration_mat", "exploration_matrices")

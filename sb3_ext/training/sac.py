@@ -8,12 +8,12 @@ import torch as th
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_ext.envs.observations import State
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.rules.base import Rule
 from sb3_ext.rules.sac import SACRule, draws_as_sb3
 from sb3_ext.training.off_policy import ContinuousTrainer
 from sb3_ext.utils.stateful import Stateful
+from sb3_ext.utils.type_aliases import State
 
 _TEMPERATURE = ("log_ent_coef", "ent_coef_optimizer", "ent_coef_tensor")
 _SCALED_TEMPERATURE = 0.01  # At 1, the bonus for entropy would outgrow the whole range of the scaled returns.

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from sb3_ext.envs.observations import State
+from sb3_ext.utils.type_aliases import State
 
 
 class Stateful:

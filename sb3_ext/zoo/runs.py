@@ -12,9 +12,9 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.monitor import Monitor
 
-from sb3_ext.envs.observations import State
 from sb3_ext.saving.codec import Decoder
 from sb3_ext.saving.model_files import ModelFile
+from sb3_ext.utils.type_aliases import State
 from sb3_ext.zoo import imports, names, run_files
 from sb3_ext.zoo.yaml_files import Entry
 

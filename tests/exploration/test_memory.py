@@ -19,7 +19,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DQN, NAF, SAC, TD3, Rainbow, evaluate, experts, load, plots
-from sb3_ext.envs.observations import flat, take
+from sb3_ext.envs.actions import flat
+from sb3_ext.envs.observations import take
 from sb3_ext.memory.traces import Filter
 from sb3_ext.offline import estimate_return, read_table
 from tests.algorithms.test_vector_envs import drawn, stock, vector

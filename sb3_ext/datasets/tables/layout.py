@@ -9,8 +9,9 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.envs.observations import DISCRETE_SPACES, State, branch_sizes
+from sb3_ext.envs.actions import DISCRETE_SPACES, branch_sizes
 from sb3_ext.utils.checks import nearest
+from sb3_ext.utils.type_aliases import State
 
 Label: TypeAlias = str | bool | int | float
 _NUMERAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?")  # Not 007, which is a code.
