@@ -19,7 +19,7 @@ from sb3_ext.policies.scale import Scale
 from sb3_ext.utils.devices import pickle_for_cpu, to_device
 from tests import stand_in_device
 from tests.distributed.conftest import in_process  # noqa: F401
-from tests.envs import BRANCHES, CONTINUOUS, DISCRETE, Each, Noise, action_space_for, box, small, weights
+from tests.helpers import BRANCHES, CONTINUOUS, DISCRETE, Each, Noise, action_space_for, box, small, weights
 from tests.stand_in_device import DEVICE, NAME
 
 OFF_POLICY = DISCRETE + CONTINUOUS

@@ -26,7 +26,7 @@ from sb3_ext import (
 )
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.off_policy import OffPolicy
-from tests.envs import own_registrations
+from tests.helpers import own_registrations
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

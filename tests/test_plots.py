@@ -7,7 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, DQN, IQN, NAF, QRDQN, plots
-from tests.envs import Counter, Noise, box, small
+from tests.helpers import Counter, Noise, box, small
 
 STATE = np.zeros(3, np.float32)
 

@@ -17,7 +17,7 @@ import sb3_ext
 from sb3_ext import A2C, C51, DQN, IQN, QRDQN, load
 from sb3_ext.policies import Learned
 from sb3_ext.policies.heads import ScalarHead
-from tests.envs import CONTINUOUS, DISCRETE, Each, Noise, logged, small, weights
+from tests.helpers import CONTINUOUS, DISCRETE, Each, Noise, logged, small, weights
 
 ROOT = Path(sb3_ext.__file__).parents[1]
 MODULES = {

@@ -6,8 +6,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import DQN
 from sb3_ext.wrappers import DelayedStart, StartWhen
-from tests.algorithms.test_masking import Strict
-from tests.envs import BRANCHES, Counter, Noise, small
+from tests.envs.test_masking import Strict
+from tests.helpers import BRANCHES, Counter, Noise, small
 
 
 def starts(env, seed, n=200):

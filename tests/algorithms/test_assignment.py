@@ -16,7 +16,7 @@ from sb3_ext.experts import record
 from sb3_ext.exploration import Explorer
 from sb3_ext.registry import option_names, setting_names
 from sb3_ext.settings import DECLARED
-from tests.envs import CONTINUOUS, DISCRETE, Counter, Each, Noise, action_space_for, box, logged, small, weights
+from tests.helpers import CONTINUOUS, DISCRETE, Counter, Each, Noise, action_space_for, box, logged, small, weights
 
 
 class Wild(Explorer):

@@ -10,7 +10,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 from benchmarks import tasks
 from sb3_ext import DDPG, DQN, NAF, QRDQN, Rainbow, evaluate
-from tests.envs import CONTINUOUS, DISCRETE, Counter, Noise, action_space_for, box, weights
+from tests.helpers import CONTINUOUS, DISCRETE, Counter, Noise, action_space_for, box, weights
 
 SOON = {"learning_starts": 20, "batch_size": 4, "buffer_size": 100}
 

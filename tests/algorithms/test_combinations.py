@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, DQN, IQN, QRDQN, Rainbow, load
 from sb3_ext.experts import record
-from tests.envs import CONTINUOUS, Noise, action_space_for, small, stop_at, weights
+from tests.helpers import CONTINUOUS, Noise, action_space_for, small, stop_at, weights
 
 SHARED = {
     "backend": ["auto", "torch"],

@@ -9,7 +9,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_ext import C51, DQN
-from tests.envs import Counter, Noise, small
+from tests.helpers import Counter, Noise, small
 
 
 @pytest.mark.skipif(th.__version__ < "2.13", reason="The stand-in device uses private API of torch 2.13")

@@ -9,8 +9,8 @@ from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from sb3_ext import A2C, D4PG, DQN, NAF, load
 from sb3_ext.offline import estimate_return
 from sb3_ext.schedules import linear
-from tests.algorithms.test_closed_form import STATE, TWO, solve
-from tests.envs import Counter, Each, Loop, small, weights
+from tests.helpers import Counter, Each, Loop, small, weights
+from tests.rules.test_closed_form import STATE, TWO, solve
 
 RISING = linear(0.1, 0.75, until=0.25)
 

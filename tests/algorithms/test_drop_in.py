@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sb3_ext import C51, DDPG, DQN, NAF, QRDQN, SAC, TD3, TQC
 from sb3_ext.policies import A3CCNN, GridCNN, ImpalaCNN
 from sb3_ext.replay import ReplayBuffer
-from tests.envs import CONTINUOUS, DISCRETE, FAMILIES, Counter, Each, Noise, action_space_for, logged, small, weights
+from tests.helpers import CONTINUOUS, DISCRETE, FAMILIES, Counter, Each, Noise, action_space_for, logged, small, weights
 from tests.sampling import sample
 
 TWINS = [(DQN, sb3.DQN, "CartPole-v1"), (QRDQN, sb3_contrib.QRDQN, "CartPole-v1"), (DDPG, sb3.DDPG, "Pendulum-v1")]

@@ -11,7 +11,7 @@ import sb3_ext
 from sb3_ext import DQN, register, zoo
 from sb3_ext.cli.info import summarize
 from sb3_ext.saving.model_files import ModelFile
-from tests.envs import Noise, own_registrations, small, weights
+from tests.helpers import Noise, own_registrations, small, weights
 
 PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
 SOURCE = re.search(r"```python\n(import torch as th\nimport sb3_ext\n.*?)\nmodel = ", PAGE, re.DOTALL)[1]

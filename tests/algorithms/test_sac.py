@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext import A2C, SAC, TQC, load
 from sb3_ext.policies.layers import BatchNorm, UnitLinear
 from sb3_ext.training.sac import HeldEntry, HeldNoise
-from tests.envs import Bandit, Counter, Loop, Noise, box, logged, reopened, small, stop_at, weights
+from tests.helpers import Bandit, Counter, Loop, Noise, box, logged, reopened, small, stop_at, weights
 
 TWINS = [(SAC, sb3.SAC), (TQC, sb3_contrib.TQC)]
 STATE = np.ones(1, np.float32)

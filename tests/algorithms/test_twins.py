@@ -13,7 +13,7 @@ from torch import nn
 
 import sb3_ext
 from sb3_ext import SAC, TQC
-from tests.envs import Each, Noise, box, small, weights
+from tests.helpers import Each, Noise, box, small, weights
 
 SB3_CLASSES = [sb3.A2C, sb3.DQN, sb3.DDPG, sb3.TD3, sb3.SAC, sb3_contrib.TQC, sb3_contrib.QRDQN]
 

@@ -24,7 +24,7 @@ from sb3_ext.callbacks import KeepBest
 from sb3_ext.exploration import Explorer
 from sb3_ext.normalization.statistics import normalization_of
 from tests.distributed.envs import AtStep, Tagged, assert_returns_stay_in_their_episodes
-from tests.envs import Counter
+from tests.helpers import Counter
 
 SMALL = {"buffer_size": 5000, "batch_size": 8, "seed": 0}
 

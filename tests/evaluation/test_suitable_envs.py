@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from sb3_ext import DQN, SAC, evaluate
 from sb3_ext.callbacks import KeepBest
 from sb3_ext.experts import record
-from tests.envs import Noise, box, small
+from tests.helpers import Noise, box, small
 
 
 def pendulum():

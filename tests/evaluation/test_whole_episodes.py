@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnvW
 from sb3_ext import DQN, evaluate
 from sb3_ext.callbacks import KeepBest
 from sb3_ext.experts import record
-from tests.envs import small
+from tests.helpers import small
 
 
 class Steady(gym.Env):

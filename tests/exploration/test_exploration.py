@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext import C51, DDPG, DQN, NAF, load
 from sb3_ext.exploration import Explorer
 from sb3_ext.exploration.param_noise import action_distance, softmax_distance
-from tests.envs import Counter, Each, Loop, Noise, action_space_for, box, logged, small, weights
+from tests.helpers import Counter, Each, Loop, Noise, action_space_for, box, logged, small, weights
 
 
 def test_distances_on_worked_numbers():

@@ -12,8 +12,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext import A2C, DQN, TD3, load
 from sb3_ext.experts import record
 from sb3_ext.offline import estimate_return, read_table
-from tests.envs import Noise, box, small
-from tests.offline.test_learning import one_step_logs
+from tests.helpers import Noise, box, small
+from tests.training.test_learn_offline import one_step_logs
 
 GAMMA, LENGTH = 0.9, 5
 # By state and action. State 3 is the end.

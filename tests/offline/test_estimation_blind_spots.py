@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from sb3_ext import DQN
 from sb3_ext.offline import estimate_return
-from tests.envs import box
+from tests.helpers import box
 from tests.offline.test_estimation import GAMMA, has_none, logs_in, playing
 
 SEED = 0

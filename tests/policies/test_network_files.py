@@ -17,7 +17,7 @@ from torch import nn
 from sb3_ext import A2C, C51, D4PG, DQN, IQN, NAF, SAC, TD3, TQC, Rainbow
 from sb3_ext.policies.discrete import DQNPolicy, QNetwork
 from sb3_ext.policies.soft import SoftActor
-from tests.envs import Noise, action_space_for, box, small
+from tests.helpers import Noise, action_space_for, box, small
 
 SAMPLES = Path(__file__).parent / "saved_by_0_2_0"
 OBSERVATIONS = np.float32([[0.5, -0.5, 0.25], [-1, 1, 0], [0.9, 0.8, -0.7]])

@@ -7,7 +7,7 @@ from stable_baselines3.common.buffers import ReplayBuffer as StockBuffer
 from stable_baselines3.common.envs import BitFlippingEnv
 
 from sb3_ext import DDPG, DQN
-from tests.envs import small, weights
+from tests.helpers import small, weights
 
 
 def her(change):

@@ -13,7 +13,7 @@ from sb3_ext import DQN, SAC
 from sb3_ext.replay import ReplayBuffer
 from sb3_ext.replay.any_buffer import cut_episodes
 from sb3_ext.replay.priorities import Priorities
-from tests.envs import Counter, box, small
+from tests.helpers import Counter, box, small
 from tests.sampling import sample
 
 ACTIONS = spaces.Discrete(2)

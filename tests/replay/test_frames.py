@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from sb3_ext import DQN
 from sb3_ext.replay import ReplayBuffer
-from tests.envs import Counter, Noise, box, small
+from tests.helpers import Counter, Noise, box, small
 
 
 class Screen(Counter):

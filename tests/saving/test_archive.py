@@ -14,7 +14,7 @@ import stable_baselines3 as sb3
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_ext import DQN, load
-from tests.envs import Noise, small, weights
+from tests.helpers import Noise, small, weights
 
 
 class Pickled(ReplayBuffer):

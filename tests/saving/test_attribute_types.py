@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.her import GoalSelectionStrategy
 
 from sb3_ext import DQN, load
-from tests.envs import small
+from tests.helpers import small
 
 
 class RunFolder(PurePosixPath):

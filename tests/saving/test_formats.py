@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sb3_ext import load
-from tests.envs import Noise, weights
+from tests.helpers import Noise, weights
 from tests.saving import own_classes  # noqa: F401  A sample names them.
 
 FOLDER = Path(__file__).parent

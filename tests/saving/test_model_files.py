@@ -30,7 +30,7 @@ from sb3_ext import A2C, C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
 from sb3_ext.policies import ImpalaCNN
 from sb3_ext.saving import archive as archive_module
 from sb3_ext.saving import codec, state_keys
-from tests.envs import CONTINUOUS, DISCRETE, Counter, Noise, box, small, weights
+from tests.helpers import CONTINUOUS, DISCRETE, Counter, Noise, box, small, weights
 
 
 def members(source):

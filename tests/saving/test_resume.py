@@ -18,7 +18,7 @@ from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 
 from sb3_ext import A2C, DDPG, DQN, load
 from sb3_ext.replay import ReplayBuffer
-from tests.envs import CONTINUOUS, FAMILIES, Counter, Noise, action_space_for, box, small, stop_at, weights
+from tests.helpers import CONTINUOUS, FAMILIES, Counter, Noise, action_space_for, box, small, stop_at, weights
 from tests.saving.test_model_files import Mark
 
 RESUME = """

@@ -23,7 +23,7 @@ from stable_baselines3.her import GoalSelectionStrategy
 
 from sb3_ext.saving import unpickling
 from sb3_ext.saving.archive import FileError
-from tests.envs import Noise, box
+from tests.helpers import Noise, box
 
 
 def read(content):

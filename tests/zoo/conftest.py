@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from sb3_ext.cli import main
-from tests.envs import CONTINUOUS_IDS
+from tests.helpers import CONTINUOUS_IDS
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch as th
 import sb3_ext
 from sb3_ext.registry import setting_names
 from sb3_ext.zoo import _IDS
-from tests.envs import CONTINUOUS_IDS
+from tests.helpers import CONTINUOUS_IDS
 
 
 def test_quoted_values_and_class_names_in_a_yaml_mapping(train):

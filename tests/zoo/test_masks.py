@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from tests.test_evaluation import Gate
+from tests.evaluation.test_evaluate import Gate
 
 MASKED = {"env": "Gate-v0", "entry": "use_masking: true"}
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import sb3_ext
-from tests.test_cli import LeavesAMark
+from tests.cli.test_verbs import LeavesAMark
 
 yaml = pytest.importorskip("yaml")
 

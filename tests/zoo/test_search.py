@@ -6,7 +6,7 @@ import torch as th
 
 import sb3_ext
 from sb3_ext import zoo
-from tests.envs import CONTINUOUS_IDS
+from tests.helpers import CONTINUOUS_IDS
 
 optuna = pytest.importorskip("optuna")
 pytest.importorskip("rl_zoo3")
