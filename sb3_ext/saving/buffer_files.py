@@ -2,7 +2,6 @@
 
 import io
 import json
-import pickle
 from collections.abc import Mapping
 from functools import partial
 from typing import IO, Any
@@ -17,7 +16,7 @@ from sb3_ext.envs.observations import all_finite, map_observations
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS, oldest_first
 from sb3_ext.replay.buffer import COLUMNS, OPTIONS, ReplayBuffer
 from sb3_ext.replay.observations import check_array
-from sb3_ext.saving import archive, classes, unpickling
+from sb3_ext.saving import archive, classes, moved_modules, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
 from sb3_ext.saving.codec import Decoder, Encoder, Json, NotData
 from sb3_ext.settings import cleaned
@@ -143,7 +142,7 @@ def _own_buffer(name: str, empty: buffers.ReplayBuffer, may_import: bool) -> buf
 
 def _load_pickled(file: IO[bytes], name: str, empty: buffers.ReplayBuffer, allow_pickle: bool) -> buffers.ReplayBuffer:
     try:
-        buffer = pickle.load(file) if allow_pickle else unpickling.load(file, name)
+        buffer = moved_modules.unpickle(file) if allow_pickle else unpickling.load(file, name)
     except FileError as error:
         raise FileError(f"{error}. Unpickling can run any code: pass `allow_pickle=True` if you trust it.") from None
     except Exception as error:

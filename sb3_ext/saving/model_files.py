@@ -10,14 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq
 from stable_baselines3.common.utils import get_system_info
 
-from sb3_ext.saving import archive, buffer_files, schedule_tables, unpickling
+from sb3_ext.saving import archive, buffer_files, moved_modules, schedule_tables, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
 from sb3_ext.saving.codec import KIND, Encoder, Json, NotData
 from sb3_ext.schedules import linear
@@ -159,7 +158,7 @@ class ModelFile(Archive):
 
     def unpickle(self, name: str) -> object:
         """Runs whatever code the entry holds."""
-        return cloudpickle.loads(base64.b64decode(self.entries[name][PICKLED]))
+        return moved_modules.unpickle(io.BytesIO(base64.b64decode(self.entries[name][PICKLED])))
 
     def unpickle_data(self, name: str) -> Any:
         """Runs none, and raises a ``FileError`` for an entry that would need to."""
