@@ -1,7 +1,7 @@
 """Giving each worker an environment like the model's."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from sb3_ext.envs.flattening import flattened
+from sb3_ext.envs.layers import layers_of
 
 EnvFactory = Callable[[], gym.Env]
 # Workers apply the first two themselves, and the others change nothing that a model sees.
@@ -41,11 +42,9 @@ def checked_factory(make_env: Any) -> EnvFactory:
     return make_env
 
 
-def _wrappers(env: VecEnv | None) -> Iterator[VecEnvWrapper]:
-    """From the outside in."""
-    while isinstance(env, VecEnvWrapper):
-        yield env
-        env = env.venv
+def _wrappers(env: VecEnv | None) -> list[VecEnvWrapper]:
+    """List SB3's vector wrappers in ``env``, from the outside in."""
+    return [layer for layer in layers_of(env) if isinstance(layer, VecEnvWrapper)]
 
 
 def check_reproducible(model: BaseAlgorithm) -> None:

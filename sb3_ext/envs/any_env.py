@@ -1,10 +1,10 @@
 """Questions for any environment, also for one that implements only part of SB3's ``VecEnv``, as SuperSuit's do."""
 
-from collections.abc import Iterator
-
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_ext.envs.layers import layers_of
 
 # What a vector environment raises for a method that it leaves out.
 NOT_IMPLEMENTED = (AttributeError, NotImplementedError)
@@ -31,12 +31,9 @@ def check_is_env(env: object) -> None:
     raise ValueError(f"{problem} An environment of your own must subclass `gymnasium.Env`.")
 
 
-def vec_layers(env: VecEnv) -> Iterator[VecEnv]:
-    """Yield ``env`` and each ``VecEnv`` inside it, from the outside in."""
-    yield env
-    while isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv):
-        env = env.venv
-        yield env
+def vec_layers(env: VecEnv) -> list[VecEnv]:
+    """List ``env`` and each ``VecEnv`` inside it, from the outside in."""
+    return [layer for layer in layers_of(env) if isinstance(layer, VecEnv)]
 
 
 def has_attr(env: VecEnv, name: str) -> bool:

@@ -1,7 +1,7 @@
 """A Gymnasium ``VectorEnv``, in any autoreset mode, as SB3's ``VecEnv``."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from copy import deepcopy
 from typing import Any, SupportsFloat, TypeVar
@@ -9,15 +9,17 @@ from weakref import WeakKeyDictionary
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorObservationWrapper, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorObservationWrapper
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_ext.envs import masking
 from sb3_ext.envs.actions import branch_sizes
+from sb3_ext.envs.layers import layers_of
 from sb3_ext.envs.observations import arrays_of, map_observations, take
 from sb3_ext.envs.step_results import Info, check_apart, copied, copied_info, current, mask_of
+from sb3_ext.utils.patching import Proxy
 from sb3_ext.utils.type_aliases import Observations
 
 Value = TypeVar("Value")
@@ -27,36 +29,27 @@ _MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
 _OWED_GAPS: WeakKeyDictionary[VectorEnv, np.ndarray | None] = WeakKeyDictionary()
 
 
-class _StandIn:
-    """Takes an environment's place for one call, so that the user finds it where it was."""
-
-    def __init__(self, env: Any):
-        self.env = env
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.env, name)
-
-
-class _Copying(_StandIn):
+class _Copying(Proxy):
     """In a ``SyncVectorEnv``, which reads observations only once all its environments have stepped and reset."""
 
     def __init__(self, env: gym.Env, keeps_final_mask: bool):
-        self.env, self.keeps_final_mask = env, keeps_final_mask
+        super().__init__(env)
+        self.keeps_final_mask = keeps_final_mask
 
     def reset(self, **arguments: object) -> tuple[object, Info]:
-        observation, info = self.env.reset(**arguments)
+        observation, info = self.wrapped.reset(**arguments)
         return copied(observation), info
 
     def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, Info]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        observation, reward, terminated, truncated, info = self.wrapped.step(action)
         if truncated and not terminated and self.keeps_final_mask:
-            info = {**info, masking.FINAL_KEY: mask_of(self.env)}
+            info = {**info, masking.FINAL_KEY: mask_of(self.wrapped)}
         return copied(observation), reward, terminated, truncated, info
 
 
-class _KeepingRewards(_StandIn):
+class _KeepingRewards(Proxy):
     def step(self, actions: np.ndarray) -> VectorStep:
-        result = self.env.step(actions)
+        result = self.wrapped.step(actions)
         self.rewards = np.array(result[1])
         return result
 
@@ -183,7 +176,7 @@ class FromVectorEnv(VecEnv):
             step, self._scored = self._call(self.vector.step, self.actions), keeper.rewards
             return step
         finally:
-            self._scorer.env = keeper.env
+            self._scorer.env = keeper.wrapped
 
     def step_wait(self) -> VecEnvStepReturn:
         step = self.vector.step(self.actions) if self._needs_no_stand_in else self._step()
@@ -297,10 +290,9 @@ class FromVectorEnv(VecEnv):
         is_batch = isinstance(value, list | tuple | np.ndarray) and getattr(value, "shape", None) != ()
         return list(value) if is_batch and len(value) == self.num_envs else [value] * self.num_envs
 
-    def _layers(self) -> Iterator[Any]:
-        yield (layer := self.vector)
-        while isinstance(layer, VectorWrapper):
-            yield (layer := layer.env)
+    def _layers(self) -> list[Any]:
+        """The vector environment's wrappers from the outside in, and then the vector environment itself."""
+        return [layer for layer in layers_of(self.vector) if isinstance(layer, VectorEnv)]
 
     def _owner(self, name: str) -> Any:
         """The vector environment or wrapper that has this attribute. None leaves it to the environments inside."""

@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from sb3_ext.envs.vec_envs import borrowed
 from sb3_ext.evaluation.playing import Player, with_fixed_statistics
 from sb3_ext.normalization.statistics import normalization_of
+from sb3_ext.utils.callback_tree import callbacks_in
 from sb3_ext.utils.patching import replaced
 
 
@@ -22,7 +23,7 @@ def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
             or getattr(model, "memory", False)
             or normalization_of(model).state() is not None
         ):
-            for each in _with_children(callback):
+            for each in callbacks_in(callback):
                 if isinstance(each, EvalCallback):
                     stack.enter_context(borrowed(each.eval_env))
                     step = partial(_step, model, each, each._on_step)
@@ -36,7 +37,7 @@ def telling_of_failure(callback: BaseCallback) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        for each in _with_children(callback):
+        for each in callbacks_in(callback):
             getattr(each, "on_training_failure", lambda: None)()
         raise
 
@@ -48,13 +49,3 @@ def _step(model: Any, callback: Any, on_step: Callable[[], bool]) -> bool:
     env, is_ours = callback.eval_env, normalization_of(model).gymnasium_state() is not None
     with with_fixed_statistics(model, env) if is_ours else nullcontext(Player(model, env)) as callback.model:
         return on_step()
-
-
-def _with_children(callback: BaseCallback) -> list[BaseCallback]:
-    found = [callback]
-    for parent in found:
-        for value in vars(parent).values():
-            for child in value if isinstance(value, list | tuple) else [value]:
-                if isinstance(child, BaseCallback) and not any(child is each for each in found):
-                    found.append(child)
-    return found

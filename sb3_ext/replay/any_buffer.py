@@ -9,13 +9,14 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.envs.actions import actions_for
 from sb3_ext.envs.observations import all_finite, arrays_of, map_observations
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
+from sb3_ext.utils.patching import Proxy
 from sb3_ext.utils.type_aliases import Observations, Random
 from sb3_ext.utils.user_code import is_overridden
 
@@ -28,17 +29,11 @@ def samples_as_ours(buffer: buffers.ReplayBuffer) -> bool:
     return isinstance(buffer, ReplayBuffer) and not is_overridden(buffer, "sample", "_get_samples")
 
 
-class _CheckedRewards:
+class _CheckedRewards(Proxy):
     """Stands in for the environment of HER's buffer, which joins whatever ``compute_reward`` gives to its batch."""
 
-    def __init__(self, env: VecEnv):
-        self.env = env
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.env, name)
-
     def env_method(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        results = self.env.env_method(name, *args, **kwargs)
+        results = self.wrapped.env_method(name, *args, **kwargs)
         if name != "compute_reward" or not args:
             return results
         rewards, count = np.asarray(results[0], np.float32), len(args[0])
@@ -59,7 +54,7 @@ def _samples_of(buffer: buffers.ReplayBuffer, batch_size: int, env: VecNormalize
     try:
         return buffer.sample(batch_size, env=env)
     finally:
-        buffer.env = checking.env
+        buffer.env = checking.wrapped
 
 
 def batch_from_samples(

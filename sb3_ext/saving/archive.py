@@ -7,8 +7,6 @@ import os
 import pickletools
 import re
 import shutil
-import signal
-import threading
 import uuid
 import warnings
 import zipfile
@@ -24,6 +22,7 @@ import torch as th
 
 from sb3_ext._version import __version__
 from sb3_ext.saving.classes import MissingClass
+from sb3_ext.utils.interrupts import DeferredInterrupt
 
 Source: TypeAlias = str | os.PathLike | IO[bytes] | io.BufferedIOBase
 SelfArchive = TypeVar("SelfArchive", bound="Archive")
@@ -68,24 +67,9 @@ class Pickler(cloudpickle.Pickler):
 def atomic_writer(target: Source, suffix: str) -> Iterator[IO[bytes]]:
     """A binary file that replaces the one at a path only once it is complete. A file object is used as it is."""
     opening = _replacing(Path(target), suffix) if isinstance(target, str | os.PathLike) else nullcontext(target)
-    with _uninterrupted(), opening as file:
+    # Inside torch's writer, Ctrl-C could abort the process.
+    with DeferredInterrupt(is_strict=True), opening as file:
         yield cast(IO[bytes], file)
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the end. Inside torch's writer, it can abort the process."""
-    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    waiting: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, frame: waiting.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if waiting:
-            signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from sb3_ext.envs.vec_envs import gives_copies
 from sb3_ext.normalization import vec_normalize
 from sb3_ext.replay.batch import Transition
 from sb3_ext.settings import Settings
+from sb3_ext.utils.callback_tree import callbacks_in
+from sb3_ext.utils.patching import Proxy
 from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import Infos, Observations, State
 
@@ -49,18 +51,12 @@ class _Raw(NamedTuple):
     dones: np.ndarray
 
 
-class _KeepFinals:
+class _KeepFinals(Proxy):
     """Stands under ``VecNormalize`` for one step. It clips and rounds final observations, and keeps no originals."""
 
-    def __init__(self, venv: VecEnv):
-        self.venv = venv
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.venv, name)
-
     def step_wait(self) -> tuple:
-        result = self.venv.step_wait()
-        result = result if gives_copies(self.venv) else _kept(result)
+        result = self.wrapped.step_wait()
+        result = result if gives_copies(self.wrapped) else _kept(result)
         self.finals = [info.get(_FINAL) for info in result[3]]
         return result
 
@@ -96,7 +92,8 @@ class Collector(Stateful):
     ) -> None:
         """Go on with these environments from where they stand."""
         if callback is not None:
-            self._evaluation_envs = list(_evaluation_envs(callback))
+            offered = [getattr(each, "eval_env", None) for each in callbacks_in(callback)]
+            self._evaluation_envs = [each for each in offered if isinstance(each, VecEnv)]
         if self.settings.use_masking:
             reader = self._reader = masking.Reader(env)
             masking.keep_final_masks(reader)
@@ -107,9 +104,9 @@ class Collector(Stateful):
         else:
             self.masks = None
         self.adapter = env.unwrapped if isinstance(env.unwrapped, FromVectorEnv) else None
-        layers = _layers(env)
+        layers = [layer for layer in layers_of(env) if isinstance(layer, gym.Env)]
         cores = {id(layer.unwrapped) for layer in layers}
-        rivals = [other for other in self._evaluation_envs if any(id(layer) in cores for layer in _layers(other))]
+        rivals = [other for other in self._evaluation_envs if any(id(layer) in cores for layer in layers_of(other))]
         holders = [vector.unwrapped for vector in (env, *rivals)]
         watched = [(vars(holder), name) for holder in holders for name in _REPLACED_IN_VEC_ENVS]
         wrappers = [layer for layer in layers if isinstance(layer, gym.Wrapper)]
@@ -156,7 +153,7 @@ class Collector(Stateful):
                 try:
                     results = env.step(actions)
                 finally:
-                    normalizer.venv = keeper.venv
+                    normalizer.venv = keeper.wrapped
                 observations, rewards, dones, infos = results if env is normalizer else _kept(results)
                 ended = dones.nonzero()[0].tolist()
                 raw = self._raw = _Raw(normalizer.get_original_obs(), normalizer.old_reward, keeper.finals, dones)
@@ -230,16 +227,3 @@ def check_finite(
                     f"Environment {index} gave a NaN or infinite {name} at step {step}. Nothing of that step was "
                     "stored, and the model can still be saved."
                 )
-
-
-def _layers(env: VecEnv) -> list[gym.Env]:
-    """The environments that live in this process, and their wrappers."""
-    return [layer for layer in layers_of(env) if isinstance(layer, gym.Env)]
-
-
-def _evaluation_envs(callback: BaseCallback) -> Iterator[VecEnv]:
-    if isinstance(env := getattr(callback, "eval_env", None), VecEnv):
-        yield env
-    for child in (*getattr(callback, "callbacks", ()), getattr(callback, "callback", None)):
-        if isinstance(child, BaseCallback):
-            yield from _evaluation_envs(child)

@@ -34,6 +34,7 @@ from sb3_ext.evaluation.playing import Player, with_fixed_statistics
 from sb3_ext.normalization import restoring
 from sb3_ext.saving import unpickling
 from sb3_ext.saving.archive import FileError
+from sb3_ext.utils.patching import replaced
 from sb3_ext.zoo import run_files, runs
 from sb3_ext.zoo.yaml_files import Entry
 
@@ -97,9 +98,9 @@ def undone_on_failure(folder: str) -> Iterator[None]:
 
     try:
         with (
-            _replaced(exp_manager, make_vec_env=recording(exp_manager.make_vec_env)),
+            replaced(exp_manager, make_vec_env=recording(exp_manager.make_vec_env)),
             # If a wrapper fails, its Monitor has opened a file, and there is no environment to close.
-            _replaced(monitor, ResultsWriter=recording(monitor.ResultsWriter)),
+            replaced(monitor, ResultsWriter=recording(monitor.ResultsWriter)),
         ):
             yield
     except BaseException:
@@ -141,13 +142,13 @@ def run_script(script: str, arguments: list[str], parse: Callable, ids: Collecti
 
     with ExitStack() as until_parsed, ExitStack() as until_done, warnings.catch_warnings():
         # Each script builds its parser and uses it at once, so this is the only moment to reach it.
-        until_parsed.enter_context(_replaced(argparse.ArgumentParser, parse_args=parse_args))
-        until_done.enter_context(_replaced(utils, glob=SimpleNamespace(glob=_in_folder)))
-        until_done.enter_context(_replaced(monitor, glob=_in_folder))
+        until_parsed.enter_context(replaced(argparse.ArgumentParser, parse_args=parse_args))
+        until_done.enter_context(replaced(utils, glob=SimpleNamespace(glob=_in_folder)))
+        until_done.enter_context(replaced(monitor, glob=_in_folder))
         if verb == "train":
-            until_done.enter_context(_replaced(ExperimentManager, setup_experiment=set_up))
+            until_done.enter_context(replaced(ExperimentManager, setup_experiment=set_up))
         elif verb == "record_training":
-            until_done.enter_context(_replaced(subprocess, call=record_here))
+            until_done.enter_context(replaced(subprocess, call=record_here))
         elif verb in ("enjoy", "record_video"):
             until_done.enter_context(_playing(ids, loading))
         warnings.filterwarnings("ignore", ".*found in sys.modules", RuntimeWarning)
@@ -160,7 +161,7 @@ def evaluating_whole_episodes() -> Iterator[None]:
 
     SB3's own never ends if the environment does not, or if a config's wrapper ends episodes outside the ``Monitor``.
     """
-    with _replaced(callbacks, evaluate_policy=_evaluate_policy):
+    with replaced(callbacks, evaluate_policy=_evaluate_policy):
         yield
 
 
@@ -222,9 +223,9 @@ def _pickles_as_data(everywhere: bool) -> Iterator[None]:
     reader = SimpleNamespace(**{**vars(pickle), "load": load})
     inside = SimpleNamespace(loads=lambda content: load(io.BytesIO(content)), dumps=save_util.cloudpickle.dumps)
     with (
-        _replaced(save_util, pickle=reader, cloudpickle=inside, json_to_data=entries),
-        _replaced(vec_normalize, pickle=reader),
-        _replaced(pickle, load=load if everywhere else pickle.load),
+        replaced(save_util, pickle=reader, cloudpickle=inside, json_to_data=entries),
+        replaced(vec_normalize, pickle=reader),
+        replaced(pickle, load=load if everywhere else pickle.load),
     ):
         yield
 
@@ -250,7 +251,7 @@ def _playing(ids: Collection[str], loading: dict[str, bool]) -> Iterator[None]:
         entry = saved.get("config.yml", {"normalize": os.path.isfile(os.path.join(folder, "obs_rms.pkl"))})
         checked = {**entry, "normalize": False, **run_files.environment({**entry, "env_kwargs": None})}
         checked.update(normalize_kwargs=checked["normalize"], replay_buffer_class=str(entry.get("replay_buffer_class")))
-        until_built.enter_context(_replaced(yaml, UnsafeLoader=run_files.Loader))  # The script goes on to args.yml.
+        until_built.enter_context(replaced(yaml, UnsafeLoader=run_files.Loader))  # The script goes on to args.yml.
         return checked, folder if os.path.isdir(folder) else None
 
     def create_env(env_id: str, *, hyperparams: Entry, **options: Any) -> VecEnv:
@@ -276,17 +277,8 @@ def _playing(ids: Collection[str], loading: dict[str, bool]) -> Iterator[None]:
     algorithms = {**utils.ALGOS, **{algo: SimpleNamespace(load=partial(load, utils.ALGOS[algo])) for algo in ids}}
     shared = {"ALGOS": algorithms, "create_test_env": create_env, "get_saved_hyperparams": saved_entry}
     with (
-        _replaced(utils, get_model_path=find_model, **shared),
-        _replaced(rl_zoo3, **shared),
+        replaced(utils, get_model_path=find_model, **shared),
+        replaced(rl_zoo3, **shared),
         ExitStack() as until_built,
     ):
-        yield
-
-
-@contextmanager
-def _replaced(owner: object, **values: object) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, value in values.items():
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
         yield
