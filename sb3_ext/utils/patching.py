@@ -19,7 +19,7 @@ class Proxy:
 
 @contextmanager
 def replaced(owner: object, **values: object) -> Iterator[None]:
-    """Give an instance, a class or a module these attributes for the length of the block, and then leave it as it was."""
+    """Give an instance, class or module these attributes for the length of the block, and then leave it as it was."""
     before = {name: vars(owner).get(name, _ABSENT) for name in values}
     for name, value in values.items():
         setattr(owner, name, value)
