@@ -1,4 +1,8 @@
-"""Asynchronous advantage actor-critic."""
+"""Asynchronous advantage actor-critic, on Ray.
+
+Each worker plays a rollout with its copy of the model, and sends back A2C's gradient for it. The learner applies each
+gradient as it arrives, and sends that worker the new weights.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -14,7 +18,6 @@ from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.distributed import cluster, environments, workers
 from sb3_ext.distributed.actors import Gradient, GradientActor, unflatten
 from sb3_ext.registry import check_names, register
-from sb3_ext.rules import a2c
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.training.update_log import check_converging
 from sb3_ext.utils.checks import Keywords
@@ -54,7 +57,9 @@ class A3C(A2C):
         **options: Any,
     ):
         check_names(type(self), options)
-        self.n_workers, self.make_env, self.ray_options = n_workers, make_env, ray_options
+        self.n_workers = n_workers
+        self.make_env = make_env
+        self.ray_options = ray_options
         if env is None and make_env is not None:
             env = environments.checked_factory(make_env)()
         super().__init__(policy, env, learning_rate, n_steps, gamma, gae_lambda, **options)  # type: ignore[arg-type]
@@ -63,8 +68,8 @@ class A3C(A2C):
         if self.env is not None:
             environments.check_reproducible(self)
 
-    def _epsilon_per_env(self) -> np.ndarray:
-        return a2c.spread(self._trainer.settings.exploration_eps, self._trainer.settings.n_workers)
+    def _n_explorers(self) -> int:
+        return self._trainer.settings.n_workers
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3. Workers get copies of it, unless ``make_env`` is set."""
@@ -95,12 +100,14 @@ class A3C(A2C):
             self.set_env(make_env())
         environments.check_reproducible(self)
         if self.exploration_eps is not None:
-            self._epsilon_per_env()
-        make_vec_env, settings = environments.vectorized(make_env, self), self._trainer.settings
+            self._epsilon_per_env()  # A wrong length raises here, before any worker starts.
+        make_vec_env = environments.vectorized(make_env, self)
+        settings = self._trainer.settings
         run = self._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         with run as (callback, rounds):
             self._trainer.driver.drop_rollout()
-            orders, options = GradientActor.orders_from(self), settings.ray_options
+            orders = GradientActor.orders_from(self)
+            options = settings.ray_options
             with workers.running(GradientActor, self, make_vec_env, settings.n_workers, options, {}, orders) as pool:
                 self._learn_from(pool, callback, rounds, log_interval)
         return self
@@ -108,7 +115,9 @@ class A3C(A2C):
     def _learn_from(
         self, pool: workers.Pool, callback: BaseCallback, rounds: Iterator[int], log_interval: int | None
     ) -> None:
-        trainer, driver = self._trainer, self._trainer.driver
+        """Apply the workers' gradients one by one. Callbacks first see the steps behind each, as if taken here."""
+        trainer = self._trainer
+        driver = trainer.driver
 
         def take_step() -> dict[str, object]:
             trainer.num_timesteps += 1
@@ -121,9 +130,9 @@ class A3C(A2C):
             worker, gradient = pool.next_result(driver.interrupt)
             trainer.normalization.pool_worker(worker, gradient.statistics)
             length = TrainFreq(len(gradient.steps), TrainFrequencyUnit.STEP)
-            if not driver.rollout(
-                callback, length, 1, take_step, lambda step: step, lambda step: None
-            ).continue_training:
+            # A step already is what callbacks see, and there is nothing to store.
+            rollout = driver.rollout(callback, length, 1, take_step, lambda step: step, lambda step: None)
+            if not rollout.continue_training:
                 break
             self._apply_gradient(gradient)
             pool.ask(worker)
@@ -131,10 +140,12 @@ class A3C(A2C):
                 self.dump_logs(iteration)
 
     def _apply_gradient(self, gradient: Gradient) -> None:
-        # The loss too, since clipping turns a gradient whose length overflows into zeros.
+        """Step the optimiser by a worker's gradient, and take over that worker's batch-norm statistics and logs."""
+        # The loss is checked too, since clipping turns a gradient whose length overflows into zeros.
         is_finite = np.isfinite(gradient.values).all()
         check_converging(gradient.logged.get("train/value_loss", 0.0) if is_finite else np.nan, self.num_timesteps)
-        policy, parameters = self.policy, list(self.policy.parameters())
+        policy = self.policy
+        parameters = list(policy.parameters())
         tensors = [th.empty_like(parameter) for parameter in parameters]
         unflatten(tensors, gradient.values)
         for parameter, tensor in zip(parameters, tensors, strict=True):

@@ -1,70 +1,73 @@
-"""A2C's update, and what epsilon adds to it."""
+"""The update of A2C (Mnih et al. 2016), and its correction for the random actions of ``exploration_eps``."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext import losses
 from sb3_ext.envs.observations import count, map_observations
 from sb3_ext.fused.engine import Loss
-from sb3_ext.rules.base import Replayed
+from sb3_ext.rules.on_policy import OnPolicyRule, standardized
 from sb3_ext.utils.type_aliases import Observations, Tensors
 
 
-class ActorCriticRule(Replayed):
-    def act(self, observations: Tensors) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
-        """Drawn actions, the values, and the actions' log-probabilities."""
-        return self.policy(observations)
-
-    def choose(self, observations: Tensors, deterministic: bool) -> th.Tensor:
-        return self.policy._predict(observations, deterministic=deterministic)
-
-    def values(self, observations: Tensors) -> th.Tensor:
-        return self.policy.predict_values(observations)
+class A2CRule(OnPolicyRule):
+    """One gradient step on a whole rollout."""
 
     def update(self, samples: RolloutBufferSamples, normalizes: bool) -> dict[str, float]:
+        """Take the step, and return the terms of the loss by name.
+
+        :param normalizes: Whether to standardise the advantages first.
+        """
         inputs = samples.observations, samples.actions, samples.advantages, samples.returns, normalizes
-        return self.engine.descend(self.loss, self.loss, inputs, self.policy.optimizer, self.settings.max_grad_norm)[0]
+        logged, _ = self.engine.descend(
+            self.loss, self.loss, inputs, self.policy.optimizer, self.settings.max_grad_norm
+        )
+        return logged
 
     def try_update(self, observations: Observations, rng: np.random.Generator) -> None:
         actions, *_ = self.engine.run(self.act, observations, replays=False)
         numbers = rng.random(count(observations), np.float32)
-        self.update(RolloutBufferSamples(observations, actions.astype(np.float32), *[numbers] * 4), False)  # type: ignore[arg-type]
+        samples = RolloutBufferSamples(observations, actions.astype(np.float32), numbers, numbers, numbers, numbers)  # type: ignore[arg-type]
+        self.update(samples, normalizes=False)
 
     def loss(
         self, observations: Tensors, actions: th.Tensor, advantages: th.Tensor, returns: th.Tensor, normalizes: bool
     ) -> Loss:
-        policy, settings = self.policy, self.settings
-        actions = actions.long().flatten() if isinstance(policy.action_space, spaces.Discrete) else actions
-        values, log_probs, entropies = policy.evaluate_actions(observations, actions)
+        """Compute the loss of a batch. ``advantages`` and ``returns`` are ``(B,)``."""
+        values, log_probs, entropy_loss = self.evaluate(observations, actions)
         if normalizes:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        logged = {
-            "policy_loss": -(advantages * log_probs).mean(),
-            "value_loss": losses.td_loss(values.flatten(), returns, None).mean(),
-            "entropy_loss": log_probs.mean() if entropies is None else -entropies.mean(),
-        }
-        loss = logged["policy_loss"] + settings.vf_coef * logged["value_loss"]
-        if settings.ent_coef:
-            loss = loss + settings.ent_coef * logged["entropy_loss"]
-        return Loss(loss, logged)
+            advantages = standardized(advantages)
+        # The policy gradient: make each action likelier in proportion to its advantage.
+        policy_loss = -(advantages * log_probs).mean()
+        # The critic regresses on the returns.
+        value_loss = losses.td_loss(values, returns, None).mean()
+        loss = policy_loss + self.settings.vf_coef * value_loss
+        if self.settings.ent_coef:
+            loss = loss + self.settings.ent_coef * entropy_loss
+        return Loss(loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy_loss": entropy_loss})
 
 
-def spread(exploration_eps: Any, n: int) -> np.ndarray:
-    """An epsilon for each of ``n`` environments."""
+def spread(exploration_eps: float | Sequence[float], n_envs: int) -> np.ndarray:
+    """Give each environment its epsilon: from a list, or spread evenly from 0 up to a number."""
     given = np.array(exploration_eps, dtype=float)
-    if given.ndim and len(given) != n:
-        raise ValueError(f"`exploration_eps` has {len(given)} entries for {n} environments")
-    return given if given.ndim else np.linspace(given, 0, n)[::-1]
+    if given.ndim == 0:
+        return np.linspace(given, 0, n_envs)[::-1]  # Reversed, so that a single environment gets the number itself.
+    if len(given) != n_envs:
+        raise ValueError(f"`exploration_eps` has {len(given)} entries for {n_envs} environments. Give one for each.")
+    return given
 
 
-def correct_for_epsilon(buffer: RolloutBuffer, policy: Any, epsilons: np.ndarray, normalizes: bool) -> None:
-    """Turn a full buffer's returns and advantages into those of the policy's own actions."""
+def correct_for_epsilon(
+    buffer: RolloutBuffer, policy: ActorCriticPolicy, epsilons: np.ndarray, normalizes: bool
+) -> None:
+    """Turn a full buffer's returns and advantages into those of the policy's own actions, by importance sampling."""
     ratios = _probability_ratios(buffer, policy, epsilons)
     advantages = _weigh_later_steps(buffer, ratios)
     buffer.returns = buffer.values + ratios * advantages
@@ -74,15 +77,18 @@ def correct_for_epsilon(buffer: RolloutBuffer, policy: Any, epsilons: np.ndarray
 
 
 @th.no_grad()
-def _probability_ratios(buffer: RolloutBuffer, policy: Any, epsilons: np.ndarray) -> np.ndarray:
-    """``(steps, n_envs)``: how much likelier the policy is to take each action than the explorer was."""
+def _probability_ratios(buffer: RolloutBuffer, policy: ActorCriticPolicy, epsilons: np.ndarray) -> np.ndarray:
+    """``(steps, n_envs)``: each action's probability under the policy, over that under the policy with epsilon."""
+    assert isinstance(policy.action_space, spaces.Discrete)
     observations = map_observations(lambda array: array.reshape(-1, *array.shape[2:]), buffer.observations)
     policy.set_training_mode(False)
     distribution = policy.get_distribution(obs_as_tensor(observations, policy.device))
     log_probs = distribution.log_prob(th.as_tensor(buffer.actions.ravel(), device=policy.device))
+    # The stored ones are those of the actions that the random ones replaced.
     buffer.log_probs = log_probs.cpu().numpy().reshape(buffer.rewards.shape)
-    own = np.exp(buffer.log_probs, dtype=float)
-    return (own / ((1 - epsilons) * own + epsilons / policy.action_space.n)).astype(np.float32)
+    probabilities = np.exp(buffer.log_probs, dtype=float)
+    behaviour_probabilities = (1 - epsilons) * probabilities + epsilons / policy.action_space.n
+    return (probabilities / behaviour_probabilities).astype(np.float32)
 
 
 def _weigh_later_steps(buffer: RolloutBuffer, ratios: np.ndarray) -> np.ndarray:
@@ -91,7 +97,8 @@ def _weigh_later_steps(buffer: RolloutBuffer, ratios: np.ndarray) -> np.ndarray:
     That is V-trace (Espeholt et al. 2018) without its clipping, which would bias the gradient. A ratio is at most
     ``1 / (1 - epsilon)`` anyway.
     """
-    plain, weighted = buffer.advantages, buffer.advantages.copy()
+    plain = buffer.advantages
+    weighted = plain.copy()
     for step in reversed(range(len(plain) - 1)):
         decay = buffer.gamma * buffer.gae_lambda * (1 - buffer.episode_starts[step + 1])
         weighted[step] += decay * (ratios[step + 1] * weighted[step + 1] - plain[step + 1])
