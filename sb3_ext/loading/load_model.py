@@ -1,11 +1,15 @@
-"""The door for files from others."""
+"""``sb3_ext.load``: load a saved model of any class without running code from the file."""
 
 from typing import Any
 
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_ext.loading import model_loader
-from sb3_ext.saving.archive import Source
+from sb3_ext.loading import hub
+from sb3_ext.loading.building import build_model
+from sb3_ext.loading.options import LoadOptions
+from sb3_ext.registry import ALGORITHMS
+from sb3_ext.saving import classes
+from sb3_ext.saving.archive import FileError, Source
 from sb3_ext.saving.model_files import ModelFile
 
 
@@ -15,9 +19,11 @@ def load(
     *,
     allow_pickle: bool = False,
     normalize: bool | None = None,
-    **overrides: object,
+    **overrides: Any,
 ) -> Any:
-    """Open a model saved by this package, or by SB3's or sb3-contrib's twin of one of its classes. It runs no pickle.
+    """Load a model saved by this package, or by the SB3 or sb3-contrib twin of one of its classes.
+
+    The model gets the class that the file names. No code from the file is run unless you allow it.
 
     :param source: A path, a binary file object, or ``hf://owner/repo``.
     :param env: The environment; not needed to predict. A bare one is wrapped with the model's
@@ -30,5 +36,42 @@ def load(
     :param overrides: Arguments of the algorithm to replace, and ``device``, ``force_reset`` and ``custom_objects``
         as for SB3's ``load``.
     """
-    with ModelFile(model_loader.local(source)) as file:
-        return model_loader.any_model_from(file, env, allow_pickle, overrides, normalize)
+    device = overrides.pop("device", "auto")
+    force_reset = overrides.pop("force_reset", True)
+    custom_objects = overrides.pop("custom_objects", None) or {}
+    options = LoadOptions(
+        env=env,
+        device=device,
+        custom_objects=custom_objects,
+        force_reset=force_reset,
+        allow_pickle=allow_pickle,
+        normalize=normalize,
+        overrides=overrides,
+        is_drop_in=False,
+    )
+    with ModelFile(hub.local_path(source)) as file:
+        cls = _class_that_saved(file, allow_pickle)
+        return build_model(cls, file, options)
+
+
+def _class_that_saved(file: ModelFile, may_import: bool) -> type:
+    """Find the registered algorithm that the file names, or the user's subclass of it if the file names one."""
+    algorithm = ALGORITHMS.get(file.algorithm)
+    if algorithm is None:
+        raise FileError(
+            f"{file.name} was saved by {file.algorithm}. sb3_ext opens {', '.join(ALGORITHMS)}, "
+            "and any other algorithm once the module that registers it is imported."
+        )
+    if file.header is None or "subclass" not in file.header:
+        return algorithm
+
+    with file.reading():
+        short_name = f"{file.header['subclass']!s:.100}"
+        full_name = str(file.header.get("class", short_name))  # Format 1 has only the short name.
+        try:
+            return classes.find(full_name, algorithm, may_import=may_import)
+        except classes.MissingClass as error:
+            raise FileError(
+                f"{file.name} was saved by {short_name}, a subclass of {algorithm.__name__}: {error}, "
+                f"or open it with `{algorithm.__name__}.load` if it acts the same."
+            ) from None
