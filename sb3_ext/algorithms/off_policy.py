@@ -261,7 +261,7 @@ class OffPolicy(OffPolicyAssembly):
         rows = names.read(table, self.observation_space, with_masks=self.use_masking, as_history=memory is not None)
         if not rows.observations.size:
             return rows.with_actions(_NO_ACTIONS)
-        seen = self._from_table(rows.observations)
+        seen = self._prepare_table_observations(rows.observations)
 
         def predict(some: slice | np.ndarray, **options: Any) -> tuple[np.ndarray, Recalled]:
             options |= {} if rows.masks is None else {"action_masks": rows.masks[some]}
@@ -310,7 +310,7 @@ class OffPolicy(OffPolicyAssembly):
     ) -> tuple[int, BaseCallback]:
         """What SB3's ``_setup_learn`` does, apart from resetting the environment."""
         settings = self._trainer.settings
-        self._follow_settings()
+        self._apply_changed_settings()
         if settings.exploration_initial_eps == 1:  # That would be a random warm-up by another name.
             self.exploration_initial_eps = max(settings.exploration_final_eps, _EPSILON_AFTER_LOGS)
         offline.start_run(self._trainer, n_updates, resets)
@@ -439,7 +439,7 @@ class OffPolicy(OffPolicyAssembly):
         """Sample, take a gradient step and update the priorities, ``gradient_steps`` times."""
         trainer = self._trainer
         if trainer.driver.user_code_may_run:
-            self._follow_settings()
+            self._apply_changed_settings()
             trainer.scaling.catch_up(trainer.buffer)
         sampler = trainer.sampler()
         (self._update_learning_rate if trainer.driver.calls_hooks else trainer.set_learning_rate)(trainer.optimizers())

@@ -1,0 +1,236 @@
+"""The part of ``Algorithm`` that saves, loads and exports a model.
+
+This file decides what goes into a file, and in which order a model is rebuilt. ``sb3_ext.saving`` has the format, and
+``sb3_ext.loading`` has the stages of a load.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, NoReturn, TypeVar
+
+import torch as th
+from stable_baselines3.common.save_util import recursive_getattr
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import get_system_info
+
+from sb3_ext.algorithms.with_settings import WithSettings
+from sb3_ext.export import onnx_export
+from sb3_ext.loading import model_loader
+from sb3_ext.registry import built_in_class, registered_class, settings_of
+from sb3_ext.saving import classes, model_files, state_keys
+from sb3_ext.saving.archive import Source
+from sb3_ext.training.views import attributes_of
+from sb3_ext.utils.checks import Keywords
+from sb3_ext.utils.global_generators import globals_kept
+
+Method = TypeVar("Method")
+SelfWithFiles = TypeVar("SelfWithFiles", bound="WithFiles")
+
+
+class _ClassOnlyLoad(classmethod):
+    """``load`` as a class method that raises when it is called on a model.
+
+    In SB3, ``model.load(path)`` returns a new model and leaves ``model`` untrained, which is an easy mistake to miss.
+    """
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable:
+        method = super().__get__(instance, owner)
+        if instance is None:
+            return method
+
+        @wraps(method)
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise TypeError(
+                "`load` returns a new model, and would not change the one that it is called on. "
+                f"Write `model = {type(instance).__name__}.load(path)`, or `model.set_parameters(path)`."
+            )
+
+        return refuse
+
+
+def _not_on_an_instance(method: Method) -> Method:
+    """Apply ``_ClassOnlyLoad`` on top of ``@classmethod``, which stays so that type checkers understand the method."""
+    return _ClassOnlyLoad(method.__func__)  # type: ignore[attr-defined, return-value]
+
+
+class WithFiles(WithSettings):
+    """A model that can be saved safely, and loaded without running code from the file."""
+
+    # Whether the method `auto` chose the CPU. It is saved, so that `load` does not move such a model to a GPU.
+    _auto_chose_cpu = False
+
+    # ---- Saving
+
+    def _excluded_save_params(self) -> list[str]:
+        """List the attributes that ``save`` leaves out, unless they are named in its ``include``."""
+        unsaved_settings = [name for name, setting in settings_of(type(self)).items() if not setting.saved]
+        rebuilt_at_load = ["_trainer", "lr_schedule", "exploration_schedule", *self._aliases()]
+        return [*super()._excluded_save_params(), *unsaved_settings, *rebuilt_at_load]
+
+    def _saved_entries(self) -> dict[str, object]:
+        """Gather all that ``save`` chooses from: the model's attributes, and the state of the trainer's parts."""
+        trainer = self._trainer
+        trainer.driver.finish_step()  # A callback saves before the step that it is looking at has been stored.
+        self._apply_changed_settings()
+        # If the environment was used since the last run, the open episodes cannot be continued.
+        if trainer.collector.was_moved(self.env, self.num_timesteps) and not trainer.driver.is_running:
+            trainer.observations = None
+        entries = attributes_of(self) | {"_normalization": trainer.normalization.state()}
+        return entries | state_keys.as_entries(trainer.get_state())
+
+    def _file_header(self) -> dict[str, str]:
+        """Name the algorithm, and the user's subclass if there is one, so that ``sb3_ext.load`` can find the class."""
+        algorithm = registered_class(type(self))
+        header = {"algorithm": algorithm.__name__}
+        if type(self) is not algorithm:
+            header["subclass"] = type(self).__name__
+            header["class"] = classes.name_of(type(self))
+        return header
+
+    def save(self, path: Source, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """Save the model as a zip file. Your classes are saved by name, and only what is not plain data is pickled.
+
+        If a save fails or is killed, an earlier file at that path stays whole; a kill also leaves a hidden ``.partial``
+        file. Ctrl-C waits for the save to finish. If the earlier file cannot be replaced, as on Windows while it is
+        open, the new file is kept under another name, which the ``OSError`` gives. A model never overwrites a saved
+        replay buffer, nor a buffer a model.
+
+        :param path: A path (``.zip`` is added if its name has no dot, as in SB3) or a binary file object.
+        :param exclude: Further attributes to leave out.
+        :param include: Attributes to save that would otherwise be left out.
+        """
+        entries = self._saved_entries()
+        state_dict_names, variable_names = self._get_torch_save_params()
+
+        left_out = {*(exclude or ()), *self._excluded_save_params()} - set(include or ())
+        # Networks and optimisers are saved as tensors. A name such as "policy.optimizer" starts with their attribute.
+        left_out |= {name.split(".")[0] for name in state_dict_names + variable_names}
+        data = {name: value for name, value in entries.items() if name not in left_out}
+
+        header = self._file_header()
+        tensors = self.get_parameters()
+        tensors[model_files.VARIABLES] = {name: recursive_getattr(self, name) for name in variable_names}
+        model_files.write(path, header, data, tensors)
+
+    def export_onnx(self, path: Source) -> None:
+        """Write the deterministic ``predict`` as an ONNX file, which runs without torch. It needs the extra ``onnx``.
+
+        The input is a batch of raw observations, named ``observation``, or one input for each key of a Dict. With
+        ``use_masking`` there is also a batch of ``action_masks``, unless the Dict has them.
+
+        The outputs are ``action``, in the environment's units; ``q_values``, for DQN, C51, QRDQN, IQN and Rainbow; and
+        last ``valid``. That is false for an observation that is not finite or is outside a discrete space. Do not act
+        on such a row.
+
+        With ``memory``, the file also takes ``state`` and ``episode_start``, and gives ``next_state``. Start with a
+        ``state`` of zeros. A row that is not valid keeps its state.
+
+        If the model learnt from a table, the file's metadata lists the columns as JSON, under ``observations``,
+        ``actions`` and ``action_masks``.
+
+        :param path: A path (``.onnx`` is added if it has no suffix) or a binary file object.
+        """
+        onnx_export.export(self, path, self._trainer.names.layout, self._trainer.memory.filter)
+
+    # ---- Loading
+
+    @_not_on_an_instance
+    @classmethod
+    def load(
+        cls: type[SelfWithFiles],
+        path: Source,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: Keywords | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        *,
+        allow_pickle: bool = False,
+        normalize: bool | None = None,
+        **kwargs: object,
+    ) -> SelfWithFiles:
+        """Load a model that was saved by this class, or by the SB3 class that it replaces.
+
+        Unlike SB3, this runs no code from the file unless you allow it.
+
+        :param path: A path or a binary file object.
+        :param env: The environment in which to go on training. ``predict`` does not need one.
+        :param device: Where the model runs. ``"auto"`` takes a GPU if there is one, unless the method ``auto`` chose
+            the CPU for this model.
+        :param custom_objects: Values to use in place of the file's entries of the same names.
+        :param print_system_info: Print this system's versions, and those of the system that saved the file.
+        :param force_reset: Reset the environment before more training. ``False`` if it is still where it stopped.
+        :param allow_pickle: Unpickle what is not plain data. That can run any code, so only for files that you trust.
+        :param normalize: For a model trained under ``VecNormalize`` or Gymnasium's ``NormalizeObservation``. With
+            ``True``, ``predict`` takes raw observations and applies the saved statistics. With ``False`` it takes
+            normalised ones, as in SB3. Without either, ``predict`` raises an error, unless ``env`` has your own
+            normalising wrapper or you use ``model.get_env()``.
+        :param kwargs: Constructor arguments to override. A new value has the same effect as assigning it.
+        """
+        with model_files.ModelFile(path) as file:
+            if print_system_info:
+                print("== CURRENT SYSTEM INFO ==")
+                get_system_info()
+                print(f"== SAVED MODEL SYSTEM INFO ==\n{file.system_info()}")
+            options = model_loader.LoadOptions(
+                env, device, custom_objects or {}, force_reset, allow_pickle, normalize, kwargs
+            )
+            return cls._from_file(file, options)
+
+    @classmethod
+    def _from_file(
+        cls: type[SelfWithFiles], file: model_files.ModelFile, options: model_loader.LoadOptions
+    ) -> SelfWithFiles:
+        """Build a model from an open file.
+
+        As in SB3, the constructor never sees the file's values. They are assigned to a blank model.
+        """
+        with globals_kept():  # Building networks draws random weights, which must not disturb the caller's generators.
+            loader = model_loader.Loader(file, cls, options)
+            env = None if options.env is None else cls._wrap_env(options.env)
+            model = cls(policy="MlpPolicy", env=None, device=loader.device(), _init_setup_model=False)  # type: ignore[call-arg]
+
+            # 1. Assign the attributes. `save(include=...)` can add ones that the built-in class leaves out, and those
+            # are read only with `allow_pickle`.
+            untrusted = built_in_class(cls)._excluded_save_params(model)
+            for name, value in options.overrides.items():
+                loader.given = model._settings_displaced_by(name, value) | loader.given
+            loader.set_attributes(model, env, model._excluded_save_params(), untrusted)
+
+            # 2. Build the networks.
+            with loader.building(model):
+                model._setup_model()
+
+            # 3. Restore the weights and the trainer's state, and apply the caller's overrides on top.
+            loader.set_states(model, *model._get_torch_save_params())
+            for name in loader.changed_settings(model):
+                model._apply_override(name)
+
+        model._reject_unused_arguments(options.overrides)
+        loader.choose_normalizing(model)
+        return model
+
+    def set_parameters(
+        self,
+        load_path_or_dict: Any,
+        exact_match: bool = True,
+        device: th.device | str = "auto",
+    ) -> None:
+        """Load weights and optimiser states into this model, as in SB3.
+
+        :param load_path_or_dict: A saved model, or what ``get_parameters()`` returned.
+        :param exact_match: Raise unless every network and optimiser is given in full.
+        :param device: As in SB3. The model stays on its own device.
+        """
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            with model_files.ModelFile(parameters) as file:
+                parameters = {name: file.state_dict(name) for name in file.state_dict_names()}
+                _, variable_names = self._get_torch_save_params()
+                model_loader.load_variables(self, file, variable_names)
+
+        # Copy the optimisers' states. Torch would otherwise let two models update the same moment tensors.
+        replaced = {name: model_files.plain(state, copy=True) for name, state in parameters.items() if "optim" in name}
+        if "policy" in parameters:
+            replaced["policy"] = model_files.named_as_in(self.policy, parameters["policy"])
+        super().set_parameters({**parameters, **replaced}, exact_match, device)
