@@ -182,7 +182,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if settings.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
             raise ValueError("`train_freq` in episodes needs a single environment. Give it in steps.")
 
-    def _reject_unused_arguments(self, names: Collection[str]) -> None:
+    def _check_given(self, names: Collection[str]) -> None:
         settings = self._trainer.settings
         for name in ("param_noise_distance", "param_noise_metric"):
             if name in names and getattr(settings, name) is not None and not settings.param_noise:

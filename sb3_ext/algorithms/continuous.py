@@ -37,10 +37,10 @@ class ContinuousAlgorithm(OffPolicy):
 
     action_space: spaces.Box
 
-    def _settings_displaced_by(self, name: str, value: object) -> Keywords:
+    def _displaced_by(self, name: str, value: object) -> Keywords:
         if name == "action_noise" and cleaned(name, value) is not None:
             return {"action_noise_std": None}
-        return super()._settings_displaced_by(name, value)
+        return super()._displaced_by(name, value)
 
     def _check_settings(self) -> None:
         super()._check_settings()

@@ -126,8 +126,8 @@ class DiscreteAlgorithm(OffPolicy):
                 stacklevel=2,
             )
 
-    def _reject_unused_arguments(self, names: Collection[str]) -> None:
-        super()._reject_unused_arguments(names)
+    def _check_given(self, names: Collection[str]) -> None:
+        super()._check_given(names)
         env = self.env if self._trainer.is_space_inferred is None else None
         if "use_masking" in names and self.use_masking and env is not None:
             if not (reader := masking.Reader(env)).is_offered():  # Only a reset can tell.

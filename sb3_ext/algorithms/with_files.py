@@ -1,7 +1,6 @@
 """The part of ``Algorithm`` that saves, loads and exports a model.
 
-This file decides what goes into a file, and in which order a model is rebuilt. ``sb3_ext.saving`` has the format, and
-``sb3_ext.loading`` has the stages of a load.
+This file decides what goes into a file. ``sb3_ext.saving`` has the format, and ``sb3_ext.loading`` rebuilds a model.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,13 +14,13 @@ from stable_baselines3.common.utils import get_system_info
 
 from sb3_ext.algorithms.with_settings import WithSettings
 from sb3_ext.export import onnx_export
-from sb3_ext.loading import model_loader
-from sb3_ext.registry import built_in_class, registered_class, settings_of
+from sb3_ext.loading import building, weights
+from sb3_ext.loading.options import LoadOptions
+from sb3_ext.registry import registered_class, settings_of
 from sb3_ext.saving import classes, model_files, state_keys
 from sb3_ext.saving.archive import Source
 from sb3_ext.training.views import attributes_of
 from sb3_ext.utils.checks import Keywords
-from sb3_ext.utils.global_generators import globals_kept
 
 Method = TypeVar("Method")
 SelfWithFiles = TypeVar("SelfWithFiles", bound="WithFiles")
@@ -172,43 +171,16 @@ class WithFiles(WithSettings):
                 print("== CURRENT SYSTEM INFO ==")
                 get_system_info()
                 print(f"== SAVED MODEL SYSTEM INFO ==\n{file.system_info()}")
-            options = model_loader.LoadOptions(
-                env, device, custom_objects or {}, force_reset, allow_pickle, normalize, kwargs
+            options = LoadOptions(
+                env=env,
+                device=device,
+                custom_objects=custom_objects or {},
+                force_reset=force_reset,
+                allow_pickle=allow_pickle,
+                normalize=normalize,
+                overrides=kwargs,
             )
-            return cls._from_file(file, options)
-
-    @classmethod
-    def _from_file(
-        cls: type[SelfWithFiles], file: model_files.ModelFile, options: model_loader.LoadOptions
-    ) -> SelfWithFiles:
-        """Build a model from an open file.
-
-        As in SB3, the constructor never sees the file's values. They are assigned to a blank model.
-        """
-        with globals_kept():  # Building networks draws random weights, which must not disturb the caller's generators.
-            loader = model_loader.Loader(file, cls, options)
-            env = None if options.env is None else cls._wrap_env(options.env)
-            model = cls(policy="MlpPolicy", env=None, device=loader.device(), _init_setup_model=False)  # type: ignore[call-arg]
-
-            # 1. Assign the attributes. `save(include=...)` can add ones that the built-in class leaves out, and those
-            # are read only with `allow_pickle`.
-            untrusted = built_in_class(cls)._excluded_save_params(model)
-            for name, value in options.overrides.items():
-                loader.given = model._settings_displaced_by(name, value) | loader.given
-            loader.set_attributes(model, env, model._excluded_save_params(), untrusted)
-
-            # 2. Build the networks.
-            with loader.building(model):
-                model._setup_model()
-
-            # 3. Restore the weights and the trainer's state, and apply the caller's overrides on top.
-            loader.set_states(model, *model._get_torch_save_params())
-            for name in loader.changed_settings(model):
-                model._apply_override(name)
-
-        model._reject_unused_arguments(options.overrides)
-        loader.choose_normalizing(model)
-        return model
+            return building.build_model(cls, file, options)
 
     def set_parameters(
         self,
@@ -222,15 +194,5 @@ class WithFiles(WithSettings):
         :param exact_match: Raise unless every network and optimiser is given in full.
         :param device: As in SB3. The model stays on its own device.
         """
-        parameters = load_path_or_dict
-        if not isinstance(parameters, dict):
-            with model_files.ModelFile(parameters) as file:
-                parameters = {name: file.state_dict(name) for name in file.state_dict_names()}
-                _, variable_names = self._get_torch_save_params()
-                model_loader.load_variables(self, file, variable_names)
-
-        # Copy the optimisers' states. Torch would otherwise let two models update the same moment tensors.
-        replaced = {name: model_files.plain(state, copy=True) for name, state in parameters.items() if "optim" in name}
-        if "policy" in parameters:
-            replaced["policy"] = model_files.named_as_in(self.policy, parameters["policy"])
-        super().set_parameters({**parameters, **replaced}, exact_match, device)
+        parameters = weights.prepare_parameters(self, load_path_or_dict)
+        super().set_parameters(parameters, exact_match, device)
