@@ -1,4 +1,11 @@
-"""Zip files: written atomically, and read within limits."""
+"""Zip files: written atomically, and read within limits.
+
+A file of this package has a JSON header, a JSON member ``data``, and a ``.npy`` member for each array that ``data``
+refers to. A model's file also has torch's ``.pth`` members.
+
+``atomic_writer`` writes to a temporary file and then renames it, so that a failed save leaves the earlier file whole.
+``Archive`` checks each size before it unpacks or parses anything, so that a small file cannot exhaust the RAM.
+"""
 
 import io
 import json
@@ -24,48 +31,73 @@ from sb3_ext._version import __version__
 from sb3_ext.saving.classes import MissingClass
 from sb3_ext.utils.interrupts import DeferredInterrupt
 
+# A path, or an open binary file.
 Source: TypeAlias = str | os.PathLike | IO[bytes] | io.BufferedIOBase
 SelfArchive = TypeVar("SelfArchive", bound="Archive")
 
 FORMAT_VERSION = 3
+# The member with the format version, the package version and what the file holds. SB3's files lack it.
 HEADER = "_sb3_ext"
+# The first two bytes of a zip file.
+ZIP_MAGIC = b"PK"
+# NumPy's `dtype.kind` for booleans, signed and unsigned integers, and floats.
+NUMBER_KINDS = "biuf"
+
+# The limits below are far above what a real file needs. CONTRIBUTING.md lists them all.
+# The largest JSON member.
 MAX_JSON_BYTES = 32 * 2**20
+# The largest index of a tensor file, which is the pickle that gives each tensor's name and shape.
 MAX_TENSOR_INDEX_BYTES = 8 * 2**20
-# Unpacked, a file may be this many times its size, plus the allowance. Ours are not compressed at all.
+# Unpacked, a file may be this many times its size, plus the allowance. This package does not compress its files.
 MAX_EXPANSION = 20
 EXPANSION_ALLOWANCE = 128 * 2**20
-# Parsing takes some 30 times the memory of its text, so JSON and tensor indexes together get far less room.
+# The same for JSON and tensor indexes together. It is far lower, since parsing takes some 30 times the text's size.
 MAX_TEXT_EXPANSION = 2
 TEXT_ALLOWANCE = 2**20
-# All that a state dict needs. `weights_only` alone would also allow calls that allocate any amount of memory.
+
+# All the names that a state dict's pickle needs. `weights_only` alone also allows calls that allocate any amount.
 _TENSOR_GLOBALS = re.compile(
-    r"collections OrderedDict|torch\._utils _rebuild_(tensor_v[23]|parameter)|torch(\.storage)? \w+Storage"
+    r"collections OrderedDict"
+    r"|torch\._utils _rebuild_(tensor_v[23]|parameter)"
+    r"|torch(\.storage)? \w+Storage"
     r"|torch (Size|device|u?int\d+|b?float\d+|bool)"
 )
-_LEGACY_PICKLES = 5
-_CONTENTS = {".zip": "a model", ".pkl": "a replay buffer or another pickle"}
+# Before version 1.6, torch wrote this many pickles in a row, and then the raw numbers.
+_N_LEGACY_PICKLES = 5
+# The first two bytes of a pickle of protocol 2 to 5.
+_PICKLE_MAGIC = re.compile(b"\x80[\x02-\x05]")
+_CONTENT_BY_SUFFIX = {".zip": "a model", ".pkl": "a replay buffer or another pickle"}
 
 
 class FileError(ValueError):
-    """A file that cannot be used. The message names it."""
+    """A file cannot be used. The message names the file."""
+
+
+# ---- Writing
 
 
 class Pickler(cloudpickle.Pickler):
-    """For what is not data. A script's classes and functions go along, without the folders that they were in."""
+    """Pickles what is not data. It includes a script's classes and functions, but not the folders they were in."""
 
     def reducer_override(self, value: object) -> object:
+        """Reduce a value as cloudpickle does, without the paths that would tell of the author's machine."""
         if isinstance(value, CodeType):
-            return self.dispatch_table[CodeType](value.replace(co_filename=os.path.basename(value.co_filename)))
+            without_folder = value.replace(co_filename=os.path.basename(value.co_filename))
+            return self.dispatch_table[CodeType](without_folder)
         reduced = super().reducer_override(value)
-        for names in self.globals_ref.values():
-            names.pop("__file__", None)
-            names.pop("__path__", None)
+        for function_globals in self.globals_ref.values():
+            function_globals.pop("__file__", None)
+            function_globals.pop("__path__", None)
         return reduced
 
 
 @contextmanager
 def atomic_writer(target: Source, suffix: str) -> Iterator[IO[bytes]]:
-    """A binary file that replaces the one at a path only once it is complete. A file object is used as it is."""
+    """Open a binary file that replaces the one at a path only once it is complete. Ctrl-C waits until then.
+
+    :param target: A path, or a file object, which is written to directly.
+    :param suffix: Added to a path whose name has no dot.
+    """
     opening = _replacing(Path(target), suffix) if isinstance(target, str | os.PathLike) else nullcontext(target)
     # Inside torch's writer, Ctrl-C could abort the process.
     with DeferredInterrupt(is_strict=True), opening as file:
@@ -74,16 +106,24 @@ def atomic_writer(target: Source, suffix: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _replacing(path: Path, suffix: str) -> Iterator[IO[bytes]]:
-    path = Path(os.path.realpath(path if path.suffix else f"{path}{suffix}"))
-    if path.is_dir():  # As in SB3: an error here would lose what was trained.
+    """Open a hidden file beside ``path``, and rename it to ``path`` if the block ends without an error."""
+    if not path.suffix:
+        path = Path(f"{path}{suffix}")
+    path = Path(os.path.realpath(path))  # Replace the target of a link, and not the link.
+    if path.is_dir():  # As in SB3. An error here would lose what was trained.
         warnings.warn(f"Path '{path}' is a folder. Saving to {path}_2 instead.", stacklevel=2)
         path = Path(f"{path}_2")
     if path.exists() and not path.is_file():  # A device or a pipe, which must not be replaced.
         with path.open("wb") as file:
             yield file
         return
-    if (held := _suffix_by_content(path)) not in (None, suffix):
-        raise FileExistsError(f"{path} holds {_CONTENTS[held]}, which would be lost. Save as {path}{suffix} instead.")
+
+    # A model and its buffer get the same path if their common name has a dot, as in `dqn_lr0.001`.
+    existing = _suffix_by_content(path)
+    if existing is not None and existing != suffix:
+        content = _CONTENT_BY_SUFFIX[existing]
+        raise FileExistsError(f"{path} holds {content}, which would be lost. Save as {path}{suffix} instead.")
+
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -103,12 +143,15 @@ def _replacing(path: Path, suffix: str) -> Iterator[IO[bytes]]:
 
 
 def _suffix_by_content(path: Path) -> str | None:
-    """``.zip`` for a model and ``.pkl`` for a buffer, ours or SB3's. A name with a dot in it gets neither."""
+    """Return ``.zip`` if the file at a path is a model, ``.pkl`` if it is a buffer or a pickle, and otherwise None."""
     with suppress(OSError, ValueError, NotImplementedError, zipfile.BadZipFile), path.open("rb") as file:
-        if re.match(b"\x80[\x02-\x05]", file.read(2)):
+        if _PICKLE_MAGIC.match(file.read(2)):
             return ".pkl"
         members = zipfile.ZipFile(file).namelist()
-        return ".zip" if "policy.pth" in members else ".pkl" if HEADER in members else None
+        if "policy.pth" in members:
+            return ".zip"
+        if HEADER in members:
+            return ".pkl"
     return None
 
 
@@ -116,7 +159,7 @@ def _suffix_by_content(path: Path) -> str | None:
 def write(
     target: Source, suffix: str, header: Mapping[str, object], data: Mapping[str, object], arrays: dict[str, np.ndarray]
 ) -> Iterator[zipfile.ZipFile]:
-    """Write the header, ``data`` and the arrays that it refers to, and let the caller add members."""
+    """Write the header, ``data`` and the arrays that it refers to, and yield the zip file for further members."""
     text = json.dumps(data, indent=1)
     if len(text) > MAX_JSON_BYTES:
         largest = max(data, key=lambda name: len(json.dumps(data[name])))
@@ -129,71 +172,75 @@ def write(
 
 
 def add_arrays(archive: zipfile.ZipFile, arrays: dict[str, np.ndarray]) -> None:
+    """Write each array in NumPy's ``.npy`` format, as a member of the name that it has in ``arrays``."""
     for name, array in arrays.items():
         with archive.open(name, "w", force_zip64=True) as member:
             np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
 
 
+# ---- Reading
+
+
 @contextmanager
 def opened(source: Source, suffix: str) -> Iterator[tuple[IO[bytes], str]]:
-    """A binary file and what to call it. As in SB3, a path may leave its suffix out."""
+    """Yield a binary file, and what to call it in messages. As in SB3, a path may leave out its suffix."""
     if not isinstance(source, str | os.PathLike):
         yield cast(IO[bytes], source), str(getattr(source, "name", "The file object"))
         return
+
     path = Path(source)
-    candidates = [path] if path.suffix == suffix else [path, Path(f"{path}{suffix}")]
+    candidates = [path]
+    if path.suffix != suffix:
+        candidates.append(Path(f"{path}{suffix}"))
     found = next((candidate for candidate in candidates if candidate.is_file()), None)
     if found is None:
-        folder = " (that is a folder)" if path.is_dir() else ""
-        raise FileNotFoundError(f"There is no file {' or '.join(str(c.absolute()) for c in candidates)}{folder}")
+        tried = " or ".join(str(candidate.absolute()) for candidate in candidates)
+        note = " (that is a folder)" if path.is_dir() else ""
+        raise FileNotFoundError(f"There is no file {tried}{note}")
     with found.open("rb") as file:
         yield file, str(found)
 
 
-def _check_expansion(archive: zipfile.ZipFile, limit: int, reason: str) -> None:
-    members = archive.infolist()
-    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
-        raise ValueError("it uses a compression other than deflate")
-    if (total := sum(member.file_size for member in members)) > limit:
-        raise ValueError(f"it would unpack to {total:,} bytes, past the limit of {limit:,} {reason}")
-
-
 class Archive:
-    """An open zip file. Whatever is wrong with it comes out as a ``FileError``."""
+    """A zip file that is open for reading, to use in ``with``. Whatever is wrong with it becomes a ``FileError``.
+
+    :param suffix: The suffix that a path may leave out.
+    :param name: What to call the file in messages; by default, its path.
+    """
 
     def __init__(self, source: Source, suffix: str, name: str | None = None):
-        with ExitStack() as stack:
-            file, own_name = stack.enter_context(opened(source, suffix))
-            self.name, self.size = name or own_name, file.seek(0, io.SEEK_END)
+        with ExitStack() as stack:  # It closes the file if one of the checks fails.
+            file, default_name = stack.enter_context(opened(source, suffix))
+            self.name = name or default_name
+            self.size = file.seek(0, io.SEEK_END)
             try:
                 self.zip = stack.enter_context(zipfile.ZipFile(file))
             except Exception as error:
                 raise FileError(f"{self.name} is truncated, damaged or not a zip file ({error})") from None
             self.members = set(self.zip.namelist())
             self._arrays_read: set[str] = set()
-            self._text_left = MAX_TEXT_EXPANSION * self.size + TEXT_ALLOWANCE
+            self._text_bytes_left = MAX_TEXT_EXPANSION * self.size + TEXT_ALLOWANCE
             with self.reading():
-                _check_expansion(self.zip, *self.unpacked_limit())
+                self._check_unpacked_size(self.zip)
             self.header = self._read_header() if HEADER in self.members else None
-            self._open = stack.pop_all()
+            self._open_files = stack.pop_all()
 
     def __enter__(self: SelfArchive) -> SelfArchive:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._open.close()
+        self.close()
 
-    def unpacked_limit(self) -> tuple[int, str]:
-        return MAX_EXPANSION * self.size + EXPANSION_ALLOWANCE, "for a file of its size"
-
-    def _count_text(self, size: int) -> None:
-        self._text_left -= size
-        if self._text_left < 0:
-            raise ValueError("it unpacks to more text to parse than the limit for a file of its size")
+    def close(self) -> None:
+        """Close what this object opened. A file object that the caller gave stays open."""
+        self._open_files.close()
 
     @contextmanager
     def reading(self, what: str = "") -> Iterator[None]:
-        """Blame the file for any failure inside: damaged bytes can surface as almost any exception."""
+        """Report any failure in the block as a ``FileError``, since damaged bytes can cause almost any exception.
+
+        :param what: The member or entry that is being read, for the message.
+        """
         try:
             yield
         except FileError:
@@ -202,11 +249,100 @@ class Archive:
             advice = f", or pass it in `{what:.80}=`" if what else ""
             raise FileError(f"{self.name} cannot be opened yet: {error}{advice}.") from error
         except Exception as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+            reason = str(error) or type(error).__name__
+            if isinstance(error, KeyError):
+                reason = f"it lacks {error}"
             place = f" in `{what:.80}`" if what else ""
             raise FileError(f"{self.name} is damaged or cannot be used{place}: {reason:.600}") from error
 
+    def read(self, member: str, limit: float = math.inf) -> bytes:
+        """Return a member's bytes, of which there may be at most ``limit``."""
+        with self.reading(member):
+            size = self.zip.getinfo(member).file_size
+            if size > limit:
+                raise ValueError(f"it has {size:,} bytes, past the limit of {limit:,}")
+            with self.zip.open(member) as file:
+                return file.read(size + 1)  # Without a size, a member that lies about its own would be unpacked whole.
+
+    def parse(self, text: bytes) -> object:
+        """Parse JSON that came from this file, and count it against the file's limit on text."""
+        if len(text) > MAX_JSON_BYTES:
+            raise ValueError(f"its JSON is past the limit of {MAX_JSON_BYTES:,} bytes")
+        self._count_text(len(text))
+        try:
+            return json.loads(text)
+        except RecursionError:
+            raise ValueError("its nesting is past the limit") from None
+
+    def json(self, member: str) -> dict[str, Any]:
+        """Return the JSON object in a member."""
+        with self.reading(member):
+            value = self.parse(self.read(member, MAX_JSON_BYTES))
+            if not isinstance(value, dict):
+                raise ValueError("it is not a JSON object")
+            return value
+
+    def array(self, member: str) -> np.ndarray:
+        """Return the array of numbers in a ``.npy`` member. Each member can be read only once."""
+        with self.reading(member), self.zip.open(member) as file:
+            if member in self._arrays_read:  # Or a small file could fill the RAM with copies.
+                raise ValueError("it is referred to twice")
+            self._arrays_read.add(member)
+
+            # NumPy allocates whatever the header declares, so compare that with the bytes that follow it.
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            stored_bytes = self.zip.getinfo(member).file_size - file.tell()
+            declared_bytes = math.prod(shape) * dtype.itemsize
+            if dtype.kind not in NUMBER_KINDS or min(shape, default=0) < 0 or declared_bytes != stored_bytes:
+                raise ValueError("it is not the array of numbers that its header declares")
+            file.seek(0)
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+    def tensors(self, member: str) -> Any:
+        """Return what ``torch.save`` wrote to a member, on the CPU. It may hold only tensors and plain containers."""
+        with self.reading(member):
+            content = self.read(member)
+            if content.startswith(ZIP_MAGIC):
+                self._check_zipped_tensors(content)
+            else:
+                self._check_legacy_tensors(content)
+            return th.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+    def _check_zipped_tensors(self, content: bytes) -> None:
+        """Check a tensor file in torch's present format, which is a zip file with a pickle as its index."""
+        with zipfile.ZipFile(io.BytesIO(content)) as inner:
+            self._check_unpacked_size(inner)
+            for info in inner.infolist():
+                if info.filename.lower().endswith(".pkl"):
+                    self._count_text(info.file_size)
+                    index = inner.open(info).read(MAX_TENSOR_INDEX_BYTES)
+                    _check_names_only_tensors(io.BytesIO(index))
+
+    def _check_legacy_tensors(self, content: bytes) -> None:
+        """Check a tensor file in the format of torch before 1.6."""
+        start = io.BytesIO(content[: min(MAX_TENSOR_INDEX_BYTES, self._text_bytes_left)])
+        for _ in range(_N_LEGACY_PICKLES):
+            _check_names_only_tensors(start)
+        self._count_text(start.tell())
+
+    def _check_unpacked_size(self, archive: zipfile.ZipFile) -> None:
+        """Raise if this zip file, or one inside it, would unpack to far more than this file's size."""
+        members = archive.infolist()
+        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+            raise ValueError("it uses a compression other than deflate")
+        total = sum(member.file_size for member in members)
+        limit = MAX_EXPANSION * self.size + EXPANSION_ALLOWANCE
+        if total > limit:
+            raise ValueError(f"it would unpack to {total:,} bytes, past the limit of {limit:,} for a file of its size")
+
+    def _count_text(self, n_bytes: int) -> None:
+        self._text_bytes_left -= n_bytes
+        if self._text_bytes_left < 0:
+            raise ValueError("it unpacks to more text to parse than the limit for a file of its size")
+
     def _read_header(self) -> Mapping[str, object]:
+        """Return the header, if this release can read the format version that it gives."""
         header = self.json(HEADER)
         version = header.get("format")
         if type(version) is not int or version < 1:
@@ -218,65 +354,9 @@ class Archive:
             )
         return header
 
-    def read(self, member: str, limit: float = math.inf) -> bytes:
-        with self.reading(member):
-            size = self.zip.getinfo(member).file_size
-            if size > limit:
-                raise ValueError(f"it has {size:,} bytes, past the limit of {limit:,}")
-            with self.zip.open(member) as file:
-                return file.read(size + 1)
 
-    def parse(self, text: bytes) -> object:
-        if len(text) > MAX_JSON_BYTES:
-            raise ValueError(f"its JSON is past the limit of {MAX_JSON_BYTES:,} bytes")
-        self._count_text(len(text))
-        try:
-            return json.loads(text)
-        except RecursionError:
-            raise ValueError("its nesting is past the limit") from None
-
-    def json(self, member: str) -> dict[str, Any]:
-        with self.reading(member):
-            value = self.parse(self.read(member, MAX_JSON_BYTES))
-            if not isinstance(value, dict):
-                raise ValueError("it is not a JSON object")
-            return value
-
-    def array(self, member: str) -> np.ndarray:
-        with self.reading(member), self.zip.open(member) as file:
-            if member in self._arrays_read:  # Or a small file could fill the memory with copies.
-                raise ValueError("it is referred to twice")
-            self._arrays_read.add(member)
-            np.lib.format.read_magic(file)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-            size = self.zip.getinfo(member).file_size - file.tell()
-            if dtype.kind not in "biuf" or min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != size:
-                raise ValueError("it is not the array of numbers that its header declares")
-            file.seek(0)
-            return np.lib.format.read_array(file, allow_pickle=False)
-
-    def tensors(self, member: str) -> Any:
-        with self.reading(member):
-            file = io.BytesIO(self.read(member))
-            if file.read(2) == b"PK":
-                with zipfile.ZipFile(file) as inner:
-                    _check_expansion(inner, *self.unpacked_limit())
-                    for info in inner.infolist():
-                        if info.filename.lower().endswith(".pkl"):
-                            self._count_text(info.file_size)
-                            _check_globals(io.BytesIO(inner.open(info).read(MAX_TENSOR_INDEX_BYTES)))
-            else:  # Torch before 1.6 wrote a few pickles in a row, and then the raw numbers.
-                file.seek(0)
-                start = io.BytesIO(file.read(min(MAX_TENSOR_INDEX_BYTES, self._text_left)))
-                for _ in range(_LEGACY_PICKLES):
-                    _check_globals(start)
-                self._count_text(start.tell())
-            file.seek(0)
-            return th.load(file, map_location="cpu", weights_only=True)
-
-
-def _check_globals(stream: io.BytesIO) -> None:
-    """Reads a pickle's instructions without running them."""
+def _check_names_only_tensors(stream: io.BytesIO) -> None:
+    """Scan the next pickle in a stream without running it, and raise if it names more than a state dict needs."""
     for opcode, argument, _ in pickletools.genops(stream):
         if opcode.name in ("GLOBAL", "STACK_GLOBAL", "INST") and not _TENSOR_GLOBALS.fullmatch(str(argument)):
             raise ValueError(f"it holds more than tensors ({argument!r:.100}), and is never unpickled")

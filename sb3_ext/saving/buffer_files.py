@@ -1,8 +1,18 @@
-"""Replay buffers on disk: arrays and plain data. Only a buffer that holds anything else is pickled, as by SB3."""
+"""Saving and loading replay buffers, as arrays and plain data in a zip file.
+
+The entries of a buffer's file are:
+
+- ``n_envs`` and the two spaces, which have to match the model that loads it;
+- ``state``, the filled rows, for the built-in buffer with its subclasses, and for SB3's own classes;
+- ``class`` and ``attributes``, for a class of the user's.
+
+Only a buffer that holds more than data is pickled, as by SB3. In this module, ``ReplayBuffer`` is the built-in class,
+and ``buffers.ReplayBuffer`` is SB3's, which all the others extend.
+"""
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import IO, Any
 
@@ -12,81 +22,108 @@ from stable_baselines3.her import HerReplayBuffer
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
 from sb3_ext.envs.actions import DISCRETE_SPACES, actions_for
-from sb3_ext.envs.observations import all_finite, map_observations
-from sb3_ext.replay.any_buffer import PLAIN_BUFFERS, oldest_first
-from sb3_ext.replay.buffer import COLUMNS, OPTIONS, ReplayBuffer
-from sb3_ext.replay.observations import check_array
-from sb3_ext.saving import archive, classes, moved_modules, unpickling
+from sb3_ext.envs.observations import all_finite
+from sb3_ext.replay.any_buffer import PLAIN_BUFFERS
+from sb3_ext.replay.buffer import OPTIONS, ReplayBuffer
+from sb3_ext.saving import archive, classes, moved_modules, sb3_buffers, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
 from sb3_ext.saving.codec import Decoder, Encoder, Json, NotData
 from sb3_ext.settings import cleaned
-from sb3_ext.utils import sb3_internals
 from sb3_ext.utils.nested import leaves
+from sb3_ext.utils.type_aliases import State
 
-_SUFFIX = ".pkl"  # What SB3's callbacks and the zoo look for.
-_HER_COLUMNS = ("ep_start", "ep_length")
+# The file is no pickle, but SB3's callbacks and the zoo look for this suffix.
+_SUFFIX = ".pkl"
+# The attributes in which a saved buffer and the model's have to agree.
 _MUST_MATCH = ("n_envs", "observation_space", "action_space")
+_SB3_BUFFERS = (HerReplayBuffer, *PLAIN_BUFFERS)
+
+
+# ---- Saving
 
 
 def save(buffer: buffers.ReplayBuffer, target: Source) -> None:
+    """Write a buffer to a file of its own: as data if that can be done, and as a pickle if not."""
     if buffer is None:
         raise ValueError("The model has no replay buffer to save")
     encoder = Encoder(names_classes=True)
     try:
-        data = as_data(buffer, encoder)
+        entries = as_data(buffer, encoder)
     except NotData:
         with archive.atomic_writer(target, _SUFFIX) as file:
             archive.Pickler(file).dump(buffer)
         return
-    with archive.write(target, _SUFFIX, {"content": "replay buffer"}, data, encoder.arrays):
-        pass
+    with archive.write(target, _SUFFIX, {"content": "replay buffer"}, entries, encoder.arrays):
+        pass  # A buffer has no further members.
 
 
 def as_data(buffer: buffers.ReplayBuffer, encoder: Encoder) -> dict[str, Json]:
-    """Raises ``NotData``, and then leaves none of the buffer's arrays in ``encoder``."""
-    kind, before = type(buffer), len(encoder.arrays)
-    data = {name: getattr(buffer, name) for name in _MUST_MATCH}
+    """Return a buffer's entries as JSON. If it is not data, raise ``NotData`` and leave ``encoder`` as it was."""
+    cls = type(buffer)
+    is_users_class = cls is not ReplayBuffer and cls not in _SB3_BUFFERS
+    values = {name: getattr(buffer, name) for name in _MUST_MATCH}
     if isinstance(buffer, ReplayBuffer):
-        data["state"] = buffer.get_state()
-    elif kind in (HerReplayBuffer, *PLAIN_BUFFERS):
-        data["state"] = _stock_state(buffer)
-    if kind not in (ReplayBuffer, HerReplayBuffer, *PLAIN_BUFFERS):
-        data |= {"class": classes.name_of(kind), "attributes": _own_attributes(buffer)}
+        values["state"] = buffer.get_state()
+    elif cls in _SB3_BUFFERS:
+        values["state"] = sb3_buffers.get_state(buffer)
+    if is_users_class:
+        values["class"] = classes.name_of(cls)
+        values["attributes"] = _users_attributes(buffer)
+
+    n_arrays_before = len(encoder.arrays)
     try:
         if isinstance(buffer, HerReplayBuffer):
-            # A line of JSON for each row, in an array: a million of them would not fit in `data`.
-            holder = data["attributes"] if "class" in data else data["state"]["her"]
-            lines = (json.dumps(encoder.encode(list(row))) for row in holder["infos"])
-            holder["infos"] = np.frombuffer("\n".join(lines).encode(), np.uint8)
-        encoded = {name: encoder.encode(value) for name, value in data.items()}
-        if "class" in data and len(json.dumps(encoded, indent=1)) > archive.MAX_JSON_BYTES // 2:
-            raise NotData  # Transitions in Python's lists.
+            holder = values["attributes"] if is_users_class else values["state"]["her"]
+            holder["infos"] = _encode_infos(holder["infos"], encoder)
+        entries = {name: encoder.encode(value) for name, value in values.items()}
+        # A class that keeps its transitions in Python's lists could pass the limit on JSON.
+        if is_users_class and len(json.dumps(entries, indent=1)) > archive.MAX_JSON_BYTES // 2:
+            raise NotData
     except NotData:
-        encoder.forget_arrays(before)
+        encoder.forget_arrays(n_arrays_before)
         raise
-    return encoded
+    return entries
 
 
-def _own_attributes(buffer: buffers.ReplayBuffer) -> dict[str, object]:
-    """Of a subclass of ours, those that it adds. Of any other class, all."""
+def _encode_infos(infos: Iterable[Iterable[dict]], encoder: Encoder) -> np.ndarray:
+    """Encode HER's ``info`` dicts as an array of bytes with a line of JSON for each row.
+
+    A million of them would not fit in the member ``data``.
+    """
+    lines = (json.dumps(encoder.encode(list(row))) for row in infos)
+    return np.frombuffer("\n".join(lines).encode(), np.uint8)
+
+
+def _users_attributes(buffer: buffers.ReplayBuffer) -> dict[str, object]:
+    """Return what the user's subclass adds to the built-in buffer, or all the attributes of any other class."""
     attributes = classes.state_of(buffer)
     if attributes is None:
         raise NotData
-    # The user's arrays may have a row for each of the buffer's, so it keeps its size.
-    left_out = _our_attributes(buffer) - {"buffer_size"} if isinstance(buffer, ReplayBuffer) else {"device"}
+    left_out = {"device"}
+    if isinstance(buffer, ReplayBuffer):
+        # The size is saved, since the user's arrays may have a row for each of the buffer's.
+        left_out = _built_in_attribute_names(buffer) - {"buffer_size"}
     return {name: value for name, value in attributes.items() if name not in left_out}
 
 
-def _our_attributes(buffer: buffers.ReplayBuffer) -> set[str]:
-    """Compiled code trusts these, so only ``set_state`` may take them from a file."""
-    return {*vars(ReplayBuffer(1, buffer.observation_space, buffer.action_space, "cpu")), *vars(ReplayBuffer)}
+def _built_in_attribute_names(buffer: buffers.ReplayBuffer) -> set[str]:
+    """Return the built-in buffer's attribute names. Compiled code trusts those, so only ``set_state`` sets them."""
+    blank = ReplayBuffer(1, buffer.observation_space, buffer.action_space, "cpu")
+    return {*vars(blank), *vars(ReplayBuffer)}
+
+
+# ---- Loading
 
 
 def load(source: Source, empty: buffers.ReplayBuffer, allow_pickle: bool) -> buffers.ReplayBuffer:
-    """Fill ``empty``, the buffer that the model would build, or return one of the class that the file has."""
+    """Read a buffer's file, this package's or SB3's.
+
+    :param empty: The buffer that the model would build.
+    :return: ``empty`` filled with the rows, or a new buffer if the file needs another class.
+    """
     with archive.opened(source, _SUFFIX) as (file, name):
         start = file.tell()
-        is_zip = file.read(2) == b"PK"
+        is_zip = file.read(2) == archive.ZIP_MAGIC
         file.seek(start)
         if not is_zip:
             return _load_pickled(file, name, empty, allow_pickle)
@@ -99,48 +136,80 @@ def load(source: Source, empty: buffers.ReplayBuffer, allow_pickle: bool) -> buf
 def from_data(
     entries: dict[str, Any], file: Archive, empty: buffers.ReplayBuffer, may_import: bool
 ) -> buffers.ReplayBuffer:
+    """Rebuild a buffer from the result of ``as_data``. ``empty`` and the result are as for ``load``.
+
+    :param file: The file that holds the arrays.
+    :param may_import: Whether the module of the user's class may be imported.
+    """
     decoder = Decoder(file.array, partial(classes.find, may_import=may_import))
-
-    def infos(lines: np.ndarray) -> list[object]:
-        return [decoder.decode(file.parse(line)) for line in io.BytesIO(lines.tobytes())]
-
     with file.reading():
         _check_fit({key: decoder.decode(entries[key]) for key in _MUST_MATCH}, empty, file.name)
-        buffer, attributes = empty, decoder.decode(entries.get("attributes"))
-        if "class" in entries:
-            buffer = _own_buffer(entries["class"], empty, may_import)
-            if not isinstance(buffer, ReplayBuffer):
-                if isinstance(buffer, HerReplayBuffer):
-                    attributes["infos"] = np.array(infos(attributes["infos"]), object)
-                    strategy = attributes["goal_selection_strategy"]
-                    if not isinstance(strategy, GoalSelectionStrategy):  # Release 0.2.0 wrote its name.
-                        attributes["goal_selection_strategy"] = KEY_TO_GOAL_STRATEGY[strategy]
-                classes.set_state(buffer, attributes)
-                return buffer
-            rows, ours = cleaned("buffer_size", attributes["buffer_size"]), _our_attributes(empty)
-            attributes = {name: value for name, value in attributes.items() if name not in ours}
-            size = {"buffer_size": rows} if attributes else {}
-            classes.set_state(buffer, {**vars(empty), **attributes, **size})
-        state = decoder.decode(entries["state"])
-        _check_values(state, buffer)
-        if "her" in state:
-            state["her"]["infos"] = infos(state["her"]["infos"])
-        _restore(buffer, state, file.name)
-        if "class" in entries:  # Again, since filling the buffer may have reset them.
-            vars(buffer).update(attributes)
-    return buffer
+        attributes = decoder.decode(entries.get("attributes"))
+        if "class" not in entries:
+            _fill(empty, entries, file, decoder)
+            return empty
+
+        buffer = _blank_users_buffer(entries["class"], empty, may_import)
+        if isinstance(buffer, ReplayBuffer):
+            added = _set_up_subclass(buffer, attributes, empty)
+            _fill(buffer, entries, file, decoder)
+            vars(buffer).update(added)  # Again, since filling the buffer may have reset them.
+            return buffer
+
+        # Any other class of the user's is rebuilt from its attributes alone.
+        if isinstance(buffer, HerReplayBuffer):
+            attributes["infos"] = np.array(_decode_infos(attributes["infos"], file, decoder), object)
+            strategy = attributes["goal_selection_strategy"]
+            if not isinstance(strategy, GoalSelectionStrategy):  # Release 0.2.0 wrote its name.
+                attributes["goal_selection_strategy"] = KEY_TO_GOAL_STRATEGY[strategy]
+        classes.set_state(buffer, attributes)
+        return buffer
 
 
-def _own_buffer(name: str, empty: buffers.ReplayBuffer, may_import: bool) -> buffers.ReplayBuffer:
-    """Without attributes."""
-    is_the_models = name.partition("#")[0] == classes.name_of(type(empty)).partition("#")[0]
-    kind = type(empty) if is_the_models else classes.find(name, buffers.BaseBuffer, may_import=may_import)
-    if issubclass(kind, ReplayBuffer) and not isinstance(empty, ReplayBuffer):
-        raise ValueError(f"it needs a model with `replay_buffer_class={kind.__name__}`")
-    return object.__new__(kind)
+def _blank_users_buffer(class_name: str, empty: buffers.ReplayBuffer, may_import: bool) -> buffers.ReplayBuffer:
+    """Make an object of the user's buffer class, without attributes. The model's own class is preferred."""
+    cls = type(empty)
+    if classes.without_mark(class_name) != classes.without_mark(classes.name_of(cls)):
+        cls = classes.find(class_name, buffers.BaseBuffer, may_import=may_import)
+    if issubclass(cls, ReplayBuffer) and not isinstance(empty, ReplayBuffer):
+        raise ValueError(f"it needs a model with `replay_buffer_class={cls.__name__}`")
+    return object.__new__(cls)
+
+
+def _set_up_subclass(buffer: ReplayBuffer, attributes: State, empty: buffers.ReplayBuffer) -> State:
+    """Give a blank subclass of the built-in buffer the attributes of ``empty`` and its own, and return its own."""
+    saved_size = cleaned("buffer_size", attributes["buffer_size"])
+    built_in_names = _built_in_attribute_names(empty)
+    added = {name: value for name, value in attributes.items() if name not in built_in_names}
+    state = {**vars(empty), **added}
+    if added:  # The user's arrays may have a row for each of the buffer's, so the size cannot change.
+        state["buffer_size"] = saved_size
+    classes.set_state(buffer, state)
+    return added
+
+
+def _fill(buffer: buffers.ReplayBuffer, entries: dict[str, Any], file: Archive, decoder: Decoder) -> None:
+    """Check the rows in the entry ``state``, and put them in the buffer."""
+    state = decoder.decode(entries["state"])
+    _check_values(state, buffer)
+    if "her" in state:
+        state["her"]["infos"] = _decode_infos(state["her"]["infos"], file, decoder)
+    elif isinstance(buffer, HerReplayBuffer):
+        raise FileError(f"{file.name} was not filled by HerReplayBuffer, which this model uses")
+
+    if isinstance(buffer, ReplayBuffer):
+        buffer.set_state(state)
+    else:
+        sb3_buffers.set_state(buffer, state, file.name)
+
+
+def _decode_infos(lines: np.ndarray, file: Archive, decoder: Decoder) -> list[object]:
+    """Undo ``_encode_infos``."""
+    return [decoder.decode(file.parse(line)) for line in io.BytesIO(lines.tobytes())]
 
 
 def _load_pickled(file: IO[bytes], name: str, empty: buffers.ReplayBuffer, allow_pickle: bool) -> buffers.ReplayBuffer:
+    """Read a pickled buffer. Without ``allow_pickle`` it is read as data, which is enough for SB3's own classes."""
     try:
         buffer = moved_modules.unpickle(file) if allow_pickle else unpickling.load(file, name)
     except FileError as error:
@@ -150,87 +219,51 @@ def _load_pickled(file: IO[bytes], name: str, empty: buffers.ReplayBuffer, allow
     if not isinstance(buffer, buffers.ReplayBuffer):
         raise FileError(f"{name} holds a {type(buffer).__name__}, not a replay buffer")
     _check_fit({key: getattr(buffer, key, None) for key in _MUST_MATCH}, empty, name)
-    if not hasattr(buffer, "timeouts"):  # Before SB3 1.1.
-        buffer.handle_timeout_termination, buffer.timeouts = False, np.zeros_like(buffer.dones)
+    if not hasattr(buffer, "timeouts"):  # SB3 added them in 1.1.
+        buffer.handle_timeout_termination = False
+        buffer.timeouts = np.zeros_like(buffer.dones)
+
     if isinstance(empty, ReplayBuffer) and type(buffer) in PLAIN_BUFFERS:
+        # Move SB3's rows into the built-in buffer.
         try:
-            _check_values(state := _stock_state(buffer), empty)
+            state = sb3_buffers.get_state(buffer)
+            _check_values(state, empty)
             empty.set_state(state)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise FileError(f"{name} is damaged or cannot be used: {error!s:.600}") from error
         return empty
-    if isinstance(buffer, ReplayBuffer) and isinstance(empty, ReplayBuffer):  # The model's options apply.
+
+    if isinstance(empty, ReplayBuffer) and isinstance(buffer, ReplayBuffer):
+        # Keep the pickled object, but store its rows anew under the model's options.
         state = buffer.get_state()
         vars(buffer).update({option: getattr(empty, option) for option in (*OPTIONS, "buffer_size")})
         buffer.set_state(state)
     return buffer
 
 
-def _check_fit(saved: Mapping[str, object], buffer: buffers.ReplayBuffer, name: str) -> None:
+def _check_fit(saved: Mapping[str, object], buffer: buffers.ReplayBuffer, file_name: str) -> None:
+    """Raise unless each of the saved attributes equals that of the model's buffer."""
     for key, value in saved.items():
-        if value != getattr(buffer, key):
-            raise FileError(f"{name} was filled with `{key}` {value!s:.300}, and this model has {getattr(buffer, key)}")
+        expected = getattr(buffer, key)
+        if value != expected:
+            raise FileError(f"{file_name} was filled with `{key}` {value!s:.300}, and this model has {expected}")
 
 
-def _check_values(state: dict[str, Any], buffer: buffers.ReplayBuffer) -> None:
-    """SB3 stores whatever it is given, and compiled code takes a discrete action as an index."""
+def _check_values(state: State, buffer: buffers.ReplayBuffer) -> None:
+    """Raise for a value that is not finite, or for a discrete action outside its space.
+
+    SB3 stores whatever it is given, and compiled code uses a discrete action as an index without checking it.
+    """
     if not all(all_finite(part) for part in leaves(state) if isinstance(part, np.ndarray)):
         raise ValueError("it holds NaN or infinite values")
-    for part in filter(None, (state, state.get("demonstrations"))):
-        taken = part["actions"][~part["gaps"]] if "gaps" in part else part["actions"]
-        if isinstance(buffer.action_space, DISCRETE_SPACES) and len(rows := taken.reshape(-1, buffer.action_dim)):
-            actions_for(buffer.action_space).from_env(rows, len(rows), "it")
 
-
-def _stock_state(buffer: buffers.ReplayBuffer) -> dict[str, Any]:
-    """One of SB3's buffers in the layout of ``ReplayBuffer.get_state``."""
-    rows: slice | np.ndarray = slice(buffer.size())
-    pos, next_source, next_rows = buffer.pos, getattr(buffer, "next_observations", None), rows
-    if next_source is None:  # Only then must the rows move. HER's refer to each other by position.
-        rows, next_source, next_rows = oldest_first(buffer)
-        pos = len(rows)
-    state = {name: getattr(buffer, name)[rows] for name in COLUMNS}
-    state["actions"] = state["actions"].astype(sb3_internals.stored_dtype(buffer.action_space.dtype), copy=False)
-    state["pos"] = pos
-    state["observations"] = map_observations(
-        lambda current, after: {"current": current[rows], "following": after[next_rows]},
-        buffer.observations,
-        next_source,
-    )
-    if isinstance(buffer, HerReplayBuffer):
-        state["her"] = {name: getattr(buffer, name)[rows] for name in _HER_COLUMNS}
-        state["her"].update(
-            open_since=sb3_internals.episode_starts(buffer), infos=buffer.infos[rows] if buffer.copy_info_dict else []
-        )
-    return state
-
-
-def _restore(buffer: buffers.ReplayBuffer, state: dict[str, Any], name: str) -> None:
-    if isinstance(buffer, HerReplayBuffer) and "her" not in state:
-        raise FileError(f"{name} was not filled by HerReplayBuffer, which this model uses")
-    if isinstance(buffer, ReplayBuffer):
-        buffer.set_state(state)
-        return
-    filled, pos = len(state["rewards"]), int(state["pos"])
-    if filled > buffer.buffer_size or (pos != filled and filled != buffer.buffer_size):
-        raise FileError(f"{name} needs a model with `buffer_size={filled * buffer.n_envs}`")
-
-    def fill(array: np.ndarray, saved: np.ndarray, rows: slice | np.ndarray = slice(filled)) -> None:
-        array[rows] = check_array(saved, (filled, *array.shape[1:]), array.dtype, "arrays")
-
-    if hasattr(buffer, "next_observations"):
-        map_observations(
-            lambda to, saved: fill(to, saved["following"]), buffer.next_observations, state["observations"]
-        )
-    else:
-        fill(buffer.observations, state["observations"]["following"], np.arange(1, filled + 1) % buffer.buffer_size)
-    map_observations(lambda to, saved: fill(to, saved["current"]), buffer.observations, state["observations"])
-    for column in COLUMNS:
-        fill(getattr(buffer, column), state[column])
-    buffer.pos, buffer.full = pos % buffer.buffer_size, filled == buffer.buffer_size
-    if isinstance(buffer, HerReplayBuffer):
-        for column in _HER_COLUMNS:
-            fill(getattr(buffer, column), state["her"][column])
-        sb3_internals.episode_starts(buffer)[:] = state["her"]["open_since"]
-        if state["her"]["infos"]:
-            buffer.infos[:filled] = state["her"]["infos"]
+    for part in (state, state.get("demonstrations")):
+        if not part:
+            continue
+        actions = part["actions"]
+        if "gaps" in part:  # The autoreset steps, whose actions are never used.
+            actions = actions[~part["gaps"]]
+        if isinstance(buffer.action_space, DISCRETE_SPACES):
+            actions = actions.reshape(-1, buffer.action_dim)
+            if len(actions) > 0:
+                actions_for(buffer.action_space).from_env(actions, len(actions), "it")  # It raises for a wrong one.

@@ -1,245 +1,225 @@
-"""Python values as JSON. What JSON lacks becomes ``{":kind:": ...}``, and nothing in it is ever called.
+"""Turning Python values into JSON and back, without pickle.
 
-A value comes back as the type that it had, or is not data. A class comes back from a fixed list, or where ``BASES``
-expects one, from among those that the program already has.
+Numbers, text, lists and dicts with text keys are written as they are. Any other value becomes a *tagged* object such
+as ``{":kind:": "tuple", "value": [1, 2]}``. An array is stored beside the JSON, which holds the name of its member.
+
+A value is *data* if it can be written this way and comes back with the type that it had. For any other, ``Encoder``
+raises ``NotData``, and its caller falls back to pickle. A class comes back from the lists in ``allow_lists``, or, where
+``BASES`` expects one, from among those that the program already has. Decoding calls no function that the file names.
+
+To add a kind of value, give it a branch in ``Encoder`` and a ``case`` in ``Decoder``.
 """
 
 import math
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping
-from functools import cache, partial
-from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common import buffers, noise, torch_layers, utils
-from stable_baselines3.common import policies as stock_policies
-from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
-from stable_baselines3.her import GoalSelectionStrategy, HerReplayBuffer
+from stable_baselines3.her import GoalSelectionStrategy
 from torch import nn
 
 from sb3_ext import schedules
-from sb3_ext.exploration.explorer import Explorer
-from sb3_ext.policies import actor_critic, continuous, discrete, extractors, soft
-from sb3_ext.policies.base import Policy
-from sb3_ext.replay.buffer import ReplayBuffer
-from sb3_ext.saving import classes, unpickling
-from sb3_ext.utils.user_code import Origin, origin_of
+from sb3_ext.saving import allow_lists, classes
+from sb3_ext.saving.allow_lists import BASES, MAPPINGS, PATHS
+from sb3_ext.saving.archive import NUMBER_KINDS
+from sb3_ext.saving.pickle_vocabulary import set_generator_state
 
 Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 Value = TypeVar("Value")
 
+# The key that marks a tagged object, and says what it stands for.
 KIND = ":kind:"
+# How deep values may be nested. It is far below Python's recursion limit, and it also stops a value that holds itself.
 MAX_DEPTH = 32
+# How many entries all the spaces of a file may have together. A few bytes can declare a space of any size.
 MAX_SPACE_ENTRIES = 2**25
-
-# Each is rebuilt from these attributes alone, without a call to its constructor.
-_OBJECTS: dict[type, tuple[str, ...]] = {
-    noise.NormalActionNoise: ("_mu", "_sigma", "_dtype"),
-    noise.OrnsteinUhlenbeckActionNoise: ("_mu", "_sigma", "_dtype", "_theta", "_dt", "initial_noise", "noise_prev"),
-    noise.VectorizedActionNoise: ("n_envs", "_base_noise", "_noises"),
-    utils.FloatSchedule: ("value_schedule",),
-    utils.ConstantSchedule: ("val",),
-    utils.LinearSchedule: ("start", "end", "end_fraction"),
-    RunningMeanStd: ("mean", "var", "count"),
-}
-_ACTIVATIONS = (
-    "CELU ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSigmoid Mish PReLU ReLU ReLU6 RReLU "
-    "SELU SiLU Sigmoid Softplus Softshrink Softsign Tanh Tanhshrink"
-)
-_OPTIMIZERS = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
-
-# What a class may be in an entry or under a key of each name, and in all that is inside it.
-BASES: dict[Hashable, type] = {
-    "policy_class": stock_policies.BasePolicy,
-    "policy_kwargs": nn.Module,
-    "features_extractor_class": torch_layers.BaseFeaturesExtractor,
-    "optimizer_class": th.optim.Optimizer,
-    "replay_buffer_class": buffers.BaseBuffer,
-    "rollout_buffer_class": buffers.BaseBuffer,
-    "explorer": Explorer,
-    "action_noise": noise.ActionNoise,
-}
-_MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
-# A `Path` is of the kind that the system has, so that it also opens on another system.
-_PATHS: dict[str, type[PurePath]] = {
-    "Path": type(Path()),
-    "PurePosixPath": PurePosixPath,
-    "PureWindowsPath": PureWindowsPath,
-}
-_FACTORIES = {cls.__name__: cls for cls in (int, float, list, dict, set)}
-_GENERATORS: dict[str, Callable[[], unpickling.Generator]] = {
-    "PCG64": np.random.default_rng,
-    "MT19937": np.random.RandomState,
-}
 
 
 class NotData(Exception):
-    """A value that only pickle can store."""
+    """A value can be stored only by pickle."""
 
 
-@cache
-def known_classes() -> dict[str, type]:
-    """Every class that a file can name. The names are part of the format."""
-    own = [value for module in (discrete, continuous, soft) for value in vars(module).values()]
-    listed = [
-        *(getattr(nn, name) for name in _ACTIVATIONS.split()),
-        *(getattr(th.optim, name) for name in _OPTIMIZERS.split()),
-        RMSpropTFLike,
-        *(torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor),
-        *(extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN, extractors.SmallImagesFlat),
-        *(cls for cls in own if {Policy, stock_policies.BasePolicy} < {*getattr(cls, "__mro__", ())}),
-        actor_critic.ActorCriticPolicy,
-        actor_critic.ActorCriticCnnPolicy,
-        actor_critic.MultiInputActorCriticPolicy,
-        *(buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer, HerReplayBuffer),
-        *(buffers.RolloutBuffer, buffers.DictRolloutBuffer),
-        *(np.float16, np.float32, np.float64),
-    ]
-    return {cls.__name__: cls for cls in listed} | {"sb3_ext.ReplayBuffer": ReplayBuffer}
-
-
-def class_name(cls: type) -> str | None:
-    return next((name for name, known in known_classes().items() if known is cls), None)
-
-
-def _tagged(kind: str, value: Json, **more: Json) -> Json:
-    return {KIND: kind, "value": value, **more}
-
-
-def _may_rebuild(cls: type, base: type | None) -> bool:
-    """Whether a file may give an object of this class its attributes. Another library's module might run them."""
-    if base is nn.Module:
-        is_of_project = origin_of(cls.__module__) is Origin.PROJECT
-        return issubclass(cls, base) and (is_of_project or cls.__module__.startswith("torch.nn.modules."))
-    return base in (Explorer, noise.ActionNoise) and issubclass(cls, base)
+# ---- Encoding
 
 
 class Encoder:
-    """Turns values into JSON, and gathers their arrays in ``arrays`` by member name.
+    """Turns values into JSON, and gathers their arrays in ``arrays``, by the name of the member to write each to.
 
-    :param names_classes: Give a user's classes by name, and gather them in ``named``. Otherwise they are not data.
+    In the private methods, ``base`` is the base of the user's classes that may stand at this place, if any may.
+
+    :param names_classes: Also encode tensors and the user's classes and objects, and gather those classes in
+        ``named``. Otherwise they are not data.
     """
 
     def __init__(self, names_classes: bool = False) -> None:
         self.arrays: dict[str, np.ndarray] = {}
         self.names_classes = names_classes
         self.named: set[type] = set()
-        self._shared: set[int] = set()
+        self._seen_ids: set[int] = set()
 
     def encode(self, value: object, entry: str = "") -> Json:
-        """Raises ``NotData``, and then keeps none of the value's arrays."""
-        before, self._shared = len(self.arrays), set()
+        """Return a value as JSON. If it is not data, raise ``NotData`` and keep none of its arrays.
+
+        :param entry: The name of the value's entry in the file, which decides what classes it may hold.
+        """
+        n_arrays_before = len(self.arrays)
+        self._seen_ids = set()
         try:
             return self._encode(value, 0, BASES.get(entry))
         except NotData:
-            self.forget_arrays(before)
+            self.forget_arrays(n_arrays_before)
             raise
 
-    def forget_arrays(self, kept: int) -> None:
-        self.arrays = dict(list(self.arrays.items())[:kept])
+    def forget_arrays(self, n_kept: int) -> None:
+        """Drop all the gathered arrays but the first ``n_kept``."""
+        self.arrays = dict(list(self.arrays.items())[:n_kept])
 
     def _encode(self, value: Any, depth: int, base: type | None) -> Json:
         if depth > MAX_DEPTH:
             raise NotData
+        depth += 1
 
-        def inner(item: object, key: Hashable = None) -> Json:
-            return self._encode(item, depth + 1, BASES.get(key, base))
-
-        kind = type(value)
-        if value is None or kind in (bool, int, str):
+        # Types are compared exactly throughout, since an object of a subclass would not come back as what it was.
+        cls = type(value)
+        if value is None or cls in (bool, int, str):
             return value
-        if kind is float:
+        if cls is float:
             return value if math.isfinite(value) else _tagged("float", repr(value))
-        if kind is list:
-            return [inner(item) for item in value]
-        if kind in (tuple, set):
-            return _tagged(kind.__name__, [inner(item) for item in value])
-        if kind is bytes:
-            return _tagged("bytes", value.hex())
-        if kind is deque:
-            return _tagged("deque", [inner(item) for item in value], maxlen=value.maxlen)
-        if kind is dict and all(type(key) is str and not key.startswith(":") for key in value):
-            return {key: inner(item, key) for key, item in value.items()}
-        if kind in _MAPPINGS.values():
-            pairs: list[Json] = [[inner(key), inner(item, key)] for key, item in value.items()]
-            return _tagged(next(name for name in _MAPPINGS if _MAPPINGS[name] is kind), pairs)
-        if kind is defaultdict and value.default_factory in _FACTORIES.values():
-            return _tagged("default_dict", inner(dict(value)), factory=value.default_factory.__name__)
-        if kind is np.str_:
+        if cls is list:
+            return [self._encode(item, depth, base) for item in value]
+        if cls is dict and all(type(key) is str and not key.startswith(":") for key in value):
+            return {key: self._encode(item, depth, BASES.get(key, base)) for key, item in value.items()}
+
+        # Each of these returns a tagged object, or None for a value that is not of its kinds.
+        return (
+            self._encode_numpy(value, depth, base)
+            or self._encode_standard(value, depth, base)
+            or self._encode_setting(value, depth, base)
+            or self._encode_users(value, depth, base)
+        )
+
+    def _encode_numpy(self, value: Any, depth: int, base: type | None) -> Json:
+        """Encode NumPy's scalars, arrays, dtypes and random generators."""
+        cls = type(value)
+        if cls is np.str_:
             return _tagged("numpy_text", str(value))
-        if kind in _PATHS.values():
-            return _tagged("path", value.as_posix(), type=next(name for name in _PATHS if _PATHS[name] is kind))
-        if isinstance(value, np.generic) and value.dtype.kind in "biuf":
-            return _tagged("scalar", inner(value.item()), dtype=value.dtype.name)
-        if kind is np.ndarray and value.dtype.kind in "biuf":
-            name = f"arrays/{len(self.arrays)}.npy"
-            self.arrays[name] = value
-            return _tagged("array", name)
-        if isinstance(value, np.dtype) and value.kind in "biuf" and value.isnative:
+        if isinstance(value, np.generic) and value.dtype.kind in NUMBER_KINDS:
+            return _tagged("scalar", self._encode(value.item(), depth, base), dtype=value.dtype.name)
+        if cls is np.ndarray and value.dtype.kind in NUMBER_KINDS:
+            member = f"arrays/{len(self.arrays)}.npy"
+            self.arrays[member] = value
+            return _tagged("array", member)
+        if isinstance(value, np.dtype) and value.kind in NUMBER_KINDS and value.isnative:
             return _tagged("dtype", value.name)
-        if isinstance(value, type) and (known_name := class_name(value)):
-            return _tagged("class", known_name)
-        if kind is partial and isinstance(value.func, type) and value.func in _activations():
-            return _tagged("activation", inner([value.args, value.keywords]), type=value.func.__name__)
-        if kind is th.device:
+        if cls is np.random.Generator and type(value.bit_generator) is np.random.PCG64:
+            return _tagged("generator", self._encode(value.bit_generator.state, depth, base))
+        if cls is np.random.RandomState:
+            state = value.get_state(legacy=False)
+            if state["bit_generator"] == "MT19937":
+                return _tagged("generator", self._encode(state, depth, base))
+        return None
+
+    def _encode_standard(self, value: Any, depth: int, base: type | None) -> Json:
+        """Encode the standard library's containers, bytes and paths."""
+        cls = type(value)
+        if cls in (tuple, set):
+            return _tagged(cls.__name__, [self._encode(item, depth, base) for item in value])
+        if cls is deque:
+            return _tagged("deque", [self._encode(item, depth, base) for item in value], maxlen=value.maxlen)
+        if cls in MAPPINGS.values():  # As pairs, because JSON's keys can only be text.
+            pairs: list[Json] = [
+                [self._encode(key, depth, base), self._encode(item, depth, BASES.get(key, base))]
+                for key, item in value.items()
+            ]
+            return _tagged(_name_in(MAPPINGS, cls), pairs)
+        if cls is defaultdict and value.default_factory in allow_lists.DEFAULT_FACTORIES.values():
+            items = self._encode(dict(value), depth, base)
+            return _tagged("default_dict", items, factory=value.default_factory.__name__)
+        if cls is bytes:
+            return _tagged("bytes", value.hex())
+        if cls in PATHS.values():
+            return _tagged("path", value.as_posix(), type=_name_in(PATHS, cls))
+        return None
+
+    def _encode_setting(self, value: Any, depth: int, base: type | None) -> Json:
+        """Encode what a model's settings hold: listed classes, devices, schedules, SB3's small objects, and spaces."""
+        cls = type(value)
+        if isinstance(value, type) and value in allow_lists.known_classes().values():
+            return _tagged("class", _name_in(allow_lists.known_classes(), value))
+        if cls is partial and isinstance(value.func, type) and value.func in allow_lists.PARTIAL_ACTIVATIONS.values():
+            arguments = self._encode([value.args, value.keywords], depth, base)
+            return _tagged("activation", arguments, type=value.func.__name__)
+        if cls is th.device:
             return _tagged("device", str(value))
-        if kind is np.random.Generator and type(value.bit_generator) is np.random.PCG64:
-            return _tagged("generator", inner(value.bit_generator.state))
-        if kind is np.random.RandomState and (state := value.get_state(legacy=False))["bit_generator"] == "MT19937":
-            return _tagged("generator", inner(state))
-        if kind is schedules._Table:
-            return _tagged("table", inner([value.progress, value.values]))
-        if kind in (schedules.linear, schedules.sigmoid):
+        if cls is schedules._Table:
+            return _tagged("table", self._encode([value.progress, value.values], depth, base))
+        if cls in (schedules.linear, schedules.sigmoid):
             return _tagged("schedule", repr(value))
-        if kind is TrainFreq:
-            return _tagged("train_freq", inner([value.frequency, value.unit.value]))
-        if kind is GoalSelectionStrategy:
+        if cls is TrainFreq:
+            return _tagged("train_freq", self._encode([value.frequency, value.unit.value], depth, base))
+        if cls is GoalSelectionStrategy:
             return _tagged("goal_selection", value.name)
-        if kind in _OBJECTS:
-            return _tagged("object", {name: inner(getattr(value, name)) for name in _OBJECTS[kind]}, type=kind.__name__)
+        if cls in allow_lists.OBJECT_ATTRIBUTES:
+            names = allow_lists.OBJECT_ATTRIBUTES[cls]
+            attributes = {name: self._encode(getattr(value, name), depth, base) for name in names}
+            return _tagged("object", attributes, type=cls.__name__)
         if isinstance(value, spaces.Space):
-            parts = _space_parts(value)
-            return _tagged("space", {name: inner(part) for name, part in parts.items()}, type=kind.__name__)
+            keywords = {name: self._encode(part, depth, base) for name, part in _space_arguments(value).items()}
+            return _tagged("space", keywords, type=cls.__name__)
+        return None
+
+    def _encode_users(self, value: Any, depth: int, base: type | None) -> Json:
+        """Encode a tensor, or a class or object of the user's. Raise ``NotData`` for anything else."""
         if not self.names_classes:
             raise NotData
         if isinstance(value, type) and base is not None and issubclass(value, base):
             self.named.add(value)
             return _tagged("own_class", classes.name_of(value))
-        if id(value) in self._shared:  # Such as tied weights, which would come back as two.
+
+        if id(value) in self._seen_ids:  # Such as tied weights, which would come back as two tensors.
             raise NotData
-        self._shared.add(id(value))
-        if kind in (th.Tensor, nn.Parameter) and (value.is_cpu or base is nn.Module):  # A policy moves its modules.
+        self._seen_ids.add(id(value))
+
+        cls = type(value)
+        # A tensor comes back on the CPU. That suits one from a GPU only inside a module, which the policy moves.
+        if cls in (th.Tensor, nn.Parameter) and (value.is_cpu or base is nn.Module):
             try:
-                numbers = value.detach().cpu().numpy()
-            except (TypeError, RuntimeError):
+                array = value.detach().cpu().numpy()
+            except (TypeError, RuntimeError):  # NumPy lacks its dtype or its layout.
                 raise NotData from None
-            return _tagged("tensor", inner(numbers), is_parameter=kind is nn.Parameter, has_grad=value.requires_grad)
-        if _may_rebuild(kind, base) and (attributes := classes.state_of(value)) is not None:
-            self.named.add(kind)
-            return _tagged("own_object", inner(attributes), type=classes.name_of(kind))
-        raise NotData
+            numbers = self._encode(array, depth, base)
+            return _tagged("tensor", numbers, is_parameter=cls is nn.Parameter, has_grad=value.requires_grad)
+
+        attributes = classes.state_of(value) if allow_lists.may_rebuild(cls, base) else None
+        if attributes is None:
+            raise NotData
+        self.named.add(cls)
+        return _tagged("own_object", self._encode(attributes, depth, base), type=classes.name_of(cls))
 
 
-def _activations() -> list[type]:
-    """Those whose arguments cannot ask for memory."""
-    return [getattr(nn, name) for name in _ACTIVATIONS.split() if name != "PReLU"]
+def _tagged(kind: str, value: Json, **details: Json) -> Json:
+    return {KIND: kind, "value": value, **details}
 
 
-def _space_parts(space: spaces.Space) -> dict[str, object]:
-    def compact(bound: np.ndarray) -> float | np.ndarray:
-        return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() and bound.dtype != bool else bound
+def _name_in(table: Mapping[str, object], cls: type) -> str:
+    """Return the name under which a table holds a class."""
+    return next(name for name, listed in table.items() if listed is cls)
 
+
+def _space_arguments(space: spaces.Space) -> dict[str, object]:
+    """Return the keywords with which the space's class builds the same space."""
     if type(space) is spaces.Box:
-        return {"low": compact(space.low), "high": compact(space.high), "shape": space.shape, "dtype": space.dtype}
+        return {"low": _compact(space.low), "high": _compact(space.high), "shape": space.shape, "dtype": space.dtype}
     if type(space) is spaces.Discrete:
-        # Gymnasium takes a dtype only from 1.2 on, and before that has no other.
-        dtype = {} if space.dtype == np.int64 else {"dtype": space.dtype}
-        return {"n": int(space.n), "start": int(space.start), **dtype}
+        arguments: dict[str, object] = {"n": int(space.n), "start": int(space.start)}
+        if space.dtype != np.int64:  # Before 1.2, Gymnasium has no other dtype and does not take the argument.
+            arguments["dtype"] = space.dtype
+        return arguments
     if type(space) is spaces.MultiDiscrete:
         return {"nvec": space.nvec, "start": space.start, "dtype": space.dtype}
     if type(space) is spaces.MultiBinary:
@@ -249,130 +229,170 @@ def _space_parts(space: spaces.Space) -> dict[str, object]:
     raise NotData
 
 
-_SPACES = {
-    cls.__name__: cls for cls in (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Dict)
-}
+def _compact(bound: np.ndarray) -> float | np.ndarray:
+    """Return a Box's bound as one number if all its entries are equal, as those of an image are."""
+    if bound.size and bound.dtype != bool and (bound == bound.flat[0]).all():
+        return bound.flat[0].item()
+    return bound
 
 
-def _named(table: Mapping[str, Value], name: str) -> Value:
+# ---- Decoding
+
+
+class Decoder:
+    """Turns the JSON of ``Encoder`` back into values. Use it inside ``Archive.reading``, which reports its errors.
+
+    :param read_array: Gives the array that is stored under a member's name.
+    :param find_class: Gives the class for a name and a base. Without it, the user's classes and objects come back as
+        ``classes.Named``, which is enough to describe a file.
+    """
+
+    def __init__(self, read_array: Callable[[str], np.ndarray], find_class: Callable[[str, type], type] | None = None):
+        self.read_array = read_array
+        self.find_class = find_class
+        self._n_space_entries = 0
+
+    def decode(self, value: object, entry: str = "") -> Any:
+        """Return the value that some JSON stands for.
+
+        :param entry: The name of the value's entry in the file, which decides what classes it may hold.
+        """
+        return self._decode(value, 0, BASES.get(entry))
+
+    def _decode(self, value: object, depth: int, base: type | None) -> Any:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"its nesting is past the limit of {MAX_DEPTH} levels")
+        depth += 1
+        if isinstance(value, list):
+            return [self._decode(item, depth, base) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if KIND not in value:
+            return {key: self._decode(item, depth, BASES.get(key, base)) for key, item in value.items()}
+        return self._decode_tagged(value, depth, base)
+
+    def _decode_tagged(self, tagged: dict[str, Any], depth: int, base: type | None) -> object:
+        """Decode a tagged object. The cases are in the order of the encoder's branches."""
+
+        def decode(item: object, key: object = None) -> Any:
+            """Decode a part of the value. The key that it stands under may change what classes it may hold."""
+            item_base = BASES.get(key, base) if isinstance(key, str) else base
+            return self._decode(item, depth, item_base)
+
+        kind = tagged[KIND]
+        content = tagged["value"]
+        match kind:
+            case "float":
+                return float(content)
+
+            # NumPy's values.
+            case "numpy_text":
+                return np.str_(str(content))
+            case "scalar":
+                return _number_dtype(tagged["dtype"]).type(decode(content))
+            case "array":
+                return self.read_array(content)
+            case "dtype":
+                return _number_dtype(content)
+            case "generator":
+                generator = _look_up(allow_lists.GENERATORS, content["bit_generator"])()
+                set_generator_state(generator, decode(content))
+                return generator
+
+            # The standard library's values.
+            case "tuple":
+                return tuple(map(decode, content))
+            case "set":
+                return set(map(decode, content))
+            case "deque":
+                return deque(map(decode, content), tagged["maxlen"])
+            case "dict" | "ordered_dict" | "counter":
+                return MAPPINGS[kind]({decode(key): decode(item, key) for key, item in content})
+            case "default_dict":
+                return defaultdict(_look_up(allow_lists.DEFAULT_FACTORIES, tagged["factory"]), decode(content))
+            case "bytes":
+                return bytes.fromhex(content)
+            case "path":
+                return _look_up(PATHS, tagged["type"])(content)
+
+            # What settings hold.
+            case "class":
+                return _look_up(allow_lists.known_classes(), content)
+            case "activation":
+                arguments, keywords = decode(content)
+                return partial(_look_up(allow_lists.PARTIAL_ACTIVATIONS, tagged["type"]), *arguments, **keywords)
+            case "device":
+                return th.device(str(content))
+            case "table":
+                return schedules._Table(*decode(content))
+            case "schedule":
+                return schedules._parse(content)
+            case "train_freq":
+                frequency, unit = decode(content)
+                return TrainFreq(frequency, TrainFrequencyUnit(unit))
+            case "goal_selection":
+                return _look_up(GoalSelectionStrategy.__members__, content)
+            case "object":
+                cls = _look_up(allow_lists.OBJECTS, tagged["type"])
+                return _rebuild(cls, {name: decode(content[name]) for name in allow_lists.OBJECT_ATTRIBUTES[cls]})
+            case "space":
+                space_class = _look_up(allow_lists.SPACES, tagged["type"])
+                return self.space(space_class, {name: decode(part) for name, part in content.items()})
+
+            # Tensors, and the user's classes and objects.
+            case "own_class":
+                return self._users_class(content, base)
+            case "tensor":
+                tensor = th.from_numpy(decode(content))
+                requires_grad = bool(tagged["has_grad"])
+                if tagged["is_parameter"]:
+                    return nn.Parameter(tensor, requires_grad)
+                return tensor.requires_grad_(requires_grad)
+            case "own_object":
+                users_class = self._users_class(tagged["type"], base)
+                if isinstance(users_class, classes.Named):
+                    return users_class
+                if not allow_lists.may_rebuild(users_class, base):
+                    raise ValueError(f"it holds an object of {users_class.__name__}, which a file may not make")
+                return _rebuild(users_class, decode(content))
+        raise ValueError(f"{kind!r:.100} is not a kind of value")
+
+    def _users_class(self, name: str, base: type | None) -> type | classes.Named:
+        if base is None:
+            raise ValueError(f"it names {name!r:.100} where no class belongs")
+        if self.find_class is None:
+            return classes.Named(name)
+        return self.find_class(name, base)
+
+    def space(self, cls: type, arguments: Mapping[str, object]) -> spaces.Space:
+        """Build a space from its constructor's keywords, unless that passes the limit on all this file's spaces."""
+        # Counted in floats, which cannot overflow into a small or negative number.
+        if cls is spaces.Box:
+            self._n_space_entries += abs(np.array(arguments["shape"], float).prod())
+        elif cls is spaces.MultiDiscrete:
+            self._n_space_entries += abs(np.array(arguments["nvec"], float)).sum()
+        elif cls is not spaces.Dict:  # The parts of a Dict have been counted.
+            self._n_space_entries += abs(np.array(arguments["n"], float).prod())
+        if not self._n_space_entries <= MAX_SPACE_ENTRIES:  # Written so that NaN fails too.
+            raise ValueError(f"its spaces are past the limit of {MAX_SPACE_ENTRIES:,} entries")
+        return cls(**arguments)
+
+
+def _look_up(table: Mapping[str, Value], name: str) -> Value:
     if name not in table:
         raise ValueError(f"it names {name!r:.100}, which is not on the list of what a file may name")
     return table[name]
 
 
-def _number_type(name: str) -> np.dtype:
+def _number_dtype(name: str) -> np.dtype:
     dtype = np.dtype(str(name))
-    if dtype.kind not in "biuf":
+    if dtype.kind not in NUMBER_KINDS:
         raise ValueError(f"{name!r:.100} is not a type of number")
     return dtype
 
 
-class Decoder:
-    """Turns that JSON back into values.
-
-    :param read_array: Gives the array that is stored under a member name.
-    :param find_class: Gives the class for a name and a base. Without it, a user's class or object is only its name.
-    """
-
-    def __init__(self, read_array: Callable[[str], np.ndarray], find_class: Callable[[str, type], type] | None = None):
-        self.read_array, self.find_class = read_array, find_class
-        self._space_entries = 0
-
-    def decode(self, value: object, entry: str = "") -> Any:
-        return self._decode(value, 0, BASES.get(entry))
-
-    def _decode(self, value: object, depth: int, base: type | None) -> object:
-        if depth > MAX_DEPTH:
-            raise ValueError(f"its nesting is past the limit of {MAX_DEPTH} levels")
-
-        def inner(item: object, key: object = None) -> Any:
-            return self._decode(item, depth + 1, BASES.get(key, base) if isinstance(key, str) else base)
-
-        if isinstance(value, list):
-            return [inner(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if KIND not in value:
-            return {key: inner(item, key) for key, item in value.items()}
-        content = value["value"]
-        match value[KIND]:
-            case "float":
-                return float(content)
-            case "tuple":
-                return tuple(map(inner, content))
-            case "set":
-                return set(map(inner, content))
-            case "bytes":
-                return bytes.fromhex(content)
-            case "numpy_text":
-                return np.str_(str(content))
-            case "path":
-                return _named(_PATHS, value["type"])(content)
-            case "train_freq":
-                frequency, unit = inner(content)
-                return TrainFreq(frequency, TrainFrequencyUnit(unit))
-            case "goal_selection":
-                return _named(GoalSelectionStrategy.__members__, content)
-            case "deque":
-                return deque(map(inner, content), value["maxlen"])
-            case "dict" | "ordered_dict" | "counter" as kind:
-                return _MAPPINGS[kind]({inner(key): inner(item, key) for key, item in content})
-            case "default_dict":
-                return defaultdict(_named(_FACTORIES, value["factory"]), inner(content))
-            case "device":
-                return th.device(str(content))
-            case "generator":
-                generator = _named(_GENERATORS, content["bit_generator"])()
-                unpickling.set_generator_state(generator, inner(content))
-                return generator
-            case "tensor":
-                tensor, has_grad = th.from_numpy(inner(content)), bool(value["has_grad"])
-                return nn.Parameter(tensor, has_grad) if value["is_parameter"] else tensor.requires_grad_(has_grad)
-            case "activation":
-                arguments, keywords = inner(content)
-                return partial(_named({c.__name__: c for c in _activations()}, value["type"]), *arguments, **keywords)
-            case "table":
-                return schedules._Table(*inner(content))
-            case "own_class":
-                return self._own_class(content, base)
-            case "own_object":
-                if isinstance(cls := self._own_class(value["type"], base), classes.Named):
-                    return cls
-                if not _may_rebuild(cls, base):
-                    raise ValueError(f"it holds an object of {cls.__name__}, which a file may not make")
-                instance: object = object.__new__(cls)
-                classes.set_state(instance, inner(content))
-                return instance
-            case "scalar":
-                return _number_type(value["dtype"]).type(inner(content))
-            case "array":
-                return self.read_array(content)
-            case "dtype":
-                return _number_type(content)
-            case "class":
-                return _named(known_classes(), content)
-            case "schedule":
-                return schedules._parse(content)
-            case "object":
-                cls = _named({cls.__name__: cls for cls in _OBJECTS}, value["type"])
-                instance = object.__new__(cls)
-                classes.set_state(instance, {name: inner(content[name]) for name in _OBJECTS[cls]})
-                return instance
-            case "space":
-                return self.space(_named(_SPACES, value["type"]), {name: inner(part) for name, part in content.items()})
-        raise ValueError(f"{value[KIND]!r:.100} is not a kind of value")
-
-    def _own_class(self, name: str, base: type | None) -> type | classes.Named:
-        if base is None:
-            raise ValueError(f"it names {name!r:.100} where no class belongs")
-        return classes.Named(name) if self.find_class is None else self.find_class(name, base)
-
-    def space(self, cls: type, parts: Mapping[str, object]) -> spaces.Space:
-        if cls is not spaces.Dict:
-            sizes = np.array(
-                parts["shape" if cls is spaces.Box else "nvec" if cls is spaces.MultiDiscrete else "n"], float
-            )
-            self._space_entries += abs(sizes).sum() if cls is spaces.MultiDiscrete else abs(sizes.prod())
-            if not self._space_entries <= MAX_SPACE_ENTRIES:
-                raise ValueError(f"its spaces are past the limit of {MAX_SPACE_ENTRIES:,} entries")
-        return cls(**parts)
+def _rebuild(cls: type, attributes: dict[str, object]) -> object:
+    """Make an object from its attributes, without calling its constructor."""
+    instance: object = object.__new__(cls)
+    classes.set_state(instance, attributes)
+    return instance

@@ -2,6 +2,7 @@
 
 SB3's ``BaseModel.save`` writes it with ``torch.save``: a zip with one pickle, and a member for each tensor's numbers.
 The pickle holds the weights and the constructor's arguments, among which are spaces, classes and whole modules.
+``unpickling`` reads it, with a vocabulary that this module extends by tensors and modules.
 """
 
 import io
@@ -15,10 +16,12 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-from sb3_ext.saving import archive, classes, codec, unpickling
+from sb3_ext.saving import allow_lists, archive, classes, codec, unpickling
 from sb3_ext.saving.archive import Archive, FileError, Source
+from sb3_ext.saving.pickle_vocabulary import Vocabulary
 from sb3_ext.utils.user_code import is_built_in, is_user_class
 
+# Torch's pickles give the dtype of a tensor's numbers as the name of a storage class.
 _STORAGE_DTYPES = {
     "BoolStorage": th.bool,
     "ByteStorage": th.uint8,
@@ -31,7 +34,7 @@ _STORAGE_DTYPES = {
     "FloatStorage": th.float32,
     "DoubleStorage": th.float64,
 }
-# A policy's constructor calls these arguments.
+# A policy's constructor calls these arguments, so each has to be a subclass of its base here.
 _CALLED_ARGUMENTS = {
     "features_extractor_class": BaseFeaturesExtractor,
     "optimizer_class": th.optim.Optimizer,
@@ -43,6 +46,7 @@ _DUMMY_SCHEDULE = object()  # SB3 saves `BasePolicy._dummy_schedule` in place of
 def _tensor(
     numbers: th.Tensor, offset: int, shape: tuple, strides: tuple, requires_grad: bool, *_: object
 ) -> th.Tensor:
+    """Build a tensor as a view of a storage's numbers. Strides of 0 could otherwise declare any size."""
     tensor = th.as_strided(numbers, shape, strides, offset)  # Torch checks that it lies within the numbers.
     if tensor.numel() > numbers.numel():
         raise ValueError("it holds a tensor with more entries than it stores")
@@ -54,7 +58,7 @@ def _parameter(tensor: th.Tensor, requires_grad: bool, *_: object) -> nn.Paramet
 
 
 def _bytes(text: str = "", encoding: str = "latin1") -> bytes:
-    """Torch's pickle protocol stores bytes as text."""
+    """Build bytes, which the pickle protocol that torch uses stores as text."""
     return str.encode(text, "latin1")
 
 
@@ -65,6 +69,7 @@ def _set(items: list[object]) -> set[object]:
 
 
 def _attribute(holder: object, name: str) -> object:
+    """Take the place of ``getattr``, for the one attribute that SB3's policies pickle this way."""
     if holder is not BasePolicy or name != "_dummy_schedule":
         raise ValueError("it reads an attribute")
     return _DUMMY_SCHEDULE
@@ -80,7 +85,7 @@ def _activation(cls: type, *arguments: object, **keywords: object) -> partial:
     return activation
 
 
-# What a call of each name gives.
+# The builder that takes the place of each further function that such a pickle may call.
 _BUILDERS: dict[str, Callable[..., object]] = {
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_parameter": _parameter,
@@ -94,15 +99,16 @@ _BUILDERS: dict[str, Callable[..., object]] = {
 }
 
 
-class _Builder(NamedTuple):
-    """Stands for a function. It cannot be called, so it is harmless wherever a file puts it."""
+class _FunctionName(NamedTuple):
+    """Stands for a function that a pickle names. It cannot be called, so it is harmless wherever the file puts it."""
 
     name: str
 
 
-class _NetworkVocabulary(unpickling.Vocabulary):
-    """Adds tensors and modules.
+class _NetworkVocabulary(Vocabulary):
+    """A vocabulary that also has tensors, torch's modules, and activations with arguments.
 
+    :param file: The zip file, whose other members hold the tensors' numbers.
     :param folder: Where the zip file keeps its members.
     """
 
@@ -114,13 +120,13 @@ class _NetworkVocabulary(unpickling.Vocabulary):
     def named(self, module: str, name: str) -> object:
         if type(module) is str and type(name) is str:
             if f"{module}.{name}" in _BUILDERS:
-                return _Builder(f"{module}.{name}")
+                return _FunctionName(f"{module}.{name}")
             if module == "torch" and name in _STORAGE_DTYPES:
                 return _STORAGE_DTYPES[name]
         return super().named(module, name)
 
     def call(self, function: object, arguments: tuple) -> object:
-        if isinstance(function, _Builder):
+        if isinstance(function, _FunctionName):
             return _BUILDERS[function.name](*arguments)
         return super().call(function, arguments)
 
@@ -136,16 +142,16 @@ class _NetworkVocabulary(unpickling.Vocabulary):
             cls, arguments, keywords, _ = state
             checked = _activation(cls, *arguments, **(keywords or {}))
             target.__setstate__((checked.func, checked.args, checked.keywords, None))  # type: ignore[attr-defined]
-        elif type(target) is OrderedDict:  # A state dict has the versions of its modules.
+        elif type(target) is OrderedDict:  # A state dict has an attribute with the versions of its modules.
             vars(target)["_metadata"] = state["_metadata"]
         else:
             super().build(target, state)
 
     def stored_outside(self, reference: Any) -> th.Tensor:
         """Return the numbers of a storage, on the CPU. Tensors that shared them do so again."""
-        _, dtype, key, _, _ = reference
+        _tag, dtype, key, _device, _size = reference
         if type(key) is not str:
-            raise ValueError("it has a name that is no text")
+            raise ValueError("it has a name that is not text")
         if key not in self.storages:
             content = bytearray(self.file.read(f"{self.folder}data/{key}"))
             self.storages[key] = th.frombuffer(content, dtype=dtype) if content else th.empty(0, dtype=dtype)
@@ -160,7 +166,7 @@ def _is_plain_module(cls: object) -> bool:
     if not isinstance(cls, type) or not issubclass(cls, nn.Module):
         return False
     is_sb3s_extractor = issubclass(cls, BaseFeaturesExtractor) and not is_user_class(cls)
-    return is_built_in(cls) or is_sb3s_extractor or codec._may_rebuild(cls, nn.Module)
+    return is_built_in(cls) or is_sb3s_extractor or allow_lists.may_rebuild(cls, nn.Module)
 
 
 def read_network(source: Source) -> tuple[dict[str, Any], dict[str, th.Tensor]]:
@@ -177,10 +183,18 @@ def read_network(source: Source) -> tuple[dict[str, Any], dict[str, th.Tensor]]:
             raise FileError(f"{error}. If you trust the file, pass `allow_pickle=True`.") from error
 
         arguments = dict(saved["data"])
-        for name in arguments.keys() & _CALLED_ARGUMENTS.keys():
-            cls = arguments[name].func if type(arguments[name]) is partial else arguments[name]
-            if not isinstance(cls, type) or not issubclass(cls, _CALLED_ARGUMENTS[name]):
-                raise ValueError(f"its `{name}` is not a subclass of {_CALLED_ARGUMENTS[name].__name__}")
+        _check_called_arguments(arguments)
         if "lr_schedule" in arguments:
             arguments["lr_schedule"] = BasePolicy._dummy_schedule
         return arguments, saved["state_dict"]
+
+
+def _check_called_arguments(arguments: dict[str, Any]) -> None:
+    """Raise unless each argument that a policy's constructor calls is a class of the kind that belongs there."""
+    for name in arguments.keys() & _CALLED_ARGUMENTS.keys():
+        base = _CALLED_ARGUMENTS[name]
+        called = arguments[name]
+        if type(called) is partial:
+            called = called.func
+        if not isinstance(called, type) or not issubclass(called, base):
+            raise ValueError(f"its `{name}` is not a subclass of {base.__name__}")
