@@ -1,1 +1,5 @@
-"""Writing a model in a form that runs without torch."""
+"""Writing a model in a form that runs without torch.
+
+Start with ``onnx_export.export``. It traces the torch module in ``predict_module``, which does all that the model's
+deterministic ``predict`` does, and ``onnx_format`` then makes the graph fit for older runtimes.
+"""
