@@ -44,6 +44,7 @@ def in_supported_precision(values: Any, device: th.device) -> Any:
 
 
 def _arrays_in(values: Sequence[object]) -> Iterator[np.ndarray]:
+    """Yield the arrays among the values, and in dicts among them."""
     for value in values:
         if isinstance(value, dict):
             yield from _arrays_in(list(value.values()))
@@ -69,6 +70,8 @@ def _upload_by_dtype(arrays: list[np.ndarray], device: th.device) -> dict[int, t
 
 
 class _CpuPickler(cloudpickle.Pickler):
+    """Pickles each tensor and each device as the CPU's."""
+
     def reducer_override(self, value: object) -> object:
         if isinstance(value, th.device):
             return th.device, ("cpu",)

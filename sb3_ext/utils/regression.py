@@ -1,103 +1,215 @@
-"""Regression on random rectifiers, which turn towards the inputs that matter. Each fit is a linear solve."""
+"""Quick nonlinear regression: ridge regression on a layer of random ReLU features.
+
+Each fit is one linear solve, with no learning rate to tune. Random features cope badly with inputs that do not matter,
+so ``focus`` draws them again along the directions in which a first, rough fit varies::
+
+    layer = Rectifiers([inputs], rng)
+    layer.focus(ridge(layer(inputs), standardised(targets)))
+    predictions = layer(new_inputs) @ ridge(layer(inputs), targets)
+
+Shapes: ``N`` rows, ``D`` inputs, ``U`` ReLU units, ``L`` linear terms, ``F`` features in all, ``T`` targets.
+The sizes below trade accuracy against time, and were found by trial.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-_MOST_UNITS, _FEWEST_UNITS, _ROWS_PER_UNIT, _MOST_LINEAR, _MOST_SQUARED = 320, 24, 16, 64, 10
-_SAMPLE_ROWS, _MOST_FUNCTIONS, _RIDGES = 1024, 16, np.logspace(-8, 1, 19)
-_UNFOCUSED_SHARE = 1 / 8  # Of the units. They keep in sight what an early, rough fit has overlooked.
+# The number of ReLU units lies between these two.
+_MAX_UNITS = 320
+_MIN_UNITS = 24
+# There is at most one unit for this many rows, so that a fit has enough data for its coefficients.
+_ROWS_PER_UNIT = 16
+# There are at most this many units for each distinct row, so that a task with few states gets few.
+_UNITS_PER_DISTINCT_ROW = 4
+# The most linear terms.
+_MAX_LINEAR = 64
+# The most linear terms whose products are features too. The number of products grows with its square.
+_MAX_QUADRATIC = 10
+# How many rows of the sample are kept as *anchors*, to place the units' kinks at and to average gradients over.
+_N_ANCHORS = 1024
+# `focus` takes the gradients of at most this many functions.
+_MAX_FUNCTIONS = 16
+# The share of the units that `focus` leaves in random directions, to catch what an early, rough fit has overlooked.
+_UNFOCUSED_SHARE = 1 / 8
+# The standard deviation of the distance between a unit's kink and its anchor, in units of the pre-activation.
+_KINK_JITTER = 0.1
+# Added to each anchor's weight when the kinks are placed, so that those at the centre also get some.
+_MIN_ANCHOR_WEIGHT = 0.1
+# The penalties among which `ridge` chooses.
+_PENALTIES = np.logspace(-8, 1, 19)
+# Cross-validation counts each degree of freedom this many times. With the textbook's 1 it sometimes overfits badly.
+_FREEDOM_FACTOR = 1.4
+# A column whose standard deviation is below this share of its mean varies only by float32's rounding.
+_ROUNDING = 1e-7
 
 
 class Rectifiers:
-    """A constant, linear and quadratic terms, and a layer of rectifiers, each with its kink near a row of the sample.
+    """Random features: a constant, linear and quadratic terms, and ReLU units whose kinks lie near rows of the sample.
 
-    :param blocks: The sample, as groups of columns ``(N, D)``. Each group counts alike, however wide it is.
+    :param blocks: The sample, as groups of columns ``(N, D_i)``, such as states and actions. Each group has the same
+        influence on the units, however many columns it has.
     """
 
     def __init__(self, blocks: Sequence[np.ndarray], rng: np.random.Generator):
-        sample, self.rng = np.hstack(blocks, dtype=float), rng
-        self.low, self.high, self.mean, std = (each(sample, axis=0) for each in (np.min, np.max, np.mean, np.std))
-        std[((sample == 0) | (sample == 1)).all(axis=0)] = 1  # A rare choice is no further from the others.
-        self.std = np.where(std > 1e-7 * abs(self.mean), std, np.inf)
-        self.borders = np.cumsum([block.shape[1] for block in blocks])[:-1]
-        self.points = self._standardised([sample[rng.integers(len(sample), size=_SAMPLE_ROWS)]])
-        n_kinds = len(np.unique(self.points @ rng.normal(size=sample.shape[1])))  # A small table needs few units.
-        self.size = max(min(len(sample) // _ROWS_PER_UNIT, 4 * n_kinds, _MOST_UNITS), _FEWEST_UNITS)
-        self.axes = np.eye(sample.shape[1], min(sample.shape[1], _MOST_LINEAR, self.size))  # Of the linear terms.
-        self.pairs = np.triu_indices(min(sample.shape[1], _MOST_SQUARED, int(self.size**0.5)))
-        # The orthonormal directions that units are drawn along, and how much each one counts. At first, all alike.
+        self.rng = rng
+        sample = np.hstack(blocks, dtype=float)
+        n_rows, n_inputs = sample.shape
+        self.block_ends = np.cumsum([block.shape[1] for block in blocks])[:-1]
+
+        self.low = sample.min(axis=0)
+        self.high = sample.max(axis=0)
+        self.mean = sample.mean(axis=0)
+        std = sample.std(axis=0)
+        is_binary = ((sample == 0) | (sample == 1)).all(axis=0)
+        std[is_binary] = 1  # Or a rare one-hot choice would lie far from all the others.
+        self.std = _divisor(std, self.mean)
+
+        self.anchors = self._standardise([sample[rng.integers(n_rows, size=_N_ANCHORS)]])
+        n_distinct = len(np.unique(self.anchors @ rng.normal(size=n_inputs)))  # Only equal rows project alike.
+        n_units = min(n_rows // _ROWS_PER_UNIT, _UNITS_PER_DISTINCT_ROW * n_distinct, _MAX_UNITS)
+        self.n_units = max(n_units, _MIN_UNITS)
+
+        # The directions `(D, L)` of the linear terms, and the pairs of those terms that are multiplied.
+        self.linear_axes = np.eye(n_inputs, min(n_inputs, _MAX_LINEAR, self.n_units))
+        self.pairs = np.triu_indices(min(n_inputs, _MAX_QUADRATIC, int(self.n_units**0.5)))
+        # The orthonormal directions that units are drawn along, and how much each counts. Until `focus`, all alike.
         self.directions: np.ndarray | None = None
         self.importances = np.ones(0)
         self.redraw()
 
-    def _standardised(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
-        """Nothing is extrapolated beyond the sample's range."""
-        return (np.hstack(blocks, dtype=float).clip(self.low, self.high) - self.mean) / self.std
+    def _standardise(self, blocks: Sequence[np.ndarray]) -> np.ndarray:
+        """Join and standardise the blocks, clipped to the sample's range so that nothing is extrapolated."""
+        inputs = np.hstack(blocks, dtype=float).clip(self.low, self.high)
+        return (inputs - self.mean) / self.std
 
     def redraw(self) -> None:
-        weights, n_unfocused = self.rng.normal(size=(len(self.mean), self.size)), round(_UNFOCUSED_SHARE * self.size)
+        """Draw new ``weights`` ``(D, U)`` and ``biases`` ``(U,)`` for the units."""
+        # 1. Draw directions, and turn all but the last few towards those that matter.
+        weights = self.rng.normal(size=(len(self.mean), self.n_units))
+        n_unfocused = round(_UNFOCUSED_SHARE * self.n_units)
         if self.directions is not None:
             # The sign of an eigenvector can turn on the last bit of a sum, and so on the number of BLAS threads.
             # Each direction occurs twice in this product, so its sign cancels.
             components = self.directions.T @ weights[:, :-n_unfocused]
             weights[:, :-n_unfocused] = (self.directions * self.importances) @ components
-        for points, block in zip(np.hsplit(self.points, self.borders), np.vsplit(weights, self.borders), strict=True):
-            for units in np.hsplit(block, [-n_unfocused]):
-                units /= max(np.sqrt(np.square(points @ units).mean() * (len(self.borders) + 1)), 1e-6)
-        values = self.points @ weights
-        chances = np.square(values).mean(axis=1) + 0.1  # Far rows are few, and large costs lie there.
-        kinks = self.rng.choice(len(values), self.size, p=chances / chances.sum())
-        self.weights, self.biases = weights, self.rng.normal(0, 0.1, self.size) - values[kinks, np.arange(self.size)]
+
+        # 2. Scale the weights in place, so that each block gives an equal part of a pre-activation of variance 1.
+        n_blocks = len(self.block_ends) + 1
+        anchors_by_block = np.hsplit(self.anchors, self.block_ends)
+        weights_by_block = np.vsplit(weights, self.block_ends)
+        for block_anchors, block_weights in zip(anchors_by_block, weights_by_block, strict=True):
+            for group in np.hsplit(block_weights, [-n_unfocused]):  # The focused units, and then the others.
+                variance = np.square(block_anchors @ group).mean()
+                group /= max(np.sqrt(variance * n_blocks), 1e-6)
+
+        # 3. Put each unit's kink near an anchor. Outliers are preferred: they are few, and large costs lie there.
+        projections = self.anchors @ weights
+        anchor_weights = np.square(projections).mean(axis=1) + _MIN_ANCHOR_WEIGHT
+        chosen = self.rng.choice(len(projections), self.n_units, p=anchor_weights / anchor_weights.sum())
+        self.weights = weights
+        self.biases = self.rng.normal(0, _KINK_JITTER, self.n_units) - projections[chosen, np.arange(self.n_units)]
 
     def __call__(self, *blocks: np.ndarray) -> np.ndarray:
-        inputs, (left, right) = self._standardised(blocks), self.pairs
-        linear, bent = inputs @ self.axes, inputs @ self.weights
-        np.maximum(np.add(bent, self.biases, out=bent), 0, out=bent)
-        return np.hstack([np.ones((len(inputs), 1)), linear, linear[:, left] * linear[:, right], bent])
+        """Compute the features ``(N, F)``: the constant, the linear terms, their products, and the units."""
+        inputs = self._standardise(blocks)
+        linear = inputs @ self.linear_axes
+        left, right = self.pairs
+        units = inputs @ self.weights
+        units += self.biases  # In place, since this is the largest array.
+        np.maximum(units, 0, out=units)
+        return np.hstack([np.ones((len(inputs), 1)), linear, linear[:, left] * linear[:, right], units])
 
     def places(self, *blocks: np.ndarray) -> np.ndarray:
-        """Coordinates in which rows are near if they differ little in what matters."""
-        return self._standardised(blocks) @ self.weights[:, : min(self.size // 2, _MOST_LINEAR)]
+        """Project rows to coordinates in which two are near if they differ little in the inputs that matter."""
+        n_coordinates = min(self.n_units // 2, _MAX_LINEAR)
+        return self._standardise(blocks) @ self.weights[:, :n_coordinates]
 
     def focus(self, coefficients: np.ndarray) -> None:
-        """Draw new units along the gradients of the functions ``(F, T)`` of the old (Radhakrishnan et al. 2024)."""
-        basis = np.linalg.qr(np.hstack([self.axes, self.weights]))[0]  # Thousands of inputs need no larger matrix.
-        is_on, moments = self.points @ self.weights + self.biases > 0, np.zeros((basis.shape[1],) * 2)
-        weights, axes, along = self.weights.T @ basis, self.axes.T @ basis, self.points @ self.axes
-        if coefficients.shape[1] > _MOST_FUNCTIONS:  # Random sums of them have the same moments, on average.
-            coefficients = coefficients @ self.rng.normal(size=(coefficients.shape[1], _MOST_FUNCTIONS))
-        for column in coefficients.T:
-            form = np.zeros((len(axes), len(axes)))
-            _, linear, form[self.pairs], bent = np.split(column, [1, 1 + len(axes), -self.size])
-            gradients = (linear + along @ (form + form.T)) @ axes + (is_on * bent) @ weights
-            moments += gradients.T @ gradients
-        sizes, directions = np.linalg.eigh(moments)
-        self.importances = np.sqrt(sizes.clip(0) / sizes[-1]) if sizes[-1] > 1e-12 else np.ones_like(sizes)
-        self.directions = basis @ directions
-        self.axes = self.directions[:, ::-1][:, : len(axes)]
+        """Draw new features along the directions in which some fitted functions vary most.
+
+        Those are the eigenvectors of the average gradient outer product (Radhakrishnan et al. 2024).
+
+        :param coefficients: The functions ``(F, T)``, as ``ridge`` fitted them on the present features.
+        """
+        # All gradients lie in the span of the features' directions. With thousands of inputs, that is far smaller.
+        basis, _ = np.linalg.qr(np.hstack([self.linear_axes, self.weights]))
+        outer_products = self._gradient_outer_products(coefficients, basis)
+        eigenvalues, eigenvectors = np.linalg.eigh(outer_products)  # In increasing order.
+
+        largest = eigenvalues[-1]
+        if largest > 1e-12:
+            self.importances = np.sqrt(eigenvalues.clip(0) / largest)
+        else:  # The functions are constant.
+            self.importances = np.ones_like(eigenvalues)
+        self.directions = basis @ eigenvectors
+        n_linear = self.linear_axes.shape[1]
+        self.linear_axes = self.directions[:, ::-1][:, :n_linear]
         self.redraw()
+
+    def _gradient_outer_products(self, coefficients: np.ndarray, basis: np.ndarray) -> np.ndarray:
+        """Sum ``g g'`` over the anchors and the functions, for the gradients ``g`` in the coordinates of ``basis``."""
+        n_functions = coefficients.shape[1]
+        if n_functions > _MAX_FUNCTIONS:  # On average, random sums of the functions give the same directions.
+            coefficients = coefficients @ self.rng.normal(size=(n_functions, _MAX_FUNCTIONS))
+
+        is_active = self.anchors @ self.weights + self.biases > 0
+        linear_terms = self.anchors @ self.linear_axes
+        unit_directions = self.weights.T @ basis
+        linear_directions = self.linear_axes.T @ basis
+        n_linear = len(linear_directions)
+
+        total = np.zeros((basis.shape[1], basis.shape[1]))
+        for function in coefficients.T:
+            _, of_linear, of_products, of_units = np.split(function, [1, 1 + n_linear, -self.n_units])
+            quadratic_form = np.zeros((n_linear, n_linear))
+            quadratic_form[self.pairs] = of_products
+            linear_slopes = of_linear + linear_terms @ (quadratic_form + quadratic_form.T)
+            gradients = linear_slopes @ linear_directions + (is_active * of_units) @ unit_directions
+            total += gradients.T @ gradients
+        return total
 
 
 def ridge(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Coefficients ``(F, T)``, with the penalty that generalised cross-validation gives each target."""
-    size, centre, mean = len(features), features.mean(axis=0), targets.mean(axis=0)
-    sizes, directions = np.linalg.eigh(features.T @ features / size - np.outer(centre, centre))
-    sizes, along = sizes.clip(0), directions.T @ (features.T @ (targets - mean)) / size
-    gains = 1 / (sizes + _RIDGES[:, None])
-    errors = (targets.var(axis=0) - (gains * (2 - gains * sizes)) @ along**2).clip(0)
-    freedom = np.maximum(1 - 1.4 * (1 + gains @ sizes) / size, 1e-9)  # With 1 for 1.4 it sometimes overfits badly.
-    coefficients = directions @ (gains[(errors / freedom[:, None] ** 2).argmin(axis=0)].T * along)
-    coefficients[0] += mean - centre @ coefficients
+    """Fit a ridge regression, choosing each target's penalty by generalised cross-validation.
+
+    ``(N, F), (N, T)`` -> the coefficients ``(F, T)``. The first feature has to be the constant 1.
+    """
+    n_rows = len(features)
+    feature_means = features.mean(axis=0)
+    target_means = targets.mean(axis=0)
+
+    # 1. In the eigenbasis of the features' covariance, the fit for any penalty is a division.
+    covariance = features.T @ features / n_rows - np.outer(feature_means, feature_means)
+    eigenvalues, eigenvectors = np.linalg.eigh(covariance)
+    eigenvalues = eigenvalues.clip(0)
+    cross_covariance = eigenvectors.T @ (features.T @ (targets - target_means)) / n_rows
+    gains = 1 / (eigenvalues + _PENALTIES[:, None])  # A row for each penalty.
+
+    # 2. Score each penalty by its training error, inflated for the degrees of freedom that it uses.
+    explained = (gains * (2 - gains * eigenvalues)) @ cross_covariance**2
+    errors = (targets.var(axis=0) - explained).clip(0)
+    degrees_of_freedom = 1 + gains @ eigenvalues
+    share_left = np.maximum(1 - _FREEDOM_FACTOR * degrees_of_freedom / n_rows, 1e-9)
+    best = (errors / share_left[:, None] ** 2).argmin(axis=0)
+
+    # 3. Fit with the best penalties. The intercept is not penalised.
+    coefficients = eigenvectors @ (gains[best].T * cross_covariance)
+    coefficients[0] += target_means - feature_means @ coefficients
     return coefficients
 
 
 def at_most(count: int, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Drawn at random, and left in order."""
+    """Draw up to ``count`` of the row numbers at random, without replacement, and return them sorted."""
     return np.sort(rng.permutation(rows)[:count])
 
 
 def standardised(targets: np.ndarray) -> np.ndarray:
-    """So that each column counts alike. One that varies only by rounding does not count."""
-    mean, std = targets.mean(axis=0), targets.std(axis=0)
-    return (targets - mean) / np.where(std > 1e-7 * abs(mean), std, np.inf)
+    """Give each column of ``(N, T)`` mean 0 and variance 1. A column that varies only by rounding becomes 0."""
+    mean = targets.mean(axis=0)
+    return (targets - mean) / _divisor(targets.std(axis=0), mean)
+
+
+def _divisor(std: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Return each column's standard deviation, or infinity for a constant column, which division then turns to 0."""
+    return np.where(std > _ROUNDING * abs(mean), std, np.inf)

@@ -1,4 +1,7 @@
-"""The private names of SB3 that are used outside the algorithms, which subclass it."""
+"""SB3's private names that this package uses, gathered so that a change in SB3 needs mending in one place.
+
+The algorithms use further ones, as subclasses of SB3's classes.
+"""
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -6,17 +9,21 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import patch_gym, subproc_vec_env
 from stable_baselines3.her import HerReplayBuffer
 
+# Turns a space of the old Gym into Gymnasium's.
 convert_space = patch_gym._convert_space
+# Stacks one observation from each environment into a batch.
 stack_observations = subproc_vec_env._stack_obs
+# Gives the dtype in which a replay buffer stores actions: float32 for float64.
 stored_dtype = ReplayBuffer._maybe_cast_dtype
+# Makes a `VecEnv` of an environment, with SB3's usual wrappers.
 wrap_env = BaseAlgorithm._wrap_env
 
 
 def last_step(model: BaseAlgorithm) -> int:
-    """Where the latest call of ``learn`` was to end."""
+    """Return the step count at which the latest call of ``learn`` was to end."""
     return model._total_timesteps
 
 
 def episode_starts(buffer: HerReplayBuffer) -> np.ndarray:
-    """The row at which each environment's open episode began. It is the buffer's own array."""
+    """Return the row at which each environment's unfinished episode began. This is the buffer's array, not a copy."""
     return buffer._current_ep_start

@@ -1,8 +1,8 @@
-"""How much memory there is."""
+"""How much RAM is free."""
 
 import psutil
 
 
 def available_bytes() -> int:
-    """What the system can give this process now, without swapping."""
+    """Return how many bytes of RAM the system can give this process now, without swapping."""
     return int(psutil.virtual_memory().available)

@@ -5,12 +5,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch as th
 
+# Observations as arrays, and as tensors. Those of a Dict space are a dict.
 Observations: TypeAlias = np.ndarray | dict[str, np.ndarray]
 Tensors: TypeAlias = th.Tensor | dict[str, th.Tensor]
-Infos: TypeAlias = list[dict[str, Any]]  # One for each environment.
+Infos: TypeAlias = list[dict[str, Any]]  # The `info` of each environment.
 State: TypeAlias = dict[str, Any]  # Plain data, as a file holds it.
-# `predict`'s `state` and `episode_start`.
+# The `state` that `predict` takes and returns for a model with `memory`.
 Recalled: TypeAlias = tuple[np.ndarray, ...] | None
+# The `episode_start` that `predict` takes.
 Starts: TypeAlias = np.ndarray | bool | None
 # A model's own generator, or the ``numpy.random`` module where SB3 would use that.
 Random: TypeAlias = Any
