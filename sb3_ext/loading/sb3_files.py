@@ -218,10 +218,9 @@ def shows_vec_normalize(file: ModelFile, space: Any) -> bool:
     try:
         seen = file.unpickle_data("_last_obs")
         raw = file.unpickle_data("_last_original_obs")
+        parts = [(space, seen, raw)]
         if isinstance(seen, dict):
             parts = [(space[key], seen[key], raw[key]) for key in seen]
-        else:
-            parts = [(space, seen, raw)]
         return any(
             isinstance(box, spaces.Box) and _contains(box, raw_part) and not _contains(box, seen_part)
             for box, seen_part, raw_part in parts

@@ -204,7 +204,7 @@ def dueling(value: object) -> str | None:
 
 
 def explorer(value: object) -> object:
-    """Make an explorer from an explorer's class. Anything else is returned, and checked where the explorer is built."""
+    """Make an explorer from an explorer's class. Anything else is returned as it is."""
     if isinstance(value, type) and hasattr(value, "act"):
         return value()
     return value
