@@ -21,7 +21,8 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_ext import A2C, DDPG, DQN, load
-from sb3_ext.saving import classes, schedule_tables
+from sb3_ext.saving import schedule_tables
+from sb3_ext.utils.user_code import Origin, origin_of
 from tests.helpers import Noise, small, stop_at, weights
 from tests.saving.own_classes import Cooling, Counting, Mine, Squashed
 from tests.saving.test_model_files import altered, members, tagged
@@ -197,7 +198,7 @@ def test_a_scripts_class_is_found_where_it_is_now(monkeypatch):
     imported = defined(Squashed.__module__, "Moved", monkeypatch)
     assert found() is imported
     defined("tests.helpers", "Moved", monkeypatch)
-    with pytest.raises(ValueError, match=r"has 2 subclasses.*tests\.envs.*only one"):
+    with pytest.raises(ValueError, match=r"has 2 subclasses.*tests\.helpers.*only one"):
         found()
     cells = [defined("__main__", "Moved", monkeypatch) for _ in range(2)]  # A notebook's cell, run twice.
     assert found() is cells[1]
@@ -292,4 +293,4 @@ def test_subclasses_of_one_name_are_told_apart():
 )
 def test_only_a_librarys_folder_makes_a_class_a_librarys(file, is_users, monkeypatch):
     monkeypatch.setitem(sys.modules, "nets", SimpleNamespace(__file__=file))
-    assert classes.is_users(type("Net", (), {"__module__": "nets"})) == is_users
+    assert (origin_of("nets") is Origin.PROJECT) == is_users
