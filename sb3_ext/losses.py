@@ -9,6 +9,7 @@ import math
 import torch as th
 import torch.nn.functional as F
 
+# The weight of Munchausen's bonus, and the temperature of its softmax policy. Both are the paper's values.
 MUNCHAUSEN_ALPHA = 0.9
 MUNCHAUSEN_TEMPERATURE = 0.03
 # Bounds NAF's log-diagonal, and its exponential the other entries of L, so that P stays finite in float32.
@@ -22,9 +23,11 @@ def check_shapes(**arguments: tuple[th.Tensor, str]) -> None:
     """Refuse what would broadcast silently: each letter must stand for one size throughout."""
     sizes: dict[str, int] = {}
     for name, (tensor, letters) in arguments.items():
-        if tensor.ndim != len(letters) or any(
-            sizes.setdefault(letter, size) != size for letter, size in zip(letters, tensor.shape, strict=True)
-        ):
+        # The first tensor that has a letter sets its size.
+        fits = tensor.ndim == len(letters) and all(
+            sizes.setdefault(letter, size) == size for letter, size in zip(letters, tensor.shape, strict=True)
+        )
+        if not fits:
             raise ValueError(f"`{name}` must have shape ({', '.join(letters)}) with {sizes}, not {tuple(tensor.shape)}")
 
 
@@ -61,20 +64,23 @@ def categorical_projection(
     last = probabilities.shape[1] - 1
     atoms = th.linspace(v_min, v_max, last + 1, dtype=probabilities.dtype, device=probabilities.device)
     shifted = (rewards[:, None] + discounts[:, None] * atoms - v_min) * (last / (v_max - v_min))
+    # Share each shifted atom's mass between the two atoms around it. Positions are in atom spacings from `v_min`.
     position = shifted.clamp(0, last)
     lower = position.floor().long().clamp(0, last - 1)
     upper_share = position - lower
     projection = th.zeros_like(probabilities)
     projection.scatter_add_(1, lower, probabilities * (1 - upper_share))
     projection.scatter_add_(1, lower + 1, probabilities * upper_share)
-    return projection, (probabilities * ((shifted - position).abs() > CLIP_TOLERANCE)).sum(dim=1)
+    is_clipped = (shifted - position).abs() > CLIP_TOLERANCE
+    return projection, (probabilities * is_clipped).sum(dim=1)
 
 
 def categorical_loss(logits: th.Tensor, targets: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     """``(B, K), (B, K)`` -> the cross-entropy and, without gradient, the KL divergence, each ``(B,)``."""
     check_shapes(logits=(logits, "BK"), targets=(targets, "BK"))
     cross_entropy = -(targets * logits.log_softmax(dim=1)).sum(dim=1)
-    return cross_entropy, (cross_entropy.detach() + th.xlogy(targets, targets).sum(dim=1)).clamp(min=0)
+    divergence = cross_entropy.detach() + th.xlogy(targets, targets).sum(dim=1)
+    return cross_entropy, divergence.clamp(min=0)
 
 
 def quantile_loss(quantiles: th.Tensor, targets: th.Tensor, fractions: th.Tensor, kappa: float) -> th.Tensor:
@@ -102,7 +108,8 @@ def cvar(values: th.Tensor, probabilities: th.Tensor, alpha: float) -> th.Tensor
 
 def _soft_policy(scores: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
     """log pi, for pi = softmax(scores / T) over the allowed actions."""
-    scores = scores if masks is None else scores.masked_fill(~masks, -math.inf)
+    if masks is not None:
+        scores = scores.masked_fill(~masks, -math.inf)
     return (scores / MUNCHAUSEN_TEMPERATURE).log_softmax(dim=1)
 
 
@@ -136,9 +143,9 @@ def margin_loss(
 def conservative_loss(q_values: th.Tensor, actions: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
     """The allowed actions' soft maximum less the logged one's value (Kumar et al. 2020). ``(B, A), (B,) -> (B,)``."""
     check_shapes(q_values=(q_values, "BA"), actions=(actions, "B"))
-    return F.cross_entropy(
-        q_values if masks is None else q_values.masked_fill(~masks, -math.inf), actions, reduction="none"
-    )
+    if masks is not None:
+        q_values = q_values.masked_fill(~masks, -math.inf)
+    return F.cross_entropy(q_values, actions, reduction="none")
 
 
 def cloning_loss(actions: th.Tensor, expert_actions: th.Tensor) -> th.Tensor:

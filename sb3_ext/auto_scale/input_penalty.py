@@ -1,7 +1,20 @@
-"""``input_penalty``: a group lasso on the first layer, for the inputs that may be useless."""
+"""The ``input_penalty`` option: a group lasso on the networks' first layer, for inputs that may be useless.
+
+Standardising makes a useless input as large as a useful one, and the networks then fit its noise. There are two steps:
+
+1. Now and then, *screen* the replay buffer for *suspects*: inputs that show no link to the actions, the rewards or the
+   dynamics, and memory traces that predict nothing.
+2. Every few updates, shrink each suspect's column of the first layer towards 0.
+
+Adam moves a weight by the learning rate times its gradient over that gradient's noise in a batch. So shrinking by the
+rate times ``sqrt(batch size / stored transitions)`` keeps a column at 0, unless its gradient over the whole buffer is
+more than its standard error. That would also suppress an input whose use shows only late, as in Acrobot. This is why
+only suspects are shrunk.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -22,122 +35,232 @@ from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import State
 from sb3_ext.utils.user_code import is_overridden
 
-_EVERY, _STANDARD_ERRORS = 16, 1.5
-_SCREEN_GROWTH, _SAMPLE_ROWS, _ROWS_PER_ENTRY, _SIGNIFICANT = 1.5, 4096, 4, 5.0
-_CORRELATED, _SCREEN_WHEN_FULL = 0.6, 4000 * _EVERY
-_ADAPTIVE = (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop)
-_MLPS = ("torso", "latent_pi", "mu", "q_net", "quantile_net")  # A network's first is the first of these that it has.
+# Where no reason is given for a value below, it was found by trial.
 
-
-def linked(states: np.ndarray, changes: np.ndarray, actions: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
-    """Which entries a chain of effects, in either direction, joins to the actions or the outcomes.
-
-    An effect is that of a value or its size, on a target or its spread. Once a column is 0, the gradient would show
-    only those of the first kind.
-    """
-    values, targets = standardised(np.hstack([states, actions])), standardised(np.hstack([changes, outcomes]))
-    inputs, size = np.hstack([values, standardised(abs(values))]), states.shape[1]
-    inverse = np.linalg.pinv(inputs.T @ inputs, 1e-9, hermitian=True)
-    acts_on = np.zeros((values.shape[1], targets.shape[1]), bool)
-    for _ in range(2):
-        errors = targets - inputs @ (effects := inverse @ (inputs.T @ targets))
-        # With the floors, rounding is no effect where a target is exactly linear, or an input constant.
-        variances = np.maximum(np.square(errors).sum(axis=0) / (len(inputs) - len(inverse)), 1e-6)
-        is_significant = np.square(effects) > _SIGNIFICANT**2 * np.outer(inverse.diagonal().clip(1e-9), variances)
-        acts_on |= is_significant.reshape(2, *acts_on.shape).any(axis=0)
-        targets = abs(errors) - abs(errors).mean(axis=0)
-    is_linked = np.asarray(acts_on[size:, :size].any(axis=0) | acts_on[:size, size:].any(axis=1))
-    links = acts_on[:size, :size] | acts_on[:size, :size].T
-    while (found := links[is_linked].any(axis=0) & ~is_linked).any():
-        is_linked |= found
-    return is_linked
-
-
-def foretelling(traces: np.ndarray, known: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """Which traces tell much of a change that what is known leaves open, as the last one does for a hidden speed."""
-    inputs, both = standardised(known), standardised(np.hstack([traces, changes]))
-    rest = both - inputs @ (np.linalg.pinv(inputs.T @ inputs, 1e-9, hermitian=True) @ (inputs.T @ both))
-    news, open_changes = np.hsplit(rest / np.linalg.norm(rest, axis=0).clip(1e-2 * len(rest) ** 0.5), [traces.shape[1]])
-    return abs(news.T @ open_changes).max(axis=1, initial=0) > _CORRELATED
-
-
-def _first_layers(network: nn.Module) -> list[nn.Linear]:
-    """Those whose first columns are known to take the observation's entries."""
-    extractor = getattr(network, "features_extractor", None)
-    if is_overridden(network, "forward") or type(extractor) not in (FlattenExtractor, CombinedExtractor):
-        return []
-    mlps = getattr(network, "q_networks", None) or [getattr(network, n) for n in _MLPS if hasattr(network, n)][:1]
-    layers = (next((each for each in mlp if isinstance(each, nn.Linear)), None) for mlp in mlps)
-    return [layer for layer in layers if layer is not None and layer.weight.requires_grad]
+# To save time, the columns are shrunk once in this many updates, by as many times the amount.
+_SHRINK_EVERY = 16
+# At `input_penalty=1`, a column stays at 0 unless its gradient is more than this many standard errors.
+_STANDARD_ERRORS = 1.5
+# The buffer is screened again when it has grown by this factor,
+_SCREEN_GROWTH = 1.5
+# or when it is full, once in this many updates.
+_SCREEN_EVERY_WHEN_FULL = 4000 * _SHRINK_EVERY
+# Screening samples about this many transitions, which bounds its time.
+_SAMPLE_ROWS = 4096
+# Its regressions need this many transitions for each input. With fewer, only the memory traces are suspects.
+_MIN_ROWS_PER_INPUT = 4
+# An effect counts if it is this many standard errors from 0. The bar is high because many pairs are tested.
+_SIGNIFICANCE = 5.0
+# A memory trace is useful if its partial correlation with some change in the observation is above this.
+_MIN_CORRELATION = 0.6
+# Eigenvalues below this share of the largest count as 0 when inverting, since inputs may be constant or redundant.
+_RANK_TOLERANCE = 1e-9
+# The reasoning above holds only for these optimisers, which divide the gradient by its running size.
+_ADAPTIVE_OPTIMIZERS = (th.optim.Adam, th.optim.AdamW, th.optim.RMSprop)
+# The first of these attributes that a network has is the MLP that takes its features.
+_MLP_NAMES = ("torso", "latent_pi", "mu", "q_net", "quantile_net")
 
 
 class InputPenalty(Stateful):
-    """Adam moves a weight by the learning rate times its gradient over that gradient's noise in a batch.
-
-    So shrinking by the rate times ``sqrt(batch / stored)`` holds a column at 0, unless its gradient over the whole
-    buffer is more than its standard error. That would also hold back an entry whose use shows only late, as in
-    Acrobot. So an entry is spared as soon as it is seen to take part in the dynamics.
-    """
+    """Keeps the list of suspects, and shrinks their weights after updates."""
 
     state_names = ("suspects", "next_screen")
 
     def __init__(self, settings: Settings):
-        self.settings, self.suspects, self.next_screen = settings, np.zeros(0, bool), 0.0
+        self.settings = settings
+        self.suspects = np.zeros(0, bool)  # A flag for each entry of the flattened input.
+        self.next_screen = 0.0  # The number of stored transitions at which to screen again.
 
     def get_state(self) -> State:
+        """Return the state, or nothing before the first screening."""
         return super().get_state() if self.next_screen else {}
 
     def after_update(
         self, n_updates: int, networks: Sequence[Trained], buffer: buffers.ReplayBuffer, memory: Filter | None
     ) -> None:
-        if n_updates % _EVERY or not self.settings.input_penalty or not isinstance(buffer, ReplayBuffer):
+        """Screen the buffer and shrink the suspects' weights in ``networks``, each if it is due."""
+        if n_updates % _SHRINK_EVERY or not self.settings.input_penalty or not isinstance(buffer, ReplayBuffer):
             return
-        sources = [each for each in (buffer, buffer.demonstrations) if each is not None and each.size()]
-        stored = sum(each.size() * each.n_envs for each in sources)
-        if stored >= self.next_screen or (buffer.full and n_updates % _SCREEN_WHEN_FULL == 0):
-            self.next_screen, self.suspects = _SCREEN_GROWTH * stored, _suspects(sources, stored, memory)
+        sources = [source for source in (buffer, buffer.demonstrations) if source is not None and source.size()]
+        n_stored = sum(source.size() * source.n_envs for source in sources)
+        if n_stored >= self.next_screen or (buffer.full and n_updates % _SCREEN_EVERY_WHEN_FULL == 0):
+            self.suspects = _find_suspects(sources, n_stored, memory)
+            self.next_screen = _SCREEN_GROWTH * n_stored
         if not self.suspects.any():
             return
-        known = max(stored, self.next_screen / _SCREEN_GROWTH)  # A run may go on without its buffer.
-        strength = self.settings.input_penalty * _STANDARD_ERRORS * math.sqrt(self.settings.batch_size / known)
+
+        # A run may resume without its buffer, while the networks still know what the old one held.
+        n_learnt_from = max(n_stored, self.next_screen / _SCREEN_GROWTH)
+        strength = self.settings.input_penalty * _STANDARD_ERRORS * math.sqrt(self.settings.batch_size / n_learnt_from)
         for trained in networks:
-            n_steps = _EVERY / (1 if trained is networks[-1] else self.settings.policy_delay)
-            for layer in _first_layers(trained.online) if isinstance(trained.optimizer, _ADAPTIVE) else ():
-                self._shrink(layer, strength * n_steps * float(trained.optimizer.param_groups[0]["lr"]))
+            if not isinstance(trained.optimizer, _ADAPTIVE_OPTIMIZERS):
+                continue
+            # The last network gives values. Any other is an actor, which may be stepped less often.
+            updates_per_step = 1 if trained is networks[-1] else self.settings.policy_delay
+            n_steps = _SHRINK_EVERY / updates_per_step
+            learning_rate = float(trained.optimizer.param_groups[0]["lr"])
+            for layer in _first_layers(trained.online):
+                self._shrink(layer, strength * n_steps * learning_rate)
 
     @th.no_grad()
-    def _shrink(self, layer: nn.Linear, step: float) -> None:
-        """By ``step`` for each weight, in the mean square."""
-        for weight in (layer.weight, layer.weight_sigma) if isinstance(layer, NoisyLinear) else (layer.weight,):
-            columns = weight[:, : len(self.suspects)]
-            steps = th.as_tensor(self.suspects * (step * math.sqrt(len(weight)))).to(weight)
-            columns *= (1 - steps / columns.norm(dim=0).clamp(min=1e-12)).clamp(min=0)
+    def _shrink(self, layer: nn.Linear, amount: float) -> None:
+        """Lower the root mean square of each suspect's column by ``amount``, but not below 0."""
+        weights = [layer.weight]
+        if isinstance(layer, NoisyLinear):
+            weights.append(layer.weight_sigma)
+        for weight in weights:
+            columns = weight[:, : len(self.suspects)]  # A critic has further columns, for the action.
+            norm_reductions = th.as_tensor(self.suspects * (amount * math.sqrt(len(weight)))).to(weight)
+            norms = columns.norm(dim=0).clamp(min=1e-12)
+            columns *= (1 - norm_reductions / norms).clamp(min=0)
 
 
-def _suspects(sources: list[ReplayBuffer], stored: int, memory: Filter | None) -> np.ndarray:
-    """A flag for each entry of the flattened input; or none, if that is not what the first layer gets."""
-    space, rng = sources[0].observation_space, np.random.default_rng(0)
+def _first_layers(network: nn.Module) -> list[nn.Linear]:
+    """List the trainable layers whose first columns are known to take the observation's entries."""
+    extractor = getattr(network, "features_extractor", None)
+    if is_overridden(network, "forward") or type(extractor) not in (FlattenExtractor, CombinedExtractor):
+        return []
+    mlps = getattr(network, "q_networks", None)  # One for each critic.
+    if not mlps:
+        mlps = [getattr(network, name) for name in _MLP_NAMES if hasattr(network, name)][:1]
+    layers = []
+    for mlp in mlps:
+        first = next((module for module in mlp if isinstance(module, nn.Linear)), None)
+        if first is not None and first.weight.requires_grad:
+            layers.append(first)
+    return layers
+
+
+# ---- Screening
+
+
+class _Sample(NamedTuple):
+    """Transitions, with a row for each in every array."""
+
+    traces: np.ndarray  # The memory traces.
+    states: np.ndarray  # The other entries of the flattened observation.
+    changes: np.ndarray  # What the transition added to `states`.
+    actions: np.ndarray
+    outcomes: np.ndarray  # The reward, and whether the episode terminated.
+
+
+def _find_suspects(sources: list[ReplayBuffer], n_stored: int, memory: Filter | None) -> np.ndarray:
+    """Return a flag for each entry of the flattened input; or no flags, if that is not what the first layer gets."""
+    space = sources[0].observation_space
     parts = dict(space.items()) if isinstance(space, spaces.Dict) else {"": space}
     if any(len(part.shape or ()) > 2 for part in parts.values()):
         return np.zeros(0, bool)
     sizes = [spaces.flatdim(part) for part in parts.values()]
+
+    # Memory traces have a key of their own in a Dict, and otherwise follow the observation's entries.
     is_trace = np.repeat([memory is not None and key == KEY for key in parts], sizes)
     if memory is not None and KEY not in parts:
         is_trace[memory.traces] = True
-    kind, n_rows = actions_for(sources[0].action_space), min(stored, _SAMPLE_ROWS)
-    if n_rows < _ROWS_PER_ENTRY * (np.count_nonzero(~is_trace) + spaces.flatdim(kind.space) + 1):
+
+    n_rows = min(n_stored, _SAMPLE_ROWS)
+    action_size = spaces.flatdim(actions_for(sources[0].action_space).space)
+    n_inputs = np.count_nonzero(~is_trace) + action_size + 1
+    if n_rows < _MIN_ROWS_PER_INPUT * n_inputs:
         return is_trace
-    columns = []
-    for each in sources:
-        batch = each._distinct(n_rows / stored, rng)
-        before, after = (flat(space, seen).astype(float) for seen in (batch.observations, batch.next_observations))
-        taken = encoded(kind, each.actions.reshape(-1, each.action_dim)[batch.indices])
-        outcomes = np.stack([batch.rewards, batch.discounts == 0], axis=1)
-        columns.append((before[:, is_trace], before[:, ~is_trace], (after - before)[:, ~is_trace], taken, outcomes))
-    traces, states, changes, actions, outcomes = (np.vstack(both) for both in zip(*columns, strict=True))
-    is_linked, suspects = linked(states, changes, actions, outcomes), is_trace.copy()
-    # A category or a flag may matter in one state out of thousands, and a constant may yet begin to vary.
-    is_measured = np.repeat([*map(is_measurement, parts.values())], sizes)[~is_trace] & (np.ptp(states, axis=0) > 0)
-    suspects[~is_trace] = is_measured & ~np.isin(states, (0, 1)).all(axis=0) & ~is_linked
-    suspects[is_trace] = ~foretelling(traces, np.hstack([states, actions]), changes[:, is_linked])
+    traces, states, changes, actions, outcomes = _sample(sources, n_rows / n_stored, is_trace)
+    is_linked = linked(states, changes, actions, outcomes)
+
+    # Suspect only measurements that vary. A category or a flag may matter in one state out of thousands, and a
+    # constant may yet begin to vary.
+    is_measured = np.repeat([is_measurement(part) for part in parts.values()], sizes)[~is_trace]
+    varies = np.ptp(states, axis=0) > 0
+    is_flag = np.isin(states, (0, 1)).all(axis=0)
+    suspects = np.zeros_like(is_trace)
+    suspects[~is_trace] = is_measured & varies & ~is_flag & ~is_linked
+    suspects[is_trace] = ~predictive_features(traces, np.hstack([states, actions]), changes[:, is_linked])
     return suspects
+
+
+def _sample(sources: list[ReplayBuffer], share: float, is_trace: np.ndarray) -> _Sample:
+    """Sample this share of each buffer's transitions, with a generator that leaves the run's own untouched."""
+    space = sources[0].observation_space
+    action_kind = actions_for(sources[0].action_space)
+    rng = np.random.default_rng(0)
+    samples = []
+    for source in sources:
+        batch = source._distinct(share, rng)
+        before = flat(space, batch.observations).astype(float)
+        after = flat(space, batch.next_observations).astype(float)
+        stored_actions = source.actions.reshape(-1, source.action_dim)[batch.indices]
+        samples.append(
+            _Sample(
+                traces=before[:, is_trace],
+                states=before[:, ~is_trace],
+                changes=(after - before)[:, ~is_trace],
+                actions=encoded(action_kind, stored_actions),
+                outcomes=np.stack([batch.rewards, batch.discounts == 0], axis=1),
+            )
+        )
+    return _Sample(*(np.vstack(arrays) for arrays in zip(*samples, strict=True)))
+
+
+def linked(states: np.ndarray, changes: np.ndarray, actions: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
+    """Return which entries of the state a chain of effects, in either direction, joins to the actions or outcomes.
+
+    ``(N, S), (N, S), (N, D), (N, 2) -> (S,)``, where ``changes`` is the next state less the state.
+    """
+    size = states.shape[1]
+    affects = _significant_effects(np.hstack([states, actions]), np.hstack([changes, outcomes]))
+    is_moved_by_action = affects[size:, :size].any(axis=0)
+    affects_outcome = affects[:size, size:].any(axis=1)
+    is_linked = np.asarray(is_moved_by_action | affects_outcome)
+
+    # Spread along the effects between entries, until nothing new is reached.
+    are_neighbours = affects[:size, :size] | affects[:size, :size].T
+    while True:
+        newly_reached = are_neighbours[is_linked].any(axis=0) & ~is_linked
+        if not newly_reached.any():
+            return is_linked
+        is_linked |= newly_reached
+
+
+def _significant_effects(causes: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Test by linear regression which causes affect which targets. ``(N, C), (N, T) -> (C, T)``.
+
+    An effect is that of a cause's value or its size, on a target's mean or its spread. Once a column of weights is 0,
+    its gradient would show only the effect of a value on a mean.
+    """
+    causes = standardised(causes)
+    targets = standardised(targets)
+    inputs = np.hstack([causes, standardised(abs(causes))])
+    inverse = np.linalg.pinv(inputs.T @ inputs, _RANK_TOLERANCE, hermitian=True)
+    degrees_of_freedom = len(inputs) - len(inverse)
+
+    def regress(outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return which causes have a significant coefficient ``(C, T)``, and the residuals ``(N, T)``."""
+        coefficients = inverse @ (inputs.T @ outputs)
+        residuals = outputs - inputs @ coefficients
+        # With these two floors, rounding is no effect where a target is exactly linear, or an input constant.
+        residual_variances = np.maximum(np.square(residuals).sum(axis=0) / degrees_of_freedom, 1e-6)
+        coefficient_variances = np.outer(inverse.diagonal().clip(1e-9), residual_variances)
+        is_significant = np.square(coefficients) > _SIGNIFICANCE**2 * coefficient_variances
+        by_value, by_size = np.vsplit(is_significant, 2)
+        return by_value | by_size, residuals
+
+    affects_mean, residuals = regress(targets)
+    affects_spread, _ = regress(abs(residuals) - abs(residuals).mean(axis=0))
+    return affects_mean | affects_spread
+
+
+def predictive_features(traces: np.ndarray, known: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """Return which memory traces predict a part of some change that the ``known`` values leave unexplained.
+
+    For example, where a speed is hidden, the last change in position predicts the next one.
+    ``(N, M), (N, K), (N, S) -> (M,)``.
+    """
+    # Remove from the traces and the changes whatever is linear in the known values.
+    inputs = standardised(known)
+    outputs = standardised(np.hstack([traces, changes]))
+    inverse = np.linalg.pinv(inputs.T @ inputs, _RANK_TOLERANCE, hermitian=True)
+    residuals = outputs - inputs @ (inverse @ (inputs.T @ outputs))
+
+    # Correlate what is left. The floor keeps a column that is almost fully explained from being magnified.
+    norms = np.linalg.norm(residuals, axis=0).clip(1e-2 * len(residuals) ** 0.5)
+    trace_residuals, change_residuals = np.hsplit(residuals / norms, [traces.shape[1]])
+    correlations = trace_residuals.T @ change_residuals
+    return abs(correlations).max(axis=1, initial=0) > _MIN_CORRELATION

@@ -1,4 +1,4 @@
-"""The warning for a run without ``auto_scale`` whose numbers a network cannot learn from."""
+"""The warning for a run without ``auto_scale`` whose observations or returns are too large or small to learn from."""
 
 import warnings
 
@@ -8,23 +8,30 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_ext.policies.scale import Scale, add_rewards
 from sb3_ext.settings import Settings
 
-# Gymnasium's own tasks lie between these, by their largest observation and their largest discounted return.
-_OBSERVATIONS, _RETURNS = (1e-3, 200.0), (0.05, 2000.0)
-_ROWS = 1000
+# Gymnasium's own tasks lie within these ranges, so none of them gets the warning.
+_USUAL_LARGEST_OBSERVATION = (1e-3, 200.0)
+_USUAL_LARGEST_RETURN = (0.05, 2000.0)
+# The first check comes when the buffer has this many rows, so that the warning comes early in a run.
+_FIRST_CHECK_SIZE = 50
+# A check samples the observations of about this many rows, which bounds its time.
+_SAMPLE_SIZE = 1000
 
 
 class UnitsWatch:
-    """Looks at the buffer each time that it has doubled, and warns once."""
+    """Checks the replay buffer each time that its contents have doubled, and warns at most once."""
 
     def __init__(self) -> None:
-        self.due: float = 50
+        self.next_check_size: float = _FIRST_CHECK_SIZE
 
-    def look(self, buffer: ReplayBuffer, settings: Settings) -> None:
-        if (size := buffer.size()) < self.due:
+    def warn_if_far_from_unit_scale(self, buffer: ReplayBuffer, settings: Settings) -> None:
+        """Check the buffer's observations and returns, if a check is due."""
+        size = buffer.size()
+        if size < self.next_check_size:
             return
-        self.due = 2 * size
-        if finding := _far_from_unit_scale(buffer, settings.discount):
-            self.due = np.inf
+        self.next_check_size = 2 * size
+        finding = _unusual_observations(buffer) or _unusual_returns(buffer, settings.discount)
+        if finding:
+            self.next_check_size = np.inf
             warnings.warn(
                 f"{finding}, which is far from unit scale, and networks learn poorly from such numbers. Pass "
                 "`auto_scale=True`, or build the model with `auto(env)`.",
@@ -32,18 +39,34 @@ class UnitsWatch:
             )
 
 
-def _far_from_unit_scale(buffer: ReplayBuffer, gamma: float) -> str | None:
-    size, scale = buffer.size(), Scale(buffer.observation_space)
-    some = np.arange(0, size, max(size // _ROWS, 1)), 0
-    for key in scale.spans:
-        values = (buffer.observations if key is None else buffer.observations[key])[some]
-        largest = abs(values.reshape(len(values), -1).astype(float)).max(axis=0)
-        # Beside an entry of a usual size, a tiny one is more often rounding than a measurement.
-        if largest.max() > _OBSERVATIONS[1] or 0 < largest.max() < _OBSERVATIONS[0]:
-            return f"Observations{'' if key is None else f' under {key!r}'} reach a size of {largest.max():.3g}"
-    scale.expect_any_reward()
-    ends = buffer.dones[:size] > buffer.timeouts[:size]
-    add_rewards(buffer.rewards[:size], ends, gamma, np.zeros((buffer.n_envs, 2)), scale.returns.numpy())
-    if (reach := scale.largest_return()) > _RETURNS[1] or 0 < reach < _RETURNS[0]:
-        return f"Discounted returns reach a size of {reach:.3g}"
+def _unusual_observations(buffer: ReplayBuffer) -> str | None:
+    """Describe the first part of the observations with an unusual size, of those that ``auto_scale`` would scale."""
+    stride = max(buffer.size() // _SAMPLE_SIZE, 1)
+    rows = np.arange(0, buffer.size(), stride)
+    for key in Scale(buffer.observation_space).spans:  # The key is None unless the space is a Dict.
+        stored = buffer.observations if key is None else buffer.observations[key]
+        # Only the largest entry counts. Beside one of a usual size, a tiny one is more often rounding than a reading.
+        largest = abs(stored[rows, 0].astype(float)).max()
+        if _is_outside(largest, _USUAL_LARGEST_OBSERVATION):
+            subject = "Observations" if key is None else f"Observations under {key!r}"
+            return f"{subject} reach a size of {largest:.3g}"
     return None
+
+
+def _unusual_returns(buffer: ReplayBuffer, gamma: float) -> str | None:
+    """Describe the size of the discounted returns, if it is unusual."""
+    size = buffer.size()
+    scale = Scale(buffer.observation_space)
+    scale.expect_any_reward()
+    terminated = buffer.dones[:size] > buffer.timeouts[:size]
+    add_rewards(buffer.rewards[:size], terminated, gamma, np.zeros((buffer.n_envs, 2)), scale.returns.numpy())
+    largest = scale.largest_return()
+    if _is_outside(largest, _USUAL_LARGEST_RETURN):
+        return f"Discounted returns reach a size of {largest:.3g}"
+    return None
+
+
+def _is_outside(size: float, usual_range: tuple[float, float]) -> bool:
+    """Return whether ``size`` is outside the range. Exactly 0 is not, since it shows nothing about the units."""
+    low, high = usual_range
+    return size > high or 0 < size < low

@@ -1,4 +1,7 @@
-"""How a model chooses its actions while it trains."""
+"""Explorers, which choose an off-policy model's actions while it trains.
+
+Start with ``explorer.py``, which has the interface and epsilon-greedy. ``param_noise.py`` has parameter noise.
+"""
 
 from sb3_ext.exploration.explorer import EpsilonGreedy, Explorer, Step
 

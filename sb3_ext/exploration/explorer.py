@@ -1,4 +1,8 @@
-"""The interface for exploration rules, and epsilon-greedy."""
+"""The interface of an explorer, and epsilon-greedy.
+
+At each step after the warm-up, the trainer hands the explorer a ``Step``. That has the observations, and can ask the
+policy for its own choice or its values. The explorer returns an action for each environment.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +17,10 @@ from sb3_ext.utils.type_aliases import Observations, State
 
 @dataclass(slots=True)
 class Step:
-    """What an ``Explorer`` is asked to act on.
+    """The situation in which an ``Explorer`` acts, with methods to ask the policy about it.
 
-    Discrete actions are as the environment takes them, one for each. Continuous ones are ``(n_envs, D)`` in [-1, 1].
+    Actions come one for each environment. Discrete ones are as the environment takes them, and continuous ones are
+    ``(n_envs, D)`` in [-1, 1].
 
     :param observations: One for each environment, as the policy sees them.
     :param action_masks: ``(n_envs, actions)``, true where allowed; ``None`` without ``use_masking``.
@@ -33,7 +38,7 @@ class Step:
     progress_remaining: float
     epsilon: float
     rng: np.random.Generator
-    _behaviour: Any
+    _behaviour: Any  # The trainer's `Behaviour`, which does the work of the methods below.
     _logger: Logger
     # For parameter noise: the distance to aim for, and observations to measure it on, as the policy sees them and raw.
     _noise_target: Callable[[], float]
@@ -41,18 +46,19 @@ class Step:
 
     @property
     def action_space(self) -> spaces.Space:
+        """The action space of one environment."""
         return self._behaviour.actions.space
 
     def greedy_actions(self) -> np.ndarray:
-        """The policy's own choice."""
+        """Return the policy's own choice for each environment."""
         return self._behaviour.greedy_actions(self.observations, self.action_masks, self.n_envs)
 
     def random_actions(self) -> np.ndarray:
-        """Uniformly random allowed actions."""
+        """Return an allowed action for each environment, drawn uniformly."""
         return self._behaviour.actions.random(self.rng, self.n_envs, self.action_masks)
 
     def q_values(self) -> np.ndarray:
-        """``(n_envs, actions)``, for discrete actions."""
+        """Return the values of discrete actions, ``(n_envs, actions)``, in the units of the environment's rewards."""
         return self._behaviour.q_values(self.observations)
 
     def log(self, name: str, value: float) -> None:
@@ -61,21 +67,21 @@ class Step:
 
 
 class Explorer:
-    """An exploration rule. Subclass it, and pass the class or an instance as ``explorer=``.
+    """The base of all explorers. Subclass it, and pass the class or an instance as ``explorer=``.
 
-    It chooses every action after the warm-up, in place of epsilon-greedy or NAF's default noise.
+    An explorer chooses every action after the warm-up, in place of epsilon-greedy or NAF's default noise.
     The base class is greedy.
     """
 
     def act(self, step: Step) -> np.ndarray:
-        """One action for each environment."""
+        """Return one action for each environment."""
         return step.greedy_actions()
 
     def reset(self, env_index: int) -> None:
-        """Called when an environment starts an episode."""
+        """Prepare for a new episode in the environment with this index."""
 
     def get_state(self) -> State:
-        """What a resumed run needs, as numbers, text, arrays, and lists or dicts of them."""
+        """Return what a resumed run needs, as numbers, text, arrays, and lists or dicts of them."""
         return {}
 
     def set_state(self, state: State) -> None:
@@ -83,7 +89,8 @@ class Explorer:
 
 
 class EpsilonGreedy(Explorer):
-    """A random action with probability ``step.epsilon``, with a coin for each environment and branch."""
+    """The default explorer for discrete actions: random with probability ``step.epsilon``, and otherwise greedy."""
 
     def act(self, step: Step) -> np.ndarray:
+        """Decide for each environment, and each branch of its action, whether to explore."""
         return step._behaviour.epsilon_greedy(step.observations, step.action_masks, step.n_envs, step.epsilon)

@@ -1,4 +1,11 @@
-"""Holding a policy to the logged actions: while it learns from logs alone, and for a while after."""
+"""The strength of the penalty that keeps a policy near the logged actions, during ``learn_offline`` and after it.
+
+The update rules apply the penalty: CQL's for discrete actions, and TD3+BC's for continuous ones. Its weight is the
+``conservatism`` setting, times two factors from here:
+
+- The *tightness* of the logs. Logs that vary little say little about other actions, and need a stronger penalty.
+- A decay, once the model goes on to learn from an environment.
+"""
 
 import zlib
 
@@ -17,68 +24,103 @@ from sb3_ext.utils.regression import at_most
 from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import State
 
-# Let go at once, the values of actions that were never tried would lead the policy before any had been corrected.
-_HALF_LIFE, _LEAST_SHARE = 2000, 1e-3  # In updates. A straight line would let go within its last few.
-# The hold is usual where the noise on an action in [-1, 1] has a deviation between these. Beyond either it goes as the
-# inverse of the variance, so that the policy moves about as far as the logs did.
-_USUAL_DEVIATIONS, _LEAST_DEVIATION, _MOST_DEVIATION = (0.1, 0.25), 1e-3, 0.5
-# For discrete actions it is usual from this share of exceptions on. The soft maximum loosens it on broad logs.
-_USUAL_EXCEPTIONS, _FEWEST_EXCEPTIONS = 0.03, 1e-3
-_MOST_ROWS, _MOST_ENTRIES = 20_000, 2**22
+# Where no reason is given for a value below, it was found by trial.
+
+# Decay the penalty slowly when fine-tuning, because the values of unseen actions are still overestimated. It halves
+# in this many updates. A linear decay would lose its whole effect within its last few.
+_HALF_LIFE = 2000
+# The penalty is dropped once it has decayed to this share.
+_NEGLIGIBLE_SHARE = 1e-3
+
+# The tightness is 1 where the noise on a logged action in [-1, 1] has a standard deviation in this range. Beyond
+# either end it goes as the inverse of the variance, so that the policy moves about as far as the logs did.
+_USUAL_DEVIATIONS = (0.1, 0.25)
+# The measured deviation is clipped to this range, which bounds the tightness.
+_DEVIATION_LIMITS = (1e-3, 0.5)
+
+# The tightness is 1 where at least this share of the logged discrete actions are not their state's usual one. Broader
+# logs need no lower value, since CQL's soft maximum loosens the penalty by itself.
+_USUAL_EXCEPTIONS = 0.03
+# A smaller share counts as this one, which bounds the tightness.
+_MIN_EXCEPTIONS = 1e-3
+
+# To bound its time and RAM, measuring samples at most this many rows,
+_MAX_ROWS = 20_000
+# and fewer if their observations would have more entries than this in all,
+_MAX_ENTRIES = 2**22
+# but that limit never brings the sample below this many rows.
+_MIN_ROWS = 200
 
 
 def tightness_for(logs: ReplayBuffer) -> list[float]:
-    """How many times the usual hold these logs need: on each entry of a continuous action, or on a discrete one."""
-    space, rng = actions_for(logs.action_space), np.random.default_rng(0)
-    size = min(max(_MOST_ENTRIES // spaces.flatdim(logs.observation_space), 200), _MOST_ROWS)
-    rows = at_most(size, np.arange(logs.size()), rng), 0
-    states, masks = flat(logs.observation_space, take(logs.observations, rows)), logs.get_state().get("masks")
-    states = states if masks is None else np.hstack([states, masks[rows][:, 0]])
-    usual = LoggedActions(space, states, encoded(space, logs.actions[rows]), rng)
+    """Return how many times the usual penalty these logs need: for each entry of a continuous action, or one value."""
+    space = actions_for(logs.action_space)
+    rng = np.random.default_rng(0)
+
+    # Fit a model of the logged action to a sample. Masks decide which actions are taken, so they count as state.
+    rows_that_fit = _MAX_ENTRIES // spaces.flatdim(logs.observation_space)
+    n_rows = min(max(rows_that_fit, _MIN_ROWS), _MAX_ROWS)
+    index = (at_most(n_rows, np.arange(logs.size()), rng), 0)  # Logs are stored as one environment.
+    states = flat(logs.observation_space, take(logs.observations, index))
+    masks = logs.get_state().get("masks")
+    if masks is not None:
+        masks_before_step = masks[index][:, 0]
+        states = np.hstack([states, masks_before_step])
+    model = LoggedActions(space, states, encoded(space, logs.actions[index]), rng)
+
     if isinstance(space, BoxActions):
-        deviations = usual.deviations.clip(_LEAST_DEVIATION, _MOST_DEVIATION)
-        return np.square(deviations.clip(*_USUAL_DEVIATIONS) / deviations).tolist()
-    return [max(_USUAL_EXCEPTIONS / max(usual.exceptions(), _FEWEST_EXCEPTIONS), 1.0)]
+        deviations = model.deviations.clip(*_DEVIATION_LIMITS)
+        nearest_usual = deviations.clip(*_USUAL_DEVIATIONS)
+        return np.square(nearest_usual / deviations).tolist()
+    exceptions = max(model.exceptions(), _MIN_EXCEPTIONS)
+    return [max(_USUAL_EXCEPTIONS / exceptions, 1.0)]
 
 
 class Conservatism(Stateful):
-    state_names = ("last_update", "unit", "tightness", "actions_seen")
+    """Measures the logs, and gives each batch the weight of the conservative penalty."""
+
+    state_names = ("last_offline_update", "value_unit", "tightness", "actions_checksum")
 
     def __init__(self, settings: Settings):
-        self.settings, self.is_offline = settings, False
-        self.last_update: int | None = None  # The latest from logs alone.
-        self.unit = 1.0  # Of the values that the networks give.
-        self.tightness, self.actions_seen = [1.0], 0
+        self.settings = settings
+        self.is_offline = False  # True during `learn_offline`.
+        self.last_offline_update: int | None = None  # `n_updates` at the latest update in `learn_offline`.
+        self.value_unit = 1.0  # The networks' value that `auto_scale` would make 1.
+        self.tightness = [1.0]
+        self.actions_checksum = 0  # Identifies the logs whose tightness that is.
 
     @property
     def has_learned(self) -> bool:
-        return self.last_update is not None
+        """Whether ``learn_offline`` has ever updated this model."""
+        return self.last_offline_update is not None
 
     def get_state(self) -> State:
+        """Return the state, or nothing for a model that has never learnt offline."""
         return super().get_state() if self.has_learned else {}
 
     def measure(self, logs: ReplayBuffer, normalizer: VecNormalize | None) -> None:
-        """Find how tight a hold the logs need, and the unit that ``auto_scale`` would give their returns."""
-        if (mark := zlib.crc32(logs.actions.tobytes(), logs.size())) != self.actions_seen:
-            self.tightness, self.actions_seen = tightness_for(logs), mark
-        if not self.settings.auto_scale:
-            scale = Scale(logs.observation_space)
-            rewards = logs.rewards if normalizer is None else normalizer.normalize_reward(logs.rewards)
-            add_rewards(
-                rewards, logs.dones > logs.timeouts, self.settings.discount, np.zeros((1, 2)), scale.returns.numpy()
-            )
-            self.unit = scale.fitting()[1]
+        """Find the tightness of logs that are new, and the unit that ``auto_scale`` would give their returns."""
+        checksum = zlib.crc32(logs.actions.tobytes(), logs.size())
+        if checksum != self.actions_checksum:
+            self.tightness = tightness_for(logs)
+            self.actions_checksum = checksum
+        if self.settings.auto_scale:
+            return  # The values are in that unit already.
+        rewards = logs.rewards if normalizer is None else normalizer.normalize_reward(logs.rewards)
+        terminated = logs.dones > logs.timeouts
+        scale = Scale(logs.observation_space)
+        add_rewards(rewards, terminated, self.settings.discount, np.zeros((1, 2)), scale.returns.numpy())
+        self.value_unit = scale.fitting()[1]
 
     def mark(self, batch: Batch, n_updates: int) -> None:
+        """Set ``batch.conservatism`` and ``batch.value_unit``, if the penalty applies at this update."""
         if self.is_offline:
-            self.last_update = n_updates
-        if (
-            self.last_update is not None
-            and self.settings.conservatism
-            and (share := 0.5 ** ((n_updates - self.last_update) / _HALF_LIFE)) > _LEAST_SHARE
-        ):
-            # A tight hold eases sooner, or fine-tuning would take many half-lives to begin.
-            batch.conservatism = np.array(
-                [share * self.settings.conservatism * each**share for each in self.tightness], np.float32
-            )
-            batch.value_unit = np.array(self.unit, np.float32)
+            self.last_offline_update = n_updates
+        if self.last_offline_update is None or not self.settings.conservatism:
+            return
+        share = 0.5 ** ((n_updates - self.last_offline_update) / _HALF_LIFE)
+        if share > _NEGLIGIBLE_SHARE:
+            # The tightness decays towards 1 as well, or fine-tuning after tight logs would take many half-lives.
+            weights = [share * self.settings.conservatism * tightness**share for tightness in self.tightness]
+            batch.conservatism = np.array(weights, np.float32)
+            batch.value_unit = np.array(self.value_unit, np.float32)

@@ -1,4 +1,4 @@
-"""A live expert: asking it, and checking its answers."""
+"""One interface to any expert, whether a controller or a trained model: asking it, and checking its answers."""
 
 import inspect
 from collections.abc import Callable
@@ -16,12 +16,12 @@ from sb3_ext.utils.type_aliases import Observations
 
 
 class Expert:
-    """Maps raw observations to actions as the buffer stores them.
+    """Maps a batch of raw observations to actions in the form that the replay buffer stores.
 
     :param source: A function of a batch of observations, or anything with SB3's ``predict``.
-    :param observation_space: The space of what it observes.
+    :param observation_space: The space of the observations that the expert is given.
     :param action_space: The space that its answers must lie in.
-    :param name: What errors call it.
+    :param name: What error messages call the expert.
     :param normalize: Applies the statistics that the expert itself was trained under.
     """
 
@@ -33,12 +33,14 @@ class Expert:
         name: str,
         normalize: Callable[[Observations], Observations] | None = None,
     ):
+        self.source = source
         self.observation_space = observation_space
-        self.source, self.normalize = source, normalize
-        # Takes back what Gymnasium's wrapper did in the pupil's environment.
-        self.unnormalize: Callable[[Observations], Observations] | None = None
         self.actions = actions_for(action_space)
         self.name = f"The expert `{name}`"
+        self.normalize = normalize
+        # Undoes Gymnasium's `NormalizeObservation` in the environment of the model that learns, if that has one.
+        self.unnormalize: Callable[[Observations], Observations] | None = None
+
         self.predicts = hasattr(source, "predict")
         if not self.predicts and not callable(source):
             raise ValueError(
@@ -46,16 +48,18 @@ class Expert:
                 f"saved model, not {source!r:.200}"
             )
         try:
-            names = set(inspect.signature(getattr(source, "predict", source)).parameters)
-        except ValueError:  # Some built-in functions have no signature.
-            names = set()
-        self.takes_masks, self.takes_state = "action_masks" in names, self.predicts and "episode_start" in names
-        self._state: object = None
+            parameters = set(inspect.signature(getattr(source, "predict", source)).parameters)
+        except ValueError:  # Some of Python's own functions have no signature.
+            parameters = set()
+        self.takes_masks = "action_masks" in parameters
+        self.takes_state = self.predicts and "episode_start" in parameters
+        self._state: object = None  # What `predict` last gave as its state, while the expert plays episodes.
 
     def check_forgetful(self) -> None:
-        """In training it is asked about single steps, in any order."""
-        is_ours = hasattr(self.source, "registration")
-        if (is_ours and getattr(self.source, "memory", False)) or isinstance(self.source, RecurrentPPO):
+        """Raise if the expert depends on an episode's past, since training asks about single steps in any order."""
+        is_our_model = hasattr(self.source, "registration")
+        has_memory = is_our_model and getattr(self.source, "memory", False)
+        if has_memory or isinstance(self.source, RecurrentPPO):
             raise ValueError(
                 f"{self.name} has a memory, so it cannot judge a step apart from its episode. Record its episodes "
                 "with `sb3_ext.experts.record`, and pass them as `demonstrations`."
@@ -64,8 +68,13 @@ class Expert:
     def ask(
         self, observations: Observations, masks: np.ndarray | None = None, starts: np.ndarray | None = None
     ) -> object:
-        """The expert's own answer, unchecked. With ``starts``, it is playing episodes, and may remember them."""
-        # A copy, in case the expert writes into it, and without the axis that SB3's buffers add to a Discrete.
+        """Return the expert's own answer for a batch of raw observations, unchecked.
+
+        :param masks: The allowed actions, which the expert gets if it takes ``action_masks``.
+        :param starts: ``(B,)``, true where an episode starts. Pass this when the calls follow whole episodes, so that
+            the expert can keep a state between them.
+        """
+        # Copy, in case the expert writes into its input, and drop the axis that SB3's buffers add to a `Discrete`.
         observations = map_observations(
             lambda array, space: np.array(array).reshape(-1, *space.shape), observations, self.observation_space
         )
@@ -73,29 +82,33 @@ class Expert:
             observations = self.unnormalize(observations)
         if self.normalize is not None:
             observations = self.normalize(observations)
-        keywords = {"action_masks": masks} if masks is not None and self.takes_masks else {}
+
         if masks is None and getattr(self.source, "use_masking", False):
             raise ValueError(
-                f"{self.name} was trained with masks. It needs an environment with `action_masks()`, and a pupil with "
-                "`use_masking=True`."
+                f"{self.name} was trained with masks. It needs an environment with `action_masks()`, and the model "
+                "that learns from it needs `use_masking=True`."
             )
-        if self.predicts:
-            with already_normalized(self.source):
-                if starts is not None and self.takes_state:
-                    memory = {"state": self._state, "episode_start": starts}
-                    actions, self._state = self.source.predict(observations, deterministic=True, **memory, **keywords)
-                    return actions
+        keywords = {"action_masks": masks} if masks is not None and self.takes_masks else {}
+        if not self.predicts:
+            return self.source(observations, **keywords)
+        with already_normalized(self.source):
+            if starts is None or not self.takes_state:
                 return self.source.predict(observations, deterministic=True, **keywords)[0]
-        return self.source(observations, **keywords)
+            actions, self._state = self.source.predict(
+                observations, deterministic=True, state=self._state, episode_start=starts, **keywords
+            )
+            return actions
 
     def __call__(self, observations: Observations, masks: np.ndarray | None = None) -> np.ndarray:
-        actions = self.actions.from_env(self.ask(observations, masks), count(observations), self.name)
+        """Return the expert's actions as the replay buffer stores them. Raise if one is invalid or not allowed."""
+        answer = self.ask(observations, masks)
+        actions = self.actions.from_env(answer, count(observations), self.name)
         if masks is not None:
             check_allowed(self.actions.for_networks(actions), masks, self.name)
         return actions
 
-    def fill(self, actions: np.ndarray, rows: np.ndarray, observations: Any, masks: np.ndarray | None) -> None:
-        """Write its choices into the marked ``rows`` of a batch's ``actions``."""
+    def fill(self, actions: np.ndarray, rows: np.ndarray, observations: Observations, masks: np.ndarray | None) -> None:
+        """Write the expert's choices into a batch's ``actions``, where ``rows``, ``(B,)``, is true."""
         if rows.any():
-            answer = self(take(observations, rows), None if masks is None else masks[rows])
-            actions[rows] = self.actions.for_networks(answer)
+            chosen = self(take(observations, rows), None if masks is None else masks[rows])
+            actions[rows] = self.actions.for_networks(chosen)

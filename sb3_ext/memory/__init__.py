@@ -1,1 +1,4 @@
-"""``memory``: giving the networks an episode's past."""
+"""The ``memory`` option, which gives the networks an episode's past for tasks where one observation is not enough.
+
+Start with ``traces.py``, which computes the memory traces. ``episode_memory.py`` keeps them during training.
+"""

@@ -1,4 +1,4 @@
-"""``memory`` in training: the filter's state for each environment, and transitions with their traces."""
+"""The ``memory`` option in training: keeping each environment's memory traces, and adding them to its transitions."""
 
 import numpy as np
 from gymnasium import Space
@@ -11,44 +11,66 @@ from sb3_ext.utils.type_aliases import Observations, State
 
 
 class Memory(Stateful):
-    """Without a ``filter``, it leaves everything as it is."""
+    """Holds the filter and its state for the training environments. Without a filter, observations pass unchanged."""
 
     state_names = ("states", "starts")
 
     def __init__(self) -> None:
         self.filter: Filter | None = None
-        self.states, self.starts = np.zeros((0, 0)), np.ones(0, bool)  # As `predict` would get them next.
+        # What `predict` would next get as `state` and `episode_start`. No rows means that all episodes are new.
+        self.states = np.zeros((0, 0))
+        self.starts = np.ones(0, bool)
 
     def get_state(self) -> State:
+        """Return the filter's state, or nothing for a model without ``memory``."""
         return {} if self.filter is None else super().get_state()
 
     def set_up(self, setting: int, observation_space: Space, action_space: Space) -> None:
+        """Build the filter for a value of ``memory``: the number of latest steps to keep, True, or False for none."""
         steps = DEFAULT_STEPS if setting is True else setting
         self.filter = Filter(observation_space, action_space, steps) if steps else None
 
     def restart(self) -> None:
+        """Forget the past, after all environments were reset."""
         self.states = np.zeros((0, 0))
 
     def position(self, n_envs: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the filter's states after the latest step, and where an episode starts now, ``(n_envs,)``."""
         assert self.filter is not None
         if not len(self.states):
-            self.states, self.starts = self.filter.blank(n_envs), np.ones(n_envs, bool)
+            self.states = self.filter.blank(n_envs)
+            self.starts = np.ones(n_envs, bool)
         return self.filter.checked([self.states], self.starts, n_envs)
 
     def inputs(self, observations: Observations) -> Observations:
-        """The current observations as the networks take them."""
+        """Return the current observations with their memory traces, as the networks take them."""
         if self.filter is None:
             return observations
-        return self.filter.inputs(observations, self.filter.advanced(*self.position(count(observations)), observations))
+        earlier_states, starts = self.position(count(observations))
+        states = self.filter.advanced(earlier_states, starts, observations)
+        return self.filter.inputs(observations, states)
 
     def plain(self, inputs: Observations) -> Observations:
+        """Strip the memory traces from a batch of the networks' inputs."""
         return inputs if self.filter is None else self.filter.plain(inputs)
 
-    def take_in(self, step: Transition, gaps: np.ndarray | None) -> Transition:
-        """Move on by a step, and return that with its traces."""
-        own, (before, after, actions, _, dones, _) = self.filter, step
-        assert own is not None
-        self.states = own.with_actions(own.advanced(*self.position(len(dones)), before), actions)
-        self.starts = np.array(dones if gaps is None else dones | gaps, bool)
-        following = own.advanced(self.states, np.zeros(len(dones), bool), after)
-        return Transition(own.inputs(before, self.states), own.inputs(after, following), *step[2:])
+    def add_step(self, transition: Transition, autoresets: np.ndarray | None) -> Transition:
+        """Move on by one vector step, and return its transition with memory traces in both observations.
+
+        :param autoresets: ``(n_envs,)``, true where this was an autoreset step; or None.
+        """
+        trace_filter = self.filter
+        assert trace_filter is not None
+        observations, next_observations, actions, rewards, dones, infos = transition
+        n_envs = len(dones)
+
+        earlier_states, starts = self.position(n_envs)
+        states = trace_filter.advanced(earlier_states, starts, observations)
+        self.states = trace_filter.with_actions(states, actions)
+        self.starts = np.array(dones if autoresets is None else dones | autoresets, bool)
+
+        # A transition's next observation is always from the same episode, even if that has ended.
+        next_states = trace_filter.advanced(self.states, np.zeros(n_envs, bool), next_observations)
+        inputs = trace_filter.inputs(observations, self.states)
+        next_inputs = trace_filter.inputs(next_observations, next_states)
+        return Transition(inputs, next_inputs, actions, rewards, dones, infos)

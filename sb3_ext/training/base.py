@@ -1,4 +1,8 @@
-"""What every way of training has: the parts, the counters, and the place where the environments stand."""
+"""What every trainer has: the common parts, the counters, and the current observations of the environments.
+
+A *run* is one call to ``learn``. It may start new episodes, or continue the *open* ones, which the last run or a
+loaded file left unfinished. Subclasses add how to act, store and update.
+"""
 
 import copy
 import warnings
@@ -18,77 +22,97 @@ from sb3_ext.datasets.column_names import Names
 from sb3_ext.envs.observations import map_observations
 from sb3_ext.memory.episode_memory import Memory
 from sb3_ext.normalization.statistics import Normalization
+from sb3_ext.saving import state_keys
 from sb3_ext.settings import Settings
 from sb3_ext.training.backend import AnyRule, Backend
 from sb3_ext.training.collector import Collector, Outcome, check_finite
 from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.history import History, OpenEpisodes
-from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import Observations, State
 
 
 class BaseTrainer(Generic[AnyRule]):
-    """A model's attributes of the same meaning are views of the ones here."""
+    """The state of a model's training, and the stepping of its environments.
 
+    The model's attributes of the same meaning, such as ``policy`` and ``num_timesteps``, are views of the ones here.
+    Each attribute that is ``Stateful`` is saved with the model, under its key in ``state_keys.PARTS``.
+
+    :param rule_class: The update rule, which is built once there is a policy.
+    """
+
+    # The model assigns these while it is built or loaded.
     policy: BasePolicy
     observation_space: Space
     action_space: Space
     n_envs: int
     lr_schedule: Callable[[float], float]
     env: VecEnv | None = None
-    # Where the environments stand: as the policy sees it, and before VecNormalize. None until they are reset.
+    # The current observations: as the policy sees them, and before VecNormalize. None means that a reset is due.
     observations: Observations | None = None
     original_observations: Observations | None = None
     episode_starts: np.ndarray
-    # Of the latest episodes.
+    # SB3's `ep_info_buffer` and `ep_success_buffer`.
     episode_infos: deque[dict[str, float]]
     successes: deque[bool]
 
     def __init__(self, rule_class: type[AnyRule]):
-        self.settings, self.generators, self.driver = Settings(), Generators(), Driver()
-        self.collector, self.backend = Collector(self.settings), Backend(self.settings, rule_class)
+        self.settings = Settings()
+        self.generators = Generators()
+        self.driver = Driver()
+        self.collector = Collector(self.settings)
+        self.backend = Backend(self.settings, rule_class)
         self.normalization = Normalization()
-        self.names, self.history, self.open_episodes = Names(), History(), OpenEpisodes()
+        self.names = Names()
+        self.history = History()
+        self.open_episodes = OpenEpisodes()
         self.memory = Memory()
-        self.logger = Logger(None, [])  # For what is called without a run.
-        self.num_timesteps = self.total_timesteps = self.n_updates = self.n_episodes = 0
+        self.logger = Logger(None, [])  # Writes nowhere. It serves calls that come before any run.
+        self.num_timesteps = 0
+        self.total_timesteps = 0
+        self.n_updates = 0
+        self.n_episodes = 0
         self.is_set_up = False
 
     def __copy__(self) -> "BaseTrainer[AnyRule]":
-        """Share the parts, apart from the one that holds attributes of the model, which the copy may assign."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), normalization=copy.copy(self.normalization))
-        return twin
+        """Share all parts but ``normalization``, which holds attributes that a copy of the model may assign."""
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        duplicate.normalization = copy.copy(self.normalization)
+        return duplicate
 
     def get_state(self) -> dict[str, State]:
-        return {name: part.get_state() for name, part in vars(self).items() if isinstance(part, Stateful)}
+        """Return the state of each part, with the keys that files use."""
+        return state_keys.gather_states(self)
 
     def set_state(self, states: dict[str, State]) -> None:
-        for name in states.keys() & vars(self).keys():
-            getattr(self, name).set_state(states[name])
+        """Restore the parts that ``states`` has. Raise a ``ValueError`` for a key that no release has written."""
+        state_keys.restore_states(self, states)
 
     def plain_policy(self) -> BasePolicy:
-        """``torch.compile`` only wraps a policy's ``forward``, which a replay has no use for."""
+        """Return the policy without the wrapper of ``torch.compile``, which the update rules have no use for."""
         return self.policy._modules.get("_orig_mod", self.policy)  # type: ignore[return-value]
 
     def rule(self) -> AnyRule:
-        """For the policy of this moment."""
+        """Return the update rule for the current policy, which the user may have replaced."""
         rule = self.backend.rule
-        return rule if rule is not None and rule.policy is self.policy else self.backend.rule_for(self.plain_policy())
+        if rule is not None and rule.policy is self.policy:
+            return rule
+        return self.backend.rule_for(self.plain_policy())
 
     def update_progress(self, num_timesteps: int, total_timesteps: int) -> None:
+        """Set the remaining progress, from 1 down to 0, at which all schedules are read."""
         remaining = 1.0 - num_timesteps / (total_timesteps or 1)
         # The last rollout may overshoot, which must not push a schedule past its end.
         self.settings.progress_remaining = remaining if remaining > 0 else 0.0
 
-    # ---- The frame of a run
+    # ---- Starting and ending a run
 
     def check_run(self, num_timesteps: int, progress_remaining: float) -> None:
-        """Refuse a run that would start at this point, before it has changed anything."""
+        """Raise if a run cannot start at this point. This is called before the run has changed anything."""
 
     def carries_on(self, reset_num_timesteps: bool) -> bool:
-        """Whether a run that starts now goes on with the open episodes."""
+        """Return whether a run that starts now continues the open episodes, and so needs no reset."""
         if self.env is None:
             raise ValueError("The model has no environment: pass `env=` when loading it, or call `set_env`")
         self.driver.finish_step()
@@ -98,14 +122,16 @@ class BaseTrainer(Generic[AnyRule]):
 
     @contextmanager
     def running(self, user_code_may_run: bool, calls_hooks: bool) -> Iterator[None]:
+        """Enclose a run: defer Ctrl-C, and let the normalisation statistics learn. ``Driver`` explains the flags."""
         with self.driver.running(user_code_may_run, calls_hooks), self.normalization.learning(self.env):
             try:
                 yield
             finally:
+                # The next run can then tell whether something has used the environments in between.
                 self.collector.note_position(self.num_timesteps)
 
     def rounds(self, total_timesteps: int) -> Iterator[int]:
-        """Counts from 1, until no steps are left and the last rollout is whole."""
+        """Yield 1, 2, ... for each rollout, until ``total_timesteps`` is reached and no rollout is left open."""
         iteration = 0
         has_gymnasium_wrappers = self.normalization.gymnasium_state() is not None
         while self.driver.steps or self.num_timesteps < total_timesteps:
@@ -117,38 +143,45 @@ class BaseTrainer(Generic[AnyRule]):
     # ---- The environments
 
     def join(self, env: VecEnv, callback: BaseCallback | None = None) -> None:
-        """Go on with these environments from where they stand."""
-        if getattr(env.unwrapped, "has_gaps", False) and (name := self.what_cannot_skip_gaps()):
-            raise ValueError(
-                f"{name} cannot leave out the step after an episode's end, which is no transition in this vector "
-                "environment. Make it with `autoreset_mode=AutoresetMode.SAME_STEP`, or use SB3's `make_vec_env`."
-            )
+        """Start to collect from ``env``, in whatever state it is, without a reset."""
+        if getattr(env.unwrapped, "has_gaps", False):
+            culprit = self.what_cannot_skip_gaps()
+            if culprit:
+                raise ValueError(
+                    f"{culprit} cannot leave out the step after an episode's end, which this vector environment "
+                    "spends on a reset. Make the environment with `autoreset_mode=AutoresetMode.SAME_STEP`, or use "
+                    "SB3's `make_vec_env`."
+                )
         self.collector.join(env, self.observations, self.num_timesteps, callback)
         self.open_episodes.join(env)
 
     def what_cannot_skip_gaps(self) -> str | None:
+        """Name whatever would learn from an autoreset step as if it were a transition, or return None."""
         return None
 
     @contextmanager
     def resetting(self) -> Iterator[None]:
-        """Goes around a reset that puts its results in ``observations``."""
+        """Enclose a reset of the environments that assigns ``self.observations``: check them, and begin episodes."""
         normalizer = self.normalization.vec_normalize
         with self.collector.resetting(normalizer):
             yield
-            observations, self.observations = map_observations(np.array, self.observations), None
-            check_finite(self.num_timesteps, observations if normalizer is None else normalizer.old_obs)
-        self.observations, self.episode_starts = observations, np.ones(self.n_envs, bool)
+            observations = map_observations(np.array, self.observations)
+            self.observations = None  # If the check fails, the next run resets again.
+            raw_observations = observations if normalizer is None else normalizer.old_obs
+            check_finite(self.num_timesteps, raw_observations)
+        self.observations = observations
+        self.episode_starts = np.ones(self.n_envs, bool)
         self.open_episodes.begin(self.n_envs)
         self.begin_episodes()
 
     def begin_episodes(self) -> None:
-        """Called after all environments were reset."""
+        """Prepare for new episodes, after all environments were reset."""
 
     def cut_episodes(self) -> None:
         """End the open episodes as a time limit would, so that no return runs on into what comes next."""
 
     def env_to_step(self) -> VecEnv:
-        """The environment, standing at ``observations``. A callback may have used or replaced it."""
+        """Return the environment, made to agree with ``self.observations`` if a callback has used or replaced it."""
         env = self.env
         assert env is not None
         was_moved = self.driver.user_code_may_run and self.collector.was_moved(env, self.num_timesteps)
@@ -167,24 +200,29 @@ class BaseTrainer(Generic[AnyRule]):
         return env
 
     def step(self, env: VecEnv, actions: np.ndarray) -> Outcome:
-        """Step the environments, and count that."""
-        collector, num_timesteps = self.collector, self.num_timesteps + env.num_envs
+        """Step the environments, and count the steps and the finished episodes. The caller stores the outcome."""
+        collector = self.collector
         normalizer = self.normalization.vec_normalize
+        num_timesteps = self.num_timesteps + env.num_envs
         try:
             outcome = collector.step(env, normalizer, actions, num_timesteps)
         except BaseException:
-            self.observations = None  # Nobody knows where they stand, so the next run resets them.
+            self.observations = None  # The state of the environments is unknown, so the next run resets them.
             raise
-        if collector.gaps is not None:
-            self.driver.gaps += (n_gaps := len(collector.gaps.nonzero()[0]))
-            num_timesteps -= n_gaps
+
+        if collector.autoresets is not None:  # An autoreset step is no transition, and does not count.
+            n_autoresets = len(collector.autoresets.nonzero()[0])
+            self.driver.autoreset_steps += n_autoresets
+            num_timesteps -= n_autoresets
         self.history.steps += num_timesteps - self.num_timesteps
         self.num_timesteps = num_timesteps
-        if env is collector.env:
-            rewards = outcome.rewards if normalizer is None else normalizer.old_reward
-            self.open_episodes.add_step(env, rewards, outcome.ended, outcome.infos, collector.gaps)
+
+        if env is collector.env:  # A caller of SB3's `collect_rollouts` may pass another.
+            raw_rewards = outcome.rewards if normalizer is None else normalizer.old_reward
+            self.open_episodes.add_step(env, raw_rewards, outcome.ended, outcome.infos, collector.autoresets)
             for index in outcome.ended:
-                if (episode := self.open_episodes.end(index, outcome.infos[index])) is not None:
+                episode = self.open_episodes.end(index, outcome.infos[index])
+                if episode is not None:
                     self.history.add(episode)
         if self.driver.user_code_may_run:
             collector.note_position(num_timesteps)

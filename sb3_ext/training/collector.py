@@ -1,4 +1,12 @@
-"""Stepping the environments, so that what is learnt from is what happened in them."""
+"""Stepping the environments, so that the stored transitions are exactly what happened in them.
+
+Besides calling ``env.step``, the collector:
+
+- refuses observations and rewards that are not finite, before they reach a buffer or the normalisation statistics;
+- reads the action masks;
+- recovers each transition as it was before ``VecNormalize``, with the true last observation of an episode;
+- notices when something else, such as an evaluation callback, has stepped or reset the environments.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,110 +33,153 @@ from sb3_ext.utils.patching import Proxy
 from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import Infos, Observations, State
 
-_FINAL = "terminal_observation"
-# SB3's vector environments, and two common wrappers, put a new object under one of these names at any step or reset.
+# The key in `info` under which SB3 puts an episode's last observation.
+_FINAL_KEY = "terminal_observation"
+# At any step or reset, SB3's vector environments put a new object under one of these attribute names.
 _REPLACED_IN_VEC_ENVS = ("actions", "reset_infos", "_options")
+# So do the wrappers `TimeLimit` and `Monitor`, under these.
 _REPLACED_IN_WRAPPERS = ("_elapsed_steps", "total_steps")
+
+_StepResults = tuple[Observations, np.ndarray, np.ndarray, Infos]
 
 
 @dataclass(slots=True)
 class Outcome:
-    """What a step of the environments gave, as the policy and callbacks see it."""
+    """The results of one vector step, as the policy and callbacks see them."""
 
-    observations: Observations  # Where an episode has ended, the next one's first.
+    observations: Observations  # Where an episode has ended, the first of the next episode.
     rewards: np.ndarray
     dones: np.ndarray
     infos: Infos
-    ended: list[int]  # Where `dones` is true.
+    ended: list[int]  # The indices at which `dones` is true.
 
 
-class _Raw(NamedTuple):
-    """A step as ``VecNormalize`` received it."""
+class _RawStep(NamedTuple):
+    """The results of one vector step, as ``VecNormalize`` received them."""
 
     observations: Observations
     rewards: np.ndarray
-    finals: list[Observations | None]
-    dones: np.ndarray
+    finals: list[Observations | None]  # For each environment, the last observation if its episode has ended.
+    dones: np.ndarray  # The same array as the `Outcome`'s, which shows that the two belong together.
 
 
 class _KeepFinals(Proxy):
-    """Stands under ``VecNormalize`` for one step. It clips and rounds final observations, and keeps no originals."""
+    """Stands under ``VecNormalize`` for one step, to keep the final observations that it overwrites.
 
-    def step_wait(self) -> tuple:
-        result = self.wrapped.step_wait()
-        result = result if gives_copies(self.wrapped) else _kept(result)
-        self.finals = [info.get(_FINAL) for info in result[3]]
-        return result
+    Unnormalising them afterwards would not do, because ``VecNormalize`` clips and rounds them.
+    """
+
+    def step_wait(self) -> _StepResults:
+        results = self.wrapped.step_wait()
+        if not gives_copies(self.wrapped):
+            results = _copy_results(results)
+        _, _, _, infos = results
+        self.finals = [info.get(_FINAL_KEY) for info in infos]
+        return results
 
 
 class Collector(Stateful):
-    """Refuses what is not finite, reads action masks, and notices when something else has used the environments."""
+    """Steps a trainer's environments, and turns the results into transitions."""
 
     def __init__(self, settings: Settings):
         self.settings = settings
-        self.env: VecEnv | None = None
+        self.env: VecEnv | None = None  # The environment that was last joined.
+        self.adapter: FromVectorEnv | None = None  # Its core, if that adapts a Gymnasium vector environment.
+        # `(n_envs,)`, true where the latest step was an autoreset step; or None if it was for no environment.
+        self.autoresets: np.ndarray | None = None
+        self._raw_step: _RawStep | None = None  # The latest step, if there is a `VecNormalize`.
+
+        # With `use_masking`: the allowed actions now, and those before and after the latest step.
         self.masks: np.ndarray | None = None
-        self.gaps: np.ndarray | None = None  # The environments that spent the latest step on a reset, if any.
-        self.adapter: FromVectorEnv | None = None
         self._transition_masks = np.zeros(0, bool)
-        self._reader: masking.Reader
-        self._raw: _Raw | None = None
+        self._mask_reader: masking.Reader
+
+        # For `was_moved`. Each watched attribute is an object's `vars`, and a name at the same index.
         self._evaluation_envs: list[VecEnv] = []
-        self._watched: list[Any] = [(), ()]  # Objects' attributes, and a name in each.
-        self._position: list[object] = []
-        self._noted_at = -1
+        self._watched_vars: list[dict[str, Any]] = []
+        self._watched_names: list[str] = []
+        self._noted_values: list[object] = []
+        self._noted_at = -1  # The `num_timesteps` at which those values were noted.
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(Collector(self.settings)), "masks": self.masks, "_transition_masks": self._transition_masks}
+        """Keep only the masks in a copy or a pickle. The rest refers to live environments, and ``join`` renews it."""
+        state = vars(Collector(self.settings))
+        return {**state, "masks": self.masks, "_transition_masks": self._transition_masks}
 
     def get_state(self) -> State:
+        """Return the current masks, since an environment that gives them in ``info`` cannot be asked again."""
         return {} if self.masks is None else {"masks": self.masks}
 
     def set_state(self, state: State) -> None:
+        """Restore the current masks."""
         self.masks = state.get("masks")
 
     def join(
         self, env: VecEnv, observations: Observations | None, num_timesteps: int, callback: BaseCallback | None = None
     ) -> None:
-        """Go on with these environments from where they stand."""
+        """Start to collect from ``env``, whose current ``observations`` are given, without a reset.
+
+        :param callback: The run's callback. Its evaluation environments are watched, if they share a part of ``env``.
+        """
         if callback is not None:
-            offered = [getattr(each, "eval_env", None) for each in callbacks_in(callback)]
-            self._evaluation_envs = [each for each in offered if isinstance(each, VecEnv)]
+            candidates = [getattr(each, "eval_env", None) for each in callbacks_in(callback)]
+            self._evaluation_envs = [candidate for candidate in candidates if isinstance(candidate, VecEnv)]
         if self.settings.use_masking:
-            reader = self._reader = masking.Reader(env)
-            masking.keep_final_masks(reader)
-            if reader.is_offered() or self.masks is None:
-                self.masks = reader.read(observations, num_timesteps)
-            else:  # A loaded model goes on in mid-episode, and the last `info` is gone.
-                self.masks = masking.as_masks(self.masks, env.num_envs, reader.actions, "The saved mask")
+            self._start_reading_masks(env, observations, num_timesteps)
         else:
             self.masks = None
         self.adapter = env.unwrapped if isinstance(env.unwrapped, FromVectorEnv) else None
-        layers = [layer for layer in layers_of(env) if isinstance(layer, gym.Env)]
-        cores = {id(layer.unwrapped) for layer in layers}
-        rivals = [other for other in self._evaluation_envs if any(id(layer) in cores for layer in layers_of(other))]
-        holders = [vector.unwrapped for vector in (env, *rivals)]
-        watched = [(vars(holder), name) for holder in holders for name in _REPLACED_IN_VEC_ENVS]
-        wrappers = [layer for layer in layers if isinstance(layer, gym.Wrapper)]
-        watched += [(vars(layer), name) for layer in wrappers for name in _REPLACED_IN_WRAPPERS if name in vars(layer)]
-        self._watched = list(zip(*watched, strict=True))
-        self.env, self._noted_at = env, -1
+        self._choose_watched_attributes(env)
+        self.env = env
+        self._noted_at = -1
         self.note_position(num_timesteps)
 
+    def _start_reading_masks(self, env: VecEnv, observations: Observations | None, num_timesteps: int) -> None:
+        reader = masking.Reader(env)
+        self._mask_reader = reader
+        masking.keep_final_masks(reader)
+        if reader.is_offered() or self.masks is None:
+            self.masks = reader.read(observations, num_timesteps)
+        else:  # A loaded model goes on in mid-episode, and the last `info` is gone.
+            self.masks = masking.as_masks(self.masks, env.num_envs, reader.actions, "The saved mask")
+
+    # ---- Noticing that something else has used the environments
+
+    def _choose_watched_attributes(self, env: VecEnv) -> None:
+        """Find attributes that get a new object whenever one of the environments in ``env`` is stepped or reset."""
+        single_envs = [layer for layer in layers_of(env) if isinstance(layer, gym.Env)]
+        core_ids = {id(single_env.unwrapped) for single_env in single_envs}
+        # An evaluation may step the same environments through another vector environment.
+        sharing = [other for other in self._evaluation_envs if any(id(layer) in core_ids for layer in layers_of(other))]
+
+        watched = [(vars(each.unwrapped), name) for each in (env, *sharing) for name in _REPLACED_IN_VEC_ENVS]
+        for layer in single_envs:
+            if isinstance(layer, gym.Wrapper):
+                watched += [(vars(layer), name) for name in _REPLACED_IN_WRAPPERS if name in vars(layer)]
+        self._watched_vars = [attributes for attributes, _ in watched]
+        self._watched_names = [name for _, name in watched]
+
     def note_position(self, num_timesteps: int) -> None:
-        """The first note at a step count stands."""
+        """Note the environments' state once per step, to detect later whether something else has stepped them."""
         if num_timesteps != self._noted_at:
-            self._position, self._noted_at = list(map(dict.get, *self._watched)), num_timesteps
+            self._noted_values = list(map(dict.get, self._watched_vars, self._watched_names))
+            self._noted_at = num_timesteps
 
     def was_moved(self, env: VecEnv | None, num_timesteps: int) -> bool:
-        """Whether something else has stepped or reset the environments since the note, as an evaluation does."""
-        is_noted = env is self.env and num_timesteps == self._noted_at
-        return is_noted and not all(map(is_, self._position, map(dict.get, *self._watched)))
+        """Return whether something else has stepped or reset ``env`` since ``note_position`` at this step."""
+        if env is not self.env or num_timesteps != self._noted_at:
+            return False
+        current_values = map(dict.get, self._watched_vars, self._watched_names)
+        return not all(map(is_, self._noted_values, current_values))
+
+    # ---- Resetting and stepping
 
     @contextmanager
     def resetting(self, normalizer: VecNormalize | None) -> Iterator[None]:
-        """A reset that fails in here leaves no trace in the statistics."""
-        self.env, self.masks, statistics = None, None, vec_normalize.checkpoint(normalizer)
+        """Enclose a reset, after which ``join`` is due. If it fails, put the normalisation statistics back."""
+        statistics = vec_normalize.checkpoint(normalizer)
+        self.env = None
+        self.masks = None
         try:
             yield
         except BaseException:
@@ -136,94 +187,135 @@ class Collector(Stateful):
             raise
 
     def step(self, env: Any, normalizer: VecNormalize | None, actions: np.ndarray, num_timesteps: int) -> Outcome:
-        """``env.step``, which is step number ``num_timesteps``. One that fails leaves no trace in the statistics."""
+        """Call ``env.step``, check its results and read the masks. If that fails, put the statistics back.
+
+        :param normalizer: The ``VecNormalize`` among the wrappers of ``env``, if there is one.
+        :param num_timesteps: The count of steps including this one, for error messages.
+        """
+        # This runs at every step, so its two cases are written out here and cost no call.
         statistics = [] if normalizer is None else vec_normalize.checkpoint(normalizer)
         try:
             if normalizer is None:
                 results = env.step(actions)
-                observations, rewards, dones, infos = results if gives_copies(env) else _kept(results)
+                observations, rewards, dones, infos = results if gives_copies(env) else _copy_results(results)
                 ended = dones.nonzero()[0].tolist()
                 is_finite = all_finite(observations) and all_finite(rewards)
-                if ended and is_finite and not self._stands_at_ends():
-                    is_finite = all(_is_finite(infos[index].get(_FINAL)) for index in ended)
-                if not is_finite:
-                    check_finite(num_timesteps, observations, rewards, [info.get(_FINAL) for info in infos])
+                if ended and is_finite and not self._observations_are_final():
+                    is_finite = all(_is_finite(infos[index].get(_FINAL_KEY)) for index in ended)
+                if not is_finite:  # Only now take the time to find the culprit.
+                    check_finite(num_timesteps, observations, rewards, [info.get(_FINAL_KEY) for info in infos])
             else:
-                normalizer.venv = keeper = _KeepFinals(normalizer.venv)  # type: ignore[assignment]
+                keeper = _KeepFinals(normalizer.venv)
+                normalizer.venv = keeper  # type: ignore[assignment]
                 try:
                     results = env.step(actions)
                 finally:
                     normalizer.venv = keeper.wrapped
-                observations, rewards, dones, infos = results if env is normalizer else _kept(results)
+                observations, rewards, dones, infos = results if env is normalizer else _copy_results(results)
                 ended = dones.nonzero()[0].tolist()
-                raw = self._raw = _Raw(normalizer.get_original_obs(), normalizer.old_reward, keeper.finals, dones)
+                # Check the raw values, since clipping turns an infinite one into a finite one.
+                raw = _RawStep(normalizer.get_original_obs(), normalizer.old_reward, keeper.finals, dones)
+                self._raw_step = raw
                 if ended or not (all_finite(raw.observations) and all_finite(raw.rewards)):
-                    check_finite(num_timesteps, *raw[:3])
+                    check_finite(num_timesteps, raw.observations, raw.rewards, raw.finals)
+
             if self.masks is not None:
-                reader = self._reader if env is self.env else masking.Reader(env)
-                before, self.masks = self.masks, reader.read(observations, num_timesteps)
-                self._transition_masks = reader.of_transitions(before, self.masks, dones, infos)
+                reader = self._mask_reader if env is self.env else masking.Reader(env)
+                masks_before = self.masks
+                self.masks = reader.read(observations, num_timesteps)
+                self._transition_masks = reader.of_transitions(masks_before, self.masks, dones, infos)
         except BaseException:
             vec_normalize.roll_back(statistics)
             raise
-        self.gaps = self.adapter.gaps if self.adapter is not None and env is self.env else None
+        self.autoresets = self.adapter.gaps if self.adapter is not None and env is self.env else None
         return Outcome(observations, rewards, dones, infos, ended)
 
-    def _stands_at_ends(self) -> bool:
-        """An environment whose next step is a gap has given its final observation as the current one."""
+    def _observations_are_final(self) -> bool:
+        """Return whether ended episodes still show their last observation, because an autoreset step comes next."""
         return self.adapter is not None and self.adapter.waiting is not None
 
     def transition(
         self, before: Observations, actions: np.ndarray, outcome: Outcome, normalizer: VecNormalize | None
     ) -> tuple[Transition, Observations]:
-        """A step as the buffer takes it, and where the environments now stand. Both are before ``VecNormalize``."""
-        after, rewards, infos = outcome.observations, outcome.rewards, outcome.infos
-        raw = (
-            self._raw if self._raw is not None and self._raw.dones is outcome.dones else None
-        )  # Or a subclass stepped.
+        """Turn a step into what the replay buffer takes, with all values as they were before ``VecNormalize``.
+
+        :param before: The raw observations on which ``actions`` were chosen.
+        :return: The transition, and the raw current observations. The latter differ from the transition's next
+            observations where an episode has ended and a new one has begun.
+        """
+        after = outcome.observations
+        rewards = outcome.rewards
+        infos = outcome.infos
+        raw = self._raw_step
+        if raw is not None and raw.dones is not outcome.dones:  # A subclass has stepped the environments itself.
+            raw = None
         if normalizer is not None:
             rewards = normalizer.get_original_reward() if raw is None else raw.rewards
             after = vec_normalize.raw_observations(normalizer, after, None if raw is None else raw.observations)
-        ends = after
-        for index in () if not outcome.ended or (normalizer is None and self._stands_at_ends()) else outcome.ended:
-            if (final := infos[index].get(_FINAL)) is not None:
+
+        # Where an episode has ended, the transition leads to its last observation.
+        next_observations = after
+        if outcome.ended and (normalizer is not None or not self._observations_are_final()):
+            for index in outcome.ended:
+                final = infos[index].get(_FINAL_KEY)
+                if final is None:
+                    continue
                 if normalizer is not None:
                     original = normalizer.unnormalize_obs(final) if raw is None else raw.finals[index]
                     final = vec_normalize.raw_observations(normalizer, final, original)
-                ends = map_observations(np.array, ends) if ends is after else ends
-                map_observations(lambda array, value, row=index: array.__setitem__(row, value), ends, final)
+                if next_observations is after:  # Copy before the first write.
+                    next_observations = map_observations(np.array, after)
+                _set_row(next_observations, index, final)
+
         if self.masks is not None:
             pairs = zip(infos, self._transition_masks, strict=True)
             infos = [{**info, "transition_masks": masks} for info, masks in pairs]
-        return Transition(before, ends, actions, rewards, outcome.dones, infos), after
-
-
-def _kept(results: Any) -> tuple[Observations, np.ndarray, np.ndarray, Infos]:
-    """A step's results in arrays of their own. ``VecFrameStack``, for one, hands out an array that a reset wipes."""
-    observations, rewards, dones, infos = results
-    for index in dones.nonzero()[0].tolist():
-        check_apart(observations, infos[index].get(_FINAL), f"`{_FINAL}`")
-    return map_observations(np.array, observations), rewards.copy(), dones.copy(), infos
-
-
-def _is_finite(value: object) -> bool:
-    return value is None or all_finite(value if type(value) is np.ndarray else map_observations(np.asarray, value))
+        return Transition(before, next_observations, actions, rewards, outcome.dones, infos), after
 
 
 def check_finite(
     step: int, observations: Observations, rewards: Iterable[float] = (), finals: Iterable[object] = ()
 ) -> None:
-    """Name the environment and the value if a step's or a reset's results hold a NaN or an infinity."""
-    rows = range(count(observations))
-    found: dict[str, Iterable[object]] = {
+    """Raise if the results of a step or a reset hold a NaN or an infinity, and name the environment and the value.
+
+    :param step: The count of steps, for the message.
+    :param finals: For each environment, the last observation of its episode, or None.
+    """
+    values_by_name: dict[str, Iterable[object]] = {
         "reward": rewards,
-        "observation": [take(observations, row) for row in rows],
+        "observation": [take(observations, index) for index in range(count(observations))],
         "final observation": finals,
     }
-    for name, values in found.items():
+    for name, values in values_by_name.items():
         for index, value in enumerate(values):
             if not _is_finite(value):
                 raise ValueError(
                     f"Environment {index} gave a NaN or infinite {name} at step {step}. Nothing of that step was "
                     "stored, and the model can still be saved."
                 )
+
+
+def _is_finite(value: object) -> bool:
+    """Return whether a number, an array or a dict of those is finite throughout. None counts as finite."""
+    if value is None:
+        return True
+    if type(value) is np.ndarray:
+        return all_finite(value)
+    return all_finite(map_observations(np.asarray, value))
+
+
+def _copy_results(results: _StepResults) -> _StepResults:
+    """Copy a step's arrays. ``VecFrameStack``, for one, hands out an array that it later overwrites."""
+    observations, rewards, dones, infos = results
+    for index in dones.nonzero()[0].tolist():
+        check_apart(observations, infos[index].get(_FINAL_KEY), f"`{_FINAL_KEY}`")
+    return map_observations(np.array, observations), rewards.copy(), dones.copy(), infos
+
+
+def _set_row(batch: Observations, index: int, observation: Any) -> None:
+    """Write one environment's observation into a batch."""
+    if isinstance(batch, dict):
+        for key, array in batch.items():
+            array[index] = observation[key]
+    else:
+        batch[index] = observation

@@ -1,4 +1,4 @@
-"""The open rollout, with SB3's callbacks in SB3's order, and Ctrl-C."""
+"""The loop over the steps of one rollout, with SB3's callbacks in SB3's order, and Ctrl-C between steps."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,76 +10,105 @@ from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, Trai
 from sb3_ext.utils.interrupts import DeferredInterrupt
 from sb3_ext.utils.stateful import Stateful
 
-Taken = TypeVar("Taken")  # A step that is still to be stored.
+TakenStep = TypeVar("TakenStep")  # Whatever the caller needs in order to store a step.
 
 
 class Driver(Stateful):
-    """It can stop after any step and carry on from there, wherever the steps come from."""
+    """Runs rollouts, and counts how far the open one has got, so that a run can stop after any step and resume.
 
-    state_names = ("steps", "episodes", "gaps")
+    The caller says how to take and store a step. So the same loop serves environments, Ray's workers and logs.
+    """
+
+    state_names = ("steps", "episodes", "autoreset_steps")
 
     def __init__(self) -> None:
-        self.steps = self.episodes = self.gaps = 0  # Of the open rollout. A gap is a step that one environment sat out.
+        # Counts for the open rollout. `steps` counts vector steps; the other two are summed over the environments.
+        self.steps = 0
+        self.episodes = 0
+        self.autoreset_steps = 0
         self.interrupt = DeferredInterrupt()
         self.is_running = False
-        # While this is false, nothing can change the model or its environment unasked, so nothing checks them.
+        # False in a run without callbacks or hooks of the user's. Nothing can then change the model or its
+        # environment between steps, so the checks for that are skipped.
         self.user_code_may_run = True
-        self.calls_hooks = True  # While this is false, none is the user's, so a step may go around them.
-        self._unstored: tuple[Callable[[Any], None], object] | None = None
+        # False in a run where the user has overridden none of SB3's hooks, so that a step may go around them.
+        self.calls_hooks = True
+        # While callbacks look at a step: the function that will store it, and the step.
+        self._pending: tuple[Callable[[Any], None], object] | None = None
 
     @contextmanager
     def running(self, user_code_may_run: bool, calls_hooks: bool) -> Iterator[None]:
-        self.is_running, self.user_code_may_run, self.calls_hooks = True, user_code_may_run, calls_hooks
+        """Enclose a run: set the flags of the same names, and defer Ctrl-C until ``interrupt.check`` is called."""
+        self.is_running = True
+        self.user_code_may_run = user_code_may_run
+        self.calls_hooks = calls_hooks
         try:
             with self.interrupt:
                 yield
         finally:
-            self.is_running, self.user_code_may_run, self.calls_hooks = False, True, True
+            self.is_running = False
+            self.user_code_may_run = True
+            self.calls_hooks = True
 
     def rollout(
         self,
         callback: BaseCallback,
         length: TrainFreq,
         n_envs: int,
-        take_step: Callable[[], Taken | None],
-        as_locals: Callable[[Taken], dict[str, object]],
-        store_step: Callable[[Taken], None],
+        take_step: Callable[[], TakenStep | None],
+        as_locals: Callable[[TakenStep], dict[str, object]],
+        store_step: Callable[[TakenStep], None],
         finish: Callable[[], None] | None = None,
     ) -> RolloutReturn:
-        """Take steps until the open rollout has this length, a callback stops it, or ``take_step`` gives None.
+        """Take steps until the open rollout is complete. If it is stopped early, the next call continues it.
 
-        :param as_locals: A step as callbacks see it, under SB3's names. It is not called if there is no callback.
+        :param callback: Sees each step before it is stored, and may stop the run.
+        :param length: The length of a complete rollout, in vector steps or in episodes.
+        :param n_envs: The number of transitions in a vector step.
+        :param take_step: Takes one step, or returns None to stop the run.
+        :param as_locals: Gives a step's values under SB3's names, for ``callback.locals``.
+        :param store_step: Stores a step, and adds any episodes that it ended to ``self.episodes``.
+        :param finish: Is called when the rollout is complete, before ``callback.on_rollout_end``.
         """
         callback.on_rollout_start()
-        is_idle = type(callback) is ConvertCallback and callback.callback is None  # SB3's stand-in for none.
-        in_steps = length.unit is TrainFrequencyUnit.STEP
-        while (self.steps if in_steps else self.episodes) < length.frequency:
+        has_no_callback = type(callback) is ConvertCallback and callback.callback is None  # SB3's stand-in for None.
+        counts_steps = length.unit is TrainFrequencyUnit.STEP
+        while (self.steps if counts_steps else self.episodes) < length.frequency:
             if self.interrupt.is_requested:
                 self.interrupt.check()
-            step, goes_on = take_step(), False
+            step = take_step()
+            continue_training = step is not None
             if step is not None:
                 self.steps += 1
-                self._unstored = store_step, step  # Callbacks come first, as in SB3, so that they can change it.
+                # Callbacks come before storing, as in SB3, so that they can change the step.
+                self._pending = (store_step, step)
                 try:
-                    if not is_idle:
+                    if not has_no_callback:
                         callback.update_locals(as_locals(step))
-                    goes_on = is_idle or callback.on_step()
+                        continue_training = callback.on_step()
                 finally:
                     self.finish_step()
-            if not goes_on:
-                return RolloutReturn(self.steps * n_envs - self.gaps, self.episodes, False)
+            if not continue_training:
+                n_transitions = self.steps * n_envs - self.autoreset_steps
+                return RolloutReturn(n_transitions, self.episodes, False)
+
         if finish is not None:
             finish()
         callback.on_rollout_end()
-        result = RolloutReturn(self.steps * n_envs - self.gaps, self.episodes, True)
+        n_transitions = self.steps * n_envs - self.autoreset_steps
+        result = RolloutReturn(n_transitions, self.episodes, True)
         self.drop_rollout()
         return result
 
     def finish_step(self) -> None:
         """Store the step that callbacks are looking at, if any. Saving does this, so a checkpoint never lacks it."""
-        if self._unstored is not None:
-            (store_step, step), self._unstored = self._unstored, None
+        if self._pending is not None:
+            store_step, step = self._pending
+            self._pending = None
             store_step(step)
 
     def drop_rollout(self) -> None:
-        self.steps = self.episodes = self.gaps = 0
+        """Forget the open rollout, so that the next step begins a new one."""
+        self.steps = 0
+        self.episodes = 0
+        self.autoreset_steps = 0

@@ -1,4 +1,8 @@
-"""Every finished episode of a model's life."""
+"""The return and length of every episode that a model has finished in training, for its learning curve.
+
+``OpenEpisodes`` adds up the episodes that are under way, and ``History`` keeps the finished ones. Returns are in the
+environment's own units, from before any normalisation, whether or not there is a ``Monitor``.
+"""
 
 from array import array
 from collections.abc import Mapping
@@ -15,107 +19,140 @@ from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import Infos, State
 
 Episode = tuple[float, int]  # Its return and its length.
-_COLUMNS = {"step": "q", "return": "d", "length": "q"}
+# The history's columns, with the type codes of `array`: "q" is int64, and "d" is float64.
+_TYPE_CODES = {"step": "q", "return": "d", "length": "q"}
 
 
 class History(Stateful):
-    """An episode takes 24 bytes."""
+    """A table of the finished episodes: the step at which each ended, its return and its length, in 24 bytes."""
 
     def __init__(self) -> None:
-        self.steps = 0  # Unlike `num_timesteps`, a new run does not reset it.
-        self._columns: dict[str, array] = {name: array(kind) for name, kind in _COLUMNS.items()}
+        self.steps = 0  # All steps of the model's life. Unlike `num_timesteps`, a new run does not reset it.
+        self._columns: dict[str, array] = {name: array(code) for name, code in _TYPE_CODES.items()}
 
     def add(self, episode: Episode) -> None:
-        for column, value in zip(self._columns.values(), (self.steps, *episode), strict=True):
-            column.append(value)
+        """Add an episode that has ended at the current step."""
+        episode_return, length = episode
+        self._columns["step"].append(self.steps)
+        self._columns["return"].append(episode_return)
+        self._columns["length"].append(length)
 
     def add_step(self, ended: Episode | None) -> None:
-        """For one that a worker took."""
+        """Count one step that a worker took, with the episode that it ended, if any."""
         self.steps += 1
         if ended is not None:
             self.add(ended)
 
     def by_step(self) -> dict[int, Episode]:
-        """Of a single environment."""
-        return {step: (total, length) for step, total, length in zip(*self._columns.values(), strict=True)}
+        """Return the episodes by their last step. This is for a single environment, where no two end at one step."""
+        rows = zip(*self._columns.values(), strict=True)
+        return {step: (episode_return, length) for step, episode_return, length in rows}
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return copies of the columns ``step``, ``return`` and ``length``."""
         return {name: np.array(column) for name, column in self._columns.items()}
 
     def get_state(self) -> State:
+        """Return the count of steps, and the columns."""
         return {"steps": self.steps, **self.arrays()}
 
     def set_state(self, state: State) -> None:
-        if state:
-            columns = {
-                name: np.asarray(state[name], kind).reshape(len(state["step"])) for name, kind in _COLUMNS.items()
-            }
-            self._columns = {name: array(_COLUMNS[name], values.tobytes()) for name, values in columns.items()}
-            self.steps = int(state["steps"])
+        """Replace the history with a saved one."""
+        if not state:
+            return
+        n_episodes = len(state["step"])
+        columns = {}
+        for name, code in _TYPE_CODES.items():
+            values = np.asarray(state[name], code).reshape(n_episodes)  # Raises if a damaged file's lengths differ.
+            columns[name] = array(code, values.tobytes())
+        self._columns = columns
+        self.steps = int(state["steps"])
 
 
 class OpenEpisodes(Stateful):
-    """Adds up the rewards from before any normalisation, for where no ``Monitor`` has seen those."""
+    """Adds up each environment's current episode, for where no ``Monitor`` has seen its unnormalised rewards."""
 
-    state_names = ("totals", "starts", "count")
+    state_names = ("returns", "starts", "n_vector_steps")
 
     def __init__(self) -> None:
-        self.begin(0)
-        self._monitored: list[bool] = []
-        self._is_monitor_misled = False
-        # Of Gymnasium's `NormalizeReward` around each environment.
+        self.returns: list[float] = []  # For each environment, the sum of its episode's rewards so far.
+        self.starts: list[int] = []  # For each environment, `n_vector_steps` when its episode began.
+        self.n_vector_steps = 0
+        self._has_monitor: list[bool] = []
+        self._monitor_may_see_normalized = False
+        # If each environment is wrapped in Gymnasium's `NormalizeReward`: their discounts and their running sums.
         self._gammas: np.ndarray | None = None
-        self._discounted = np.zeros(0)
+        self._discounted_sums = np.zeros(0)
 
     def begin(self, n_envs: int) -> None:
-        self.totals, self.starts, self.count = [0.0] * n_envs, [0] * n_envs, 0
+        """Start a new episode in each environment."""
+        self.returns = [0.0] * n_envs
+        self.starts = [0] * n_envs
+        self.n_vector_steps = 0
 
     def join(self, env: VecEnv) -> None:
-        if not len(self.totals) == len(self.starts) == env.num_envs:
+        """Find out which wrappers in ``env`` report episodes, and which change the rewards."""
+        if not len(self.returns) == len(self.starts) == env.num_envs:
             self.begin(env.num_envs)
         core = env.unwrapped
-        # Vector environments of users often leave SB3's questions unanswered.
-        answers = isinstance(core, vec_env.DummyVecEnv | vec_env.SubprocVecEnv | FromVectorEnv)
-        self._monitored = core.env_is_wrapped(Monitor) if answers else [False] * env.num_envs
+        self._has_monitor = [False] * env.num_envs
         self._gammas = None
-        if answers and Wrappers(core, REWARDS) and core.has_attr("discounted_reward"):
-            self._gammas, self._discounted = np.array(core.get_attr("gamma")), _discounted_in(core)
-        is_scaled = vec_env.unwrap_vec_normalize(env) is not None
-        self._is_monitor_misled = self._gammas is not None or (
-            is_scaled and vec_env.is_vecenv_wrapped(env, vec_env.VecMonitor)
-        )
+        # Ask only the known classes: users' vector environments often leave these methods unimplemented.
+        if isinstance(core, vec_env.DummyVecEnv | vec_env.SubprocVecEnv | FromVectorEnv):
+            self._has_monitor = core.env_is_wrapped(Monitor)
+            if Wrappers(core, REWARDS) and core.has_attr("discounted_reward"):
+                self._gammas = np.array(core.get_attr("gamma"))
+                self._discounted_sums = _discounted_sums_in(core)
+        has_vec_normalize = vec_env.unwrap_vec_normalize(env) is not None
+        has_both_vec_wrappers = has_vec_normalize and vec_env.is_vecenv_wrapped(env, vec_env.VecMonitor)
+        self._monitor_may_see_normalized = self._gammas is not None or has_both_vec_wrappers
 
     def add_step(
-        self, env: VecEnv, rewards: np.ndarray, ended: list[int], infos: Infos, gaps: np.ndarray | None
+        self, env: VecEnv, rewards: np.ndarray, ended: list[int], infos: Infos, autoresets: np.ndarray | None
     ) -> None:
-        """:param rewards: From before ``VecNormalize``."""
-        if self._gammas is not None:  # The wrapper's running sum tells what it was paid.
-            carried, self._discounted = self._gammas * self._discounted, _discounted_in(env.unwrapped)
-            carried[[index for index in ended if not infos[index].get("TimeLimit.truncated")]] = 0
-            rewards = self._discounted - carried
-        self.totals = list(map(add, self.totals, rewards.tolist()))
-        self.count += 1
-        if gaps is not None:
-            for index in gaps.nonzero()[0].tolist():
-                self.totals[index], self.starts[index] = 0.0, self.count
+        """Add a vector step's rewards to the returns.
+
+        :param rewards: ``(n_envs,)``, from before ``VecNormalize``.
+        :param ended: The environments whose episodes this step ended.
+        :param autoresets: ``(n_envs,)``, true where this was an autoreset step; or None.
+        """
+        if self._gammas is not None:
+            # `NormalizeReward` keeps `sum = gamma * sum * (1 - terminated) + reward`. Solve that for the raw reward.
+            carried_over = self._gammas * self._discounted_sums
+            terminated = [index for index in ended if not infos[index].get("TimeLimit.truncated")]
+            carried_over[terminated] = 0
+            self._discounted_sums = _discounted_sums_in(env.unwrapped)
+            rewards = self._discounted_sums - carried_over
+        self.returns = list(map(add, self.returns, rewards.tolist()))
+        self.n_vector_steps += 1
+        if autoresets is not None:  # These episodes begin only now.
+            for index in autoresets.nonzero()[0].tolist():
+                self.returns[index] = 0.0
+                self.starts[index] = self.n_vector_steps
 
     def end(self, index: int, info: Mapping[str, object]) -> Episode | None:
-        """None where only a life was lost, and the game goes on."""
-        total, length, score = self.totals[index], self.count - self.starts[index], info.get("episode")
-        if isinstance(score, dict) and "r" in score and "l" in score:
-            seen = _scalar(score["l"])
-            # One that has seen fewer steps joined in mid-episode, at a load. One that has seen more lies further in.
-            if seen > length or (seen == length and not self._is_monitor_misled):
-                total, length = _scalar(score["r"]), int(seen)
-        elif self._monitored[index] and not info.get("TimeLimit.truncated"):
+        """End an environment's episode and return it. Return None where only a life was lost, and the game goes on."""
+        episode_return = self.returns[index]
+        length = self.n_vector_steps - self.starts[index]
+        report = info.get("episode")
+        if isinstance(report, dict) and "r" in report and "l" in report:
+            # A monitor that has seen more steps lies further in, and knows better. One that has seen fewer was
+            # created in mid-episode, at a load.
+            reported_length = _scalar(report["l"])
+            if reported_length > length or (reported_length == length and not self._monitor_may_see_normalized):
+                episode_return = _scalar(report["r"])
+                length = int(reported_length)
+        elif self._has_monitor[index] and not info.get("TimeLimit.truncated"):
             return None
-        self.totals[index], self.starts[index] = 0.0, self.count
-        return total, length
+        self.returns[index] = 0.0
+        self.starts[index] = self.n_vector_steps
+        return episode_return, length
 
 
 def _scalar(value: float | np.ndarray) -> float:
     return value.item() if isinstance(value, np.ndarray) else value
 
 
-def _discounted_in(env: VecEnv) -> np.ndarray:
+def _discounted_sums_in(env: VecEnv) -> np.ndarray:
+    """Read the running sum of each environment's ``NormalizeReward``, ``(n_envs,)``."""
     return np.ravel(env.get_attr("discounted_reward")).astype(float)

@@ -1,4 +1,11 @@
-"""The off-policy loop: act, collect, store, sample, update. It reads in that order."""
+"""The off-policy training loop: act, step the environments, store, sample, update. The methods come in that order.
+
+There are two ways through these stages. ``OffPolicyTrainer.learn`` calls them directly, when no code of the user's can
+run between them. Otherwise the algorithm class runs SB3's loop, with its callbacks and hooks, and each hook calls the
+stage here. The direct loop is kept because it takes 60 microseconds a step, against 102 through the hooks.
+
+Subclasses say when the target networks move: ``DiscreteTrainer`` and ``ContinuousTrainer`` below, and ``sac.py``.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -36,70 +43,100 @@ from sb3_ext.training.update_log import ClippingWatch, UpdateLog, check_convergi
 from sb3_ext.training.warm_up import WarmUp
 from sb3_ext.utils.type_aliases import Observations
 
-_STATISTICS_SAMPLE = 10_000
+# VecNormalize's first statistics come from about this many demonstrated observations, which bounds the time taken.
+_STATISTICS_SAMPLE_SIZE = 10_000
+# How far parameter noise moves continuous actions by default, as a root mean square in [-1, 1].
 _DEFAULT_ACTION_DISTANCE = 0.2
 
 
 class Trainer(BaseTrainer[Rule], ABC):
-    """``learn`` is the whole loop. A caller that has hooks to run between its stages calls those itself."""
+    """Trains a policy from a replay buffer, which it fills by acting in the environments."""
 
     observations: Observations
     original_observations: Observations
-    stand_in: VecEnv | None = None  # What callbacks get for the environment, while there is none.
-    is_space_inferred: bool | None = None  # From logs. None once there has been an environment.
+    # What callbacks get as the environment during `learn_offline`, if the model has none.
+    stand_in: VecEnv | None = None
+    # For a model built with `env=None`: whether its observation space was inferred from the logs, or given.
+    # None once the model has an environment with that space.
+    is_space_inferred: bool | None = None
 
     def __init__(self, rule_class: type[Rule]):
         super().__init__(rule_class)
-        settings, self.epsilon = self.settings, 0.0
-        self.scaling, self.conservatism, self.warm_up = Scaling(settings), Conservatism(settings), WarmUp()
+        settings = self.settings
+        self.epsilon = 0.0  # SB3's `exploration_rate`.
+        self.scaling = Scaling(settings)
+        self.conservatism = Conservatism(settings)
+        self.warm_up = WarmUp()
         self.behaviour = Behaviour(settings, self.generators, self.backend, self.scaling)
         self.imitation = Imitation(settings, self.conservatism, self.memory)
         self.input_penalty = InputPenalty(settings)
-        self.units_watch, self.clipping = UnitsWatch(), ClippingWatch(settings)
+        self.units_watch = UnitsWatch()
+        self.clipping = ClippingWatch(settings)
         self.update_log = UpdateLog(self.scaling.widen_if_clipped, self.clipping)
 
     def learn(self, rounds: Iterator[int], log_interval: int | None, dump_logs: Callable[[], None]) -> None:
-        """The rest of a run in which no code of the user's can change anything, so nothing is looked up twice."""
-        settings, driver, interrupt, buffer = self.settings, self.driver, self.driver.interrupt, self.buffer
-        env, sampler, optimizers = self.env_to_step(), self.sampler(), self.optimizers()
+        """Run the whole loop without callbacks or hooks. Nothing can then replace a part, so each is looked up once.
+
+        :param rounds: Yields once for each rollout; see ``BaseTrainer.rounds``.
+        :param log_interval: The number of episodes between calls to ``dump_logs``, or None for no calls.
+        :param dump_logs: Writes out the log.
+        """
+        settings = self.settings
+        driver = self.driver
+        interrupt = driver.interrupt
+        buffer = self.buffer
+        env = self.env_to_step()
+        sampler = self.sampler()
+        optimizers = self.optimizers()
         with self.behaviour.policy_fixed():
             for _ in rounds:
-                length, in_steps = settings.train_freq.frequency, settings.train_freq.unit is TrainFrequencyUnit.STEP
-                while (driver.steps if in_steps else driver.episodes) < length:
+                # Collect a rollout.
+                length = settings.train_freq.frequency
+                counts_steps = settings.train_freq.unit is TrainFrequencyUnit.STEP
+                while (driver.steps if counts_steps else driver.episodes) < length:
                     if interrupt.is_requested:
                         interrupt.check()
                     env_actions, actions = self.act(settings.learning_starts, settings.action_noise, env.num_envs)
                     outcome = self.step(env, env_actions)
                     driver.steps += 1
                     self.take_in(buffer, actions, outcome, settings.action_noise, log_interval, dump_logs)
-                n_updates = self.updates_due(driver.steps * env.num_envs - driver.gaps)
+
+                # Update the networks.
+                n_updates = self.updates_due(driver.steps * env.num_envs - driver.autoreset_steps)
                 driver.drop_rollout()
                 if n_updates:
                     self.set_learning_rate(optimizers)
                     self.update(sampler, n_updates, settings.batch_size)
 
-    # ---- The start of a run
+    # ---- Starting a run
 
     def check_run(self, num_timesteps: int, progress_remaining: float) -> None:
+        """Raise if the run lacks something that files do not hold, such as an expert. Offline runs need none of it."""
         if not self.conservatism.is_offline:
             self.behaviour.check_run()
             self.imitation.check_run(self.demonstrations is not None, num_timesteps, progress_remaining)
 
     def take_over_buffer(self, carries_on: bool, steps_now: int) -> None:
-        """It may have been loaded, lost or replaced since the last run."""
+        """Prepare the replay buffer for a run. It may have been loaded, lost or replaced since the last one.
+
+        :param carries_on: Whether the run continues the open episodes.
+        :param steps_now: ``num_timesteps`` at the start of the run.
+        """
         building.check_buffer(self.buffer, self.settings)
+        # Its latest transitions must lead to the current observations, or n-step returns would join two episodes.
         if not carries_on or not any_buffer.leads_to(self.buffer, self.memory.inputs(self.raw_observations())):
             self.cut_episodes()
         self.warm_up.start_run(self.buffer, self.num_timesteps, steps_now, self.conservatism.has_learned)
 
     def pretrain(self, train: Callable[..., None]) -> None:
-        """Take stock of the demonstrations, and call ``train`` for each update that is due before the first step."""
-        imitation, logs = self.imitation, self.demonstrations
+        """Account for any new demonstrations, and call SB3's ``train`` for each of the ``pretrain_steps`` still due."""
+        imitation = self.imitation
+        demonstrations = self.demonstrations
         self.scaling.catch_up(self.buffer)
-        imitation.start_run(logs is not None, self.num_timesteps, self.settings.progress_remaining)
-        if logs is None or imitation.pretrained_steps >= self.settings.pretrain_steps:
+        imitation.start_run(demonstrations is not None, self.num_timesteps, self.settings.progress_remaining)
+        if demonstrations is None or imitation.pretrained_steps >= self.settings.pretrain_steps:
             return
-        self.fit_normalizer(logs)
+        self.fit_normalizer(demonstrations)
         imitation.is_pretraining = True
         try:
             while imitation.pretrained_steps < self.settings.pretrain_steps:
@@ -110,18 +147,26 @@ class Trainer(BaseTrainer[Rule], ABC):
             imitation.is_pretraining = False
 
     def fit_normalizer(self, logs: ReplayBuffer) -> None:
-        """Before the first update, or the statistics would know one observation, and jump as soon as acting begins."""
-        normalizer, size = self.normalization.vec_normalize, logs.size()
-        if normalizer and normalizer.training and not self.has_policy_from_logs():
-            some = take(logs.observations, (np.arange(0, size, max(size // _STATISTICS_SAMPLE, 1)), 0))
-            vec_normalize.update_from_logs(normalizer, some, logs.rewards, logs.dones)
-            if self.observations is not None:
-                self.observations = normalizer.normalize_obs(self.raw_observations())
+        """Give ``VecNormalize`` the statistics of the logs, before the first update on them.
+
+        Otherwise its statistics would rest on one observation, and jump as soon as acting begins.
+        """
+        normalizer = self.normalization.vec_normalize
+        if not normalizer or not normalizer.training or self.has_policy_from_logs():
+            return
+        stride = max(logs.size() // _STATISTICS_SAMPLE_SIZE, 1)
+        rows = np.arange(0, logs.size(), stride)
+        observations = take(logs.observations, (rows, 0))  # Logs are stored as one environment.
+        vec_normalize.update_from_logs(normalizer, observations, logs.rewards, logs.dones)
+        if self.observations is not None:
+            self.observations = normalizer.normalize_obs(self.raw_observations())
 
     def has_policy_from_logs(self) -> bool:
+        """Return whether the policy has been pretrained, or trained by ``learn_offline``."""
         return bool(self.imitation.pretrained_steps) or self.conservatism.has_learned
 
     def begin_episodes(self) -> None:
+        """Restart the memory traces, the action noise and the explorer, after all environments were reset."""
         self.memory.restart()
         normalizer = self.normalization.vec_normalize
         if normalizer is not None:
@@ -140,75 +185,110 @@ class Trainer(BaseTrainer[Rule], ABC):
         n_envs: int,
         choose: Callable[[Step], np.ndarray] | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Actions for the environments, and the same as the buffer stores them.
+        """Choose an action for each environment, as SB3's ``_sample_action`` does.
 
-        :param choose: Stands in for the explorer.
+        :param choose: Chooses the actions after the warm-up, in place of the explorer.
+        :return: The actions as the environments take them, and as the replay buffer stores them.
         """
-        behaviour, masks, settings = self.behaviour, self.collector.masks, self.settings
-        # A run that goes on without its buffer fills a new one by its policy.
-        is_early = self.num_timesteps < learning_starts + self.warm_up.added and not self.has_policy_from_logs()
-        is_random = is_early and self.num_timesteps < self.warm_up.last_step(learning_starts, self.total_timesteps)
+        behaviour = self.behaviour
+        masks = self.collector.masks
+        # The first condition lets a run that resumes without its buffer refill it by its policy, not at random.
+        is_random = (
+            self.num_timesteps < learning_starts + self.warm_up.added
+            and not self.has_policy_from_logs()
+            and self.num_timesteps < self.warm_up.last_step(learning_starts, self.total_timesteps)
+        )
         inputs = self.observations if self.memory.filter is None else self.memory.inputs(self.observations)
         if behaviour.is_epsilon_greedy and not is_random and choose is None and self.imitation.expert is None:
-            actions = behaviour.epsilon_greedy(inputs, masks, n_envs, self.epsilon)  # It needs no `Step`.
+            # The commonest case takes a short cut, which saves building a `Step`.
+            actions = behaviour.epsilon_greedy(inputs, masks, n_envs, self.epsilon)
             return behaviour.actions.to_env(actions), actions
-        situation = inputs, masks, n_envs, self.num_timesteps, settings.progress_remaining, self.epsilon
-        step = Step(*situation, self.generators.own, behaviour, self.logger, self.noise_target, self._noise_probe)
-        actions = self.warm_up_actions(step) if is_random else (choose or behaviour.explore)(step)
+
+        step = Step(
+            inputs,
+            masks,
+            n_envs,
+            self.num_timesteps,
+            self.settings.progress_remaining,
+            self.epsilon,
+            self.generators.own,
+            behaviour,
+            self.logger,
+            self.noise_target,
+            self._noise_probe,
+        )
+        if is_random:
+            actions = self.warm_up_actions(step)
+        elif choose is not None:
+            actions = choose(step)
+        else:
+            actions = behaviour.explore(step)
         actions = behaviour.add_noise(actions, action_noise, step)
         if self.imitation.expert is not None:
             actions = self.imitation.let_expert_act(actions, self.raw_observations(), step)
         return behaviour.actions.to_env(actions), actions
 
     def warm_up_actions(self, step: Step) -> np.ndarray:
+        """Choose the actions for a step of the warm-up."""
         return step.random_actions()
 
     def raw_observations(self) -> Observations:
-        """The current observations, before ``VecNormalize``."""
+        """Return the current observations, before ``VecNormalize``."""
         normalizer = self.normalization.vec_normalize
-        return self.original_observations if normalizer is not None and normalizer.norm_obs else self.observations
+        if normalizer is not None and normalizer.norm_obs:
+            return self.original_observations
+        return self.observations
 
     @abstractmethod
     def noise_target(self) -> float:
-        """How far parameter noise should move the policy."""
+        """Return the distance by which parameter noise should now move the policy."""
 
     def _noise_probe(self) -> tuple[Observations, Observations]:
+        """Sample observations on which to measure parameter noise: as the networks take them, and raw."""
         if not self.buffer.size():
             return self.memory.inputs(self.observations), self.raw_observations()
-        raw = any_buffer.sample_observations(self.buffer, self.settings.batch_size, self.generators.own)
+        stored = any_buffer.sample_observations(self.buffer, self.settings.batch_size, self.generators.own)
         normalizer = self.normalization.vec_normalize
-        return raw if normalizer is None else normalizer.normalize_obs(raw), self.memory.plain(raw)
+        inputs = stored if normalizer is None else normalizer.normalize_obs(stored)
+        return inputs, self.memory.plain(stored)
 
     # ---- Storing
 
     @cached_property
     def buffer(self) -> buffers.ReplayBuffer:
-        """Built at first use, so that a model loaded to predict needs neither the memory nor, for HER, an env."""
+        """The replay buffer. It is built at first use, so a model that only predicts needs no RAM or env for it."""
         buffer = self.empty_buffer()
         self.add_demonstrations(buffer, self.settings.demonstrations)
         return buffer
 
-    def add_demonstrations(self, buffer: buffers.ReplayBuffer, source: object) -> None:
-        add_demonstrations(buffer, source, self.memory.filter)
-
-    @property
-    def input_space(self) -> Space:
-        """Of the networks and the buffer."""
-        return self.observation_space if self.memory.filter is None else self.memory.filter.space
-
-    def empty_buffer(self) -> ReplayBuffer:
-        return building.empty_buffer(self.settings, self.input_space, self.action_space, self.n_envs, self.env)
-
     @property
     def built_buffer(self) -> buffers.ReplayBuffer | None:
+        """The replay buffer, or None if it has not been built yet."""
         return vars(self).get("buffer")
 
     @property
     def demonstrations(self) -> ReplayBuffer | None:
+        """The demonstrations, which the replay buffer keeps in a buffer of their own, or None."""
         return getattr(self.buffer, "demonstrations", None)
 
+    @property
+    def input_space(self) -> Space:
+        """The observation space of the networks and the replay buffer, which includes any memory traces."""
+        return self.observation_space if self.memory.filter is None else self.memory.filter.space
+
+    def empty_buffer(self) -> ReplayBuffer:
+        """Build a replay buffer for the current settings and spaces."""
+        return building.empty_buffer(self.settings, self.input_space, self.action_space, self.n_envs, self.env)
+
+    def add_demonstrations(self, buffer: buffers.ReplayBuffer, source: object) -> None:
+        """Put ``source``, which is anything that ``demonstrations=`` takes, into ``buffer`` with its memory traces."""
+        add_demonstrations(buffer, source, self.memory.filter)
+
     def what_cannot_skip_gaps(self) -> str | None:
-        return None if any_buffer.samples_as_ours(self.buffer) else f"The buffer {type(self.buffer).__name__}"
+        """Name the replay buffer if its own ``sample`` would return autoreset steps."""
+        if any_buffer.samples_as_ours(self.buffer):
+            return None
+        return f"The buffer {type(self.buffer).__name__}"
 
     def take_in(
         self,
@@ -219,16 +299,21 @@ class Trainer(BaseTrainer[Rule], ABC):
         log_interval: int | None,
         dump_logs: Callable[[], None],
     ) -> None:
-        """All that follows a step."""
-        infos, ended = outcome.infos, outcome.ended
-        # In a Gymnasium vector environment, only an episode's end has news.
-        reads_all = self.collector.adapter is None or self.driver.user_code_may_run
-        for info in infos if reads_all else map(infos.__getitem__, ended):
-            if (score := info.get("episode")) is not None:
-                self.episode_infos.append(score)
+        """Do all that follows a step: note episodes' statistics, store it, advance the schedules, and end episodes."""
+        infos = outcome.infos
+        ended = outcome.ended
+        # A Gymnasium vector environment reports an episode only at its end, so the other infos need not be read.
+        reads_all_infos = self.collector.adapter is None or self.driver.user_code_may_run
+        infos_to_read = infos if reads_all_infos else map(infos.__getitem__, ended)
+        for info in infos_to_read:
+            episode_info = info.get("episode")
+            if episode_info is not None:
+                self.episode_infos.append(episode_info)
         for index in ended:
-            if (success := infos[index].get("is_success")) is not None:
+            success = infos[index].get("is_success")
+            if success is not None:
                 self.successes.append(success)
+
         self.store(buffer, actions, outcome)
         self.update_progress(self.num_timesteps, self.total_timesteps)
         self.after_step()
@@ -236,25 +321,28 @@ class Trainer(BaseTrainer[Rule], ABC):
             self.end_episodes(ended, noise, log_interval, dump_logs)
 
     def store(self, buffer: buffers.ReplayBuffer, actions: np.ndarray, outcome: Outcome) -> None:
-        """Add the step that these actions took, and move on to where it led."""
-        collector, normalizer = self.collector, self.normalization.vec_normalize
-        before = self.observations if normalizer is None else self.raw_observations()
-        transition, after = collector.transition(before, actions, outcome, normalizer)
+        """Add a step's transitions to ``buffer``, and make its observations the current ones."""
+        collector = self.collector
+        normalizer = self.normalization.vec_normalize
+        raw_before = self.observations if normalizer is None else self.raw_observations()
+        transition, raw_after = collector.transition(raw_before, actions, outcome, normalizer)
         if self.memory.filter is not None:
-            transition = self.memory.take_in(transition, collector.gaps)
+            transition = self.memory.add_step(transition, collector.autoresets)
         buffer.add(*transition)  # type: ignore[arg-type]
-        if collector.gaps is not None:
-            buffer._mark_gaps(collector.gaps)  # type: ignore[attr-defined]
+        if collector.autoresets is not None:
+            buffer._mark_gaps(collector.autoresets)  # type: ignore[attr-defined]
         if self.scaling.scale is not None:
-            self.scaling.add_step(transition, gaps=collector.gaps)
-        self.observations, self.original_observations = outcome.observations, after
+            self.scaling.add_step(transition, gaps=collector.autoresets)
+        self.observations = outcome.observations
+        self.original_observations = raw_after
 
     def after_step(self) -> None:
-        """Whatever goes by the count of steps."""
+        """Do what is due after each vector step, as SB3's ``_on_step`` does."""
 
     def end_episodes(
         self, ended: list[int], noise: ActionNoise | None, log_interval: int | None, dump_logs: Callable[[], None]
     ) -> None:
+        """Count the episodes of the environments in ``ended``, restart their exploration, and log if that is due."""
         self.driver.episodes += len(ended)
         for env_index in ended:
             self.n_episodes += 1
@@ -267,60 +355,82 @@ class Trainer(BaseTrainer[Rule], ABC):
                 dump_logs()
 
     def cut_episodes(self) -> None:
+        """End the open episodes in the replay buffer, as a time limit would."""
         if self.built_buffer is not None:
             any_buffer.cut_episodes(self.buffer)
 
     # ---- Updating
 
     def updates_due(self, n_transitions: int) -> int:
-        """After a rollout of this size."""
+        """Return the number of updates that follow a rollout of ``n_transitions``."""
         if self.num_timesteps <= self.warm_up.last_step(self.settings.learning_starts, self.total_timesteps):
             return 0
-        return self.settings.gradient_steps if self.settings.gradient_steps >= 0 else n_transitions
+        if self.settings.gradient_steps < 0:  # SB3's way to ask for one update per transition.
+            return n_transitions
+        return self.settings.gradient_steps
 
     def sampler(self) -> Sampler:
+        """Build a sampler for the current replay buffer and ``VecNormalize``."""
         return Sampler(self.buffer, self.normalization.vec_normalize, self.settings, self.generators.sb3)
 
     def optimizers(self) -> list[th.optim.Optimizer]:
+        """List the optimisers that follow the schedule of ``learning_rate``."""
         return [trained.optimizer for trained in self.rule().networks]
 
     def set_learning_rate(self, optimizers: list[th.optim.Optimizer]) -> None:
-        rate = self.update_log.unrecorded["train/learning_rate"] = self.lr_schedule(self.settings.progress_remaining)
+        """Give ``optimizers`` the current value of the ``learning_rate`` schedule, and log it."""
+        rate = self.lr_schedule(self.settings.progress_remaining)
+        self.update_log.unrecorded["train/learning_rate"] = rate
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = rate
 
     def update(self, sampler: Sampler, gradient_steps: int, batch_size: int) -> None:
-        """Sample, take a gradient step and update the priorities, ``gradient_steps`` times."""
-        settings, scaling, imitation, conservatism = self.settings, self.scaling, self.imitation, self.conservatism
-        rule, log, rng, progress = self.rule(), self.update_log, self.generators.own, settings.progress_remaining
+        """Sample a batch, take a gradient step, and update priorities and targets, ``gradient_steps`` times."""
+        settings = self.settings
+        scaling = self.scaling
+        imitation = self.imitation
+        conservatism = self.conservatism
+        rule = self.rule()
+        log = self.update_log
+        rng = self.generators.own
+        progress = settings.progress_remaining
         is_from_logs = conservatism.is_offline or imitation.is_pretraining
         imitates = not conservatism.is_offline and (imitation.expert is not None or sampler.demonstrations is not None)
-        if (beta := sampler.follow_schedules()) is not None:
+
+        # Follow the schedules.
+        beta = sampler.follow_schedules()
+        if beta is not None:
             log.unrecorded["train/priority_beta"] = beta
         if settings.critic_learning_rate is not None:
-            rate = log.unrecorded["train/critic_learning_rate"] = _value_at(settings.critic_learning_rate, progress)
-            for group in rule.networks[-1].optimizer.param_groups:
-                group["lr"] = rate
+            self._set_critic_learning_rate(rule, _value_at(settings.critic_learning_rate, progress))
+
+        # Follow the scale of the data, or without `auto_scale`, warn if that is far from 1.
         if settings.auto_scale:
             scaling.check_observations(self.buffer)
             sample = partial(sampler.sample, only_demonstrations=is_from_logs)
-            scaling.follow_returns(rule.networks[-1], self.backend.head, sample, self.n_updates, gradient_steps)
+            value_network = rule.networks[-1]
+            scaling.follow_returns(value_network, self.backend.head, sample, self.n_updates, gradient_steps)
         elif self.normalization.vec_normalize is None:
-            self.units_watch.look(sampler.demonstrations if conservatism.is_offline else self.buffer, settings)
+            source = sampler.demonstrations if conservatism.is_offline else self.buffer
+            self.units_watch.warn_if_far_from_unit_scale(source, settings)
 
         for _ in range(gradient_steps):
+            # Sample a batch, and add to it what the conservative and cloning losses need.
             batch = sampler.sample(batch_size, is_from_logs)
             if settings.auto_scale:
                 scaling.rescale(batch)
             conservatism.mark(batch, self.n_updates)
             if imitates:
                 imitation.mark(batch, progress, rng)
+
+            # Take the gradient step.
             logged, priorities = rule.update(batch, Clock(self.n_updates, self.num_timesteps, is_from_logs), rng)
             if priorities is not None and settings.prioritized:
-                check_converging(float(priorities.sum()), self.num_timesteps)
+                check_converging(float(priorities.sum()), self.num_timesteps)  # Keep NaN out of the buffer.
                 sampler.update_priorities(batch, priorities)
             self.n_updates += 1
+
             if settings.auto_scale:
                 self.input_penalty.after_update(self.n_updates, rule.networks, self.buffer, self.memory.filter)
             if self.are_targets_due(is_from_logs):
@@ -328,62 +438,79 @@ class Trainer(BaseTrainer[Rule], ABC):
             log.unread.append(scaling.logs_in_env_units(logged) if settings.auto_scale else logged)
 
         log.unrecorded["train/n_updates"] = self.n_updates
+        # Reading results waits for a GPU, so during a run that is done only now and then.
         if settings.device.type == "cpu" or log.is_due() or not self.driver.is_running:
             log.read(self.num_timesteps)
 
+    def _set_critic_learning_rate(self, rule: Rule, rate: float) -> None:
+        self.update_log.unrecorded["train/critic_learning_rate"] = rate
+        for group in rule.networks[-1].optimizer.param_groups:
+            group["lr"] = rate
+
     @abstractmethod
     def are_targets_due(self, is_from_logs: bool) -> bool:
-        """Whether the target networks move after the latest update."""
+        """Return whether the target networks move after the latest update, which may be from logs alone."""
 
     def record_logs(self) -> None:
-        """Bring the logger up to date."""
+        """Pass everything that the updates have reported to the logger."""
         self.update_log.read(self.num_timesteps)
         self.update_log.record(self.logger)
 
 
 class DiscreteTrainer(Trainer):
-    """Epsilon and the target network go by the steps in the environments."""
+    """The trainer of the DQN family. As in SB3, epsilon and the target network follow the environments' steps."""
 
     epsilon_schedule: Callable[[float], float]
 
     def __init__(self, rule_class: type[Rule]):
         super().__init__(rule_class)
-        self.n_vector_steps = 0
+        self.n_vector_steps = 0  # SB3's `_n_calls`.
 
     def after_step(self) -> None:
+        """Move the target network if that is due, and lower epsilon."""
         self.n_vector_steps += 1
-        if self.n_vector_steps % (self.settings.target_update_interval // self.n_envs or 1) == 0:
+        vector_steps_per_target_update = self.settings.target_update_interval // self.n_envs or 1
+        if self.n_vector_steps % vector_steps_per_target_update == 0:
             self.rule().update_targets()
         self.epsilon = self.epsilon_schedule(self.settings.progress_remaining)
-        if self.driver.user_code_may_run:
+        if self.driver.user_code_may_run:  # A callback may read the logger at any step.
             self.logger.record("rollout/exploration_rate", self.epsilon)
         else:
             self.update_log.unrecorded["rollout/exploration_rate"] = self.epsilon
 
     def are_targets_due(self, is_from_logs: bool) -> bool:
-        """Learning from logs takes no steps, so the interval counts the updates that as many steps would bring."""
+        """Learning from logs takes no steps, so convert the interval to the updates that its steps would bring."""
         if not is_from_logs:
-            return False
-        settings, imitation, (frequency, unit) = self.settings, self.imitation, self.settings.train_freq
-        count = imitation.pretrained_steps + 1 if imitation.is_pretraining else self.n_updates
-        is_level = settings.gradient_steps < 0 or unit == TrainFrequencyUnit.EPISODE
-        updates_per_step = 1.0 if is_level else settings.gradient_steps / (frequency * self.n_envs)
-        return count % max(round(settings.target_update_interval * updates_per_step), 1) == 0
+            return False  # `after_step` moves the target.
+        settings = self.settings
+        imitation = self.imitation
+        frequency, unit = settings.train_freq
+        if settings.gradient_steps < 0 or unit == TrainFrequencyUnit.EPISODE:
+            updates_per_step = 1.0
+        else:
+            updates_per_step = settings.gradient_steps / (frequency * self.n_envs)
+        interval = max(round(settings.target_update_interval * updates_per_step), 1)
+        n_updates = imitation.pretrained_steps + 1 if imitation.is_pretraining else self.n_updates
+        return n_updates % interval == 0
 
     def noise_target(self) -> float:
-        distance, progress = self.settings.param_noise_distance, self.settings.progress_remaining
-        if distance is not None:
-            return _value_at(distance, progress)
+        """Return ``param_noise_distance``, or by default the KL divergence that epsilon-greedy would now cause."""
+        progress = self.settings.progress_remaining
+        if self.settings.param_noise_distance is not None:
+            return _value_at(self.settings.param_noise_distance, progress)
         epsilon = self.epsilon_schedule(progress)
         return fmean(epsilon_distance(epsilon, size) for size in branch_sizes(self.action_space))
 
 
 class ContinuousTrainer(Trainer):
-    """The target networks go by the updates."""
+    """The trainer for continuous actions. The target networks follow the count of updates."""
 
     def are_targets_due(self, is_from_logs: bool) -> bool:
+        """Return true once in ``target_update_interval`` updates of the actor."""
         return self.n_updates % (self.settings.target_update_interval * self.settings.policy_delay) == 0
 
     def noise_target(self) -> float:
-        distance = self.settings.param_noise_distance
-        return _DEFAULT_ACTION_DISTANCE if distance is None else _value_at(distance, self.settings.progress_remaining)
+        """Return ``param_noise_distance``, or the default distance between actions."""
+        if self.settings.param_noise_distance is None:
+            return _DEFAULT_ACTION_DISTANCE
+        return _value_at(self.settings.param_noise_distance, self.settings.progress_remaining)

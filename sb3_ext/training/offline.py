@@ -1,9 +1,13 @@
-"""Learning from logs: being built without an environment, updating alone, and being given one later."""
+"""Training from logs alone, for ``learn_offline``. The logs are the model's ``demonstrations``.
+
+The functions here work on an ordinary off-policy trainer. They build a model without an environment, run updates
+with no steps between them, and fit the model to an environment that it is given later.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import gymnasium as gym
 import numpy as np
@@ -21,13 +25,18 @@ from sb3_ext.training.off_policy import Trainer
 _ONE_STEP = TrainFreq(1, TrainFrequencyUnit.STEP)
 
 
+# ---- A model without an environment
+
+
 class AbsentEnv(gym.Env):
-    """Stands where SB3 expects an environment: in the constructor, and for callbacks."""
+    """Has spaces but cannot be played. It stands where SB3 expects an environment: in constructors and callbacks."""
 
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space):
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = action_space
 
     def reset(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raise, as ``step`` does too."""
         raise ValueError("The model has no environment to play. Evaluate on one of its own, or call `set_env`.")
 
     step = reset
@@ -36,7 +45,10 @@ class AbsentEnv(gym.Env):
 def absent_env(
     demonstrations: object, observation_space: spaces.Space | None, action_space: spaces.Space | None
 ) -> tuple[AbsentEnv, bool]:
-    """For ``env=None``. Also says whether its observation space is only inferred."""
+    """Build the stand-in for ``env=None``. A space that is not given is taken from the demonstrations.
+
+    :return: The stand-in, and whether its observation space had to be inferred from the logged values.
+    """
     if demonstrations is None:
         raise ValueError("`env` must be an environment or the id of one. It can be None only with `demonstrations`.")
     given = {"observation_space": observation_space, "action_space": action_space}
@@ -47,7 +59,12 @@ def absent_env(
     return AbsentEnv(observation_space, action_space), is_inferred
 
 
+# ---- Giving it an environment later
+
+
 class _Relabelled(VecEnvWrapper):
+    """Declares another observation space, and passes the observations on unchanged."""
+
     def reset(self) -> VecEnvObs:
         return self.venv.reset()
 
@@ -56,37 +73,59 @@ class _Relabelled(VecEnvWrapper):
 
 
 def fit_to_env(trainer: Trainer, env: VecEnv) -> VecEnv:
-    """Fit a trainer that was built with ``env=None`` to an environment."""
-    own, offered = trainer.observation_space, env.observation_space
-    if trainer.is_space_inferred and get_obs_shape(offered) == get_obs_shape(own):
-        if all(_reads_alike(*pair) for pair in zip(_parts(own), _parts(offered), strict=True)):
-            # The networks read a Dict in the order of its keys.
-            own = spaces.Dict([(key, offered[key]) for key in own]) if isinstance(own, spaces.Dict) else offered  # type: ignore[index]
+    """Fit a trainer that was built with ``env=None`` to an environment, and return the environment to use.
+
+    An inferred observation space gives way to the environment's, if the networks would read both alike. Otherwise the
+    environment is wrapped to declare the inferred space, which the networks were trained on.
+    """
+    space = trainer.observation_space
+    env_space = env.observation_space
+    if trainer.is_space_inferred and get_obs_shape(env_space) == get_obs_shape(space):
+        pairs = zip(_subspaces(space), _subspaces(env_space), strict=True)
+        if not all(_is_read_alike(inferred, actual) for inferred, actual in pairs):
+            env = _Relabelled(env, observation_space=space)
+        elif isinstance(space, spaces.Dict):  # Keep the order of the keys, in which the networks read them.
+            space = spaces.Dict([(key, env_space[key]) for key in space])  # type: ignore[index]
         else:
-            env = _Relabelled(env, observation_space=own)
-    utils.check_for_correct_spaces(env, own, trainer.action_space)
+            space = env_space
+    utils.check_for_correct_spaces(env, space, trainer.action_space)
     if not isinstance(env, _Relabelled):
         trainer.is_space_inferred = None
-    if (old := trainer.built_buffer) is None or not old.size():  # It is built anew, for this environment.
-        trainer.observation_space, trainer.n_envs = own, env.num_envs
-        trainer.memory.set_up(trainer.settings.memory, own, trainer.action_space)
-        if vars(trainer).pop("buffer", None) is not None and trainer.settings.demonstrations is None:
-            trainer.add_demonstrations(trainer.buffer, getattr(old, "demonstrations", None))
+
+    # A replay buffer without steps is built anew, for this space and this number of environments.
+    old_buffer = trainer.built_buffer
+    if old_buffer is None or not old_buffer.size():
+        trainer.observation_space = space
+        trainer.n_envs = env.num_envs
+        trainer.memory.set_up(trainer.settings.memory, space, trainer.action_space)
+        vars(trainer).pop("buffer", None)
+        if old_buffer is not None and trainer.settings.demonstrations is None:  # Only the old buffer has them.
+            trainer.add_demonstrations(trainer.buffer, getattr(old_buffer, "demonstrations", None))
     return env
 
 
-def _parts(space: spaces.Space) -> list[Any]:
-    return [space[key] for key in sorted(space.keys())] if isinstance(space, spaces.Dict) else [space]
+def _subspaces(space: spaces.Space) -> list[spaces.Space]:
+    """List a ``Dict``'s spaces by their sorted keys, or any other space alone."""
+    if isinstance(space, spaces.Dict):
+        return [space[key] for key in sorted(space.keys())]
+    return [space]
 
 
-def _reads_alike(inferred: spaces.Box, space: spaces.Space) -> bool:
-    """Networks encode discrete observations and grids in their own ways, and integers would round the logs."""
-    return (isinstance(space, spaces.Box) and len(space.shape) < 3 and space.dtype.kind == "f") or space == inferred
+def _is_read_alike(inferred: spaces.Space, actual: spaces.Space) -> bool:
+    """Return whether the networks and the buffer would treat an observation the same in both spaces.
+
+    Networks encode discrete observations and grids in their own ways, and an integer type would round the logs.
+    """
+    is_plain_floats = isinstance(actual, spaces.Box) and len(actual.shape) < 3 and actual.dtype.kind == "f"
+    return is_plain_floats or actual == inferred
+
+
+# ---- A run on the logs
 
 
 @contextmanager
 def only_logs(trainer: Trainer) -> Iterator[None]:
-    """Goes around a run in which updates draw on the demonstrations alone."""
+    """Enclose a run in which updates sample the demonstrations alone."""
     if trainer.demonstrations is None:
         raise ValueError("`learn_offline` needs `demonstrations`. They are not saved, so pass them when loading too.")
     if trainer.normalization.saved is not None:
@@ -97,15 +136,22 @@ def only_logs(trainer: Trainer) -> Iterator[None]:
     try:
         yield
     finally:
-        trainer.conservatism.is_offline, trainer.stand_in = False, None
+        trainer.conservatism.is_offline = False
+        trainer.stand_in = None
 
 
 def start_run(trainer: Trainer, n_updates: int, resets: bool) -> None:
+    """Set the counters for ``n_updates``, each of which counts as a step, and take the statistics of the logs.
+
+    :param resets: SB3's ``reset_num_timesteps``.
+    """
     logs = trainer.demonstrations
     assert logs is not None
     trainer.driver.drop_rollout()
-    trainer.observations = None  # type: ignore[assignment]  # Nothing watches the environment meanwhile.
-    trainer.num_timesteps = 0 if resets else trainer.num_timesteps
+    # Nothing watches the environment during this run, so the next `learn` must reset it.
+    trainer.observations = None  # type: ignore[assignment]
+    if resets:
+        trainer.num_timesteps = 0
     trainer.total_timesteps = trainer.num_timesteps + n_updates
     trainer.generators.start_run(not resets, is_seeded=trainer.settings.seed is not None)
     trainer.scaling.catch_up(trainer.buffer)
@@ -121,7 +167,10 @@ def learn(
     log_interval: int | None,
     dump_logs: Callable[[], None],
 ) -> None:
-    """Callbacks see each call of ``train`` as a rollout of one step."""
+    """Call ``train`` once in each round. Callbacks see each call as a rollout of one step, without reward.
+
+    :param log_interval: The number of updates between calls to ``dump_logs``, or None for no calls.
+    """
 
     def update() -> int:
         train()
@@ -131,19 +180,21 @@ def learn(
     def as_locals(step: int) -> dict[str, object]:
         return {"dones": np.zeros(1, bool), "rewards": np.zeros(1, np.float32), "infos": [{}]}
 
-    def log(step: int) -> None:
+    def log_if_due(step: int) -> None:
         if log_interval is not None and step % log_interval == 0:
             dump_logs()
 
     for _ in rounds:
-        goes_on = trainer.driver.rollout(callback, _ONE_STEP, 1, update, as_locals, log).continue_training
+        rollout = trainer.driver.rollout(callback, _ONE_STEP, 1, update, as_locals, log_if_due)
         trainer.driver.drop_rollout()
-        if not goes_on:
+        if not rollout.continue_training:
             break
     trainer.record_logs()
 
 
 class UpdatesBar(ProgressBarCallback):
+    """A progress bar that counts updates. SB3's would count a step for each environment."""
+
     def _on_step(self) -> bool:
-        self.pbar.update()  # SB3's counts a step for each environment.
+        self.pbar.update()
         return True
