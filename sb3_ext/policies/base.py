@@ -1,4 +1,9 @@
-"""What all our networks and policies add to SB3's."""
+"""The bases of the built-in policies and networks: what they add to SB3's.
+
+Each built-in class inherits from a base here and then from its SB3 twin, as in ``DQNPolicy(Policy, sb3.DQNPolicy)``.
+The base takes the constructor arguments that SB3 lacks, such as ``layer_norm``, and keeps them in ``options``. A
+``Policy`` hands all its options to each ``Network`` that it builds, and the network changes the layers that SB3 made.
+"""
 
 import os
 from collections.abc import Callable
@@ -14,23 +19,26 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Flatten
 from stable_baselines3.common.utils import get_device
 
 from sb3_ext.envs.observations import map_observations
-from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, normalize_features
+from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, add_layer_norm_to_cnns
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.policies.scale import Scale
 from sb3_ext.utils.devices import in_supported_precision
 from sb3_ext.utils.type_aliases import Observations, Tensors
 
-# Known to take any memory layout; a user's extractor may call `view` on a convolution's output.
-_CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)
+# The extractors that are known to accept images stored channels-last. The user's may call `view` on a convolution's
+# output, which fails in that layout.
+_ACCEPT_CHANNELS_LAST = (NatureCNN, ImpalaCNN, A3CCNN)
+# The index of `features_extractor_class` among the positional arguments of SB3's off-policy policies.
 _FEATURES_EXTRACTOR_POSITION = 5
 
 SelfModule = TypeVar("SelfModule", bound="LoadsAsData")
 
 
 class LoadsAsData(BaseModel):
-    """Replaces SB3's ``load``, which unpickles the file."""
+    """A policy or network whose ``load`` runs no code from the file, where SB3's unpickles the file."""
 
-    # Gives a file's constructor arguments and weights. `sb3_ext.saving` sets it, as that imports these classes.
+    # Reads a file's constructor arguments and weights. `sb3_ext.saving` sets this, because importing that package
+    # from here would be circular.
     read_file: ClassVar[Callable[..., tuple[dict[str, Any], dict[str, th.Tensor]]]]
 
     @classmethod
@@ -43,8 +51,8 @@ class LoadsAsData(BaseModel):
     ) -> SelfModule:
         """Load a policy or a network that was saved alone, without running code from the file.
 
-        :param path: What its ``save`` wrote.
-        :param device: Where to put it.
+        :param path: The file that the module's ``save`` wrote.
+        :param device: Where to put the module.
         :param allow_pickle: Unpickle the file as SB3 does, which can run any code. Only for a file that you trust.
         """
         if allow_pickle:
@@ -56,52 +64,63 @@ class LoadsAsData(BaseModel):
 
 
 class HasOptions(LoadsAsData):
-    """Keeps the constructor arguments that SB3 lacks, so that the module can be saved and loaded alone."""
+    """A module that keeps the constructor arguments that SB3 lacks, so that it can be saved and loaded alone."""
 
     options: dict[str, Any]
 
     def obs_to_tensor(self, observation: Observations) -> tuple[Tensors, bool]:
-        """As in SB3, and also for float64 on a device that lacks it."""
+        """Convert an observation as SB3 does, after narrowing float64 if the device lacks that type."""
         device = self.device
         if device.type != "cpu":
             observation = map_observations(lambda part: in_supported_precision(part, device), observation)
         return super().obs_to_tensor(observation)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        # Without what is at its default, so that SB3's own classes can load a module that uses no option.
-        needed = {
+        """Add the options in use to what SB3 saves. If none is in use, the SB3 twin can load the file."""
+        in_use = {
             name: value
             for name, value in self.options.items()
             if value is not None and value is not False and not getattr(value, "acts_as_sb3", False)
         }
-        return {**super()._get_constructor_parameters(), **needed}
+        return {**super()._get_constructor_parameters(), **in_use}
 
 
 class Network(HasOptions):
-    """A network that reads observations."""
+    """A network that reads observations: an actor, a critic or a Q-network.
+
+    :param auto_scale: Standardises the observations. All the networks of a policy share this module.
+    """
 
     def __init__(self, *args: Any, auto_scale: Scale | None = None, **kwargs: Any):
         super().__init__(*args, **kwargs)
-        self.options = {"auto_scale": auto_scale}  # Not a submodule, since it is the policy's.
+        # In a dict, it does not become a submodule: its statistics belong to the policy's `state_dict` alone.
+        self.options = {"auto_scale": auto_scale}
 
     @cached_property
     def _is_image(self) -> bool:
+        """Whether observations are images that SB3 would divide by 255."""
         return self.normalize_images and is_image_space(self.observation_space)
 
     @cached_property
-    def _starts(self) -> Any:
-        """Where discrete observations count from, or None if all do from 0, as SB3 assumes."""
+    def _starts(self) -> Observations | None:
+        """The ``start`` of discrete observations, by key for a ``Dict``. None if all count from 0, as SB3 assumes."""
         space = self.observation_space
-        parts = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-        starts = {key: np.asarray(getattr(part, "start", 0)) for key, part in parts.items()}
-        return starts.get(None, starts) if any(start.any() for start in starts.values()) else None
+        if isinstance(space, spaces.Dict):
+            starts = {key: np.asarray(getattr(part, "start", 0)) for key, part in space.spaces.items()}
+            return starts if any(start.any() for start in starts.values()) else None
+        start = np.asarray(getattr(space, "start", 0))
+        return start if start.any() else None
 
     def extract_features(self, obs: Tensors, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
-        takes_any_layout = self._is_image and type(features_extractor) in _CHANNELS_LAST
-        if takes_any_layout and isinstance(obs, th.Tensor) and obs.dtype == th.uint8:
-            # The layout that CPU convolutions work in, so that no layer has to convert its input or output.
-            return features_extractor(obs.contiguous(memory_format=th.channels_last).float().div_(255.0))
-        if (scale := self.options.get("auto_scale")) is not None:
+        """Preprocess a batch of observations, and return the extractor's features ``(B, features_dim)``."""
+        accepts_channels_last = self._is_image and type(features_extractor) in _ACCEPT_CHANNELS_LAST
+        if accepts_channels_last and isinstance(obs, th.Tensor) and obs.dtype == th.uint8:
+            # CPU convolutions work channels-last. Converting the bytes once spares each layer a conversion of floats.
+            images = obs.contiguous(memory_format=th.channels_last)
+            return features_extractor(images.float().div_(255.0))
+
+        scale = self.options.get("auto_scale")
+        if scale is not None:
             obs = scale(obs)
         if self._starts is not None:
             obs = map_observations(lambda part, start: part - th.as_tensor(start).to(part.device), obs, self._starts)
@@ -111,27 +130,35 @@ class Network(HasOptions):
 class Policy(HasOptions):
     """A policy that hands its options on to its networks.
 
-    The CNN and multi-input variants differ only in ``default_extractor``.
+    A subclass lists its options in ``option_names``. Its CNN and multi-input variants differ only in
+    ``default_extractor``.
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
     option_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, *args: Any, **kwargs: Any):
+        # The options are set first, because SB3's constructor builds the networks.
         self.options = {name: kwargs.pop(name) for name in (*self.option_names, "auto_scale") if name in kwargs}
         if len(args) <= _FEATURES_EXTRACTOR_POSITION:
             kwargs.setdefault("features_extractor_class", self.default_extractor)
         super().__init__(*args, **kwargs)
         if "auto_scale" in self.options:
-            self.auto_scale = self.options["auto_scale"]
+            self.auto_scale = self.options["auto_scale"]  # As a submodule, it is saved and moved with the weights.
 
     def _network_arguments(
         self, arguments: dict[str, Any], extractor: BaseFeaturesExtractor | None = None
     ) -> dict[str, Any]:
+        """Return a network's constructor arguments: SB3's ``arguments``, a features extractor and the options.
+
+        :param extractor: An extractor to share with another network. By default a new one is built.
+        """
         arguments = self._update_features_extractor(arguments, extractor)
-        extractor, spared = arguments["features_extractor"], modules_in(self.features_extractor_kwargs)
+        extractor = arguments["features_extractor"]
+        users_modules = modules_in(self.features_extractor_kwargs)
         if self.options.get("layer_norm"):
-            normalize_features(extractor, spared)
-        if spared:  # For the network, which makes its layers noisy.
-            vars(extractor)["_given_by_user"] = spared
+            add_layer_norm_to_cnns(extractor, users_modules)
+        if users_modules:
+            # Tell the network which layers it must not make noisy.
+            vars(extractor)["_given_by_user"] = users_modules
         return {**arguments, **self.options}

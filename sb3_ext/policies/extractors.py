@@ -1,4 +1,8 @@
-"""Feature extractors, for ``policy_kwargs["features_extractor_class"]`` of any algorithm."""
+"""Feature extractors, for ``policy_kwargs["features_extractor_class"]`` of any algorithm.
+
+The three CNNs share one base, and differ only in their convolutions. The functions at the end tell ``auto`` which
+extractor suits an observation space.
+"""
 
 import torch as th
 from gymnasium import spaces
@@ -6,51 +10,70 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from torch import nn
 
-from sb3_ext.policies.layers import normalized
+from sb3_ext.policies.layers import with_norm_layers
 from sb3_ext.policies.scale import is_measurement
+
+# The three convolutions of SB3's `NatureCNN` leave nothing of an image with a shorter side than this, in pixels.
+_SMALLEST_NATURE_CNN_SIDE = 36
+# A board with a shorter side than this leaves a 3x3 convolution too few positions to be of use.
+_SMALLEST_BOARD_SIDE = 5
 
 
 def _has_channels_last(space: spaces.Box) -> bool:
-    """SB3 puts the channels of uint8 images first, and leaves other grids as they come."""
-    shape = space.shape
-    return shape[2] < shape[0] if is_image_space(space) or len(set(shape)) == 3 else shape[0] == shape[1]
+    """Guess whether a Box of three axes is ``(height, width, channels)``, and not ``(channels, height, width)``.
+
+    SB3 moves the channels of uint8 images to the front, but leaves other grids as they come.
+    """
+    first, middle, last = space.shape
+    if is_image_space(space) or len({first, middle, last}) == 3:
+        return last < first  # There are fewer channels than cells along a side.
+    return first == middle  # Two axes of equal length are the sides of a square.
 
 
 class _Convolutional(BaseFeaturesExtractor):
-    """Convolutions, then one fully connected layer."""
+    """The base of the built-in CNNs: a subclass's convolutions, and then one fully connected layer."""
 
     def __init__(self, observation_space: spaces.Space, features_dim: int):
         if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 3:
-            raise ValueError(f"{type(self).__name__} needs a Box of three dimensions, not {observation_space}")
+            raise ValueError(
+                f"{type(self).__name__} needs a Box of three dimensions (height, width and channels), not "
+                f"{observation_space}. Reshape the observations, or use another `features_extractor_class`."
+            )
         super().__init__(observation_space, features_dim)
-        shape, self.channels_last = observation_space.shape, _has_channels_last(observation_space)
-        channels, height, width = (shape[2], *shape[:2]) if self.channels_last else shape
+        self.channels_last = _has_channels_last(observation_space)
+        if self.channels_last:
+            height, width, channels = observation_space.shape
+        else:
+            channels, height, width = observation_space.shape
+
         self.cnn = nn.Sequential(*self._convolutions(channels), nn.Flatten())
         with th.no_grad():
-            n_flat = self.cnn(th.empty(1, channels, height, width).zero_()).shape[1]
-        self.linear = nn.Sequential(nn.Linear(n_flat, features_dim), nn.ReLU())
+            blank_image = th.empty(1, channels, height, width).zero_()
+            n_cnn_outputs = self.cnn(blank_image).shape[1]
+        self.linear = nn.Sequential(nn.Linear(n_cnn_outputs, features_dim), nn.ReLU())
 
     def _convolutions(self, channels: int) -> list[nn.Module]:
+        """Build the convolutional layers and their activations, for images with this many channels."""
         raise NotImplementedError
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
+        """Return the features ``(B, features_dim)`` of a batch of observations."""
         return self.linear(self.cnn(self._as_images(observations)))
 
     def _as_images(self, observations: th.Tensor) -> th.Tensor:
+        """Order the axes as ``(B, channels, height, width)``."""
         return observations.permute(0, 3, 1, 2) if self.channels_last else observations
 
 
-def normalize_features(extractor: nn.Module, spared: list[nn.Module]) -> None:
-    """Add layer normalisation to the fully connected layer of each known CNN inside ``extractor``."""
-    for module in [module for module in extractor.modules() if module not in spared]:
-        if isinstance(module, NatureCNN | _Convolutional) and not isinstance(module.linear[1], nn.LayerNorm):
-            module.linear = normalized(module.linear, layer_norm=True, ends_in_output=False)
-
-
 class _Residual(nn.Sequential):
-    def __init__(self, width: int):
+    """IMPALA's residual block: two 3x3 convolutions, whose result is added to their input."""
+
+    def __init__(self, channels: int):
         super().__init__(
-            nn.ReLU(), nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, width, 3, padding=1)
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, kernel_size=3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(channels, channels, kernel_size=3, padding=1),
         )
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
@@ -69,9 +92,13 @@ class ImpalaCNN(_Convolutional):
 
     def _convolutions(self, channels: int) -> list[nn.Module]:
         layers: list[nn.Module] = []
-        for inputs, width in ((channels, 16), (16, 32), (32, 32)):
-            layers += [nn.Conv2d(inputs, width, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
-            layers += [_Residual(width), _Residual(width)]
+        for in_channels, out_channels in ((channels, 16), (16, 32), (32, 32)):
+            layers += [
+                nn.Conv2d(in_channels, out_channels, kernel_size=3, padding=1),
+                nn.MaxPool2d(kernel_size=3, stride=2, padding=1),
+                _Residual(out_channels),
+                _Residual(out_channels),
+            ]
         return [*layers, nn.ReLU()]
 
 
@@ -86,10 +113,11 @@ class GridCNN(_Convolutional):
         super().__init__(observation_space, features_dim)
 
     def _convolutions(self, channels: int) -> list[nn.Module]:
-        return [nn.Conv2d(channels, 16, 3), nn.ReLU()]
+        return [nn.Conv2d(channels, 16, kernel_size=3), nn.ReLU()]
 
     def _as_images(self, observations: th.Tensor) -> th.Tensor:
-        return super()._as_images(observations).contiguous()  # The layout of our kernel, and of the next layer.
+        # The fused backend's convolution works on contiguous tensors, and so does the layer that follows.
+        return super()._as_images(observations).contiguous()
 
 
 class A3CCNN(_Convolutional):
@@ -103,26 +131,60 @@ class A3CCNN(_Convolutional):
         super().__init__(observation_space, features_dim)
 
     def _convolutions(self, channels: int) -> list[nn.Module]:
-        return [nn.Conv2d(channels, 16, 8, stride=4), nn.ReLU(), nn.Conv2d(16, 32, 4, stride=2), nn.ReLU()]
-
-
-def is_small_image(space: spaces.Space) -> bool:
-    """SB3's convolutions fail on a side below 36."""
-    return is_image_space(space) and sorted(space.shape or ())[1] < 36
-
-
-def is_board(space: spaces.Space) -> bool:
-    """A small image or a grid of flags, with room for a convolution. Other arrays of three axes may be any table."""
-    if not isinstance(space, spaces.Box) or len(space.shape) != 3 or is_measurement(space):
-        return False
-    own, other = (space.shape[:2], space.shape[1:])[:: 1 if _has_channels_last(space) else -1]
-    is_clear = own[0] == own[1] or min(other) < 5  # Which axis has the channels.
-    return is_clear and min(own) >= 5 and max(own) < 36
+        return [
+            nn.Conv2d(channels, 16, kernel_size=8, stride=4),
+            nn.ReLU(),
+            nn.Conv2d(16, 32, kernel_size=4, stride=2),
+            nn.ReLU(),
+        ]
 
 
 class SmallImagesFlat(CombinedExtractor):
-    """SB3's extractor for a Dict, which reads an image that is too small for its convolutions as a vector."""
+    """SB3's extractor for a ``Dict``, except that an image too small for ``NatureCNN`` is read as a vector."""
 
     def __init__(self, observation_space: spaces.Dict, cnn_output_dim: int = 256):
-        parts = [(key, spaces.Box(0, 1, p.shape) if is_small_image(p) else p) for key, p in observation_space.items()]
+        parts = []
+        for key, part in observation_space.items():
+            if is_small_image(part):
+                part = spaces.Box(0, 1, part.shape)  # SB3 does not take a Box of floats for an image.
+            parts.append((key, part))
         super().__init__(spaces.Dict(parts), cnn_output_dim)
+
+
+def add_layer_norm_to_cnns(extractor: nn.Module, spared: list[nn.Module]) -> None:
+    """Add a layer norm to the fully connected layer of each built-in CNN and ``NatureCNN`` inside ``extractor``.
+
+    :param spared: Modules to leave as they are.
+    """
+    for module in list(extractor.modules()):  # A list, since the loop replaces submodules.
+        if module in spared or not isinstance(module, NatureCNN | _Convolutional):
+            continue
+        has_norm = isinstance(module.linear[1], nn.LayerNorm)  # An extractor that networks share comes here twice.
+        if not has_norm:
+            module.linear = with_norm_layers(module.linear, layer_norm=True, ends_in_output=False)
+
+
+def is_small_image(space: spaces.Space) -> bool:
+    """Whether ``space`` holds images that are too small for SB3's ``NatureCNN``."""
+    if not is_image_space(space):
+        return False
+    _channels, shorter_side, _longer_side = sorted(space.shape or ())
+    return shorter_side < _SMALLEST_NATURE_CNN_SIDE
+
+
+def is_board(space: spaces.Space) -> bool:
+    """Whether ``space`` suits ``GridCNN``: a small image or a grid of flags, with sides of 5 to 35 cells.
+
+    Any other array of three axes may be a table in which neighbours have nothing in common.
+    """
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3 or is_measurement(space):
+        return False
+    if _has_channels_last(space):
+        sides = space.shape[:2]
+        sides_if_misread = space.shape[1:]
+    else:
+        sides = space.shape[1:]
+        sides_if_misread = space.shape[:2]
+    # The channel axis is clear if the board is square, or if the other reading would be too narrow for a board.
+    is_channel_axis_clear = sides[0] == sides[1] or min(sides_if_misread) < _SMALLEST_BOARD_SIDE
+    return is_channel_axis_clear and min(sides) >= _SMALLEST_BOARD_SIDE and max(sides) < _SMALLEST_NATURE_CNN_SIDE
