@@ -84,7 +84,7 @@ def test_cvar_also_chooses_the_targets_action(algorithm, options):
 def test_the_munchausen_target(algorithm, backend):
     options = {"munchausen": True, "n_steps": 2, "gamma": 0.5, "learning_starts": 99, "backend": backend}
     model = small(algorithm, Counter(), auto_scale=False, **options).learn(2)
-    model.replay_buffer._draw = lambda count, *_: (np.zeros(count, int), np.ones(count, np.float32))
+    model.replay_buffer._draw_slots = lambda count, *_: (np.zeros(count, int), np.ones(count, np.float32))
     first, last = model.q_values(np.array([[0.0], [2.0]])).astype(float)  # The target network is still a copy.
     action, temperature = model.replay_buffer.actions[0, 0, 0], 0.03
     soft_first, soft_last = (temperature * np.logaddexp.reduce(q / temperature) for q in (first, last))
