@@ -1,4 +1,17 @@
-"""Actions in the environment's units, as a buffer stores them, and as a network takes them."""
+"""Converting actions between their three forms.
+
+- The *environment's* form is that of its action space.
+- The *stored* form is what a replay buffer holds. Discrete actions are numbered as in the environment. Continuous
+  actions are flat, and scaled to [-1, 1], as SB3 stores them.
+- The *networks'* form of a continuous action is the stored one. That of a discrete action is a *column*: an index into
+  a network's outputs, or into an action mask.
+
+Each entry of a ``MultiDiscrete`` or ``MultiBinary`` action is a *branch*, and has columns of its own. For
+``MultiDiscrete([2, 3])``, columns 0 and 1 are the choices of the first branch, and columns 2 to 4 those of the second.
+
+``actions_for`` gives the converter for a space, and all converters have the same main methods. Shapes: ``B`` actions
+in a batch, ``A`` columns, ``N`` branches, ``D`` entries of a continuous action.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,123 +24,165 @@ from sb3_ext.envs.observations import all_finite
 from sb3_ext.utils.type_aliases import Observations
 
 DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+# A continuous action may exceed its range by this share of the larger bound, which allows for rounding in float32.
+_BOUND_TOLERANCE = 1e-5
 
 
 def branch_sizes(space: Any) -> list[int]:
-    """How many choices each entry of a discrete action has. Networks and masks have a column for each choice."""
+    """List how many choices each branch of a discrete action space has. ``Discrete`` has one branch."""
     if isinstance(space, spaces.MultiBinary):
         return [2] * int(np.prod(space.shape))
-    return [int(space.n)] if isinstance(space, spaces.Discrete) else space.nvec.ravel().tolist()
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)]
+    return space.nvec.ravel().tolist()
 
 
 class DiscreteActions:
-    """Discrete actions are stored as the environment numbers them. Less ``start``, they are a network's columns."""
+    """The converter for a ``Discrete`` space, and the base of that for several branches."""
 
-    shape: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()  # Of one action: `()` here, and `(N,)` with branches.
 
     def __init__(self, space: spaces.Space):
-        self.space, self.sizes = space, branch_sizes(space)
-        self.n = sum(self.sizes)
+        self.space = space
+        self.sizes = branch_sizes(space)
+        self.n = sum(self.sizes)  # The number of columns.
+        # With branches, these two are arrays `(N,)`.
         self.first: Any = 0  # The first column of each branch.
-        self.start: Any = int(space.start) if isinstance(space, spaces.Discrete) else 0
+        self.start: Any = int(space.start) if isinstance(space, spaces.Discrete) else 0  # Action = column + start.
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:
+        """Convert stored actions to the environment's form."""
         return stored
 
     def for_networks(self, stored: np.ndarray) -> np.ndarray:
-        columns = stored.reshape(-1, *self.shape).astype(np.int64, copy=False)
-        return columns - self.start if self.shape or self.start else columns
+        """Convert stored actions to columns: ``(B,)``, or ``(B, N)`` with branches."""
+        actions = stored.reshape(-1, *self.shape).astype(np.int64, copy=False)
+        if self.shape or self.start:  # Otherwise, spare each update a subtraction of 0.
+            return actions - self.start
+        return actions
 
     def best(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        """The column of the best allowed action in each row."""
-        return (scores if masks is None else np.where(masks, scores, -np.inf)).argmax(axis=1)
+        """Find the column of the best allowed action. ``(B, A), (B, A) -> (B,)``."""
+        if masks is not None:
+            scores = np.where(masks, scores, -np.inf)
+        return scores.argmax(axis=1)
 
     def choose(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """Return the best allowed actions for ``scores`` ``(B, A)``, in the stored form."""
         columns = self.best(scores, masks)
-        return columns + self.start if self.shape or self.start else columns
+        if self.shape or self.start:
+            return columns + self.start
+        return columns
 
     def random(self, rng: np.random.Generator, n: int, masks: np.ndarray | None = None) -> np.ndarray:
+        """Draw ``n`` actions uniformly from those that ``masks`` ``(n, A)`` allow, in the stored form."""
         if masks is not None:
             return self.choose(rng.random(masks.shape), masks)
         if self.shape:
-            return rng.integers(self.sizes, size=(n, *self.shape)) + self.first + self.start
-        if type(self.space).sample is not spaces.Discrete.sample:
+            choices = rng.integers(self.sizes, size=(n, *self.shape))
+            return choices + self.first + self.start
+        if type(self.space).sample is not spaces.Discrete.sample:  # The user's space has its own way to sample.
             return np.array([self.space.sample() for _ in range(n)])
-        # The draws that `Discrete.sample` would make. NumPy is quicker without a size.
-        return (
-            np.array([rng.integers(self.n) + self.start])
-            if n == 1
-            else rng.integers(self.start, self.start + self.n, n)
-        )
+        # These are the draws that `Discrete.sample` would make.
+        if n == 1:  # NumPy is quicker without a size.
+            return np.array([rng.integers(self.n) + self.start])
+        return rng.integers(self.start, self.start + self.n, n)
 
     def from_env(self, actions: object, n: int, source: str, rows: Sequence[object] | None = None) -> np.ndarray:
-        """Check ``n`` actions that ``source`` gave, and return them as stored. ``rows`` are their names in logs."""
-        shapes = [(n, *self.shape), *([(n, 1), (n,)] if len(self.sizes) == 1 else [])]
-        array = _numbers(actions, shapes, source).reshape(shapes[0])
-        choices = array - self.start - self.first
-        wrong = ((array != np.round(array)) | (choices < 0) | (choices >= self.sizes)).reshape(n, -1).any(axis=1)
-        if wrong.any():
-            raise _outside(self.space, array, int(wrong.argmax()), source, rows)
+        """Check that ``actions`` are ``n`` valid actions of the environment, and convert them to the stored form.
+
+        :param source: What gave the actions, as the subject of an error message.
+        :param rows: A label for each action, for error messages, if they come from a table.
+        """
+        needed_shape = (n, *self.shape)
+        accepted_shapes = [needed_shape]
+        if len(self.sizes) == 1:
+            accepted_shapes += [(n, 1), (n,)]
+        array = _as_finite_array(actions, accepted_shapes, source).reshape(needed_shape)
+
+        choices = array - self.start - self.first  # Counted from 0 in each branch.
+        is_wrong_entry = (array != np.round(array)) | (choices < 0) | (choices >= self.sizes)
+        is_wrong = is_wrong_entry.reshape(n, -1).any(axis=1)
+        if is_wrong.any():
+            raise _outside_space_error(self.space, array, int(is_wrong.argmax()), source, rows)
         return array.astype(np.int64)
 
 
 class BranchedActions(DiscreteActions):
-    """``MultiDiscrete`` and ``MultiBinary`` actions: each entry is chosen among columns of its own."""
+    """The converter for ``MultiDiscrete`` and ``MultiBinary``, in which each branch chooses among its own columns."""
 
     def __init__(self, space: spaces.Space):
         super().__init__(space)
         sizes = np.array(self.sizes)
-        self.shape, self.first = sizes.shape, sizes.cumsum() - sizes
-        self.start = np.ravel(getattr(space, "start", 0)).astype(np.int64) - self.first
+        self.shape = sizes.shape
+        self.first = sizes.cumsum() - sizes
+        lowest_actions = np.ravel(getattr(space, "start", 0)).astype(np.int64)
+        self.start = lowest_actions - self.first
 
     @cached_property
     def table(self) -> np.ndarray:
-        """A row of columns for each branch. A short one repeats its last."""
-        return self.first[:, None] + np.minimum(np.arange(max(self.sizes)), np.array(self.sizes)[:, None] - 1)
+        """The columns of each branch, ``(N, largest size)``. A shorter branch is padded with its last column."""
+        last_choices = np.array(self.sizes)[:, None] - 1
+        choices = np.minimum(np.arange(max(self.sizes)), last_choices)
+        return self.first[:, None] + choices
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:
+        """Convert stored actions to the dtype of the environment's space."""
         return stored.astype(self.space.dtype, copy=False)
 
     def best(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
-        scores = scores if masks is None else np.where(masks, scores, -np.inf)
+        """Find the column of each branch's best allowed choice. ``(B, A), (B, A) -> (B, N)``."""
+        if masks is not None:
+            scores = np.where(masks, scores, -np.inf)
         return scores.take(self.table, axis=1).argmax(axis=2) + self.first
 
 
 class BoxActions:
-    """Continuous actions are stored flat and scaled to [-1, 1], as SB3 stores them."""
+    """The converter for a ``Box`` space."""
 
     def __init__(self, space: spaces.Box):
         self.space = space
-        self.low, self.high = space.low.ravel(), space.high.ravel()
+        self.low = space.low.ravel()
+        self.high = space.high.ravel()
+        # Each bound is halved first, so that huge bounds do not overflow.
         self.half_range = 0.5 * self.high - 0.5 * self.low
         self.centre = 0.5 * self.high + 0.5 * self.low
-        # An entry with low == high has one value, stored as 0.
+        # 1 / half_range. An entry with low == high has only one value, which is stored as 0.
         self.inverse = np.divide(1, self.half_range, out=np.zeros_like(self.half_range), where=self.half_range > 0)
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:
-        actions = np.minimum(np.maximum(self.centre + stored * self.half_range, self.low), self.high)
+        """Convert stored actions to the environment's units, within its bounds. ``(B, D) -> (B, *space.shape)``."""
+        actions = self.centre + stored * self.half_range
+        actions = np.minimum(np.maximum(actions, self.low), self.high)  # This is quicker than `np.clip`.
         return actions.astype(self.centre.dtype, copy=False).reshape(-1, *self.space.shape)
 
     def scale(self, actions: np.ndarray) -> np.ndarray:
+        """Convert the environment's actions to the stored form ``(B, D)``, without checking or clipping them."""
         return ((actions.reshape(-1, self.low.size) - self.centre) * self.inverse).astype(np.float32)
 
     def for_networks(self, stored: np.ndarray) -> np.ndarray:
+        """Convert stored actions to float32."""
         return stored.astype(np.float32, copy=False)
 
     def choose(self, outputs: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """Return an actor's ``outputs`` ``(B, D)``, which are actions in the stored form already."""
         return outputs
 
     def random(self, rng: np.random.Generator, n: int, masks: np.ndarray | None = None) -> np.ndarray:
+        """Draw ``n`` actions uniformly, in the stored form."""
         return (2 * rng.random((n, self.low.size)) - 1).astype(np.float32)
 
     def from_env(self, actions: object, n: int, source: str, rows: Sequence[object] | None = None) -> np.ndarray:
-        """Check ``n`` actions that ``source`` gave, and return them as stored. ``rows`` are their names in logs."""
-        shapes = [(n, *self.space.shape), (n, self.low.size), *([(n,)] if self.low.size == 1 else [])]
-        array = _numbers(actions, shapes, source).reshape(n, -1)
-        rounding = 1e-5 * np.maximum(np.abs(self.low), np.abs(self.high))
-        wrong = ((array < self.low - rounding) | (array > self.high + rounding)).any(axis=1)
-        if wrong.any():
-            raise _outside(self.space, array, int(wrong.argmax()), source, rows)
+        """Check ``n`` actions and convert them to the stored form, as ``DiscreteActions.from_env`` does."""
+        accepted_shapes = [(n, *self.space.shape), (n, self.low.size)]
+        if self.low.size == 1:
+            accepted_shapes.append((n,))
+        array = _as_finite_array(actions, accepted_shapes, source).reshape(n, -1)
+
+        tolerance = _BOUND_TOLERANCE * np.maximum(np.abs(self.low), np.abs(self.high))
+        is_wrong = ((array < self.low - tolerance) | (array > self.high + tolerance)).any(axis=1)
+        if is_wrong.any():
+            raise _outside_space_error(self.space, array, int(is_wrong.argmax()), source, rows)
         return self.scale(array).clip(-1, 1)
 
 
@@ -135,28 +190,34 @@ Actions: TypeAlias = DiscreteActions | BoxActions
 
 
 def discrete_actions(space: spaces.Space) -> DiscreteActions:
+    """Make the converter for an action space that is known to be one of ``DISCRETE_SPACES``."""
     return DiscreteActions(space) if isinstance(space, spaces.Discrete) else BranchedActions(space)
 
 
 def actions_for(space: spaces.Space) -> Actions:
+    """Make the converter for an action space."""
     if isinstance(space, DISCRETE_SPACES):
         return discrete_actions(space)
     if isinstance(space, spaces.Box):
         return BoxActions(space)
-    raise ValueError(f"Only discrete and Box action spaces are supported, not {space}")
+    raise ValueError(
+        f"Only discrete and Box action spaces are supported, not {space}. Give the environment a "
+        "`gymnasium.ActionWrapper` that offers one of those."
+    )
 
 
-def encoded(space: Actions, stored: np.ndarray) -> np.ndarray:
-    """``(N, D)``: in [-1, 1], or one-hot."""
-    values = space.for_networks(stored).reshape(len(stored), -1)
-    if isinstance(space, BoxActions):
+def encoded(converter: Actions, stored: np.ndarray) -> np.ndarray:
+    """Convert stored actions to vectors for regressions and distances: ``(B, D)`` in [-1, 1] or one-hot ``(B, A)``."""
+    values = converter.for_networks(stored).reshape(len(stored), -1)
+    if isinstance(converter, BoxActions):
         return values.astype(float)
-    np.put_along_axis(one_hot := np.zeros((len(stored), space.n)), values, 1, axis=1)
+    one_hot = np.zeros((len(stored), converter.n))
+    np.put_along_axis(one_hot, values, 1, axis=1)
     return one_hot
 
 
 def flat(space: spaces.Space, observations: Observations) -> np.ndarray:
-    """``(N, S)``. Discrete entries are one-hot."""
+    """Convert a batch of observations to one vector each, ``(B, size)``. Discrete parts are one-hot, as actions are."""
     if isinstance(observations, dict):
         assert isinstance(space, spaces.Dict)
         return np.hstack([flat(space[key], observations[key]) for key in space])
@@ -165,20 +226,25 @@ def flat(space: spaces.Space, observations: Observations) -> np.ndarray:
     return encoded(actions_for(space), observations)
 
 
-def _numbers(actions: object, shapes: list[tuple[int, ...]], source: str) -> np.ndarray:
+def _as_finite_array(actions: object, accepted_shapes: list[tuple[int, ...]], source: str) -> np.ndarray:
+    """Convert ``actions`` to finite float64 numbers in one of ``accepted_shapes``. An error names the first shape."""
     try:
         array = np.asarray(actions, dtype=np.float64)
     except (TypeError, ValueError):
         raise ValueError(f"{source} gave {actions!r:.200}, which is not an array of actions") from None
-    if array.shape not in shapes:
-        raise ValueError(f"{source} gave actions of shape {array.shape} where {shapes[0]} is needed")
+    if array.shape not in accepted_shapes:
+        raise ValueError(
+            f"{source} gave actions of shape {array.shape} where {accepted_shapes[0]} is needed: one action for each "
+            "observation"
+        )
     if not all_finite(array):
         raise ValueError(f"{source} gave a NaN or infinite action")
     return array
 
 
-def _outside(
+def _outside_space_error(
     space: spaces.Space, actions: np.ndarray, index: int, source: str, rows: Sequence[object] | None
 ) -> ValueError:
+    """Make the error that says that ``actions[index]`` is not in ``space``."""
     where = "" if rows is None else f", in row {rows[index]}"
     return ValueError(f"{source} gave the action {actions[index]}, which is outside {space}{where}")

@@ -1,4 +1,7 @@
-"""Questions for any environment, also for one that implements only part of SB3's ``VecEnv``, as SuperSuit's do."""
+"""Checking, querying and seeding an environment that may implement only part of SB3's ``VecEnv``, as SuperSuit's do.
+
+Where the outermost wrapper lacks a method, the functions here try each layer inside it in turn.
+"""
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv

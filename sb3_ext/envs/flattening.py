@@ -1,7 +1,9 @@
-"""Observations that SB3 cannot hold, as ones that it can.
+"""Turning nested observations, which SB3 cannot hold, into flat ones, which it can.
 
-A Tuple of ``Discrete`` becomes a ``MultiDiscrete``. Any other Tuple, and a Dict with more than arrays in it, becomes a
-flat Dict with keys such as ``"0"`` and ``"arm/angle"``. A model's space says all that ``predict`` needs to do the same.
+A ``Tuple`` of ``Discrete`` spaces becomes a ``MultiDiscrete``. Any other ``Tuple``, and a ``Dict`` with more than
+arrays in it, becomes a ``Dict`` of one level, whose keys are paths such as ``"0"`` and ``"arm/angle"``. Parts that are
+no arrays of numbers are left out. In training, a wrapper flattens each observation. ``predict`` does the same from
+the flat space alone, so a saved model does not need the original one.
 """
 
 from collections.abc import Iterator, Mapping
@@ -20,21 +22,26 @@ from sb3_ext.envs.observations import map_observations
 from sb3_ext.utils.type_aliases import Observations
 
 Env = TypeVar("Env")
-_PLAIN = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+# The spaces that networks can read and files can hold. A subclass of one of these does not count.
+_PLAIN_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+# ---- Spaces
 
 
 def parts_of(space: spaces.Space, path: str = "") -> Iterator[tuple[str, spaces.Space]]:
-    """The spaces inside, at any depth, each with its flat key."""
+    """Yield the flat key and the space of each innermost part of nested ``Dict`` and ``Tuple`` spaces."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from parts_of(part, f"{path}/{key}" if path else str(key))
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, child in children:
+            yield from parts_of(child, f"{path}/{key}" if path else str(key))
     else:
         yield path, space
 
 
 def as_plain(space: spaces.Space) -> spaces.Space | None:
-    """One of the kinds that files and networks know. None if its values are no arrays of numbers."""
-    if type(space) in _PLAIN:
+    """Describe the values of ``space`` by one of Gymnasium's own array spaces. None if they are no numeric arrays."""
+    if type(space) in _PLAIN_SPACES:
         return space
     if isinstance(space, spaces.Box):
         return spaces.Box(space.low, space.high, space.shape, space.dtype.type)
@@ -42,94 +49,136 @@ def as_plain(space: spaces.Space) -> spaces.Space | None:
         return spaces.Discrete(space.n, start=space.start)
     if isinstance(space, spaces.MultiDiscrete):
         return spaces.MultiDiscrete(space.nvec, start=space.start)
-    if space.shape is None or space.dtype is None or space.dtype.kind not in "biuf":
+    if space.shape is None or space.dtype is None or space.dtype.kind not in "biuf":  # Booleans, integers or floats.
         return None
-    return spaces.Box(-np.inf, np.inf, space.shape or (1,), np.result_type(space.dtype, np.float32).type)
+    float_type = np.result_type(space.dtype, np.float32).type
+    return spaces.Box(-np.inf, np.inf, space.shape or (1,), float_type)
 
 
 def flat_space(space: spaces.Space) -> spaces.Space:
-    """The same object, if it needs no change."""
+    """Return the space of the flattened observations. That is ``space`` itself, if it needs no change."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return space
+    if isinstance(space, spaces.Dict) and all(type(part) in _PLAIN_SPACES for part in space.values()):
+        return space
     if isinstance(space, spaces.Tuple):
         choices = [part for part in space if isinstance(part, spaces.Discrete)]
-        if len(choices) == len(space) > 0:
+        if choices and len(choices) == len(space):
             return spaces.MultiDiscrete([int(part.n) for part in choices], start=[int(part.start) for part in choices])
-    elif not isinstance(space, spaces.Dict) or all(type(part) in _PLAIN for part in space.values()):
-        return space
-    return spaces.Dict([(key, plain) for key, part in parts_of(space) if (plain := as_plain(part)) is not None])
+
+    plain_parts = []  # From a list, unlike from a dict, Gymnasium keeps the order of the keys.
+    for key, part in parts_of(space):
+        plain = as_plain(part)
+        if plain is not None:
+            plain_parts.append((key, plain))
+    return spaces.Dict(plain_parts)
+
+
+# ---- Observations
 
 
 def flat(observation: object, space: spaces.Space) -> Any:
-    """One observation or a batch, for the ``flat_space`` of its own. What does not fit that is returned as it is."""
+    """Flatten one nested observation, or a batch of them.
+
+    An observation that is flat already, or that does not fit ``space``, is returned as it is, for later checks.
+
+    :param space: The flat space, from ``flat_space``.
+    """
     if isinstance(space, spaces.Dict):
         if isinstance(observation, dict) and observation.keys() == space.spaces.keys():
-            given = observation
+            values = observation
         else:
-            given = dict(_values_in(observation, space))
-        if given.keys() != space.spaces.keys():
+            values = dict(_values_by_path(observation, space))
+        if values.keys() != space.spaces.keys():
             return observation
-        return {key: _shaped(given[key], part) for key, part in space.spaces.items()}
-    is_tuple = isinstance(observation, tuple) and (len(observation),) == space.shape
-    if is_tuple and isinstance(space, spaces.MultiDiscrete) and not isinstance(observation[-1], dict):  # type: ignore[index]
-        return np.array(observation, space.dtype).T.copy()
+        return {key: _as_array(values[key], part) for key, part in space.spaces.items()}
+
+    if isinstance(observation, tuple) and isinstance(space, spaces.MultiDiscrete):
+        # A tuple that ends in a dict is the whole result of `reset`, passed by mistake.
+        is_tuple_of_choices = (len(observation),) == space.shape and not isinstance(observation[-1], dict)
+        if is_tuple_of_choices:
+            return np.array(observation, space.dtype).T.copy()  # A batch is a tuple of columns.
     return observation
 
 
-def _values_in(value: object, space: spaces.Dict, path: str = "") -> Iterator[tuple[str, object]]:
+def _values_by_path(value: object, space: spaces.Dict, path: str = "") -> Iterator[tuple[str, object]]:
+    """Yield the flat key and the value of each part of a nested observation that the flat ``space`` has."""
     if path in space.spaces:
         yield path, value
     elif isinstance(value, Mapping | tuple):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _values_in(part, space, f"{path}/{key}" if path else str(key))
+        children = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for key, child in children:
+            yield from _values_by_path(child, space, f"{path}/{key}" if path else str(key))
 
 
-def _shaped(value: object, space: spaces.Space) -> np.ndarray:
+def _as_array(value: object, space: spaces.Space) -> np.ndarray:
+    """Convert a part to an array, and add the axis of length 1 that ``as_plain`` gave to a space of scalars."""
     array = np.asarray(value)
-    return array[..., None] if space.shape == (1,) and array.shape[-1:] != (1,) else array
+    lacks_axis = space.shape == (1,) and array.shape[-1:] != (1,)
+    return array[..., None] if lacks_axis else array
 
 
-def _flat_batch(observations: object, space: spaces.Space, n: int) -> Any:
-    return map_observations(lambda rows, part: rows.reshape(n, *part.shape), flat(observations, space), space)
+def _flatten_batch(observations: object, space: spaces.Space, n_envs: int) -> Any:
+    """Flatten a vector environment's observations, so that each part has the shape ``(n_envs, *part.shape)``."""
+    return map_observations(lambda rows, part: rows.reshape(n_envs, *part.shape), flat(observations, space), space)
+
+
+# ---- Environments
 
 
 def flattened(env: Env) -> Env:
-    """An environment of any of the three kinds, in a wrapper of its kind if it needs one."""
+    """Wrap a single, SB3 vector or Gymnasium vector environment to flatten its observations, if they need that."""
+    wrapper_class: type
     if isinstance(env, VectorEnv):
-        space, wrapper = env.single_observation_space, _FlatVectorEnv
-    elif isinstance(env, gym.Env | VecEnv):
-        space, wrapper = env.observation_space, _FlatVecEnv if isinstance(env, VecEnv) else _FlatEnv  # type: ignore[assignment]
+        space = env.single_observation_space
+        wrapper_class = _FlatVectorEnv
+    elif isinstance(env, VecEnv):
+        space = env.observation_space
+        wrapper_class = _FlatVecEnv
+    elif isinstance(env, gym.Env):
+        space = env.observation_space
+        wrapper_class = _FlatEnv
     else:
         return env
-    return env if flat_space(space) is space else wrapper(env)  # type: ignore[arg-type, return-value]
+    return env if flat_space(space) is space else wrapper_class(env)  # type: ignore[arg-type, return-value]
 
 
 class _FlatEnv(gym.ObservationWrapper, RecordConstructorArgs):
+    """Flattens the observations of a single environment."""
+
     def __init__(self, env: gym.Env):
         RecordConstructorArgs.__init__(self)
         super().__init__(env)
         self.observation_space = flat_space(env.observation_space)
 
     def observation(self, observation: object) -> Observations:
-        is_list = isinstance(observation, list)  # A Tuple contains these too.
-        return flat(tuple(observation) if is_list else observation, self.observation_space)  # type: ignore[arg-type]
+        if isinstance(observation, list):  # A `Tuple` space accepts lists too.
+            observation = tuple(observation)
+        return flat(observation, self.observation_space)
 
 
 class _FlatVecEnv(VecEnvWrapper):
+    """Flattens the observations of an SB3 vector environment, each episode's last included."""
+
     def __init__(self, venv: VecEnv):
         super().__init__(venv, flat_space(venv.observation_space))
 
     def reset(self) -> VecEnvObs:
-        return _flat_batch(self.venv.reset(), self.observation_space, self.num_envs)
+        return _flatten_batch(self.venv.reset(), self.observation_space, self.num_envs)
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
         for info in infos:
             if "terminal_observation" in info:
                 info["terminal_observation"] = flat(info["terminal_observation"], self.observation_space)
-        return _flat_batch(observations, self.observation_space, self.num_envs), rewards, dones, infos
+        return _flatten_batch(observations, self.observation_space, self.num_envs), rewards, dones, infos
 
 
 class _FlatVectorEnv(VectorWrapper):
-    """Gymnasium's observation wrappers miss the last observation of an episode."""
+    """Flattens the observations of a Gymnasium vector environment.
+
+    It is no ``VectorObservationWrapper``, because those miss an episode's last observation in ``info["final_obs"]``.
+    """
 
     def __init__(self, env: VectorEnv):
         super().__init__(env)
@@ -138,10 +187,11 @@ class _FlatVectorEnv(VectorWrapper):
 
     def reset(self, **arguments: Any) -> tuple:
         observations, info = self.env.reset(**arguments)
-        return _flat_batch(observations, self.single_observation_space, self.num_envs), info
+        return _flatten_batch(observations, self.single_observation_space, self.num_envs), info
 
     def step(self, actions: np.ndarray) -> tuple:
-        observations, *results, info = self.env.step(actions)
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        space = self.single_observation_space
         if "final_obs" in info:
-            info = {**info, "final_obs": [flat(final, self.single_observation_space) for final in info["final_obs"]]}
-        return _flat_batch(observations, self.single_observation_space, self.num_envs), *results, info
+            info = {**info, "final_obs": [flat(final, space) for final in info["final_obs"]]}
+        return _flatten_batch(observations, space, self.num_envs), rewards, terminated, truncated, info

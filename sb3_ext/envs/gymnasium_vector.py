@@ -1,9 +1,18 @@
-"""A Gymnasium ``VectorEnv``, in any autoreset mode, as SB3's ``VecEnv``."""
+"""``FromVectorEnv``: a Gymnasium ``VectorEnv`` as SB3's ``VecEnv``.
+
+The two interfaces differ in three ways, and the adapter bridges each:
+
+- SB3 resets in the step that ends an episode. Gymnasium has three autoreset modes, which ``autoreset.py`` describes.
+- SB3 has a list of infos. Gymnasium has one dict of arrays.
+- SB3 expects a ``Monitor``'s return and length in the info of each episode's last step.
+
+A mode that is stated wrongly would fill the replay buffer with steps that never happened, so the adapter checks what
+it sees against the stated mode.
+"""
 
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from copy import deepcopy
 from typing import Any, SupportsFloat, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,23 +23,28 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.envs import masking
+from sb3_ext.envs import autoreset, masking
 from sb3_ext.envs.actions import branch_sizes
+from sb3_ext.envs.autoreset import DISABLED, NEXT_STEP, SAME_STEP, equal_parts, final_observation_in
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.envs.observations import arrays_of, map_observations, take
-from sb3_ext.envs.step_results import Info, check_apart, copied, copied_info, current, mask_of
+from sb3_ext.envs.observations import map_observations, take
+from sb3_ext.envs.step_results import Info, check_apart, copy_action_mask, copy_info, infos_after_resets, quick_deepcopy
 from sb3_ext.utils.patching import Proxy
 from sb3_ext.utils.type_aliases import Observations
 
-Value = TypeVar("Value")
+Result = TypeVar("Result")
 VectorStep = tuple[Observations, np.ndarray, np.ndarray, np.ndarray, Info | list[Info]]
-_MODES = _NEXT_STEP, _SAME_STEP, _DISABLED = "NextStep", "SameStep", "Disabled"
-# Without shared memory, a worker of an `AsyncVectorEnv` whose episode has ended still owes its gap after a reset.
-_OWED_GAPS: WeakKeyDictionary[VectorEnv, np.ndarray | None] = WeakKeyDictionary()
+# In an `AsyncVectorEnv` without shared memory, `reset()` does not cancel a worker's pending autoreset, so the worker's
+# next step only resets. This says which workers have one pending. It is kept by environment, to outlive the adapter.
+_PENDING_AUTORESETS: WeakKeyDictionary[VectorEnv, np.ndarray | None] = WeakKeyDictionary()
 
 
-class _Copying(Proxy):
-    """In a ``SyncVectorEnv``, which reads observations only once all its environments have stepped and reset."""
+class _CopyingEnv(Proxy):
+    """Stands in for an environment of a ``SyncVectorEnv``, and copies each observation at once.
+
+    ``SyncVectorEnv`` reads the observations only when all its environments have stepped and reset. By then, an
+    environment that reuses its array has overwritten them.
+    """
 
     def __init__(self, env: gym.Env, keeps_final_mask: bool):
         super().__init__(env)
@@ -38,320 +52,404 @@ class _Copying(Proxy):
 
     def reset(self, **arguments: object) -> tuple[object, Info]:
         observation, info = self.wrapped.reset(**arguments)
-        return copied(observation), info
+        return quick_deepcopy(observation), info
 
     def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, Info]:
         observation, reward, terminated, truncated, info = self.wrapped.step(action)
         if truncated and not terminated and self.keeps_final_mask:
-            info = {**info, masking.FINAL_KEY: mask_of(self.wrapped)}
-        return copied(observation), reward, terminated, truncated, info
+            info = {**info, masking.FINAL_KEY: copy_action_mask(self.wrapped)}
+        return quick_deepcopy(observation), reward, terminated, truncated, info
 
 
-class _KeepingRewards(Proxy):
+class _RewardRecorder(Proxy):
+    """Stands in for the environment inside a vector wrapper, and keeps the rewards that reach that wrapper."""
+
     def step(self, actions: np.ndarray) -> VectorStep:
-        result = self.wrapped.step(actions)
-        self.rewards = np.array(result[1])
-        return result
+        observations, rewards, terminated, truncated, info = self.wrapped.step(actions)
+        self.rewards = np.array(rewards)
+        return observations, rewards, terminated, truncated, info
 
 
-def _stated_mode(vector: VectorEnv) -> str:
-    core = vector.unwrapped
-    # A wrapper with metadata of its own may change the mode. A class's metadata may tell of another instance.
-    mode = vector.metadata.get("autoreset_mode") if vector.metadata is not core.metadata else None
-    mode = mode or getattr(core, "autoreset_mode", None) or core.metadata.get("autoreset_mode")
-    if mode is None and (isinstance(core, SyncVectorEnv | AsyncVectorEnv) or _is_gymnasiums(core)):
-        return _NEXT_STEP  # The only one in Gymnasium 1.0.
-    if (name := getattr(mode, "value", mode)) not in _MODES:
-        raise ValueError(
-            f"{type(core).__name__} does not say when it resets an episode that has ended, and a wrong guess would "
-            f"store steps that never happened. Set its `metadata = {{'autoreset_mode': ...}}` to an `AutoresetMode`, "
-            f"or to one of {_MODES}, not {mode!r}."
-        )
-    return name
+def _scoring_wrapper(wrappers: list[VectorEnv]) -> Any:
+    """Find the vector wrapper whose incoming rewards count for an episode's return. None if there is none.
 
-
-def _is_gymnasiums(layer: VectorEnv) -> bool:
-    return type(layer).__module__.startswith("gymnasium.")
-
-
-def _final_in(info: Info) -> Any:
-    return info.get("final_obs", info.get("final_observation"))
-
-
-def _equal_parts(first: object, second: object) -> list[bool]:
-    return arrays_of(map_observations(np.array_equal, first, second))  # type: ignore[return-value]
-
-
-def _resets_over_its_last_observation(env: gym.Env) -> bool:
-    """Tries it, after episodes of a few lengths."""
-    observation, info = env.reset(seed=0)
-    for length in range(1, 9):
-        for _ in range(length):
-            action = masking.random_action(env.action_space, masking.of_env(env, observation, info))
-            observation, _, terminated, truncated, info = env.step(action)
-            if terminated or truncated:
-                break
-        kept = deepcopy(observation)
-        first, info = env.reset()
-        if not all(_equal_parts(kept, observation)):
-            return True
-        observation = first
-    return False
+    That is the innermost one that records episode statistics or normalises rewards. Its own statistics are not used,
+    because Gymnasium miscounts them in some autoreset modes.
+    """
+    for wrapper in reversed(wrappers):
+        if hasattr(wrapper, "episode_returns") or isinstance(wrapper, gym.wrappers.vector.NormalizeReward):
+            return wrapper
+    return None
 
 
 class FromVectorEnv(VecEnv):
     """A ``gymnasium.vector.VectorEnv`` in any autoreset mode, with a ``Monitor``'s episode statistics.
 
-    In the default mode, an environment spends the step after its episode's end on the reset, while the others go on.
-    That is a gap: ``gaps`` marks those of the latest step, and is None if it had none.
+    In the mode ``NEXT_STEP``, the autoreset step of one environment cannot be hidden while the others go on, so the
+    caller has to skip it. ``gaps`` ``(n_envs,)`` marks the environments for which the latest step was an autoreset
+    step, and ``waiting`` those for which the next step will be. Each is None if there are no such environments.
     """
 
+    # Whether to put what `action_masks()` gives at a time limit into the info, under `masking.FINAL_KEY`.
     keeps_final_masks = False
-    # Called with the index of an environment that is done, except in the mode that has reset it by then.
+    # Called with the index of an environment whose episode has ended, before its reset. `SAME_STEP` never calls it.
     episode_end_hook: Callable[[int], None] | None = None
+    # The info that came with each environment's present observation.
     current_infos: Sequence[Info] = ()
-    scored_rewards: np.ndarray  # The latest step's, unrounded and from before a wrapper scaled them.
+    # The latest step's rewards as they count for returns: not rounded to float32, nor normalised by a wrapper.
+    scored_rewards: np.ndarray
 
     def __init__(self, vector: Any):
-        self.vector, self.core, self.mode = vector, vector.unwrapped, _stated_mode(vector)
-        core, layers = self.core, list(self._layers())
-        if self.mode == _SAME_STEP and any(isinstance(layer, VectorObservationWrapper) for layer in layers):
+        core = vector.unwrapped
+        self.vector = vector
+        self.core = core
+        self.mode = autoreset.stated_mode(vector)
+        layers = self._layers()
+        if self.mode == SAME_STEP and any(isinstance(layer, VectorObservationWrapper) for layer in layers):
             raise ValueError(
                 "In the autoreset mode `SAME_STEP`, a vector observation wrapper misses each episode's last "
                 "observation. Wrap the single environments, or use another mode."
             )
-        self.has_gaps = self.mode == _NEXT_STEP and vector.num_envs > 1
+        # Whether the caller can see autoreset steps. With one environment, `step_wait` takes them itself.
+        self.has_gaps = self.mode == NEXT_STEP and vector.num_envs > 1
         super().__init__(vector.num_envs, vector.single_observation_space, vector.single_action_space)
-        self._is_mode_certain = all(map(_is_gymnasiums, layers))
-        self._may_overwrite_finals = isinstance(core, AsyncVectorEnv)
-        self._may_owe_gaps = isinstance(core, AsyncVectorEnv) and not core.shared_memory
-        # Gymnasium's vector statistics miscount in some modes, so they only mark which rewards are the true ones.
-        scorers = [
-            layer
-            for layer in layers[:-1]
-            if hasattr(layer, "episode_returns") or isinstance(layer, gym.wrappers.vector.NormalizeReward)
-        ]
-        self._scorer = scorers[-1] if scorers else None
-        self._needs_no_stand_in = not scorers and not isinstance(core, SyncVectorEnv)
-        # A single environment's statistics are trusted: they know of whole games, where a life ends an episode.
-        self._score_key = "episode" if self._inner_ones_have("get_episode_rewards") else None
-        if self._score_key is None and self._inner_ones_have("_stats_key"):
-            self._score_key = core.call("_stats_key")[0]
+
+        # Which precautions this environment needs.
+        self._is_mode_certain = all(map(autoreset.is_gymnasiums_own, layers))
+        self._may_overwrite_finals = isinstance(core, AsyncVectorEnv)  # See `_check_for_reused_array`.
+        self._may_owe_gaps = isinstance(core, AsyncVectorEnv) and not core.shared_memory  # See `_PENDING_AUTORESETS`.
+        self._scorer = _scoring_wrapper(layers[:-1])
+        self._needs_no_stand_in = self._scorer is None and not isinstance(core, SyncVectorEnv)
+
+        self._score_key = self._key_of_inner_statistics()
         self._start = time.time()
-        self._begin()
+        self._forget_episodes()
 
-    def _begin(self) -> None:
+    def _key_of_inner_statistics(self) -> str | None:
+        """Return the info key under which the single environments report their episodes, or None if they do not.
+
+        Their statistics go before the adapter's, since they count whole games where losing a life ends an episode.
+        """
+        if self._single_envs_have("get_episode_rewards"):  # SB3's `Monitor`.
+            return "episode"
+        if self._single_envs_have("_stats_key"):  # Gymnasium's `RecordEpisodeStatistics`.
+            return self.core.call("_stats_key")[0]
+        return None
+
+    def _forget_episodes(self) -> None:
+        """Clear what is known of the episodes in progress."""
         self.gaps: np.ndarray | None = None
-        self.waiting: np.ndarray | None = None  # The next step's gaps.
-        self.latest: Observations | None = None
-        self._returns, self._starts, self._steps = np.zeros(self.num_envs), [0] * self.num_envs, 0
+        self.waiting: np.ndarray | None = None
+        self.latest: Observations | None = None  # The observations that the latest step returned.
+        self._returns = np.zeros(self.num_envs)
+        self._steps = 0  # Steps of the vector environment since `reset`.
+        self._starts = [0] * self.num_envs  # The value of `_steps` at which each episode began.
 
-    def _call(self, method: Callable[..., Value], *args: object, **kwargs: object) -> Value:
+    # ---- Resetting and stepping
+
+    def reset(self) -> VecEnvObs:
+        """Reset all environments. Gymnasium derives their seeds from the first, and gives all the same options."""
+        observations, info = self._call_copying(
+            self.vector.reset, seed=self._seeds[0], options=self._options[0] or None
+        )
+        self.reset_infos = self._split_info(info)
+        self.current_infos = self.reset_infos
+        self._reset_seeds()
+        self._reset_options()
+        self._forget_episodes()
+        return map_observations(np.array, observations)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        """Keep the actions for ``step_wait``."""
+        self.actions = actions
+
+    def step_wait(self) -> VecEnvStepReturn:
+        """Step all environments, and return copies of the results in SB3's form.
+
+        A step in which no episode ends runs straight through this method, since more calls would slow it down.
+        """
+        step = self.vector.step(self.actions) if self._needs_no_stand_in else self._step_with_stand_ins()
+        observations, rewards, terminated, truncated, info = step
+        scored_rewards = rewards if self._scorer is None else self._scored
+        self.scored_rewards = scored_rewards
+        dones = np.logical_or(terminated, truncated)
+        ended = dones.nonzero()[0].tolist()
+        if ended and self.mode == SAME_STEP and not self._is_mode_certain and isinstance(info, dict):
+            check_apart(observations, final_observation_in(info), "`final_obs`")
+
+        # Copy the results, since the environment may reuse its arrays.
+        is_array = type(observations) is np.ndarray
+        observations = observations.copy() if is_array else map_observations(np.array, observations)
+        infos = self._split_info(info) if info else [{} for _ in range(self.num_envs)]
+        self.current_infos = infos.copy()
+
+        # Work out which environments only reset in this step.
+        self.gaps = self.waiting
+        self.waiting = None
+        if self._may_owe_gaps and self._steps == 0:
+            self._find_autoresets_left_pending(dones, scored_rewards)
+        if self.gaps is not None and not self._is_mode_certain:
+            self._check_only_reset(self.gaps, rewards, dones)
+
+        # Keep the episode statistics. The reward of an autoreset step is 0, but a wrapper may have shifted it.
+        self._returns += scored_rewards if self.gaps is None else scored_rewards * ~self.gaps
+        self._steps += 1
+        if info:
+            for index in np.flatnonzero(~dones).tolist():
+                infos[index].pop("episode", None)  # It is an earlier episode's, left in a dict that is reused.
+        for index in ended:
+            if self.episode_end_hook is not None and self.mode != SAME_STEP:
+                self.episode_end_hook(index)
+            observation = take(observations, index)
+            observation = observation.copy() if is_array else quick_deepcopy(observation)
+            infos[index] = self._final_info(index, infos[index], observation, is_truncated=not terminated[index])
+        rewards = np.array(rewards, np.float32)
+
+        # Start the next episodes, or note that the next step will.
+        if ended and self.mode == DISABLED:
+            self._reset_ended(observations, dones)
+        elif ended and self.mode == NEXT_STEP:
+            if len(ended) == self.num_envs:
+                observations = self._take_autoreset_step(dones)
+            else:
+                self.waiting = dones.copy()
+        if self._may_owe_gaps:
+            _PENDING_AUTORESETS[self.core] = self.waiting
+        self.latest = observations
+        return observations, rewards, dones, infos
+
+    def _call_copying(self, method: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+        """Call the vector's ``step`` or ``reset``, with a ``_CopyingEnv`` around each part of a ``SyncVectorEnv``."""
         if not isinstance(self.core, SyncVectorEnv):
             return method(*args, **kwargs)
-        envs, keeps_final_masks = self.core.envs, self.keeps_final_masks and self.mode == _SAME_STEP
-        self.core.envs = [_Copying(env, keeps_final_masks) for env in envs]  # type: ignore[misc]
+        envs = self.core.envs
+        keeps_final_masks = self.keeps_final_masks and self.mode == SAME_STEP  # The other modes can be asked later.
+        self.core.envs = [_CopyingEnv(env, keeps_final_masks) for env in envs]  # type: ignore[misc]
         try:
             return method(*args, **kwargs)
         finally:
             self.core.envs = envs
 
-    def reset(self) -> VecEnvObs:
-        observations, info = self._call(self.vector.reset, seed=self._seeds[0], options=self._options[0] or None)
-        self.reset_infos = self.current_infos = self._unbatched(info)
-        self._reset_seeds()
-        self._reset_options()
-        self._begin()
-        return map_observations(np.array, observations)
-
-    def step_async(self, actions: np.ndarray) -> None:
-        self.actions = actions
-
-    def _step(self) -> VectorStep:
-        """With a scorer, it leaves the rewards that count for the returns in ``_scored``."""
+    def _step_with_stand_ins(self) -> VectorStep:
+        """Step the vector environment. If it has a scoring wrapper, leave the rewards that reach it in ``_scored``."""
         if self._scorer is None:
-            return self._call(self.vector.step, self.actions)
-        self._scorer.env = keeper = _KeepingRewards(self._scorer.env)
+            return self._call_copying(self.vector.step, self.actions)
+        recorder = _RewardRecorder(self._scorer.env)
+        self._scorer.env = recorder
         try:
-            step, self._scored = self._call(self.vector.step, self.actions), keeper.rewards
+            step = self._call_copying(self.vector.step, self.actions)
+            self._scored = recorder.rewards
             return step
         finally:
-            self._scorer.env = keeper.wrapped
+            self._scorer.env = recorder.wrapped
 
-    def step_wait(self) -> VecEnvStepReturn:
-        step = self.vector.step(self.actions) if self._needs_no_stand_in else self._step()
-        observations, rewards, terminated, truncated, info = step
-        scored = rewards if self._scorer is None else self._scored
-        self.scored_rewards = scored
-        dones = np.logical_or(terminated, truncated)
-        if self.mode == _SAME_STEP and not self._is_mode_certain and isinstance(info, dict) and dones.any():
-            check_apart(observations, _final_in(info), "`final_obs`")
-        is_array = type(observations) is np.ndarray  # The usual case, which is worth sparing a few calls.
-        observations = observations.copy() if is_array else map_observations(np.array, observations)
-        infos = self._unbatched(info) if info else [{} for _ in range(self.num_envs)]
-        self.current_infos = infos.copy()
-        self.gaps, self.waiting, ended = self.waiting, None, dones.nonzero()[0].tolist()
-        if self._may_owe_gaps and not self._steps and (owed := _OWED_GAPS.get(self.core)) is not None:
-            owed = owed & ~dones & (scored == 0)
-            self.gaps, self._starts = owed if owed.any() else None, owed.astype(int).tolist()
-        if self.gaps is not None and not self._is_mode_certain:
-            self._check_gaps(self.gaps, rewards, dones)
-        # A wrapper may have shifted the reward of a gap.
-        self._returns += scored if self.gaps is None else scored * ~self.gaps
+    def _find_autoresets_left_pending(self, dones: np.ndarray, rewards: np.ndarray) -> None:
+        """In the first step after ``reset``, mark the workers that spent it on an autoreset from before ``reset``."""
+        pending = _PENDING_AUTORESETS.get(self.core)
+        if pending is None:
+            return
+        only_reset = pending & ~dones & (rewards == 0)
+        self.gaps = only_reset if only_reset.any() else None
+        self._starts = only_reset.astype(int).tolist()  # Their episodes begin one step later.
+
+    def _take_autoreset_step(self, dones: np.ndarray) -> Observations:
+        """Take the next step at once, since all environments will only reset in it. Return the first observations."""
+        observations, rewards, terminated, truncated, info = self._call_copying(self.vector.step, self.actions)
+        self.current_infos = self._split_info(info) if info else ()
+        self._check_only_reset(dones, rewards, np.logical_or(terminated, truncated))
         self._steps += 1
-        for index in (
-            np.flatnonzero(~dones).tolist() if info else ()
-        ):  # An earlier episode's, in a dict that is used again.
-            infos[index].pop("episode", None)
-        for index in ended:
-            if self.episode_end_hook is not None and self.mode != _SAME_STEP:
-                self.episode_end_hook(index)
-            last = take(observations, index).copy() if is_array else copied(take(observations, index))
-            infos[index] = self._final_info(index, infos[index], last, not terminated[index])
-        rewards = np.array(rewards, np.float32)
-        if ended and self.mode == _DISABLED:
-            self._reset_some(observations, dones)
-        elif self.mode == _NEXT_STEP and len(ended) == self.num_envs:  # None of them needs an action.
-            observations, paid, terminated, truncated, info = self._call(self.vector.step, self.actions)
-            self.current_infos = self._unbatched(info) if info else ()
-            self._check_gaps(dones, paid, np.logical_or(terminated, truncated))
-            observations, self._steps = map_observations(np.array, observations), self._steps + 1
-        elif ended and self.mode == _NEXT_STEP:
-            self.waiting = dones.copy()
-        if self._may_owe_gaps:
-            _OWED_GAPS[self.core] = self.waiting
-        self.latest = observations
-        return observations, rewards, dones, infos
+        return map_observations(np.array, observations)
 
-    def _wrong_mode(self, evidence: str) -> ValueError:
+    def _reset_ended(self, observations: Observations, dones: np.ndarray) -> None:
+        """In the mode ``DISABLED``, reset the environments that are done, and write into their ``observations``."""
+        after_reset, info = self._call_copying(self.vector.reset, options={"reset_mask": dones.copy()})
+        self.current_infos = infos_after_resets(dones, self._split_info(info), self.current_infos)
+        # A wrapper may transform the other environments' rows a second time, so they are neither checked nor used then.
+        has_wrappers = self.vector is not self.core
+        if not has_wrappers and not all(equal_parts(take(after_reset, ~dones), take(observations, ~dones))):
+            raise self._wrong_mode_error("its `reset` does not keep to `options['reset_mask']`")
+
+        def write_first_observations(array: np.ndarray, reset_array: np.ndarray) -> None:
+            array[dones] = reset_array[dones]
+
+        map_observations(write_first_observations, observations, after_reset)
+
+    def _final_info(self, index: int, info: Info, observation: Observations, is_truncated: bool) -> Info:
+        """Return SB3's info for the step that ended an episode of environment ``index``, and restart its statistics.
+
+        :param info: This environment's part of the step's info.
+        :param observation: What the step returned for it. In the mode ``SAME_STEP``, that is from after the reset.
+        """
+        final = final_observation_in(info) if info else None
+        if self.mode == SAME_STEP:
+            if final is None:
+                raise self._wrong_mode_error("an episode ended without its last observation in `info['final_obs']`")
+            if self._may_overwrite_finals and any(equal_parts(final, observation)):
+                self._check_for_reused_array()
+            # The rest of `info` belongs to the next episode.
+            final_mask = {masking.FINAL_KEY: info[masking.FINAL_KEY]} if masking.FINAL_KEY in info else {}
+            info = final_mask | (info.get("final_info") or {})
+            observation = quick_deepcopy(final)
+        elif final is not None and not all(equal_parts(final, observation)):
+            raise self._wrong_mode_error("it has reset in the step that ended an episode")
+        elif is_truncated and self.keeps_final_masks:
+            info[masking.FINAL_KEY] = self.env_method("action_masks")[index]
+        info["terminal_observation"] = observation
+        info["TimeLimit.truncated"] = is_truncated
+
+        if self._score_key is None:
+            length = self._steps - self._starts[index]
+            info["episode"] = {"r": self._returns.item(index), "l": length, "t": time.time() - self._start}
+        elif self._score_key in info:
+            info["episode"] = info[self._score_key]
+        self._returns[index] = 0
+        self._starts[index] = self._steps + 1 if self.mode == NEXT_STEP else self._steps  # After the autoreset step.
+        return info
+
+    # ---- Checking that the environment does what it states
+
+    def _wrong_mode_error(self, evidence: str) -> ValueError:
+        """Make the error for an environment that does not follow its stated mode, as the clause ``evidence`` shows."""
         return ValueError(
             f"{type(self.core).__name__} states the autoreset mode {self.mode}, but {evidence}. Give it `metadata` "
             "of its own, with the `autoreset_mode` that it follows."
         )
 
-    def _check_gaps(self, gaps: np.ndarray, rewards: np.ndarray, dones: np.ndarray) -> None:
-        if dones[gaps].any() or (self.vector is self.core and np.asarray(rewards)[gaps].any()):
-            raise self._wrong_mode("the step after an episode's end, which should only reset, gave a reward or an end")
+    def _check_only_reset(self, is_autoreset: np.ndarray, rewards: np.ndarray, dones: np.ndarray) -> None:
+        """Raise if an autoreset step ended an episode, or gave a reward that cannot have come from a wrapper."""
+        has_wrappers = self.vector is not self.core
+        if dones[is_autoreset].any() or (not has_wrappers and np.asarray(rewards)[is_autoreset].any()):
+            raise self._wrong_mode_error(
+                "the step after an episode's end, which should only reset, gave a reward or ended an episode"
+            )
 
-    def _reset_some(self, observations: Observations, dones: np.ndarray) -> None:
-        firsts, info = self._call(self.vector.reset, options={"reset_mask": dones.copy()})
-        self.current_infos = current(dones, self._unbatched(info), self.current_infos)
-        if self.vector is self.core and not all(_equal_parts(take(firsts, ~dones), take(observations, ~dones))):
-            raise self._wrong_mode("its `reset` does not keep to `options['reset_mask']`")
-        # A wrapper may have changed the other rows a second time.
-        map_observations(lambda array, rows: array.__setitem__(dones, rows), observations, take(firsts, dones))
+    def _check_for_reused_array(self) -> None:
+        """Raise if the workers' resets overwrite each episode's last observation.
 
-    def _final_info(self, index: int, info: Info, observation: Observations, is_truncated: bool) -> Info:
-        final = _final_in(info) if info else None
-        if self.mode == _SAME_STEP:
-            if final is None:
-                raise self._wrong_mode("an episode ended without its last observation in `info['final_obs']`")
-            if self._may_overwrite_finals and any(_equal_parts(final, observation)):
-                self._refuse_reused_array()
-            kept = {name: info[name] for name in info.keys() & {masking.FINAL_KEY}}
-            info, observation = kept | (info.get("final_info") or {}), copied(final)
-        elif final is not None and not all(_equal_parts(final, observation)):
-            raise self._wrong_mode("it has reset in the step that ended an episode")
-        elif is_truncated and self.keeps_final_masks:
-            info[masking.FINAL_KEY] = self.env_method("action_masks")[index]
-        if self._score_key is None:
-            seconds = time.time() - self._start
-            info["episode"] = {"r": self._returns.item(index), "l": self._steps - self._starts[index], "t": seconds}
-        elif self._score_key in info:
-            info["episode"] = info[self._score_key]
-        self._returns[index], self._starts[index] = 0, self._steps + (self.mode == _NEXT_STEP)
-        info["terminal_observation"], info["TimeLimit.truncated"] = observation, is_truncated
-        return info
-
-    def _refuse_reused_array(self) -> None:
-        """An episode has ended where the next begins. The workers cannot be asked why, so try another environment."""
+        This is called when a last observation equals the next episode's first, which may also be chance. The workers
+        cannot be inspected, so one more environment is built and tried, at most once.
+        """
         with closing(self.core.env_fns[0]()) as env:
-            if _resets_over_its_last_observation(env):
+            if autoreset.reset_overwrites_last_observation(env):
                 raise ValueError(
                     f"{type(env.unwrapped).__name__} reuses one array for its observations, so an `AsyncVectorEnv` in "
                     "the autoreset mode `SAME_STEP` loses each episode's last. Return a copy, or use another mode."
                 )
         self._may_overwrite_finals = False
 
-    def _unbatched(self, info: Info | list[Info]) -> list[Info]:
-        """A key has a value for each environment, and the same key after "_" says which of them gave one."""
-        if not isinstance(info, dict):
-            return list(map(copied_info, info))
+    # ---- From Gymnasium's batches to SB3's lists
+
+    def _split_info(self, info: Info | list[Info]) -> list[Info]:
+        """Split Gymnasium's info into a new dict for each environment.
+
+        In Gymnasium's dict, ``info["x"]`` has a value for each environment, and ``info["_x"]`` says which of the
+        environments really gave one.
+        """
+        if not isinstance(info, dict):  # A wrapper such as `DictInfoToList` has split it already.
+            return list(map(copy_info, info))
         infos: list[Info] = [{} for _ in range(self.num_envs)]
         for name, values in info.items():
-            if not (isinstance(name, str) and name.startswith("_") and name[1:] in info):
-                values = values.copy() if isinstance(values, np.ndarray) else values
-                values = self._unbatched(values) if isinstance(values, dict) else self._each(values)
-                for index in np.flatnonzero(info.get(f"_{name}", np.ones(self.num_envs))):
-                    infos[index][name] = values[index]
+            is_presence_mask = isinstance(name, str) and name.startswith("_") and name[1:] in info
+            if is_presence_mask:
+                continue
+            if isinstance(values, np.ndarray):
+                values = values.copy()
+            values = self._split_info(values) if isinstance(values, dict) else self._one_per_env(values)
+            is_present = info.get(f"_{name}", np.ones(self.num_envs))
+            for index in np.flatnonzero(is_present):
+                infos[index][name] = values[index]
         return infos
 
-    def _each(self, value: Any) -> list[Any]:
-        is_batch = isinstance(value, list | tuple | np.ndarray) and getattr(value, "shape", None) != ()
-        return list(value) if is_batch and len(value) == self.num_envs else [value] * self.num_envs
+    def _one_per_env(self, value: Any) -> list[Any]:
+        """List the entries of ``value`` if it has one for each environment. Otherwise repeat it for each."""
+        is_sequence = isinstance(value, list | tuple | np.ndarray) and getattr(value, "shape", None) != ()
+        if is_sequence and len(value) == self.num_envs:
+            return list(value)
+        return [value] * self.num_envs
+
+    # ---- Attributes and methods of the environments
 
     def _layers(self) -> list[Any]:
-        """The vector environment's wrappers from the outside in, and then the vector environment itself."""
+        """List the vector environment's wrappers from the outside in, and then the vector environment itself."""
         return [layer for layer in layers_of(self.vector) if isinstance(layer, VectorEnv)]
 
-    def _owner(self, name: str) -> Any:
-        """The vector environment or wrapper that has this attribute. None leaves it to the environments inside."""
-        owner = next((layer for layer in self._layers() if hasattr(layer, name)), None)
-        if owner is None and not self._inner_ones_have(name):
+    def _layer_with(self, name: str) -> Any:
+        """Find the outermost vector layer that has this attribute. None means that the single environments have it."""
+        for layer in self._layers():
+            if hasattr(layer, name):
+                return layer
+        if not self._single_envs_have(name):
             raise AttributeError(f"{self.vector} has no attribute `{name}`")
-        return owner
+        return None
 
-    def _inner_ones_have(self, name: str) -> bool:
-        # Asked first, since an error ends the processes of an `AsyncVectorEnv`.
+    def _single_envs_have(self, name: str) -> bool:
+        """Whether all single environments have an attribute. Ask this first: an error ends the workers' processes."""
         return hasattr(self.core, "call") and all(self.core.call("has_wrapper_attr", name))
 
     def has_attr(self, attr_name: str) -> bool:
-        return any(hasattr(layer, attr_name) for layer in self._layers()) or self._inner_ones_have(attr_name)
+        """Whether a vector layer, or else every single environment, has this attribute."""
+        return any(hasattr(layer, attr_name) for layer in self._layers()) or self._single_envs_have(attr_name)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        if (owner := self._owner(attr_name)) is None:
+        """List an attribute's value for each environment in ``indices``."""
+        layer = self._layer_with(attr_name)
+        if layer is None:
             return self.env_method("get_wrapper_attr", attr_name, indices=indices)
-        values = self._each(getattr(owner, attr_name))
+        values = self._one_per_env(getattr(layer, attr_name))
         return [values[index] for index in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
+        """Set an attribute in all environments. ``indices`` must be None."""
         if indices is not None:
-            raise ValueError("A Gymnasium vector environment sets an attribute for all: leave out `indices`")
+            raise ValueError("A Gymnasium vector environment sets an attribute in all its parts: leave out `indices`")
         if hasattr(self.core, "set_attr"):
             self.core.set_attr(attr_name, [value] * self.num_envs)
         else:
             setattr(self.core, attr_name, value)
 
     def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list[Any]:
-        """It is called in all the environments; ``indices`` only choose among the results."""
-        owner = None if method_name == "get_wrapper_attr" else self._owner(method_name)
+        """Call a method in all environments. Unlike in SB3, ``indices`` only choose among the results."""
+        layer = None if method_name == "get_wrapper_attr" else self._layer_with(method_name)
         if method_name == "action_masks":
-            results = self._masks(owner)
-        elif owner is None:
+            results = self._action_masks(layer)
+        elif layer is None:
             results = list(self.core.call(method_name, *args, **kwargs))
         else:
-            results = self._each(getattr(owner, method_name)(*args, **kwargs))
+            results = self._one_per_env(getattr(layer, method_name)(*args, **kwargs))
         return [results[index] for index in self._get_indices(indices)]
 
-    def _masks(self, owner: Any) -> list[np.ndarray]:
-        if owner is not None:
-            given = owner.action_masks()
+    def _action_masks(self, layer: Any) -> list[np.ndarray]:
+        """List each environment's mask, from a vector ``layer``, or from the single environments if that is None."""
+        if layer is not None:
+            given = layer.action_masks()
         elif isinstance(self.core, SyncVectorEnv):
-            given = list(map(mask_of, self.core.envs))  # Each is copied before the next is asked.
+            given = list(map(copy_action_mask, self.core.envs))  # They may all write into one array.
         else:
             given = self.core.call("action_masks")
+
         sizes = branch_sizes(self.action_space)
-        masks, shape = masking.joined(given, sizes), (self.num_envs, sum(sizes))
-        if masks.shape not in (shape, (shape[0] * shape[1],)):
-            raise ValueError(f"The mask from `action_masks()` has shape {masks.shape} where {shape} is needed")
+        masks = masking.joined(given, sizes)
+        n_columns = sum(sizes)
+        shape = (self.num_envs, n_columns)
+        if masks.shape not in (shape, (self.num_envs * n_columns,)):
+            raise ValueError(
+                f"The mask from `action_masks()` has shape {masks.shape} where {shape} is needed: one flag for each "
+                "action, for each environment"
+            )
         masks = masks.reshape(shape)
-        return list(masks if self.waiting is None else masks | self.waiting[:, None])  # An end may allow nothing.
+        if self.waiting is not None:
+            # An episode's last state may allow nothing. The action of an autoreset step is not used, so allow any.
+            masks = masks | self.waiting[:, None]
+        return list(masks)
 
     def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        """Report a ``Monitor``, whose statistics this adapter gives, and no other wrapper."""
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
     def get_images(self) -> Sequence[np.ndarray | None]:
+        """Render each environment."""
         return self.vector.render()
 
     def close(self) -> None:
+        """Close the vector environment."""
         self.vector.close()

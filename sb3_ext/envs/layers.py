@@ -1,4 +1,4 @@
-"""Walking through an environment's wrappers."""
+"""The one way to walk through an environment's wrappers, whether they are SB3's or Gymnasium's, single or vector."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 from stable_baselines3.common.vec_env import VecEnv
 
-# What is wrapped by SB3's vector wrappers, by our adapter of Gymnasium's vector environments, and by all others.
+# The attribute that holds the wrapped environment: in SB3's vector wrappers, in `FromVectorEnv`, and in all others.
 _INNER_NAMES = ("venv", "vector", "env")
 
 
@@ -17,6 +17,6 @@ def layers_of(env: gym.Env | VecEnv | VectorEnv | None) -> list[Any]:
         attributes = vars(layer)  # Not `getattr`, which a wrapper may pass on to what it wraps.
         inner = [attributes.get(name) for name in _INNER_NAMES]
         if isinstance(attributes.get("envs"), list | tuple):
-            inner += attributes["envs"]
+            inner += attributes["envs"]  # The single environments of a `DummyVecEnv` or a `SyncVectorEnv`.
         layers += [each for each in inner if isinstance(each, VecEnv | gym.Env | VectorEnv)]
     return layers

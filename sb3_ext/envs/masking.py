@@ -1,4 +1,14 @@
-"""Reading which actions an environment allows: from sb3-contrib's method, or Gymnasium's key in observation or info."""
+"""Reading which discrete actions an environment allows.
+
+An environment can offer its mask in three ways, of which the first that applies is used:
+
+1. a method ``action_masks()``, as for sb3-contrib's ``MaskablePPO``;
+2. the key ``"action_mask"`` in a ``Dict`` observation;
+3. the key ``"action_mask"`` in the info of every reset and step.
+
+Inside this package, a mask has one boolean for each of the ``A`` columns that ``actions.py`` describes. ``Reader``
+reads the masks of a vector environment.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,79 +22,122 @@ from sb3_ext.envs.any_env import has_attr
 from sb3_ext.utils.type_aliases import Infos
 
 KEY = "action_mask"
-FINAL_KEY = "final_action_mask"  # In the info of an episode that reached its time limit.
+# In the info of an episode that reached its time limit: what `action_masks()` gave just before the reset.
+FINAL_KEY = "final_action_mask"
 
 
 def joined(values: Any, sizes: list[int], source: str = "The mask from `action_masks()`") -> np.ndarray:
-    """A new array of booleans, in which a mask that had a row for each branch has them end to end."""
+    """Convert a mask, or a batch of masks, to a new array of booleans with the branches end to end in the last axis.
+
+    The mask of a ``MultiDiscrete`` action may come flat, or with a row for each branch, even if those differ in length.
+
+    :param sizes: The number of choices in each branch.
+    :param source: What gave the mask, as the subject of an error message.
+    """
     try:
         masks = np.asarray(values)
-    except ValueError:  # Ragged.
+    except ValueError:  # The rows differ in length.
         masks = None
     if masks is not None and (masks.dtype != object or masks.ndim == 0):
-        has_rows = len(sizes) > 1 and masks.ndim > 1 and [masks.shape[-1]] * masks.shape[-2] == sizes
-        return (masks.reshape(*masks.shape[:-2], -1) if has_rows else masks).astype(bool)
+        has_row_per_branch = len(sizes) > 1 and masks.ndim > 1 and sizes == [masks.shape[-1]] * masks.shape[-2]
+        if has_row_per_branch:
+            masks = masks.reshape(*masks.shape[:-2], -1)
+        return masks.astype(bool)
+
+    # `values` is a ragged sequence: the branches of one mask, or a batch of such masks.
     rows = [joined(row, sizes, source) for row in values]
     shapes = [row.shape for row in rows]
     if shapes == [(size,) for size in sizes]:
         return np.concatenate(rows)
     if len(set(shapes)) != 1:
-        raise ValueError(f"{source} has rows of shapes {shapes}, where the action's entries have {sizes} choices")
+        raise ValueError(
+            f"{source} has rows of shapes {shapes}, where the action's entries have {sizes} choices. Give one flag "
+            "for each choice of each entry."
+        )
     return np.stack(rows)
 
 
 def as_masks(values: object, n: int, actions: DiscreteActions, source: str) -> np.ndarray:
-    """``(n, columns)`` booleans that allow something in each row and branch; a single row serves every observation."""
-    masks, shape = joined(values, actions.sizes, source), (n, actions.n)
-    if masks.shape[-1:] != shape[1:] or masks.size not in (shape[1], shape[0] * shape[1]):
-        raise ValueError(f"{source} has shape {masks.shape} where {shape} is needed")
-    masks = masks.reshape(shape) if masks.size == n * shape[1] else np.tile(masks.ravel(), (n, 1))
-    if not (possible := _possible(masks, actions)).all():
-        env, entry = np.argwhere(~possible)[0]
-        where = f"for entry {entry} of the action " * bool(actions.shape)
-        raise ValueError(f"{source} allows no action at all {where}in environment {env}: every entry is false")
+    """Convert ``values`` to ``n`` masks ``(n, A)``, and check that each allows something in every branch.
+
+    :param values: A mask for each of the ``n`` observations, or a single mask for all of them.
+    :param source: What gave the masks, as the subject of an error message.
+    """
+    masks = joined(values, actions.sizes, source)
+    n_columns = actions.n
+    if masks.shape[-1:] != (n_columns,) or masks.size not in (n_columns, n * n_columns):
+        raise ValueError(
+            f"{source} has shape {masks.shape} where {(n, n_columns)} is needed: one flag for each action, for each "
+            "observation"
+        )
+    has_one_for_each = masks.size == n * n_columns
+    masks = masks.reshape(n, n_columns) if has_one_for_each else np.tile(masks.ravel(), (n, 1))
+
+    allows_any = _allows_any(masks, actions)
+    if not allows_any.all():
+        env, branch = np.argwhere(~allows_any)[0]
+        where = f"for entry {branch} of the action " if actions.shape else ""
+        raise ValueError(
+            f"{source} allows no action at all {where}in environment {env}: every entry is false. Allow at least one "
+            "action, or end the episode in such a state."
+        )
     return masks
 
 
-def _possible(masks: np.ndarray, actions: DiscreteActions) -> np.ndarray:
-    """``(n, branches)``."""
-    return np.logical_or.reduceat(masks, actions.first if actions.shape else [0], axis=1)
+def _allows_any(masks: np.ndarray, actions: DiscreteActions) -> np.ndarray:
+    """Whether each mask allows some choice in each of the ``N`` branches. ``(B, A) -> (B, N)``."""
+    first_columns = actions.first if actions.shape else [0]
+    return np.logical_or.reduceat(masks, first_columns, axis=1)
 
 
 def check_allowed(columns: np.ndarray, masks: np.ndarray, source: str) -> None:
-    allowed = np.take_along_axis(masks, columns.reshape(len(masks), -1), axis=1).all(axis=1)
-    if not allowed.all():
-        raise ValueError(f"{source} chose an action that the mask {masks[allowed.argmin()]} forbids")
+    """Raise if ``source`` chose ``columns``, ``(B,)`` or ``(B, N)``, that ``masks`` ``(B, A)`` forbid."""
+    is_allowed = np.take_along_axis(masks, columns.reshape(len(masks), -1), axis=1).all(axis=1)
+    if not is_allowed.all():
+        raise ValueError(
+            f"{source} chose an action that the mask {masks[is_allowed.argmin()]} forbids. With `use_masking=True`, it "
+            "must choose among the allowed actions."
+        )
 
 
 def is_observed(observation_space: gym.Space, action_space: gym.Space) -> bool:
-    """Whether the observations hold a mask for these actions."""
+    """Whether the observations hold a mask of the right size for these actions."""
     if not (isinstance(observation_space, gym.spaces.Dict) and isinstance(action_space, DISCRETE_SPACES)):
         return False
-    part = observation_space.spaces.get(KEY)
-    return part is not None and np.prod(part.shape or ()) == sum(branch_sizes(action_space))
+    mask_space = observation_space.spaces.get(KEY)
+    return mask_space is not None and np.prod(mask_space.shape or ()) == sum(branch_sizes(action_space))
 
 
 def observed(observations: Any) -> np.ndarray:
-    """``VecNormalize`` takes a mean below 1 from each entry, so the allowed ones stay above 0."""
+    """Return the masks in ``Dict`` observations as booleans.
+
+    This also works after ``VecNormalize``: it subtracts a mean below 1, so just the allowed entries stay above 0.
+    """
     return np.asarray(observations[KEY]) > 0
 
 
 class Reader:
-    """The one way to ask a vector environment for its masks."""
+    """Reads the action masks of a vector environment, in whichever of the three ways it offers them."""
 
     def __init__(self, env: VecEnv):
-        self.env, self.actions = env, discrete_actions(env.action_space)
+        self.env = env
+        self.actions = discrete_actions(env.action_space)
         self.has_method = has_attr(env, "action_masks")
         self.is_in_info = not (self.has_method or is_observed(env.observation_space, env.action_space))
-        name = "`action_masks()`" if self.has_method else f"`{'info' if self.is_in_info else 'observation'}[{KEY!r}]`"
-        self.source = f"The mask from {name}"
+        if self.has_method:
+            origin = "action_masks()"
+        elif self.is_in_info:
+            origin = f"info[{KEY!r}]"
+        else:
+            origin = f"observation[{KEY!r}]"
+        self.source = f"The mask from `{origin}`"
 
     def is_offered(self) -> bool:
-        """One in ``info`` shows only after a reset."""
-        return not self.is_in_info or all(mask is not None for mask in self._in_infos())
+        """Whether the environment offers masks at all. A mask in the info shows only after a reset."""
+        return not self.is_in_info or all(mask is not None for mask in self._masks_in_infos())
 
     def check_offered(self) -> None:
+        """Raise a ``ValueError`` unless the environment offers masks."""
         if not self.is_offered():
             raise ValueError(
                 "`use_masking=True` needs an environment with an `action_masks()` method, which sb3-contrib's "
@@ -92,64 +145,89 @@ class Reader:
                 "or in the `info` of every reset and step."
             )
 
-    def _in_infos(self) -> list[object]:
+    def _masks_in_infos(self) -> list[object]:
+        """List the mask in each environment's present info: None where there is none, and True for "allow all"."""
         infos = getattr(self.env.unwrapped, "current_infos", ()) or [{}] * self.env.num_envs
-        # An environment that waits for its reset may allow nothing, and its action is not used.
-        return [True if waits else info.get(KEY) for info, waits in zip(infos, self._waiting(), strict=True)]
+        return [True if waits else info.get(KEY) for info, waits in zip(infos, self._awaits_autoreset(), strict=True)]
 
-    def _waiting(self) -> np.ndarray:
-        waiting = vars(self.env.unwrapped).get("waiting")
+    def _awaits_autoreset(self) -> np.ndarray:
+        """Which environments ``(n_envs,)`` will spend the next step on an autoreset.
+
+        Their episode is over, so their mask may allow nothing. Their action is not used, so any is allowed.
+        """
+        waiting = vars(self.env.unwrapped).get("waiting")  # In a `SubprocVecEnv`, this name is an unrelated flag.
         return waiting if isinstance(waiting, np.ndarray) else np.zeros(self.env.num_envs, bool)
 
     def read(self, observations: object, step: int | None = None) -> np.ndarray:
-        """Where the environments stand, which is at ``observations``. ``step`` is for the errors."""
-        env, actions, source = self.env, self.actions, self.source + ("" if step is None else f" at step {step}")
+        """Return the masks ``(n_envs, A)`` of the states that the environments are in now.
+
+        :param observations: The observations of those states.
+        :param step: The number of the step, for error messages.
+        """
+        env = self.env
+        actions = self.actions
+        source = self.source if step is None else f"{self.source} at step {step}"
         masks: Any
         if self.has_method:
             masks = env.env_method("action_masks")
-            if len(masks) > 1 and masks[0] is masks[-1]:  # They may all write into that one array.
-                each = (env.env_method("action_masks", indices=index)[0] for index in range(len(masks)))
-                masks = [joined(mask, actions.sizes, source) for mask in each]
+            if len(masks) > 1 and masks[0] is masks[-1]:
+                # The environments may all write into this one array. Ask again, and copy each answer before the next.
+                masks = [
+                    joined(env.env_method("action_masks", indices=index)[0], actions.sizes, source)
+                    for index in range(len(masks))
+                ]
         elif self.is_in_info:
             self.check_offered()
             masks = [
-                np.ones(actions.n, bool) if m is True else joined(m, actions.sizes, source) for m in self._in_infos()
+                np.ones(actions.n, bool) if mask is True else joined(mask, actions.sizes, source)
+                for mask in self._masks_in_infos()
             ]
         else:
-            masks = observed(observations).reshape(env.num_envs, -1) | self._waiting()[:, None]
+            masks = observed(observations).reshape(env.num_envs, -1) | self._awaits_autoreset()[:, None]
         return as_masks(masks, env.num_envs, actions, source)
 
     def of_transitions(self, before: np.ndarray, after: np.ndarray, dones: np.ndarray, infos: Infos) -> np.ndarray:
-        """``(n_envs, 2, actions)``. Where an episode ended, ``after`` belongs to the next one and is not used."""
+        """Pair the masks ``(n_envs, A)`` from before and after a step, for the replay buffer: ``(n_envs, 2, A)``.
+
+        Where an episode ended, ``after`` belongs to the next episode. It is replaced by the last state's mask at a time
+        limit, and by all false at a termination, from which nothing is bootstrapped.
+        """
         pairs = np.stack((before, after), axis=1)
-        for index in dones.nonzero()[0]:
-            pairs[index, 1], info = False, infos[index]
-            if not info.get("TimeLimit.truncated"):
-                continue
-            if self.has_method or self.is_in_info:
-                final = info.get(FINAL_KEY if self.has_method else KEY)
+        for index in dones.nonzero()[0].tolist():
+            if infos[index].get("TimeLimit.truncated"):
+                pairs[index, 1] = self._mask_at_time_limit(index, infos[index])
+                if not _allows_any(pairs[index, 1:], self.actions).all():
+                    raise ValueError(
+                        f"{self.source} allows no action at the time limit of environment {index}. If the episode "
+                        "cannot go on from there, report it as `terminated`."
+                    )
             else:
-                final = observed(info["terminal_observation"])
-            if final is None:
-                advice = "Wrap each environment in `sb3_ext.wrappers.FinalActionMask`, outside its time limit, or give"
-                raise ValueError(
-                    f"Environment {index} was reset at its time limit before its last action mask could be read, and "
-                    f"the value of that state depends on it. {advice if self.has_method else 'Give'} that mask as "
-                    f"`info[{FINAL_KEY if self.has_method else KEY!r}]`."
-                )
-            pairs[index, 1] = joined(final, self.actions.sizes).ravel()
-            if not _possible(pairs[index, 1:], self.actions).all():
-                raise ValueError(f"{self.source} allows no action at the time limit of environment {index}")
+                pairs[index, 1] = False
         return pairs
+
+    def _mask_at_time_limit(self, index: int, info: dict[str, Any]) -> np.ndarray:
+        """Return the mask ``(A,)`` of the state in which environment ``index`` reached its time limit."""
+        key = FINAL_KEY if self.has_method else KEY
+        is_in_observation = not (self.has_method or self.is_in_info)
+        mask = observed(info["terminal_observation"]) if is_in_observation else info.get(key)
+        if mask is None:
+            advice = "Give"
+            if self.has_method:
+                advice = "Wrap each environment in `sb3_ext.wrappers.FinalActionMask`, outside its time limit, or give"
+            raise ValueError(
+                f"Environment {index} was reset at its time limit before its last action mask could be read, and "
+                f"the value of that state depends on it. {advice} that mask as `info[{key!r}]`."
+            )
+        return joined(mask, self.actions.sizes).ravel()
 
 
 def keep_final_masks(reader: Reader) -> None:
-    """Have the method called at a time limit, before the reset. ``as_vec_env`` gives environments the means."""
+    """Tell an environment from ``as_vec_env`` to call ``action_masks()`` at each time limit, before it resets."""
     vars(reader.env.unwrapped)["keeps_final_masks"] = reader.has_method
 
 
 def of_env(env: gym.Env, observation: object = None, info: Mapping[str, object] | None = None) -> object:
-    """The mask of a single environment that has just given these, or None."""
+    """Return the mask of a single environment that has just given ``observation`` and ``info``. None if it has none."""
     if not isinstance(env.action_space, DISCRETE_SPACES):
         return None
     if env.has_wrapper_attr("action_masks"):
@@ -160,7 +238,10 @@ def of_env(env: gym.Env, observation: object = None, info: Mapping[str, object] 
 
 
 def random_action(space: gym.Space, mask: object) -> object:
+    """Draw one action that ``mask`` allows, with the space's own generator. A mask of None allows all."""
     if mask is None:
         return space.sample()
     actions = discrete_actions(space)
-    return actions.to_env(actions.random(space.np_random, 1, as_masks(mask, 1, actions, "The environment's mask")))[0]
+    masks = as_masks(mask, 1, actions, "The environment's mask")
+    stored = actions.random(space.np_random, 1, masks)
+    return actions.to_env(stored)[0]

@@ -8,7 +8,8 @@ from gymnasium import spaces
 from sb3_ext.envs.observations import all_finite
 
 _FLOAT32 = np.dtype(np.float32)
-_SHORT = 32
+# Up to this length, Python's `sum` checks a vector more quickly than a call to NumPy.
+_SHORT_VECTOR = 32
 
 
 def check_observation(observation: object, space: spaces.Space, name: str = "The observation") -> None:
@@ -19,7 +20,7 @@ def check_observation(observation: object, space: spaces.Space, name: str = "The
     """
     if type(observation) is np.ndarray and observation.dtype.kind != "O":
         # `predict` is a hot path, and mostly gets one short vector. For that, Python is quicker than a call to NumPy.
-        is_short_vector = observation.dtype is _FLOAT32 and observation.ndim == 1 and len(observation) <= _SHORT
+        is_short_vector = observation.dtype is _FLOAT32 and observation.ndim == 1 and len(observation) <= _SHORT_VECTOR
         if is_short_vector and type(space) is spaces.Box and math.isfinite(sum(observation.tolist())):
             return
         values = observation
@@ -45,7 +46,8 @@ def check_observation(observation: object, space: spaces.Space, name: str = "The
 
 
 def _check_discrete(values: np.ndarray, space: spaces.Space, name: str) -> None:
-    if values.dtype.kind not in "biuf":
+    """Raise if ``space`` is discrete, and a value is outside its range or is no whole number."""
+    if values.dtype.kind not in "biuf":  # Booleans, integers or floats.
         return
     if isinstance(space, spaces.Discrete):
         start = int(space.start)
@@ -63,12 +65,13 @@ def _check_discrete(values: np.ndarray, space: spaces.Space, name: str) -> None:
         is_outside = is_outside | (values != np.floor(values))
     if np.count_nonzero(is_outside):
         raise ValueError(
-            f"{name} has the value {values[is_outside][0]:g}{_first_place(is_outside)}, which is outside {space}"
+            f"{name} has the value {values[is_outside][0]:g}{_first_place(is_outside)}, which is outside {space}. "
+            "Encode it as the environment did in training."
         )
 
 
 def _first_place(is_wrong: np.ndarray) -> str:
-    """Where the first wrong value is, as words for a message. A scalar has no index."""
+    """Say where the first wrong value is, for an error message. A scalar has no index."""
     if np.ndim(is_wrong) == 0:
         return ""
     return f" at index {np.argwhere(is_wrong)[0].tolist()}"

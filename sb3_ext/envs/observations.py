@@ -1,4 +1,4 @@
-"""Observations that may be dicts, and the units of actions."""
+"""Helpers for observations, which are either an array or a dict of arrays. A batch has one observation in each row."""
 
 import math
 from collections.abc import Callable
@@ -11,12 +11,14 @@ from stable_baselines3.common.utils import is_vectorized_observation
 
 from sb3_ext.utils.type_aliases import Observations, Tensors
 
-# For so few numbers, Python is quicker than a call to NumPy.
-_FEW = 16
+# Up to this many numbers, Python's `sum` is quicker than a call to NumPy.
+_LARGEST_SIZE_FOR_PYTHON = 16
+# float32 is precise enough for an entry if its rounding error is at most this share of its standard deviation.
+_TOLERATED_ROUNDING = 1e-3
 
 
 def map_observations(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """Apply ``function`` to arrays, or key by key to dicts of them."""
+    """Return ``function(first, *others)``. If ``first`` is a dict, do that key by key, and return a dict."""
     if isinstance(first, dict):
         return {key: function(value, *(other[key] for other in others)) for key, value in first.items()}
     return function(first, *others)
@@ -25,47 +27,67 @@ def map_observations(function: Callable[..., Any], first: Any, *others: Any) -> 
 def take(
     observations: Observations, rows: int | slice | list[int] | np.ndarray | tuple[np.ndarray, int]
 ) -> Observations:
+    """Return ``observations[rows]``, key by key for a dict. As in NumPy, an integer or a slice gives views."""
     if isinstance(observations, dict):
         return {key: array[rows] for key, array in observations.items()}
     return observations[rows]
 
 
 def to_tensors(observations: Observations, device: th.device) -> Any:
+    """Convert observations to tensors on ``device``, without a copy where that is possible."""
     return map_observations(lambda array: th.as_tensor(np.asarray(array), device=device), observations)
 
 
 def arrays_of(observations: Observations) -> list[np.ndarray]:
+    """List the values of a dict, or else the one array."""
     return list(observations.values()) if isinstance(observations, dict) else [observations]
 
 
 def count(observations: Observations | Tensors) -> int:
-    return len(observations[next(iter(observations))]) if isinstance(observations, dict) else len(observations)
+    """Return the number of observations in a batch."""
+    if isinstance(observations, dict):
+        return len(observations[next(iter(observations))])
+    return len(observations)
 
 
 def as_batch(observation: Observations, space: spaces.Space) -> tuple[Observations, bool]:
-    """From one observation or a batch, as SB3's ``predict`` takes them. Also says whether it was a batch."""
-    if isinstance(space, spaces.Dict) != isinstance(observation, dict):
-        raise ValueError(f"The observation {observation!r:.200} is not in {space}")
-    if isinstance(observation, dict):
-        parts = {key: as_batch(observation[key], space[key]) for key in space}  # type: ignore[index, attr-defined]
-        return {key: part[0] for key, part in parts.items()}, any(part[1] for part in parts.values())  # type: ignore[misc]
-    is_batch = is_vectorized_observation(array := np.asarray(observation), space)
-    return array if is_batch else array[None], is_batch
+    """Take one observation or a batch, as SB3's ``predict`` does. Return a batch, and whether it was one already."""
+    if isinstance(space, spaces.Dict) and isinstance(observation, dict):
+        batch: dict[str, Any] = {}
+        was_batch = False
+        for key, part in space.items():
+            batch[key], part_was_batch = as_batch(observation[key], part)
+            was_batch = was_batch or part_was_batch
+        return batch, was_batch
+    if isinstance(space, spaces.Dict) or isinstance(observation, dict):
+        raise ValueError(
+            f"The observation {observation!r:.200} is not in {space}. Pass a dict for a Dict space, and an array for "
+            "any other."
+        )
+    array = np.asarray(observation)
+    if is_vectorized_observation(array, space):
+        return array, True
+    return array[None], False
 
 
 def all_finite(values: Observations) -> bool:
+    """Whether no value is NaN or infinite. This runs at every step, so small arrays have a quicker way."""
     if isinstance(values, dict):
         return all(map(all_finite, values.values()))
-    if values.dtype.kind != "f" or (values.size <= _FEW and math.isfinite(sum(values.ravel().tolist()))):
+    if values.dtype.kind != "f":
+        return True
+    # A finite sum proves that all terms are finite. An infinite one may only have overflowed, so NumPy then decides.
+    if values.size <= _LARGEST_SIZE_FOR_PYTHON and math.isfinite(sum(values.ravel().tolist())):
         return True
     return np.count_nonzero(np.isfinite(values)) == values.size
 
 
 def narrowest(rows: np.ndarray) -> np.ndarray:
-    """As float32, unless that would blur an entry's differences, as it does a Unix time's."""
-    narrow = rows.astype(np.float32, copy=False)
-    blurs = (
-        narrow is not rows
-        and (abs(narrow - rows).max(axis=0, initial=0) > 1e-3 * rows.std(axis=0))[np.ptp(rows, axis=0) > 0].any()
-    )
-    return rows.astype(np.float64) if blurs else narrow
+    """Convert a batch to float32, or to float64 if float32 would blur how an entry varies, as it does a Unix time."""
+    as_float32 = rows.astype(np.float32, copy=False)
+    if as_float32 is rows:
+        return rows
+    rounding_errors = abs(as_float32 - rows).max(axis=0, initial=0)
+    is_blurred = rounding_errors > _TOLERATED_ROUNDING * rows.std(axis=0)
+    varies = np.ptp(rows, axis=0) > 0
+    return rows.astype(np.float64) if (is_blurred & varies).any() else as_float32

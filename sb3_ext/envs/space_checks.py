@@ -1,7 +1,6 @@
-"""Spaces that cannot work, refused by name before they fail somewhere inside SB3 or torch."""
+"""Refusing spaces that cannot work, with an error that names the cause, before they fail deep inside SB3 or torch."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -9,49 +8,83 @@ from torch import nn
 
 from sb3_ext.envs.flattening import as_plain, parts_of
 
-_FLATTEN = "Gymnasium's `FlattenObservation` wrapper turns it into one that works."
+# Gymnasium's own spaces whose values have no fixed shape. They are refused wherever they occur.
+_SPACES_WITHOUT_SHAPE = (spaces.Text, spaces.Sequence, spaces.Graph, spaces.OneOf)
 
 
 class UnsupportedSpaceError(ValueError, AssertionError):
-    """Also an ``AssertionError``, which is what code written for SB3 expects."""
-
-
-def _parts(space: spaces.Space) -> list[Any]:
-    return list(space.spaces.values()) if isinstance(space, spaces.Dict) else [space]
+    """A space cannot be used. This is also an ``AssertionError``, which is what code written for SB3 expects."""
 
 
 def check_storable(space: spaces.Space | None) -> None:
-    parts = dict(parts_of(space)) if isinstance(space, spaces.Space) else {}
-    unread = {key: part for key, part in parts.items() if as_plain(part) is None}
-    for key, part in unread.items():
-        if isinstance(part, spaces.Text | spaces.Sequence | spaces.Graph | spaces.OneOf) or len(unread) == len(parts):
+    """Check that the observations of ``space`` can be kept in arrays.
+
+    A part of a custom kind that is no array, such as MiniGrid's mission text, is left out with a warning, as long as
+    some other part remains.
+    """
+    if not isinstance(space, spaces.Space):
+        return
+    parts = dict(parts_of(space))
+    unreadable = {key: part for key, part in parts.items() if as_plain(part) is None}
+    is_nothing_left = len(unreadable) == len(parts)
+    for key, part in unreadable.items():
+        if isinstance(part, _SPACES_WITHOUT_SHAPE) or is_nothing_left:
             raise UnsupportedSpaceError(
-                f"The observation space has a {type(part).__name__}, which is no array of one shape. Encode it as one "
-                "in a wrapper, or drop it with Gymnasium's `FilterObservation`."
+                f"The observation space has a {type(part).__name__}, whose values are not arrays of a fixed shape. "
+                "Encode them as such arrays in a wrapper, or drop them with Gymnasium's `FilterObservation`."
             )
         warnings.warn(
-            f"The model does not see `{key}` in the observations, since a {type(part).__name__} is no array. If the "
-            "best action depends on it, encode it as one in a wrapper.",
+            f"The model does not see `{key}` in the observations, since a {type(part).__name__} is not an array. If "
+            "the best action depends on it, encode it as an array in a wrapper.",
             stacklevel=2,
         )
 
 
-def check_for_built_in_networks(observation_space: Any, action_space: Any, counts_from_start: bool) -> None:
-    """:param counts_from_start: Whether the networks take discrete observations that do not count from 0."""
+def check_for_built_in_networks(
+    observation_space: spaces.Space, action_space: spaces.Space, counts_from_start: bool
+) -> None:
+    """Raise an ``UnsupportedSpaceError`` for spaces that the built-in networks and SB3's cannot handle.
 
-    def is_odd(space: Any) -> bool:
-        return 0 in (space.shape or ()) or (isinstance(space, spaces.MultiDiscrete) and len(space.shape) != 1)
-
-    for part in _parts(observation_space):
-        is_scalar = isinstance(part, spaces.Box) and not part.shape
-        if is_odd(part) or is_scalar or (np.any(getattr(part, "start", 0)) and not counts_from_start):
-            raise UnsupportedSpaceError(f"This policy cannot read the observation space {part}. {_FLATTEN}")
+    :param counts_from_start: Whether the networks accept discrete observations whose ``start`` is not 0.
+    """
     if isinstance(observation_space, spaces.Dict):
-        keys, taken = list(observation_space), dir(nn.ModuleDict())
-        if not keys or any(not isinstance(key, str) or "." in key or key in ("", *taken) for key in keys):
-            raise UnsupportedSpaceError(
-                f"The keys of the observation space name torch modules, which {keys} cannot: rename them, to text "
-                "that has no dot and is no attribute of a module."
-            )
-    if is_odd(action_space) or (isinstance(action_space, spaces.MultiBinary) and not isinstance(action_space.n, int)):
-        raise UnsupportedSpaceError(f"The action space {action_space} must have entries, in one flat row if discrete")
+        for part in observation_space.values():
+            _check_readable(part, counts_from_start)
+        _check_keys(list(observation_space))
+    else:
+        _check_readable(observation_space, counts_from_start)
+
+    # SB3 needs the `n` of a `MultiBinary` to be a number, and not a shape.
+    has_shape_for_n = isinstance(action_space, spaces.MultiBinary) and not isinstance(action_space.n, int)
+    if _is_empty_or_discrete_grid(action_space) or has_shape_for_n:
+        raise UnsupportedSpaceError(
+            f"The action space {action_space} must have at least one entry, and if it is discrete, all its entries in "
+            "one flat row, as in `MultiDiscrete([3, 3])` or `MultiBinary(4)`. Reshape actions in an `ActionWrapper`."
+        )
+
+
+def _is_empty_or_discrete_grid(space: spaces.Space) -> bool:
+    """Whether ``space`` has no entries, or is a ``MultiDiscrete`` that does not have exactly one axis."""
+    return 0 in (space.shape or ()) or (isinstance(space, spaces.MultiDiscrete) and len(space.shape) != 1)
+
+
+def _check_readable(space: spaces.Space, counts_from_start: bool) -> None:
+    """Raise unless a features extractor can read this observation space, or this part of a ``Dict``."""
+    is_scalar = isinstance(space, spaces.Box) and not space.shape
+    has_unsupported_start = np.any(getattr(space, "start", 0)) and not counts_from_start
+    if _is_empty_or_discrete_grid(space) or is_scalar or has_unsupported_start:
+        raise UnsupportedSpaceError(
+            f"This policy cannot read the observation space {space}. Gymnasium's `FlattenObservation` wrapper turns it "
+            "into one that works."
+        )
+
+
+def _check_keys(keys: list[str]) -> None:
+    """Raise unless the keys of a ``Dict`` space can name submodules, as they must in SB3's ``CombinedExtractor``."""
+    reserved = ("", *dir(nn.ModuleDict()))
+    if not keys or any(not isinstance(key, str) or "." in key or key in reserved for key in keys):
+        raise UnsupportedSpaceError(
+            f"Each key of the observation space becomes the name of a torch module, which does not work for {keys}. "
+            "Use at least one key, and only strings that have no dot and are not attributes of a module, as `keys` "
+            "and `type` are."
+        )

@@ -1,4 +1,8 @@
-"""Keeping what a step gave, although an environment may write into the same objects again."""
+"""Copying what an environment's step returned, since the environment may write into the same objects again.
+
+Many environments reuse one observation array or one info dict. Without a copy, an episode's last observation would be
+overwritten by the reset that follows it.
+"""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -13,37 +17,52 @@ from sb3_ext.envs.observations import arrays_of
 from sb3_ext.utils.type_aliases import Observations
 
 Info = dict[str, Any]
-_ATOMS = {type(None), bool, int, float, str, np.bool_, np.float32, np.float64, np.int64}
+# The common types whose values cannot change, and so need no copy.
+_IMMUTABLE_TYPES = {type(None), bool, int, float, str, np.bool_, np.float32, np.float64, np.int64}
 
 
 def check_apart(observations: Observations, finals: Any, name: str) -> None:
-    """For a vector environment of the user's, which resets where nothing can step in."""
-    parts = list(finals) if isinstance(finals, np.ndarray) and finals.dtype == object else [finals]
-    arrays = [array for part in parts for array in arrays_of(part) if isinstance(array, np.ndarray)]
-    if any(np.shares_memory(array, current) for array in arrays for current in arrays_of(observations)):
+    """Raise if the reset has overwritten an episode's last observation.
+
+    This is for the user's own vector environment, which resets where no copy can be taken in time.
+
+    :param observations: What the step returned, after the reset.
+    :param finals: One last observation, or an object array with those of all environments.
+    :param name: The key under which ``finals`` came, for the message.
+    """
+    is_one_for_each = isinstance(finals, np.ndarray) and finals.dtype == object
+    each_final = list(finals) if is_one_for_each else [finals]
+    final_arrays = [array for final in each_final for array in arrays_of(final) if isinstance(array, np.ndarray)]
+    if any(np.shares_memory(final, current) for final in final_arrays for current in arrays_of(observations)):
         raise ValueError(
             f"The environment's {name} lies in the array that its reset wrote into, so it is the next episode's first "
             "observation. Copy it before the reset."
         )
 
 
-def copied(value: Any) -> Any:
-    """``deepcopy`` takes as long as a small environment's step, so the usual values go without it."""
+def quick_deepcopy(value: Any) -> Any:
+    """Copy ``value`` deeply. ``deepcopy`` takes as long as a small environment's step, so usual values avoid it."""
     kind = type(value)
-    if (kind is np.ndarray and value.dtype.kind != "O") or (
-        kind is dict and _ATOMS.issuperset(map(type, value.values()))
-    ):
+    if kind is np.ndarray and value.dtype.kind != "O":
+        return value.copy()
+    if kind is dict and _IMMUTABLE_TYPES.issuperset(map(type, value.values())):
         return value.copy()
     return deepcopy(value)
 
 
-def copied_info(info: Info) -> Info:
-    return {name: value if type(value) in _ATOMS else copied(value) for name, value in info.items()}
+def copy_info(info: Info) -> Info:
+    """Copy an info dict deeply."""
+    return {name: value if type(value) in _IMMUTABLE_TYPES else quick_deepcopy(value) for name, value in info.items()}
 
 
-def current(dones: np.ndarray, reset_infos: Sequence[Info], infos: Sequence[Info]) -> list[Info]:
-    return [first if done else info for done, first, info in zip(dones, reset_infos, infos, strict=True)]
+def infos_after_resets(dones: np.ndarray, reset_infos: Sequence[Info], step_infos: Sequence[Info]) -> list[Info]:
+    """List the info that came with each environment's present observation: the reset's if it was done."""
+    return [
+        reset_info if done else step_info
+        for done, reset_info, step_info in zip(dones, reset_infos, step_infos, strict=True)
+    ]
 
 
-def mask_of(env: gym.Env) -> np.ndarray:
+def copy_action_mask(env: gym.Env) -> np.ndarray:
+    """Call a single environment's ``action_masks()``, and return a copy with one boolean for each column."""
     return masking.joined(env.get_wrapper_attr("action_masks")(), branch_sizes(env.action_space))
