@@ -206,6 +206,8 @@ class FromVectorEnv(VecEnv):
         rewards = np.array(rewards, np.float32)
 
         # Start the next episodes, or note that the next step will.
+        if ended:
+            self.scored_rewards = np.array(scored_rewards)  # The reset may write into the environment's own array.
         if ended and self.mode == DISABLED:
             self._reset_ended(observations, dones)
         elif ended and self.mode == NEXT_STEP:
