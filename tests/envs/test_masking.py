@@ -1,3 +1,5 @@
+"""Action masks: how they are read, stored and obeyed."""
+
 import numpy as np
 import pytest
 from gymnasium import spaces

@@ -1,3 +1,5 @@
+"""The replay buffer: n-step returns, priorities and recency."""
+
 import numpy as np
 import pytest
 from gymnasium import spaces
