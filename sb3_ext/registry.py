@@ -1,4 +1,8 @@
-"""The registered algorithms, and what the code on top of them may ask of a class or a model."""
+"""The table of algorithms, and questions about an algorithm's class.
+
+``@register`` gives a class a ``Registration`` and enters it in ``ALGORITHMS``. From there, ``sb3_ext.load`` finds the
+class that saved a file, the zoo gets its ``--algo`` names, ``auto`` its settings, and tuning its search space.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -14,28 +18,37 @@ from sb3_ext.utils.checks import Check, nearest
 from sb3_ext.utils.user_code import is_built_in
 
 Class = TypeVar("Class", bound=type[BaseAlgorithm])
-# A list is a choice. A pair is a range of floats, searched on a log scale.
+# The values that tuning tries for a setting: a list of choices, or a pair for a range of floats on a log scale.
 Candidates: TypeAlias = list[bool | float | str | None] | tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Registration:
-    """A class's ``registration``. The fields are ``register``'s arguments, joined with those of its parent."""
+    """What ``register`` was told about a class, merged with what the class inherits. It is ``cls.registration``.
+
+    :param zoo_id: The name for the zoo's ``--algo``. A registered subclass does not inherit it.
+    :param auto: The constructor arguments that the method ``auto`` starts from.
+    :param search: The space that tuning searches.
+    :param options: The groups in ``sb3_ext.settings`` whose settings the constructor takes as ``**options``.
+    :param settings: The settings that the user's algorithm adds to the built-in ones.
+    """
 
     zoo_id: str | None = None
     auto: Mapping[str, object] = field(default_factory=dict)
     search: Mapping[str, Candidates] = field(default_factory=dict)
-    options: tuple[type, ...] = ()  # The groups of `sb3_ext.settings` that the constructor takes as `**options`.
+    options: tuple[type, ...] = ()
     settings: Mapping[str, Setting] = field(default_factory=dict)
 
     def extended(
         self, auto: Mapping[str, object], search: Mapping[str, Candidates | None], zoo_id: str | None = None
     ) -> "Registration":
-        space = {name: values for name, values in {**self.search, **search}.items() if values is not None}
+        """Make a subclass's registration, with these entries on top. ``None`` in ``search`` removes an entry."""
+        merged_search = {**self.search, **search}
+        space = {name: candidates for name, candidates in merged_search.items() if candidates is not None}
         return replace(self, zoo_id=zoo_id, auto={**self.auto, **auto}, search=space)
 
 
-# By the names that files give them.
+# The registered classes by class name, which is how a saved file names its algorithm.
 ALGORITHMS: dict[str, Any] = {}
 
 
@@ -46,64 +59,93 @@ def register(
     search: Mapping[str, Candidates | None] | None = None,
     settings: Mapping[str, Check] | None = None,
 ) -> Callable[[Class], Class]:
-    """A decorator that makes a subclass of one of these algorithms an algorithm in its own right.
+    """Make a subclass of one of these algorithms an algorithm in its own right. Use it as a class decorator.
 
-    Files and model cards then carry its name, and ``sb3_ext.load`` opens them once its module is imported.
+    Saved files and model cards then carry its name, and ``sb3_ext.load`` opens them once its module is imported.
 
     :param zoo_id: Its name for the zoo's ``--algo``, in lower case.
-    :param auto: What ``auto`` sets differently from the parent class.
-    :param search: What tuning searches differently from the parent class: a list of choices, a pair for a range on a
-        log scale, or ``None`` to leave a setting out.
-    :param settings: The constructor's new keywords, each with a function that returns its clean value or raises a
-        ``ValueError``. They are saved, can be assigned or overridden at load, and reach the rule in ``settings``.
+    :param auto: The arguments that the method ``auto`` sets differently from the parent class.
+    :param search: What tuning searches differently from the parent class. For each setting, give a list of choices, a
+        pair for a range on a log scale, or ``None`` to stop searching it.
+    :param settings: The constructor's new keywords, each with a function that converts a value or raises a
+        ``ValueError``, as in ``{"gap_weight": float}``. They are saved, can be assigned or overridden at ``load``, and
+        reach the update rule in its ``settings``.
     """
-    if zoo_id is not None and not (isinstance(zoo_id, str) and zoo_id.islower()):  # Or the zoo's plots miss its runs.
+    # The zoo's plots would miss the runs of an algorithm whose id has capitals.
+    if zoo_id is not None and not (isinstance(zoo_id, str) and zoo_id.islower()):
         raise ValueError(f"`zoo_id` must be a name in lower case, not {zoo_id!r}. Write `@register()` for none.")
 
-    def add(cls: Any) -> Any:
+    def decorate(cls: Any) -> Any:
         if not hasattr(cls, "registration"):
-            raise TypeError(f"{cls.__name__} must be a subclass of one of sb3_ext's algorithms")
-        for name, other in ALGORITHMS.items():  # A notebook may define the same class again.
-            is_rival = name == cls.__name__ or (zoo_id is not None and zoo_id == other.registration.zoo_id)
-            if is_rival and (name != cls.__name__ or is_built_in(other)):
-                raise ValueError(f"{cls.__name__} has the name or the `zoo_id` of {other.__module__}.{name}")
-        for name in sorted({*(settings or {})} - option_names(cls)):
-            raise ValueError(f"`settings` names `{name}`, which the constructor of {cls.__name__} does not")
-        own_settings = dict(cls.registration.settings)
-        built_in_settings = settings_of(built_in_class(cls)) if settings else {}
-        for name, check in (settings or {}).items():
-            own_settings[name] = registered_setting(check, inherited=built_in_settings.get(name))
+            raise TypeError(f"{cls.__name__} must be a subclass of one of sb3_ext's algorithms, such as DQN or SAC")
+        _check_names_are_free(cls, zoo_id)
+        all_settings = {**cls.registration.settings, **_declare_settings(cls, settings or {})}
         registration = cls.registration.extended(auto or {}, search or {}, zoo_id)
-        cls.registration = replace(registration, settings=own_settings)
+        cls.registration = replace(registration, settings=all_settings)
         settings_of.cache_clear()  # The class may have been used before it was registered.
         ALGORITHMS[cls.__name__] = cls
         return cls
 
-    return add
+    return decorate
+
+
+def _check_names_are_free(cls: type, zoo_id: str | None) -> None:
+    """Raise if another algorithm has this class's name or ``zoo_id``."""
+    for name, other in ALGORITHMS.items():
+        has_same_name = name == cls.__name__
+        if has_same_name and not is_built_in(other):  # A notebook may define the user's class again.
+            continue
+        if has_same_name or (zoo_id is not None and zoo_id == other.registration.zoo_id):
+            raise ValueError(
+                f"{cls.__name__} has the name or the `zoo_id` of {other.__module__}.{name}. Choose another."
+            )
+
+
+def _declare_settings(cls: type, checks: Mapping[str, Check]) -> dict[str, Setting]:
+    """Turn ``register``'s argument ``settings`` into declarations."""
+    if not checks:
+        return {}
+    unknown = sorted(set(checks) - option_names(cls))
+    if unknown:
+        raise ValueError(
+            f"`settings` names `{unknown[0]}`, which the constructor of {cls.__name__} does not take. "
+            "Add it there as a keyword argument."
+        )
+    built_in = settings_of(built_in_class(cls))
+    return {name: registered_setting(check, inherited=built_in.get(name)) for name, check in checks.items()}
+
+
+# ---- Questions about a class
 
 
 def built_in_class(cls: type) -> Any:
-    """This class, or for a user's the one of ours that it extends."""
-    return next(filter(is_built_in, cls.__mro__))
+    """Find the nearest class that this package defines: ``cls`` itself, or the one that the user's class extends."""
+    return next(parent for parent in cls.__mro__ if is_built_in(parent))
 
 
 def registered_class(cls: type) -> Any:
-    """This class, or for a user's plain subclass the algorithm that it extends."""
+    """Find the algorithm that ``cls`` counts as: the nearest class that is either registered or built in."""
     return next(parent for parent in cls.__mro__ if "registration" in vars(parent) or is_built_in(parent))
 
 
 def option_names(cls: Any) -> set[str]:
-    """The keywords that the constructor takes, through all its ``**options``."""
-    constructors = [vars(parent)["__init__"] for parent in cls.__mro__[:-1] if "__init__" in vars(parent)]
-    own = [function for function in constructors if not function.__module__.startswith("stable_baselines3.")]
-    parameters = (parameter for function in own for parameter in inspect.signature(function).parameters.values())
-    named = {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)} - {"self"}
-    return named | declared_in(*cls.registration.options).keys()
+    """List the keywords that the class's constructor takes, including all that its ``**options`` pass on."""
+    names = set(declared_in(*cls.registration.options))
+    for parent in cls.__mro__:
+        if parent is object or "__init__" not in vars(parent):
+            continue
+        constructor = vars(parent)["__init__"]
+        if constructor.__module__.startswith("stable_baselines3."):  # Not all of SB3's arguments are passed on.
+            continue
+        for name, parameter in inspect.signature(constructor).parameters.items():
+            if name != "self" and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                names.add(name)
+    return names
 
 
-@cache
+@cache  # Every assignment to a model asks.
 def settings_of(cls: type) -> Mapping[str, Setting]:
-    """A class's settings by name: the built-in ones that its constructor takes, and those that it registered."""
+    """Give a class's settings by name: the built-in ones that its constructor takes, and those that it registered."""
     algorithm = registered_class(cls)
     options = option_names(algorithm)
     built_in = {name: setting for name, setting in DECLARED.items() if name in options}
@@ -111,18 +153,27 @@ def settings_of(cls: type) -> Mapping[str, Setting]:
 
 
 def setting_names(cls: type) -> tuple[str, ...]:
+    """List the names of a class's settings."""
     return tuple(settings_of(cls))
 
 
 def check_names(cls: type, names: Iterable[str], also: Iterable[str] = ()) -> None:
+    """Raise a ``TypeError`` for a keyword that the constructor does not take, and suggest the nearest that it does.
+
+    :param also: Further names to accept.
+    """
     known = option_names(cls) | set(also)
-    for name in sorted(set(names) - known):
-        raise TypeError(f"{cls.__name__} has no argument `{name}`.{nearest(name, known)}")
+    unknown = sorted(set(names) - known)
+    if unknown:
+        raise TypeError(f"{cls.__name__} has no argument `{unknown[0]}`.{nearest(unknown[0], known)}")
+
+
+# ---- Questions about a model
 
 
 def has_built_in_networks(model: BaseAlgorithm) -> bool:
-    """Whether no class or object of the user's has a part in building the policy."""
-    try:
+    """Whether the policy is built without any class or object of the user's."""
+    try:  # The encoder accepts only plain data, and the classes that it knows from SB3, torch and this package.
         Encoder().encode([model.policy_class, model.policy_kwargs])
     except NotData:
         return False
@@ -130,5 +181,5 @@ def has_built_in_networks(model: BaseAlgorithm) -> bool:
 
 
 def discount_of(model: Any) -> float:
-    """The model's ``gamma``; of a schedule, the value that it has reached."""
+    """Give the model's ``gamma``, or the value that it has reached if it is a schedule."""
     return model._trainer.settings.discount
