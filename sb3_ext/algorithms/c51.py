@@ -1,4 +1,8 @@
-"""Categorical distributional Q-learning, and Rainbow on top of it."""
+"""C51, which learns the probabilities of a fixed set of returns, and Rainbow, which adds five extensions to it.
+
+This file has only the defaults and the head. ``discrete.py`` has the options, and ``sb3_ext.rules.q_learning`` the
+update.
+"""
 
 from typing import Any
 
@@ -17,11 +21,13 @@ class C51(DiscreteAlgorithm):
 
     ``args`` and ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 
-    :param n_atoms: How many returns the support has.
-    :param v_min: The lowest of them. The support must cover the discounted returns that matter; ``auto_scale``
-        sees to that by itself.
-    :param v_max: The highest of them.
-    :param cvar_alpha: Choose actions by the mean of this worst share of the returns; 1 is the plain mean.
+    :param n_atoms: How many evenly spaced returns that set, the support, has.
+    :param v_min: The lowest return in the support. Leave it out with ``auto_scale``, which chooses the support.
+        Otherwise the support must cover the discounted returns: widen it if ``train/clipped_mass`` is above a few
+        percent.
+    :param v_max: The highest return in the support.
+    :param cvar_alpha: Lower it to avoid risk. Actions are chosen by the mean of this worst share of their returns, such
+        as the worst quarter for 0.25. With 1 that is the plain mean.
     """
 
     q_net: QNetwork
@@ -40,26 +46,32 @@ class C51(DiscreteAlgorithm):
         super().__init__(*args, **arguments(locals()))
 
     def make_head(self) -> Head:
+        """Create a head that learns a probability for each return in the support."""
         settings = self._trainer.settings
         if settings.n_atoms is None:
             raise ValueError("`n_atoms` must be a whole number, not None")
         return CategoricalHead(settings.n_atoms, settings.v_min, settings.v_max)
 
 
-# The switches that make it Rainbow stay on.
+# Tuning leaves alone the switches that make it Rainbow.
 @register(
     "rainbow",
-    search=dict.fromkeys(
-        ["prioritized", "target", "dueling", "exploration", "exploration_fraction", "exploration_final_eps"]
-    ),
+    search={
+        "prioritized": None,
+        "target": None,
+        "dueling": None,
+        "exploration": None,
+        "exploration_fraction": None,
+        "exploration_final_eps": None,
+    },
 )
 class Rainbow(C51):
     """Rainbow (Hessel et al. 2018): ``C51`` with the options below on. With ``noisy``, epsilon defaults to 0.
 
-    :param double_q: The online network chooses the target's next action.
-    :param dueling: Split the output into value and advantages.
-    :param noisy: Explore with noisy layers.
-    :param prioritized: Replay transitions in proportion to their last error.
+    :param double_q: Double Q-learning: the online network chooses the target's next action.
+    :param dueling: Learn a state's value once for all its actions, and an advantage for each action.
+    :param noisy: Explore with learnt noise in the fully connected layers.
+    :param prioritized: Sample a transition more often the larger its last error was.
     :param n_steps: How many rewards a target sums before it bootstraps.
     """
 

@@ -1,4 +1,8 @@
-"""What the classes for a ``Box`` share: actions and Q-values in the environment's units."""
+"""The base of the algorithms for continuous actions.
+
+Their networks work with actions that are scaled to [-1, 1]. The public methods here take and return actions and values
+in the environment's units.
+"""
 
 import numpy as np
 import torch as th
@@ -7,7 +11,6 @@ from gymnasium import spaces
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.envs.actions import BoxActions
 from sb3_ext.envs.observations import all_finite, count, to_tensors
-from sb3_ext.rules.base import Rule
 from sb3_ext.settings import cleaned
 from sb3_ext.training.off_policy import ContinuousTrainer
 from sb3_ext.utils.checks import Keywords
@@ -15,6 +18,8 @@ from sb3_ext.utils.type_aliases import Observations, Recalled, Starts, Tensors
 
 
 class ContinuousAlgorithm(OffPolicy):
+    """The base of SAC, TQC, DDPG, TD3, D4PG and NAF, whose action space is a bounded ``Box`` of floats."""
+
     _action_space_classes = (spaces.Box,)
     _advice_for_other_spaces = "Use DQN, C51, QRDQN, IQN or Rainbow for discrete actions."
     _trainer_class = ContinuousTrainer
@@ -38,6 +43,7 @@ class ContinuousAlgorithm(OffPolicy):
     action_space: spaces.Box
 
     def _displaced_by(self, name: str, value: object) -> Keywords:
+        # Scripts written for SB3 assign `action_noise`, and know nothing of the `action_noise_std` that `auto` sets.
         if name == "action_noise" and cleaned(name, value) is not None:
             return {"action_noise_std": None}
         return super()._displaced_by(name, value)
@@ -46,8 +52,9 @@ class ContinuousAlgorithm(OffPolicy):
         super()._check_settings()
         settings = self._trainer.settings
         if not np.issubdtype(self.action_space.dtype, np.floating):
-            advice = self._advice_for_other_spaces
-            raise ValueError(f"{type(self).__name__} needs a Box of floats, not {self.action_space}. {advice}")
+            raise ValueError(
+                f"{type(self).__name__} needs a Box of floats, not {self.action_space}. {self._advice_for_other_spaces}"
+            )
         if settings.action_noise is not None and settings.action_noise_std is not None:
             raise ValueError("`action_noise` and `action_noise_std` exclude each other: use one")
 
@@ -58,44 +65,55 @@ class ContinuousAlgorithm(OffPolicy):
         episode_start: Starts = None,
         deterministic: bool = True,
     ) -> tuple[np.ndarray, Recalled]:
-        """The action for one observation or a batch, in the environment's units.
+        """Choose the action for one observation or a batch. Return it in the environment's units, with the next state.
 
-        :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
-            A model that learnt from a table also takes rows by name.
-        :param state: With ``memory``, what the last call returned. Without, it is returned as it is.
-        :param episode_start: With ``memory``, whether each observation is its episode's first.
+        :param observation: If the model was trained on normalised observations, this must be normalised too, unless the
+            model was loaded with ``normalize=True``. A model that learnt from a table also takes rows by column name.
+        :param state: With ``memory``, the state that the last call returned. Otherwise it is returned unchanged.
+        :param episode_start: With ``memory``, whether each observation is the first of its episode.
         :param deterministic: With ``False``, SAC and TQC draw from their policy. The other classes add no noise.
         """
-        (observation, states), rule = self._recalled(observation, state, episode_start), self._trainer.rule()
+        inputs, memory_states = self._network_inputs(observation, state, episode_start)
+        rule = self._trainer.rule()
         if rule.chooses_itself() or (rule.is_stochastic and not deterministic):
-            actions, state = rule.policy_predict(observation, state, episode_start, deterministic)
+            # Go through the policy's own `predict`: the user has overridden part of it, or it has to draw a sample.
+            actions, state = rule.policy_predict(inputs, state, episode_start, deterministic)
         else:
-            (actions, is_batch), shape = rule.outputs_for(observation), self.action_space.shape
-            actions = rule.policy.unscale_action(actions.reshape((-1, *shape) if is_batch else shape))
-        return actions, state if states is None else self._next_state(states, actions)
+            scaled_actions, is_batch = rule.outputs_for(inputs)
+            shape = self.action_space.shape
+            scaled_actions = scaled_actions.reshape((-1, *shape) if is_batch else shape)
+            actions = rule.policy.unscale_action(scaled_actions)
+
+        if memory_states is not None:
+            state = self._next_state(memory_states, actions)
+        return actions, state
 
     def q_values(
         self, observation: Observations, actions: np.ndarray, *, state: Recalled = None, episode_start: Starts = None
     ) -> np.ndarray:
-        """The expected return: ``(B,)``, or a scalar array for a single observation.
+        """Estimate the return of taking these actions: ``(B,)``, or a scalar array for a single observation.
 
         :param observation: One observation or a batch, as for ``predict``.
-        :param actions: One for each observation, in the environment's units.
+        :param actions: One action for each observation, in the environment's units.
         :param state: With ``memory``, as for ``predict``.
-        :param episode_start: Likewise.
+        :param episode_start: With ``memory``, as for ``predict``.
         """
-        rule, inputs, is_batch = self._inspect_actions(observation, actions, state, episode_start)
-        values = self._trainer.scaling.in_env_units(rule.inspect(rule.q_values, *inputs))
+        inputs, is_batch = self._input_tensors(observation, state, episode_start)
+        scaled_actions = self._action_tensor(actions, inputs, is_batch)
+        rule = self._trainer.rule()
+        values = rule.inspect(rule.q_values, inputs, scaled_actions)
+        values = self._trainer.scaling.in_env_units(values)
         return values if is_batch else values.reshape(())
 
-    def _inspect_actions(
-        self, observation: Observations, actions: np.ndarray, state: Recalled, episode_start: Starts
-    ) -> tuple[Rule, tuple[Tensors, th.Tensor], bool]:
-        rule, tensors, is_batch = self._inspect(observation, state, episode_start)
-        actions, shape = np.asarray(actions), (count(tensors), *self.action_space.shape)
-        if actions.size != np.prod(shape):
-            raise ValueError(f"`actions` has shape {actions.shape} where {shape if is_batch else shape[1:]} is needed")
+    def _action_tensor(self, actions: np.ndarray, inputs: Tensors, is_batch: bool) -> th.Tensor:
+        """Check that the caller gave one action for each of ``inputs``, and scale the actions to [-1, 1]."""
+        actions = np.asarray(actions)
+        batch_shape = (count(inputs), *self.action_space.shape)
+        if actions.size != np.prod(batch_shape):
+            needed = batch_shape if is_batch else self.action_space.shape
+            raise ValueError(
+                f"`actions` has shape {actions.shape} where {needed} is needed. Give one action for each observation."
+            )
         if not all_finite(actions):
             raise ValueError("`actions` has a NaN or infinite value")
-        scaled = to_tensors(BoxActions(self.action_space).scale(actions), self.policy.device)
-        return rule, (tensors, scaled), is_batch
+        return to_tensors(BoxActions(self.action_space).scale(actions), self.policy.device)

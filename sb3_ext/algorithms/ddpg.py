@@ -1,4 +1,7 @@
-"""Deep deterministic policy gradients."""
+"""DDPG: a deterministic actor that maximises a learnt critic.
+
+This file has the defaults, and the options that TD3 and D4PG inherit. ``sb3_ext.rules.ddpg`` has the update.
+"""
 
 from typing import ClassVar
 
@@ -8,7 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.td3 import policies as stock
+from stable_baselines3.td3 import policies as sb3_policies
 
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.critics import WithCritics
@@ -22,7 +25,7 @@ from sb3_ext.settings import cleaned
 from sb3_ext.utils.checks import Keywords
 
 
-# The huge errors of a random start would drown the small ones that matter near the optimum, but for `huber_delta`.
+# `auto` uses a Huber loss, or the huge errors of a random start would drown the small ones near the optimum.
 @register("ext_ddpg", auto={"huber_delta": 0.1}, search={"critic_learning_rate": (1e-4, 5e-3)})
 @twin_of(sb3.DDPG)
 class DDPG(WithCritics):
@@ -30,18 +33,22 @@ class DDPG(WithCritics):
 
     ``options`` are those of ``OffPolicy``.
 
-    :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise.
-    :param critic_learning_rate: The critic's own step size (schedule); by default ``learning_rate``.
-    :param actor_learning_starts: Until this environment step only the critic learns.
-    :param target_update_interval: Gradient steps between two updates of the target networks.
-    :param action_noise_std: Gaussian action noise in [-1, 1] units (schedule).
-    :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.
-    :param n_atoms: Makes the critic categorical, as C51's network is, with this many returns in its support.
-    :param v_min: The lowest of them. ``auto_scale`` chooses the support by itself.
-    :param v_max: The highest of them.
-    :param cvar_alpha: The actor climbs the mean of this worst share of the returns; 1 is the plain mean.
-    :param saturation_penalty: The actor pays this times the mean square of its outputs before the tanh. It keeps
-        them from sticking at the bounds of the actions, where their gradient vanishes.
+    :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise, which is added to the actions while training.
+    :param critic_learning_rate: A separate step size for the critic (schedule); by default ``learning_rate``.
+    :param actor_learning_starts: Until this environment step, only the critic learns.
+    :param target_update_interval: The number of gradient steps between two updates of the target networks.
+    :param action_noise_std: The standard deviation of Gaussian noise on actions that are scaled to [-1, 1] (schedule).
+        It is a plain-number alternative to ``action_noise``.
+    :param huber_delta: The TD error at which the loss turns from quadratic to linear, which limits the pull of rare
+        large errors. ``None`` uses the squared error throughout.
+    :param n_atoms: Makes the critic categorical, as in C51: it learns the probabilities of this many evenly spaced
+        returns, its support.
+    :param v_min: The lowest return in that support. Leave it out with ``auto_scale``, which chooses the support.
+    :param v_max: The highest return in that support.
+    :param cvar_alpha: Lower it to avoid risk, with critics that learn a distribution. The actor maximises the mean of
+        this worst share of the returns, such as the worst quarter for 0.25. With 1 that is the plain mean.
+    :param saturation_penalty: The weight of a penalty on the mean square of the actor's outputs before the tanh. Try
+        0.003 if the actions stick at their bounds, where the gradient of the tanh vanishes.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -49,7 +56,7 @@ class DDPG(WithCritics):
         "CnnPolicy": policies.DDPGCnnPolicy,
         "MultiInputPolicy": policies.DDPGMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
+    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
     rule_class = DDPGRule
     _default_policy_kwargs: ClassVar[Keywords] = {"n_critics": 1}
 
@@ -94,11 +101,14 @@ class DDPG(WithCritics):
         saturation_penalty: float = 0.0,
         **options: object,
     ):
-        if cleaned("n_atoms", n_atoms):
+        if cleaned("n_atoms", n_atoms):  # A categorical critic needs a support, which `auto_scale` finds.
             options.setdefault("auto_scale", None)
         super().__init__(**arguments(locals()))
 
     def _check_settings(self) -> None:
         super()._check_settings()
         if self._trainer.settings.saturation_penalty and not issubclass(self.policy_class, policies.DDPGPolicy):
-            raise ValueError("`saturation_penalty` needs a policy derived from `policy_aliases['MlpPolicy']`")
+            raise ValueError(
+                "`saturation_penalty` needs a policy derived from `policy_aliases['MlpPolicy']`. "
+                "Derive your policy class from that, or leave the penalty out."
+            )

@@ -1,4 +1,8 @@
-"""Value-based learning with discrete actions: everything but the head."""
+"""The base of the Q-learning algorithms, which are for discrete actions.
+
+They share one update rule, ``sb3_ext.rules.q_learning``, and all its options. A subclass only chooses a head, which
+says what the network's outputs mean: a mean return, the probabilities of fixed returns, or quantiles.
+"""
 
 import warnings
 from abc import abstractmethod
@@ -7,10 +11,12 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.dqn import policies as stock
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.dqn import policies as sb3_policies
 
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.off_policy import OffPolicy
@@ -28,30 +34,36 @@ from sb3_ext.training.behaviour import missing_start
 from sb3_ext.training.off_policy import DiscreteTrainer
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords
-from sb3_ext.utils.type_aliases import Observations, Recalled, Starts
+from sb3_ext.utils.type_aliases import Observations, Recalled, Starts, Tensors
 
 _EPSILON_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
+_BUILT_IN_HEADS = (ScalarHead, CategoricalHead, QuantileHead, ImplicitQuantileHead)
 
 
 @views(exploration_rate="epsilon", exploration_schedule="epsilon_schedule", _n_calls="n_vector_steps")
 class DiscreteAlgorithm(OffPolicy):
     """The base of DQN, C51, QRDQN, IQN and Rainbow. See ``OffPolicy`` for the options of all algorithms.
 
-    :param target_update_interval: Environment steps between two updates of the target network.
-    :param exploration_fraction: The share of training over which epsilon falls.
+    :param target_update_interval: The number of environment steps between two updates of the target network.
+    :param exploration_fraction: The share of the run over which epsilon, the probability of a random action, falls.
+        Raise it if ``rollout/exploration_rate`` is low before any reward has been found.
     :param exploration_initial_eps: Epsilon at the start.
-    :param exploration_final_eps: Epsilon at the end.
-    :param max_grad_norm: The gradient is shortened to this length; ``None`` leaves it alone.
-    :param double_q: The online network chooses the target's next action, and the target network values it.
-    :param dueling: Split the output into value and advantages: ``"avg"`` (or ``True``), ``"max"`` or ``"naive"``,
-        for V + A less the mean of A, its maximum, or nothing. The streams part at the last layer, and join atom by atom
-        or quantile by quantile, before any softmax. So with ``"max"``, V is not the greedy action's distribution.
-    :param noisy: Learn factorised Gaussian noise in the fully connected layers. It is drawn for each update, and for
-        acting is held for an episode, or 100 steps at most. Epsilon still applies: set it to 0 for noise alone.
-    :param munchausen: Add ``0.9 * clip(0.03 * log pi(a), -1, 0)`` to the first of n rewards, and bootstrap from the
-        soft value.
-    :param use_masking: Respect the environment's ``action_masks()``, or else the ``action_mask`` in its Dict
-        observation or in its ``info``.
+    :param exploration_final_eps: Epsilon once it has fallen.
+    :param max_grad_norm: The gradient's norm is clipped to this; ``None`` does not clip it.
+    :param double_q: Double Q-learning: the online network chooses the target's next action, and the target network
+        values it. Try it if the values creep upwards, above the returns that the policy earns.
+    :param dueling: Learn a state's value V once for all its actions, and an advantage A for each action. The output is
+        ``V + A - mean(A)`` for ``"avg"`` (or ``True``), ``V + A - max(A)`` for ``"max"``, and ``V + A`` for
+        ``"naive"``. The two streams split at the last layer. They are joined for each atom or quantile, before any
+        softmax, so with ``"max"`` V is not the distribution of the greedy action.
+    :param noisy: Explore with learnt, factorised Gaussian noise in the fully connected layers. The noise is drawn anew
+        for each update. For acting, a draw is kept for an episode, or 100 steps at most. Epsilon still applies: set
+        both of its ends to 0 to explore by noise alone.
+    :param munchausen: Munchausen Q-learning (Vieillard et al. 2020), which widens the difference in value between the
+        best action and the others. Try it if the actions' values lie so close that small errors change the choice. It
+        adds ``0.9 * clip(0.03 * log pi(a), -1, 0)`` to the first of the n rewards, and bootstraps from the soft value.
+    :param use_masking: Never take or value an action that the environment forbids. The masks come from its
+        ``action_masks()``, or else from the ``action_mask`` in its Dict observation or in its ``info``.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -59,7 +71,7 @@ class DiscreteAlgorithm(OffPolicy):
         "CnnPolicy": policies.DQNCnnPolicy,
         "MultiInputPolicy": policies.DQNMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
+    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
     _action_space_classes = DISCRETE_SPACES
     _advice_for_other_spaces = "Use SAC, TQC, D4PG, TD3, NAF or DDPG for a Box."
     _trainer_class = DiscreteTrainer
@@ -77,6 +89,7 @@ class DiscreteAlgorithm(OffPolicy):
             "double_q": True,
             "dueling": "avg",
         },
+        # `target` and `exploration` are not settings. `sb3_ext.zoo.search` turns each choice into the switches for it.
         search={
             "target_update_interval": [10, 50, 250, 1000, 5000],
             "target": ["plain", "double", "munchausen"],
@@ -112,13 +125,26 @@ class DiscreteAlgorithm(OffPolicy):
     ):
         super().__init__(**arguments(locals()))
 
+    # ---- The head and the networks
+
     @abstractmethod
     def make_head(self) -> Head:
-        """What the network's outputs mean. Override this to add a head of your own."""
+        """Create the head, which says what the network's outputs mean. Override this to use a head of your own."""
+
+    def _head(self) -> Head:
+        return self.make_head()
+
+    def _policy_options(self) -> Keywords:
+        return {
+            **super()._policy_options(),
+            "head": self._trainer.backend.head,
+            "dueling": self._trainer.settings.dueling,
+            "noisy": self.noisy,
+        }
 
     def _setup_model(self) -> None:
         super()._setup_model()
-        self._apply_setting("exploration_fraction")
+        self._apply_setting("exploration_fraction")  # This builds epsilon's schedule.
         if self.n_envs > self.target_update_interval:
             warnings.warn(
                 f"The number of environments used is greater than `target_update_interval` ({self.n_envs} > "
@@ -126,19 +152,7 @@ class DiscreteAlgorithm(OffPolicy):
                 stacklevel=2,
             )
 
-    def _check_given(self, names: Collection[str]) -> None:
-        super()._check_given(names)
-        env = self.env if self._trainer.is_space_inferred is None else None
-        if "use_masking" in names and self.use_masking and env is not None:
-            if not (reader := masking.Reader(env)).is_offered():  # Only a reset can tell.
-                env.unwrapped.reset()
-                self._trainer.observations = None  # type: ignore[assignment]
-                if self.seed is not None:
-                    seed_next_reset(env, self.seed)
-            reader.check_offered()
-
-    def _head(self) -> Head:
-        return self.make_head()
+    # ---- Settings
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -148,30 +162,59 @@ class DiscreteAlgorithm(OffPolicy):
         if settings.munchausen and not isinstance(self._trainer.backend.head, ScalarHead | QuantileHead):
             raise ValueError(f"`munchausen` does not work with {type(self).__name__}: use DQN, QRDQN or IQN")
         if settings.q_filter:
-            raise ValueError("`q_filter` is for classes with a critic. Discrete ones clone with `expert_margin`.")
+            raise ValueError(
+                "`q_filter` is for classes with a critic. Leave it out: this class clones with `expert_margin`."
+            )
         if not isinstance(self.action_space, spaces.Discrete):
             self._check_branches()
 
     def _check_branches(self) -> None:
-        """A branch's own greedy choice is the joint one only where a value is a mean over branches."""
-        settings, heads = self._trainer.settings, (ScalarHead, CategoricalHead, QuantileHead, ImplicitQuantileHead)
-        for what, is_used in {
+        """Raise for what does not work with ``MultiDiscrete`` or ``MultiBinary`` actions.
+
+        The network has a branch of outputs for each entry of such an action, and each branch chooses its own best. That
+        gives the best action overall only if an action's value is the mean of its branches' values.
+        """
+        settings = self._trainer.settings
+        is_used = {
             "`munchausen`": settings.munchausen,
             "`cvar_alpha`": settings.cvar_alpha not in (None, 1),
-            "A head of your own": type(self._trainer.backend.head) not in heads,
+            "A head of your own": type(self._trainer.backend.head) not in _BUILT_IN_HEADS,
             "A policy class derived from SB3's": not issubclass(self.policy_class, Policy),
-        }.items():
-            if is_used:
-                raise ValueError(f"{what} needs a Discrete action space, not {self.action_space}")
+        }
+        for feature in is_used:
+            if is_used[feature]:
+                raise ValueError(
+                    f"{feature} needs a Discrete action space, not {self.action_space}. "
+                    "Leave it out, or use a Discrete space of all combinations."
+                )
+
+    def _check_given(self, names: Collection[str]) -> None:
+        super()._check_given(names)
+        has_placeholder_env = self._trainer.is_space_inferred is not None
+        if "use_masking" in names and self.use_masking and self.env is not None and not has_placeholder_env:
+            self._check_env_has_masks(self.env)
+
+    def _check_env_has_masks(self, env: VecEnv) -> None:
+        """Raise if the environment gives no action masks. Finding out may take a reset."""
+        reader = masking.Reader(env)
+        if not reader.is_offered():  # A mask in `info` shows only after a reset.
+            env.unwrapped.reset()
+            self._trainer.observations = None  # type: ignore[assignment]
+            if self.seed is not None:  # That reset has used up the seed.
+                seed_next_reset(env, self.seed)
+        reader.check_offered()
 
     def _apply_setting(self, name: str) -> None:
         super()._apply_setting(name)
         if name in _EPSILON_SETTINGS:
-            self.exploration_schedule = linear(*(getattr(self, setting) for setting in _EPSILON_SETTINGS))
+            settings = self._trainer.settings
+            self.exploration_schedule = linear(
+                start=settings.exploration_initial_eps,
+                end=settings.exploration_final_eps,
+                until=settings.exploration_fraction,
+            )
 
-    def _policy_options(self) -> Keywords:
-        own = {"head": self._trainer.backend.head, "dueling": self._trainer.settings.dueling, "noisy": self.noisy}
-        return super()._policy_options() | own
+    # ---- Predicting
 
     def predict(
         self,
@@ -181,74 +224,98 @@ class DiscreteAlgorithm(OffPolicy):
         deterministic: bool = True,
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, Recalled]:
-        """The best action for one observation or a batch.
+        """Choose the best action for one observation or a batch. Return it with the next state.
 
-        :param observation: Normalised if the model was trained so, unless it was loaded with ``normalize=True``.
-            A model that learnt from a table also takes its rows by name, as ``decide`` does.
-        :param state: With ``memory``, what the last call returned. Without, it is returned as it is.
-        :param episode_start: With ``memory``, whether each observation is its episode's first.
-        :param deterministic: ``False`` explores as training does, by epsilon and the noisy layers' noise.
-        :param action_masks: True for each allowed action: one row, or one for each observation. A model with
+        :param observation: If the model was trained on normalised observations, this must be normalised too, unless the
+            model was loaded with ``normalize=True``. A model that learnt from a table also takes rows by column name.
+        :param state: With ``memory``, the state that the last call returned. Otherwise it is returned unchanged.
+        :param episode_start: With ``memory``, whether each observation is the first of its episode.
+        :param deterministic: ``False`` explores as training does, with epsilon and the noise of any noisy layers.
+        :param action_masks: True for each allowed action: one row for all observations, or a row for each. A model with
             ``use_masking`` needs them, unless the observation has an ``action_mask``.
         """
-        if action_masks is None and self.use_masking and (names := self._trainer.names).is_table(observation):
-            action_masks = names.read(observation, self.observation_space, with_masks=True).masks
-        (observation, states), rule, masks = (
-            self._recalled(observation, state, episode_start),
-            self._trainer.rule(),
-            None,
-        )
-        if action_masks is None and self.use_masking:
-            if not masking.is_observed(self.observation_space, self.action_space):
-                raise ValueError(
-                    "This model was trained with masks, so it knows nothing of the actions that they bar. Pass "
-                    "`action_masks=env.action_masks()` or `=info['action_mask']`, or play it with `sb3_ext.evaluate` "
-                    "or sb3-contrib's `evaluate_policy`."
-                )
-            action_masks = masking.observed(observation) if isinstance(observation, dict) else None
-        space: Any = self._trainer.behaviour.actions
-        if action_masks is None and rule.chooses_itself():
-            actions, state = rule.policy_predict(observation, state, episode_start, deterministic)
+        trainer = self._trainer
+        needs_masks = action_masks is None and self.use_masking
+        if needs_masks and trainer.names.is_table(observation):
+            action_masks = trainer.names.read(observation, self.observation_space, with_masks=True).masks
+        inputs, memory_states = self._network_inputs(observation, state, episode_start)
+        if needs_masks and action_masks is None:
+            action_masks = self._masks_in_observation(inputs)
+
+        # Choose greedily.
+        rule = trainer.rule()
+        space: Any = trainer.behaviour.actions
+        masks = None
+        if action_masks is None and rule.chooses_itself():  # The user's policy has its own way of choosing.
+            actions, state = rule.policy_predict(inputs, state, episode_start, deterministic)
             actions = np.asarray(actions + missing_start(rule.policy, space))
         else:
-            scores, is_batch = rule.outputs_for(observation, None if deterministic else rule.draw_noise(np.random))
+            layer_noise = None if deterministic else rule.draw_noise(np.random)
+            scores, is_batch = rule.outputs_for(inputs, layer_noise)
             if action_masks is not None:
                 masks = masking.as_masks(action_masks, len(scores), space, "`action_masks`")
             actions = space.choose(scores, masks).reshape((-1, *space.shape) if is_batch else space.shape)
-        if not deterministic and np.count_nonzero(explores := np.random.random(actions.shape) < self.exploration_rate):
-            rng, n = np.random.default_rng(np.random.randint(2**31)), actions.size // len(space.sizes)
-            actions = np.where(explores, space.random(rng, n, masks).reshape(actions.shape), actions)
-        return space.to_env(actions), state if states is None else self._next_state(states, actions)
+
+        # Replace each entry by a random allowed one, with probability epsilon.
+        if not deterministic:
+            explores = np.random.random(actions.shape) < self.exploration_rate
+            if np.count_nonzero(explores):
+                rng = np.random.default_rng(np.random.randint(2**31))  # From the global generator, which SB3 uses here.
+                n_observations = actions.size // len(space.sizes)
+                random_actions = space.random(rng, n_observations, masks).reshape(actions.shape)
+                actions = np.where(explores, random_actions, actions)
+
+        if memory_states is not None:
+            state = self._next_state(memory_states, actions)
+        return space.to_env(actions), state
+
+    def _masks_in_observation(self, observation: Observations) -> np.ndarray | None:
+        """Take the masks from the observation's ``action_mask``, or raise if the observation space has none."""
+        if not masking.is_observed(self.observation_space, self.action_space):
+            raise ValueError(
+                "This model was trained with masks, so it has not learnt the values of forbidden actions. Pass "
+                "`action_masks=env.action_masks()` or `=info['action_mask']`, or play it with `sb3_ext.evaluate` "
+                "or sb3-contrib's `evaluate_policy`."
+            )
+        return masking.observed(observation) if isinstance(observation, dict) else None
 
     def q_values(
         self, observation: Observations, *, state: Recalled = None, episode_start: Starts = None
     ) -> np.ndarray:
-        """The expected return of each action: ``(B, actions)``, or ``(actions,)`` for a single observation.
+        """Estimate the return of each action: ``(B, actions)``, or ``(actions,)`` for a single observation.
 
-        For ``MultiDiscrete`` and ``MultiBinary``, the entries' choices lie side by side, and an action's value is the
-        mean of those that it makes.
+        For ``MultiDiscrete`` and ``MultiBinary``, the last axis has the choices of the action's first entry, then those
+        of its second, and so on. The value of a whole action is the mean of the values of its choices.
 
         :param observation: One observation or a batch, as for ``predict``.
         :param state: With ``memory``, as for ``predict``.
-        :param episode_start: Likewise.
+        :param episode_start: With ``memory``, as for ``predict``.
         """
-        rule, tensors, is_batch = self._inspect(observation, state, episode_start)
-        values = self._trainer.scaling.in_env_units(rule.inspect(rule.q_values, tensors))
+        inputs, is_batch = self._input_tensors(observation, state, episode_start)
+        rule = self._trainer.rule()
+        values = rule.inspect(rule.q_values, inputs)
+        values = self._trainer.scaling.in_env_units(values)
         return values if is_batch else values[0]
 
     def return_distribution(
         self, observation: Observations, *, state: Recalled = None, episode_start: Starts = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns and their probabilities: each ``(B, actions, K)``, or ``(actions, K)`` for a single observation.
+        """Give each action's distribution of the return, as ``K`` possible returns and their probabilities.
+
+        Both have shape ``(B, actions, K)``, or ``(actions, K)`` for a single observation.
 
         :param observation: One observation or a batch, as for ``predict``.
         :param state: With ``memory``, as for ``predict``.
-        :param episode_start: Likewise.
+        :param episode_start: With ``memory``, as for ``predict``.
         """
-        rule, tensors, is_batch = self._inspect(observation, state, episode_start)
-        values, probabilities = rule.inspect(
-            lambda batch: rule.head.distribution(rule.head.outputs(rule.networks[0].online, batch)), tensors
-        )
+        inputs, is_batch = self._input_tensors(observation, state, episode_start)
+        rule = self._trainer.rule()
+
+        def distribution(inputs: Tensors) -> tuple[th.Tensor, th.Tensor]:
+            outputs = rule.head.outputs(rule.networks[0].online, inputs)
+            return rule.head.distribution(outputs)
+
+        values, probabilities = rule.inspect(distribution, inputs)
         if not is_batch:
             values = values[0]
             probabilities = probabilities[0]

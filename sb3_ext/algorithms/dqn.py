@@ -1,4 +1,8 @@
-"""Deep Q-learning."""
+"""DQN: Q-learning with one output for each action, its expected return.
+
+This file has only the defaults and the head. ``discrete.py`` has the options, and ``sb3_ext.rules.q_learning`` the
+update.
+"""
 
 import stable_baselines3 as sb3
 import torch as th
@@ -23,7 +27,8 @@ class DQN(DiscreteAlgorithm):
 
     ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 
-    :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.
+    :param huber_delta: The TD error at which the loss turns from quadratic to linear, which limits the pull of rare
+        large errors. ``None`` uses the squared error throughout.
     """
 
     q_net: QNetwork
@@ -64,4 +69,5 @@ class DQN(DiscreteAlgorithm):
         super().__init__(**arguments(locals()))
 
     def make_head(self) -> Head:
+        """Create a head that learns the mean return."""
         return ScalarHead(self._trainer.settings.huber_delta)

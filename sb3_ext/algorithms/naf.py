@@ -1,4 +1,8 @@
-"""Q-learning for continuous actions, with an advantage that is quadratic in the action."""
+"""NAF: Q-learning for continuous actions.
+
+The advantage is quadratic in the action, so the best action is known in closed form and no actor is needed.
+``sb3_ext.rules.naf`` has the update.
+"""
 
 from typing import ClassVar, NoReturn
 
@@ -15,7 +19,7 @@ from sb3_ext.rules.naf import NAFRule
 from sb3_ext.schedules import ScheduleLike, linear
 from sb3_ext.utils.checks import Keywords
 
-# A full L has D (D + 1) / 2 outputs, which is 131,328 here.
+# The most entries, D, that an action may have with a full covariance. That takes D (D + 1) / 2 outputs: 131,328 here.
 _MAX_FULL_ACTIONS = 512
 
 
@@ -26,20 +30,22 @@ class NAF(ContinuousAlgorithm):
     One network gives V, mu and the lower-triangular L of ``P = L L'``. The logarithm of L's diagonal is clipped to
     [-8, 8] and its other entries to +/- e^8, so Q stays finite and never exceeds V.
 
-    mu is squashed with tanh. Unlike in the paper, tanh's slope has a floor for a gradient that leads back towards the
-    middle, or mu would often stick at a bound. A high floor lets noisy targets pull mu inwards, so it falls from 1 to
-    0.1 over the first 18,000 updates. From then on the gradient is exact unless mu is over 95% of the way to a bound.
+    mu is squashed with tanh, and would often stick at a bound, where the slope of tanh vanishes. So, unlike in the
+    paper, a gradient that leads back towards the middle uses a slope of at least some floor. A high floor lets noisy
+    targets pull mu inwards, so the floor falls from 1 to 0.1 over the first 18,000 updates. From then on the gradient
+    is exact unless mu is over 95% of the way to a bound.
 
     ``options`` are those of ``OffPolicy``.
 
-    :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise.
-    :param covariance: ``"full"`` lets P couple the action's entries, of which it takes 512 at most.
-        ``"diag"`` does not, and suits many entries.
-    :param action_noise_std: Gaussian action noise in [-1, 1] units (schedule). With no other exploration set, it
-        falls from 0.3 to 0.05.
-    :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.
-    :param target_update_interval: Gradient steps between two updates of the target network.
-    :param max_grad_norm: The gradient is shortened to this length; ``None`` leaves it alone.
+    :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise, which is added to the actions while training.
+    :param covariance: With ``"full"``, P couples the action's entries, of which there may be 512 at most. With
+        ``"diag"`` it does not, which suits actions with many entries.
+    :param action_noise_std: The standard deviation of Gaussian noise on actions that are scaled to [-1, 1] (schedule).
+        Unless you set another way of exploring, it falls from 0.3 to 0.05.
+    :param huber_delta: The TD error at which the loss turns from quadratic to linear, which limits the pull of rare
+        large errors. ``None`` uses the squared error throughout.
+    :param target_update_interval: The number of gradient steps between two updates of the target network.
+    :param max_grad_norm: The gradient's norm is clipped to this; ``None`` does not clip it.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -77,13 +83,17 @@ class NAF(ContinuousAlgorithm):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        if self._trainer.settings.q_filter:
-            raise ValueError("`q_filter` needs DDPG: NAF never rates another action above its own")
-        if self._trainer.settings.covariance == "full" and get_action_dim(self.action_space) > _MAX_FULL_ACTIONS:
+        settings = self._trainer.settings
+        if settings.q_filter:
+            raise ValueError("`q_filter` needs DDPG: NAF never rates another action above its own. Leave it out.")
+        if settings.covariance == "full" and get_action_dim(self.action_space) > _MAX_FULL_ACTIONS:
             raise ValueError(f"`covariance='full'` takes {_MAX_FULL_ACTIONS} action entries at most: use 'diag'")
 
     def learn_offline(self, *args: object, **kwargs: object) -> NoReturn:
-        raise ValueError("NAF has no actor to hold to the logged actions, so it cannot learn from logs alone: use TD3")
+        """Raise a ``ValueError``: NAF cannot learn from logs alone."""
+        raise ValueError(
+            "NAF has no actor to keep close to the logged actions, so it cannot learn from logs alone: use TD3"
+        )
 
     def _policy_options(self) -> Keywords:
         return {**super()._policy_options(), "covariance": self._trainer.settings.covariance}

@@ -24,7 +24,7 @@ from sb3_ext.utils.patching import replaced
 
 @contextmanager
 def adapting_parallel_callbacks(model: OffPolicy, callback: object) -> Iterator[None]:
-    """Goes around the initialisation of a run's callbacks. Without a ``ParallelTrainCallback``, it does nothing."""
+    """Wrap the initialisation of a run's callbacks, to adapt each ``ParallelTrainCallback`` among them."""
     zoo: Any = sys.modules.get("rl_zoo3.callbacks")  # The zoo is optional. A program that uses it has imported it.
     found = []
     if zoo is not None:
@@ -34,6 +34,7 @@ def adapting_parallel_callbacks(model: OffPolicy, callback: object) -> Iterator[
         return
     _check_supported(model)
 
+    # The callback checks `isinstance(model, SAC)`, and then calls `SAC.load`. This class stands in for that name.
     class Loader(ABC):  # noqa: B024  It is an ABC only so that the model can count as its instance.
         load = staticmethod(partial(_load_learner, model))
 
@@ -59,6 +60,7 @@ def _flattened(callback: object) -> Iterator[BaseCallback]:
 
 
 def _check_supported(model: OffPolicy) -> None:
+    """Raise for the settings that the callback would silently break."""
     trainer = model._trainer
     if trainer.settings.prioritized:
         raise ValueError(
@@ -72,7 +74,7 @@ def _check_supported(model: OffPolicy) -> None:
 
 
 def _load_learner(model: OffPolicy, file: IO[bytes] | str) -> OffPolicy:
-    """The copy that will train. It shares the model's environment for its statistics, and never steps it."""
+    """Load the copy that will train. It shares the model's environment for its statistics, and never steps it."""
     learner = type(model).load(
         file,
         model.env,
@@ -86,7 +88,7 @@ def _load_learner(model: OffPolicy, file: IO[bytes] | str) -> OffPolicy:
 
 
 def _start_training(callback: Any) -> None:
-    """The callback's ``train``, after bringing the learner's schedules and ``auto_scale`` up to date."""
+    """Bring the copy's schedules and ``auto_scale`` up to date, and then call the callback's own ``train``."""
     model = callback.model
     learner = callback._model
     if learner.auto_scale:
@@ -99,20 +101,21 @@ def _start_training(callback: Any) -> None:
 
 
 def _finish_training(callback: Any) -> None:
-    """The callback's ``_on_training_end``, which waits for the last round of updates but does not hand it over.
+    """Call the callback's own ``_on_training_end``, and then give the model the copy's last weights.
 
-    Our first round also compiles kernels, so in a short run it may be the only one.
+    The callback waits for the last round of updates, but drops its result. The first round also compiles kernels, so in
+    a short run it may be the only one.
     """
     type(callback)._on_training_end(callback)
     callback.model.set_parameters(callback._model.get_parameters())
 
 
 def _add_to_statistics(learner: OffPolicy, n_rows: int) -> None:
-    """Count the newest rows of the learner's buffer, as collecting them would have."""
+    """Add the newest rows of the copy's buffer to its ``auto_scale`` statistics, as collecting them would have."""
     buffer = learner.replay_buffer
     rows = oldest_first(buffer)[0]
     envs = np.arange(buffer.n_envs)
-    gaps = getattr(buffer, "gaps", None)
+    gaps = getattr(buffer, "gaps", None)  # Which entries are autoreset steps. SB3's buffers have none.
     for row in rows[max(len(rows) - n_rows, 0) :]:
         observations = take(buffer.observations, (np.full_like(envs, row), envs))  # type: ignore[arg-type]
         infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in buffer.timeouts[row]]

@@ -1,10 +1,14 @@
-"""Distributional Q-learning by quantile regression: at fixed fractions, and at drawn ones."""
+"""QR-DQN and IQN, which learn the distribution of the return by quantile regression.
+
+QR-DQN has an output for each of a fixed set of quantiles. IQN's network takes the quantile's fraction as an input.
+``discrete.py`` has their options, and ``sb3_ext.rules.q_learning`` their update.
+"""
 
 from typing import Any, ClassVar
 
 import sb3_contrib
 import torch as th
-from sb3_contrib.qrdqn import policies as stock
+from sb3_contrib.qrdqn import policies as sb3_policies
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
@@ -20,8 +24,17 @@ from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import cleaned
 from sb3_ext.utils.checks import Keywords
 
+# Adam's epsilon is this over the batch size, as in the QR-DQN paper and in sb3-contrib.
+_ADAM_EPS_TIMES_BATCH_SIZE = 0.01
+
 
 class _QuantileAlgorithm(DiscreteAlgorithm):
+    """The base of QRDQN and IQN.
+
+    The number of quantiles may be given as ``n_quantiles``, or inside ``policy_kwargs`` as in sb3-contrib. This class
+    keeps the two in agreement.
+    """
+
     rule_class = QuantileRule
     _head_class: ClassVar[type[QuantileHead]]
     _default_quantiles: ClassVar[int]
@@ -31,25 +44,37 @@ class _QuantileAlgorithm(DiscreteAlgorithm):
     quantile_net_target: policies.QuantileNetwork
 
     def make_head(self) -> Head:
-        return self._head_class(self._trainer.settings.n_quantiles, self._trainer.settings.kappa)
+        """Create a head that learns quantiles of the return."""
+        settings = self._trainer.settings
+        return self._head_class(settings.n_quantiles, settings.kappa)
 
     def _complete_settings(self) -> None:
-        in_policy = cleaned("n_quantiles", self.policy_kwargs.get("n_quantiles"))
-        if None not in (in_policy, self.n_quantiles) and in_policy != self.n_quantiles:
-            raise ValueError(f"`n_quantiles={self.n_quantiles}` conflicts with the {in_policy} in `policy_kwargs`")
-        self.n_quantiles = self.n_quantiles or in_policy or self._default_quantiles
-        if in_policy is not None or self.n_quantiles != QRDQN._default_quantiles:
-            self.policy_kwargs["n_quantiles"] = self.n_quantiles
-        if "optimizer_class" not in self.policy_kwargs:  # The paper's Adam, as in sb3-contrib.
-            keywords = {"eps": 0.01 / self.batch_size, **(self.policy_kwargs.get("optimizer_kwargs") or {})}
-            self.policy_kwargs.update(optimizer_class=th.optim.Adam, optimizer_kwargs=keywords)
-        self._trainer.settings.n_quantiles = self.n_quantiles
+        self._choose_n_quantiles()
+        if "optimizer_class" not in self.policy_kwargs:
+            given = self.policy_kwargs.get("optimizer_kwargs") or {}
+            self.policy_kwargs["optimizer_class"] = th.optim.Adam
+            self.policy_kwargs["optimizer_kwargs"] = {"eps": _ADAM_EPS_TIMES_BATCH_SIZE / self.batch_size, **given}
         super()._complete_settings()
+
+    def _choose_n_quantiles(self) -> None:
+        """Take the number of quantiles from the argument, from ``policy_kwargs``, or from the class's default."""
+        in_policy_kwargs = cleaned("n_quantiles", self.policy_kwargs.get("n_quantiles"))
+        if in_policy_kwargs is not None and self.n_quantiles is not None and in_policy_kwargs != self.n_quantiles:
+            raise ValueError(
+                f"`n_quantiles={self.n_quantiles}` conflicts with the {in_policy_kwargs} in `policy_kwargs`. "
+                "Give it in one place."
+            )
+        self.n_quantiles = self.n_quantiles or in_policy_kwargs or self._default_quantiles
+        # As in sb3-contrib, a policy is not told that library's default, since the user's class may have its own.
+        if in_policy_kwargs is not None or self.n_quantiles != QRDQN._default_quantiles:
+            self.policy_kwargs["n_quantiles"] = self.n_quantiles
+        self._trainer.settings.n_quantiles = self.n_quantiles  # The head is made before the settings are read again.
 
     def _build_policy(self) -> None:
         super()._build_policy()
-        if self.policy.n_quantiles != self.n_quantiles:  # A custom policy class fixed its own number.
-            self.n_quantiles = self._trainer.settings.n_quantiles = self.policy.n_quantiles
+        if self.policy.n_quantiles != self.n_quantiles:  # The user's policy class has chosen its own number.
+            self.n_quantiles = self.policy.n_quantiles
+            self._trainer.settings.n_quantiles = self.n_quantiles
             self._replace_head()
 
 
@@ -61,8 +86,10 @@ class QRDQN(_QuantileAlgorithm):
     ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 
     :param n_quantiles: How many quantiles each action has; 200 unless ``policy_kwargs`` gives it.
-    :param kappa: The error at which the loss turns from quadratic to linear; 0 is plain quantile regression.
-    :param cvar_alpha: Choose actions by the mean of this worst share of the returns; 1 is the plain mean.
+    :param kappa: The error at which the quantile Huber loss turns from quadratic to linear; 0 is plain quantile
+        regression.
+    :param cvar_alpha: Lower it to avoid risk. Actions are chosen by the mean of this worst share of their returns, such
+        as the worst quarter for 0.25. With 1 that is the plain mean.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -70,7 +97,7 @@ class QRDQN(_QuantileAlgorithm):
         "CnnPolicy": policies.QRDQNCnnPolicy,
         "MultiInputPolicy": policies.QRDQNMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(stock, name): name for name in policy_aliases}
+    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
     _head_class = QuantileHead
     _default_quantiles = 200
 
@@ -115,15 +142,18 @@ class QRDQN(_QuantileAlgorithm):
 class IQN(_QuantileAlgorithm):
     """Implicit quantile networks (Dabney et al. 2018): learns the return at any fraction of its distribution.
 
-    The fractions' cosine embedding is multiplied in before the last hidden layer. An update draws one fraction
-    from each equal share of [0, 1], and uses them for the whole batch, where the paper draws anew for each sample.
+    A fraction, such as 0.5 for the median, is embedded with cosines and multiplied into the features before the last
+    hidden layer. An update divides [0, 1] into ``n_quantiles`` equal parts, and draws one fraction from each. It uses
+    those for the whole batch, whereas the paper draws anew for each sample.
 
     ``args`` and ``options`` are those of ``DiscreteAlgorithm`` and ``OffPolicy``.
 
     :param n_quantiles: How many fractions an update draws, and the size of the fixed grid that actions are chosen
         on; 16 unless ``policy_kwargs`` gives it.
-    :param kappa: The error at which the loss turns from quadratic to linear; 0 is plain quantile regression.
-    :param cvar_alpha: Choose actions by the mean of this worst share of the returns; 1 is the plain mean.
+    :param kappa: The error at which the quantile Huber loss turns from quadratic to linear; 0 is plain quantile
+        regression.
+    :param cvar_alpha: Lower it to avoid risk. Actions are chosen by the mean of this worst share of their returns, such
+        as the worst quarter for 0.25. With 1 that is the plain mean.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -131,7 +161,7 @@ class IQN(_QuantileAlgorithm):
         "CnnPolicy": policies.IQNCnnPolicy,
         "MultiInputPolicy": policies.IQNMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {}
+    _stock_policies: ClassVar[dict[type, str]] = {}  # None of SB3's policies takes a fraction.
     _head_class = ImplicitQuantileHead
     _default_quantiles = 16
 

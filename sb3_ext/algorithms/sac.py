@@ -1,18 +1,22 @@
-"""Soft actor-critic, and truncated quantile critics on top of it."""
+"""SAC, whose stochastic actor is rewarded for entropy, and TQC, which is SAC with critics that learn quantiles.
+
+This file has their defaults and options, and SB3's attributes for the temperature, which lives in the policy.
+``sb3_ext.rules.sac`` has the updates.
+"""
 
 from typing import ClassVar
 
 import sb3_contrib
 import stable_baselines3 as sb3
 import torch as th
-from sb3_contrib.tqc import policies as stock_tqc
+from sb3_contrib.tqc import policies as sb3_tqc_policies
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.sac import policies as stock_sac
+from stable_baselines3.sac import policies as sb3_sac_policies
 
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.critics import WithCritics
@@ -30,11 +34,13 @@ from sb3_ext.training.sac import SoftTrainer, set_temperature
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords, checked, integer
 
-_DEFAULT_QUANTILES = 25  # Of sb3-contrib's policy.
+# The number of quantiles for each of TQC's critics, as in sb3-contrib's policy.
+_DEFAULT_QUANTILES = 25
 
 
 @register(
     "ext_sac",
+    # A small version of XQC (Palenicek et al. 2025): categorical critics with batch normalisation, and a delayed actor.
     auto={
         "learning_rate": "linear(start=2e-3, end=5e-5)",
         "learning_starts": 3000,
@@ -52,7 +58,13 @@ _DEFAULT_QUANTILES = 25  # Of sb3-contrib's policy.
         "noise_repeat": 32,
     },
     search={
-        **dict.fromkeys(["huber_delta", "layer_norm", "noise", "noise_scale", "prioritized", "priority_alpha"]),
+        # Not searched: these clash with the settings above, or add noise that a stochastic actor does not need.
+        "huber_delta": None,
+        "layer_norm": None,
+        "noise": None,
+        "noise_scale": None,
+        "prioritized": None,
+        "priority_alpha": None,
         "recency": [0.0, 1.0, 3.0],
         "policy_delay": [1, 2, 3],
         "target_entropy": ["auto_0.25", "auto_0.5", "auto"],
@@ -63,33 +75,39 @@ _DEFAULT_QUANTILES = 25  # Of sb3-contrib's policy.
 class SAC(WithCritics):
     """SAC (Haarnoja et al. 2018), with the arguments and defaults of SB3's.
 
-    ``options`` are those of ``OffPolicy``. Values include the bonus for entropy; an n-step return has that of its
-    last step.
+    ``options`` are those of ``OffPolicy``. Values include the entropy bonus. An n-step return includes only the bonus
+    of its last step.
 
-    :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise, on top of the policy's own.
-    :param ent_coef: The temperature, which weighs entropy against reward. ``"auto"`` learns it from 1, and
-        ``"auto_0.1"`` from 0.1. With ``auto_scale`` the reward is the scaled one, and ``"auto"`` starts at 0.01.
-    :param target_update_interval: Gradient steps between two updates of the target networks.
-    :param target_entropy: What a learnt temperature aims at. ``"auto"`` is -1 for each entry of the action, and
-        ``"auto_0.5"`` is -0.5.
+    :param action_noise: SB3's Gaussian or Ornstein-Uhlenbeck noise, which is added to the policy's own.
+    :param ent_coef: The temperature, which weighs entropy against reward. ``"auto"`` learns it starting from 1, and
+        ``"auto_0.1"`` starting from 0.1. With ``auto_scale`` it applies to the scaled reward, and ``"auto"`` starts
+        from 0.01.
+    :param target_update_interval: The number of gradient steps between two updates of the target networks.
+    :param target_entropy: The policy's entropy that a learnt temperature aims at. ``"auto"`` is -1 for each entry of
+        the action, and ``"auto_0.5"`` is -0.5 for each.
     :param use_sde: Explore with noise that depends on the state (gSDE, Raffin et al. 2021).
-    :param sde_sample_freq: Steps between two draws of that noise; it is also drawn as each rollout starts.
-    :param use_sde_at_warmup: Use it in the warm-up too, in place of random actions.
-    :param batch_norm: The critics of XQC (Palenicek et al. 2025): batch normalisation of the inputs and the hidden
-        layers, whose weights stay at unit length. They see a batch and its next steps together. The actor gets layer
-        normalisation.
-    :param noise_repeat: The most steps for which a draw of the policy's noise is held; the chance of ``k`` steps goes
-        as ``1 / k^2``. The warm-up holds one entry of its random actions at a time, for any such ``k`` alike.
-    :param policy_delay: Updates of the critics for each one of the actor and the temperature.
-    :param twin_objective: The actor climbs the ``"min"`` of the critics, their ``"mean"``, or the ``"first"``.
-    :param critic_learning_rate: The critic's own step size (schedule); by default ``learning_rate``.
-    :param actor_learning_starts: Until this environment step only the critic learns.
-    :param action_noise_std: Gaussian action noise in [-1, 1] units (schedule), on top of the policy's own.
-    :param huber_delta: The TD error at which the loss turns from quadratic to linear; ``None`` is the squared error.
-    :param n_atoms: Makes the critics categorical, with this many returns in their support.
-    :param v_min: The lowest of them. ``auto_scale`` chooses the support by itself.
-    :param v_max: The highest of them.
-    :param cvar_alpha: The actor climbs the mean of this worst share of the returns; 1 is the plain mean.
+    :param sde_sample_freq: The number of steps between two draws of that noise. It is also drawn as a rollout starts.
+    :param use_sde_at_warmup: Explore with gSDE in the warm-up too, in place of uniformly random actions.
+    :param batch_norm: Use the critics of XQC (Palenicek et al. 2025). They apply batch normalisation to their inputs
+        and hidden layers, and keep those layers' weights at unit length. A batch and its next steps pass through them
+        together. The actor gets layer normalisation.
+    :param noise_repeat: Keep each draw of the policy's noise for up to this many steps, so that exploration pushes one
+        way for a while. The probability of ``k`` steps is in proportion to ``1 / k^2``. The warm-up keeps one entry of
+        its random action fixed at a time, for a ``k`` that is drawn uniformly.
+    :param policy_delay: The number of critic updates for each update of the actor and the temperature.
+    :param twin_objective: What the actor maximises: the ``"min"`` of the critics, their ``"mean"``, or the ``"first"``.
+    :param critic_learning_rate: A separate step size for the critics (schedule); by default ``learning_rate``.
+    :param actor_learning_starts: Until this environment step, only the critics learn.
+    :param action_noise_std: The standard deviation of Gaussian noise on actions that are scaled to [-1, 1] (schedule).
+        It is added to the policy's own noise.
+    :param huber_delta: The TD error at which the loss turns from quadratic to linear, which limits the pull of rare
+        large errors. ``None`` uses the squared error throughout.
+    :param n_atoms: Makes the critics categorical, as in C51: they learn the probabilities of this many evenly spaced
+        returns, their support.
+    :param v_min: The lowest return in that support. Leave it out with ``auto_scale``, which chooses the support.
+    :param v_max: The highest return in that support.
+    :param cvar_alpha: Lower it to avoid risk, with critics that learn a distribution. The actor maximises the mean of
+        this worst share of the returns, such as the worst quarter for 0.25. With 1 that is the plain mean.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -97,7 +115,7 @@ class SAC(WithCritics):
         "CnnPolicy": policies.SACCnnPolicy,
         "MultiInputPolicy": policies.SACMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(stock_sac, name): name for name in policy_aliases}
+    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_sac_policies, name): name for name in policy_aliases}
     _trainer_class = SoftTrainer
     rule_class: ClassVar[type[SACRule]] = SACRule
 
@@ -154,31 +172,36 @@ class SAC(WithCritics):
         cvar_alpha: float = 1.0,
         **options: object,
     ):
-        if cleaned("n_atoms", n_atoms):
+        if cleaned("n_atoms", n_atoms):  # A categorical critic needs a support, which `auto_scale` finds.
             options.setdefault("auto_scale", None)
         super().__init__(**arguments(locals()))
 
     @property
     def ent_coef_tensor(self) -> th.Tensor | None:
-        """A fixed temperature. Assigning it sets ``ent_coef``."""
+        """SB3's attribute for a temperature that is not learnt. Assigning it sets ``ent_coef``."""
         return self.policy.ent_coef_tensor
 
     @ent_coef_tensor.setter
     def ent_coef_tensor(self, value: th.Tensor) -> None:
         self.ent_coef = float(value)
 
+    # ---- Settings
+
     def _complete_settings(self) -> None:
         settings = self._trainer.settings
-        if settings.batch_norm and self.layer_norm is None:
+        if settings.batch_norm and self.layer_norm is None:  # Or `param_noise` would turn on both kinds.
             self.layer_norm = False
         super()._complete_settings()
         self.policy_kwargs["use_sde"] = settings.use_sde
-        self.target_entropy = self._entropy_wanted()
+        self.target_entropy = self._target_entropy_as_number()
 
-    def _entropy_wanted(self) -> float:
-        if isinstance(wanted := self._trainer.settings.target_entropy, str):
-            return -float(wanted.partition("_")[2] or 1) * get_action_dim(self.action_space)
-        return wanted
+    def _target_entropy_as_number(self) -> float:
+        """Work out ``target_entropy``, which may be given as ``"auto"`` or as, say, ``"auto_0.5"``."""
+        target_entropy = self._trainer.settings.target_entropy
+        if not isinstance(target_entropy, str):
+            return target_entropy
+        _, _, factor = target_entropy.partition("_")
+        return -float(factor or 1) * get_action_dim(self.action_space)
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -189,31 +212,33 @@ class SAC(WithCritics):
             raise ValueError("`batch_norm` and `layer_norm` exclude each other: use one")
         if settings.batch_norm and settings.batch_size < 2:
             raise ValueError("`batch_norm` needs a `batch_size` of at least 2")
-        explores_otherwise = {"noise_repeat": settings.noise_repeat > 1, "param_noise": settings.param_noise}
-        for name, is_on in {**explores_otherwise, "explorer": settings.explorer is not None}.items():
-            if settings.use_sde and is_on:
-                raise ValueError(f"`use_sde` and `{name}` exclude each other: use one")
+        if settings.use_sde and settings.noise_repeat > 1:
+            raise ValueError("`use_sde` and `noise_repeat` exclude each other: use one")
+        if settings.use_sde and settings.param_noise:
+            raise ValueError("`use_sde` and `param_noise` exclude each other: use one")
+        if settings.use_sde and settings.explorer is not None:
+            raise ValueError("`use_sde` and `explorer` exclude each other: use one")
 
     def _apply_setting(self, name: str) -> None:
         super()._apply_setting(name)
         if name == "ent_coef":
-            set_temperature(self._trainer.plain_policy(), self.ent_coef, bool(self.auto_scale), self.lr_schedule(1))
+            initial_learning_rate = self.lr_schedule(1)
+            set_temperature(self._trainer.plain_policy(), self.ent_coef, bool(self.auto_scale), initial_learning_rate)
         elif name == "target_entropy":
-            self.target_entropy = self._entropy_wanted()
+            self.target_entropy = self._target_entropy_as_number()
 
-    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        with adapting_parallel_callbacks(self, callback):
-            return super()._init_callback(callback, progress_bar)
+    # ---- The networks
 
     def _policy_options(self) -> Keywords:
         return {**super()._policy_options(), "batch_norm": self._trainer.settings.batch_norm}
 
     def _build_policy(self) -> None:
         super()._build_policy()
-        self._apply_setting("ent_coef")
+        self._apply_setting("ent_coef")  # This gives the policy its temperature.
 
     @classmethod
-    def _statistics_names(cls) -> dict[str, str]:
+    def _batch_norm_aliases(cls) -> dict[str, str]:
+        """List only the critic. The actor has no target network, so the next two methods add its alias."""
         return {"critic": "batch_norm_stats"}
 
     @classmethod
@@ -224,14 +249,22 @@ class SAC(WithCritics):
         super()._create_aliases()
         vars(self)["actor"] = self.policy.actor
 
+    # ---- Files and callbacks
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "log_ent_coef", "ent_coef_optimizer"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        """Add the temperature and its optimiser, if the temperature is learnt."""
         state_dicts, variables = super()._get_torch_save_params()
         if self.log_ent_coef is None:
             return state_dicts, variables
         return [*state_dicts, "ent_coef_optimizer"], [*variables, "log_ent_coef"]
+
+    def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
+        """Initialise the callbacks as SB3 does, with support for the zoo's ``ParallelTrainCallback``."""
+        with adapting_parallel_callbacks(self, callback):
+            return super()._init_callback(callback, progress_bar)
 
 
 @register("ext_tqc", auto={"n_atoms": None}, search={"top_quantiles_to_drop_per_net": [0, 1, 2, 5]})
@@ -242,8 +275,8 @@ class TQC(SAC):
     It is ``SAC`` with critics that learn quantiles, 25 each unless ``policy_kwargs`` has ``n_quantiles``. ``options``
     are those of ``SAC`` and ``OffPolicy``, apart from ``n_atoms`` and ``huber_delta``.
 
-    :param top_quantiles_to_drop_per_net: A target leaves out the highest of all critics' quantiles: this many for
-        each critic.
+    :param top_quantiles_to_drop_per_net: Counters overestimation. A target pools the quantiles of all critics, and
+        leaves out the highest: this number times the number of critics.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -251,7 +284,7 @@ class TQC(SAC):
         "CnnPolicy": policies.TQCCnnPolicy,
         "MultiInputPolicy": policies.TQCMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(stock_tqc, name): name for name in policy_aliases}
+    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_tqc_policies, name): name for name in policy_aliases}
     rule_class = TQCRule
 
     def __init__(
@@ -296,14 +329,18 @@ class TQC(SAC):
         settings = self._trainer.settings
         if (settings.n_atoms, settings.v_min, settings.v_max) != (None, V_MIN, V_MAX):
             raise ValueError("TQC's critics learn quantiles. `n_atoms`, `v_min` and `v_max` are for SAC.")
-        if settings.top_quantiles_to_drop_per_net >= (count := self._head().n_outputs):
-            raise ValueError(f"`top_quantiles_to_drop_per_net` must be below the {count} quantiles of a critic")
+        n_quantiles = self._head().n_outputs
+        if settings.top_quantiles_to_drop_per_net >= n_quantiles:
+            raise ValueError(f"`top_quantiles_to_drop_per_net` must be below the {n_quantiles} quantiles of a critic")
 
     def _head(self) -> Head:
-        critic = getattr(getattr(self, "policy", None), "critic", None)  # A policy of the user's has its own default.
-        count = getattr(critic, "n_quantiles", self.policy_kwargs.get("n_quantiles", _DEFAULT_QUANTILES))
-        return QuantileHead(checked("n_quantiles", count, integer(1, MAX_ATOMS)))
+        n_quantiles = self.policy_kwargs.get("n_quantiles", _DEFAULT_QUANTILES)
+        # Once the critic is built, its number counts, since the user's policy class may have its own default.
+        policy = getattr(self, "policy", None)
+        critic = getattr(policy, "critic", None)
+        n_quantiles = getattr(critic, "n_quantiles", n_quantiles)
+        return QuantileHead(checked("n_quantiles", n_quantiles, integer(1, MAX_ATOMS)))
 
     def _build_policy(self) -> None:
         super()._build_policy()
-        self._replace_head()
+        self._replace_head()  # Only now is the critic's number of quantiles certain.

@@ -1,4 +1,7 @@
-"""Twin delayed DDPG, and D4PG on top of it."""
+"""TD3, which is DDPG with twin critics, delayed actor updates and noisy targets; and D4PG on top of it.
+
+Both use DDPG's update rule, ``sb3_ext.rules.ddpg``, with other settings.
+"""
 
 from typing import ClassVar
 
@@ -17,6 +20,10 @@ from sb3_ext.registry import register
 from sb3_ext.schedules import ScheduleLike, linear
 from sb3_ext.utils.checks import Keywords
 
+# Multiplies the initial weights of the last layer of D4PG's actor, so that actions start near the middle of their
+# range. From far off the middle, walking robots learn only to fall. The value was found by trial.
+_D4PG_OUTPUT_INIT_SCALE = 0.01
+
 
 @register(
     "ext_td3", search={"policy_delay": [1, 2, 4], "target_policy_noise": (0.02, 0.4), "target_actor": [False, True]}
@@ -27,15 +34,16 @@ class TD3(DDPG):
 
     ``options`` are those of ``DDPG`` and ``OffPolicy``. ``target_update_interval`` counts actor updates.
 
-    :param policy_delay: Updates of the critics for each one of the actor and the target networks.
-    :param target_policy_noise: Gaussian noise on the target's next action, in [-1, 1] units.
-    :param target_noise_clip: The largest size of that noise.
-    :param twin_objective: The actor climbs the ``"first"`` critic, or the ``"mean"`` or the ``"min"`` of all.
-    :param target_actor: The actor's target network gives the next action. With ``False`` the actor itself does, so the
-        critics follow its changes sooner.
+    :param policy_delay: The number of critic updates for each update of the actor and the target networks.
+    :param target_policy_noise: The standard deviation of Gaussian noise on the target's next action, which is scaled to
+        [-1, 1].
+    :param target_noise_clip: That noise is clipped at plus and minus this.
+    :param twin_objective: What the actor maximises: the ``"first"`` critic, or the ``"mean"`` or ``"min"`` of all.
+    :param target_actor: Take the target's next action from the actor's target network. With ``False`` it comes from the
+        actor itself, so the critics follow the actor's changes sooner.
     """
 
-    _default_policy_kwargs: ClassVar[Keywords] = {}
+    _default_policy_kwargs: ClassVar[Keywords] = {}  # Undoes DDPG's single critic: the policy's default is two.
 
     def __init__(
         self,
@@ -76,8 +84,8 @@ class TD3(DDPG):
 class D4PG(TD3):
     """D4PG (Barth-Maron et al. 2018): ``TD3`` with a categorical critic, and defaults that work untuned.
 
-    The networks have two layers of 128 units. With no other exploration set, Gaussian action noise
-    falls from 0.3 to 0.1. The arguments are those of ``TD3``, ``DDPG`` and ``OffPolicy``.
+    The networks have two layers of 128 units. Unless you set another way of exploring, it adds Gaussian action noise
+    whose standard deviation falls from 0.3 to 0.1. The arguments are those of ``TD3``, ``DDPG`` and ``OffPolicy``.
     """
 
     _default_policy_kwargs: ClassVar[Keywords] = {"net_arch": [128, 128]}
@@ -112,7 +120,9 @@ class D4PG(TD3):
 
     def _build_policy(self) -> None:
         super()._build_policy()
-        if type(self.policy.actor) is Actor:  # Actions start near the middle. Far from it, walkers learn only to fall.
-            for actor in (self.policy.actor, self.policy.actor_target):
-                for parameter in actor.mu[-2].parameters():
-                    parameter.data *= 0.01
+        if type(self.policy.actor) is not Actor:  # The user's actor keeps its own initialisation.
+            return
+        for actor in (self.policy.actor, self.policy.actor_target):
+            output_layer = actor.mu[-2]  # The last module is the tanh.
+            for parameter in output_layer.parameters():
+                parameter.data *= _D4PG_OUTPUT_INIT_SCALE

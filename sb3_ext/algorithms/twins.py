@@ -1,4 +1,4 @@
-"""Make a drop-in pass ``isinstance`` for the class of SB3's that it replaces, which it does not inherit from."""
+"""Making a drop-in class pass ``isinstance`` for its SB3 twin, the class that it replaces but does not inherit from."""
 
 from abc import ABC, ABCMeta
 from collections.abc import Callable
@@ -8,20 +8,22 @@ Class = TypeVar("Class", bound=type)
 
 
 def twin_of(sb3_class: ABCMeta) -> Callable[[Class], Class]:
-    """A class decorator: models of this class and of its subclasses count as instances of ``sb3_class``.
+    """Make a class decorator, after which models of that class and its subclasses count as instances of ``sb3_class``.
 
-    ``sb3_class.register(cls)`` would claim too much. Our TQC inherits from our SAC, while sb3-contrib's TQC is no
-    SAC. So a class counts only for its nearest twin, and for that twin's own parents.
+    A plain ``sb3_class.register(cls)`` would claim too much. The built-in TQC inherits from the built-in SAC, so it
+    would count as SB3's SAC, which sb3-contrib's TQC does not. So what is registered is a marker class instead. It
+    claims only the classes whose ``_twin_marker`` it is, and a subclass with a twin of its own replaces that attribute.
     """
 
-    class DropIns(ABC):  # noqa: B024  It only answers `issubclass`.
+    class Marker(ABC):  # noqa: B024  It has no abstract methods, since it only answers `issubclass`.
         @classmethod
         def __subclasshook__(cls, other: type) -> bool:
             return getattr(other, "_twin_marker", None) is cls
 
     def decorate(cls: Class) -> Class:
-        cls._twin_marker = DropIns  # type: ignore[attr-defined]  # This also keeps it alive: `register` does not.
-        sb3_class.register(DropIns)
+        # The attribute also keeps the marker alive, since `register` holds only a weak reference.
+        cls._twin_marker = Marker  # type: ignore[attr-defined]
+        sb3_class.register(Marker)
         return cls
 
     return decorate

@@ -1,4 +1,8 @@
-"""Joining a Ray cluster, or starting a private one."""
+"""Getting a running Ray for the length of a run.
+
+If the program has started Ray, that is used. Otherwise the cluster at ``RAY_ADDRESS`` is joined, if that variable is
+set. Failing both, a private Ray starts on this machine, and contacts no other address.
+"""
 
 import logging
 import os
@@ -13,6 +17,7 @@ NO_ACCELERATORS: dict[str, Any] = {"num_gpus": 0, "resources": {"TPU": 0}}
 
 
 def import_ray() -> Any:
+    """Import and return Ray, which is optional, or say how to install it."""
     try:
         import ray
     except ImportError as error:
@@ -24,20 +29,27 @@ def import_ray() -> Any:
 
 @contextmanager
 def connection(n_workers: int) -> Iterator[None]:
-    """Ray is ready in here, and afterwards is as it was found."""
+    """Have Ray running inside this block, and leave it afterwards as it was found.
+
+    :param n_workers: How many CPUs a private Ray offers.
+    """
     ray = import_ray()
+    if ray.is_initialized():
+        yield
+        return
+
     with ExitStack() as stack:
-        if not ray.is_initialized():
-            stack.callback(ray.shutdown)
-            if os.environ.get("RAY_ADDRESS", "") not in ("", "local"):
-                ray.init()
-            else:
-                stack.enter_context(loopback_only())
-                ray.init(
-                    "local",
-                    num_cpus=n_workers,
-                    include_dashboard=False,
-                    logging_level=logging.WARNING,
-                    **NO_ACCELERATORS,
-                )
+        stack.callback(ray.shutdown)
+        has_cluster = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+        if has_cluster:
+            ray.init()
+        else:
+            stack.enter_context(loopback_only())
+            ray.init(
+                "local",
+                num_cpus=n_workers,
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                **NO_ACCELERATORS,
+            )
         yield

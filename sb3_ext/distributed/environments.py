@@ -1,9 +1,14 @@
-"""Giving each worker an environment like the model's."""
+"""Giving each worker an environment like the model's.
+
+A worker gets a function that makes one Gymnasium environment: the user's ``make_env``, or one that copies the model's.
+It then adds the vector wrappers that the model's environment has. Those that it could not reproduce are refused before
+any worker starts.
+"""
 
 import pickle
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium as gym
@@ -25,18 +30,28 @@ from sb3_ext.envs.flattening import flattened
 from sb3_ext.envs.layers import layers_of
 
 EnvFactory = Callable[[], gym.Env]
-# Workers apply the first two themselves, and the others change nothing that a model sees.
+# The vector wrappers that the model's environment may have. A worker applies the first two itself, and the other two
+# change nothing that a model sees.
 _REPRODUCIBLE = (VecFrameStack, VecTransposeImage, VecMonitor, VecCheckNan)
 
 
-def pickled(name: str, value: Any, advice: str = "", dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
+class _FrameStack(NamedTuple):
+    """The arguments of a ``VecFrameStack``."""
+
+    n_stack: int
+    channels_order: str | dict[str, str]
+
+
+def pickled(name: str, value: object, advice: str = "", dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
+    """Pickle the argument ``name`` for the workers, or raise a ``ValueError`` that names it and ends in ``advice``."""
     try:
         return dumps(value)
     except (TypeError, ValueError, pickle.PicklingError) as error:
         raise ValueError(f"`{name}` cannot be sent to the workers: {error}. {advice}".strip()) from error
 
 
-def checked_factory(make_env: Any) -> EnvFactory:
+def checked_factory(make_env: object) -> EnvFactory:
+    """Return the user's ``make_env``, or raise if it is not a function."""
     if not callable(make_env):
         raise ValueError(f"`make_env` must be a function that returns an environment, not {make_env!r:.200}")
     return make_env
@@ -48,7 +63,7 @@ def _wrappers(env: VecEnv | None) -> list[VecEnvWrapper]:
 
 
 def check_reproducible(model: BaseAlgorithm) -> None:
-    """Refuse a model whose environment a worker could not stand in for."""
+    """Raise if a worker could not reproduce the model's environment."""
     if model.n_envs != 1:
         raise ValueError(f"`n_envs` must be 1, not {model.n_envs}: each of the `n_workers` has its own environment")
     for wrapper in _wrappers(model.env):
@@ -60,7 +75,7 @@ def check_reproducible(model: BaseAlgorithm) -> None:
 
 
 def first_env(env: VecEnv | None) -> gym.Env:
-    """The environment inside, without SB3's monitor."""
+    """Return the first Gymnasium environment inside a ``DummyVecEnv``, without SB3's ``Monitor``."""
     if env is None:
         raise ValueError("The model has no environment: pass `env=` or `make_env=` when loading it")
     if not isinstance(env.unwrapped, DummyVecEnv):
@@ -70,34 +85,43 @@ def first_env(env: VecEnv | None) -> gym.Env:
 
 
 def factory_like(env: VecEnv | None, spec: EnvSpec | None) -> EnvFactory:
-    """Makes environments from ``spec`` if there is one, which needs no registration in the worker, or copies them."""
+    """Make a ``make_env`` for a user who gave none.
+
+    :param env: The model's environment, which is copied if there is no ``spec``.
+    :param spec: The spec of an environment that was given by its id. Unlike the id, it needs no registration in the
+        worker.
+    """
     if spec is not None:
         return partial(gym.make, spec)
     return partial(pickle.loads, pickled("env", first_env(env), "Pass `make_env=`."))
 
 
 def vectorized(make_env: EnvFactory, model: BaseAlgorithm) -> Callable[[], VecEnv]:
-    """``make_env`` with the wrappers that SB3 and the user put around the model's environment."""
-    pickled("make_env", make_env, "Create what it needs inside it.")
-    stacks = [
-        (wrapper.stacked_obs.n_stack, wrapper.stacked_obs)
-        for wrapper in _wrappers(model.env)
-        if isinstance(wrapper, VecFrameStack)
-    ]
-    return partial(_make, make_env, [(n, _channels_order(stacked)) for n, stacked in reversed(stacks)])
+    """Turn ``make_env`` into a function that makes a ``VecEnv`` with the same frame stacking as the model's."""
+    pickled("make_env", make_env, "Create what it needs inside it.")  # Fail now, not when the workers start.
+    frame_stacks = []
+    for wrapper in reversed(_wrappers(model.env)):  # From the inside out, as they will be applied.
+        if isinstance(wrapper, VecFrameStack):
+            stacked = wrapper.stacked_obs
+            frame_stacks.append(_FrameStack(stacked.n_stack, _channels_order(stacked)))
+    return partial(_make_vec_env, make_env, frame_stacks)
 
 
 def _channels_order(stacked: Any) -> Any:
+    """Recover ``VecFrameStack``'s ``channels_order`` from its ``StackedObservations``; for a Dict, one for each key."""
     if hasattr(stacked, "sub_stacked_observations"):
         return {key: _channels_order(part) for key, part in stacked.sub_stacked_observations.items()}
     return "first" if stacked.channels_first else "last"
 
 
-def _make(make_env: EnvFactory, stacks: list[tuple[int, Any]]) -> VecEnv:
+def _make_vec_env(make_env: EnvFactory, frame_stacks: list[_FrameStack]) -> VecEnv:
+    """Build a worker's environment. Loading the model adds ``VecTransposeImage`` where that is needed."""
     single = flattened(make_env())
     if not isinstance(single, gym.Env):
         raise ValueError(f"`make_env` must return one Gymnasium environment, not {single!r:.200}")
-    env: VecEnv = DummyVecEnv([lambda: single if is_wrapped(single, Monitor) else Monitor(single)])
-    for n_stack, order in stacks:
-        env = VecFrameStack(env, n_stack, order)
+    if not is_wrapped(single, Monitor):
+        single = Monitor(single)
+    env: VecEnv = DummyVecEnv([lambda: single])
+    for stack in frame_stacks:
+        env = VecFrameStack(env, stack.n_stack, stack.channels_order)
     return env

@@ -1,4 +1,8 @@
-"""Off-policy training after Ape-X (Horgan et al. 2018): actors send transitions, and one learner replays them."""
+"""The off-policy learner, after Ape-X (Horgan et al. 2018): actors send transitions, and one learner trains on them.
+
+Each actor sends its steps in chunks. The learner takes them one step at a time, as if they came from an environment of
+its own. So callbacks, logs, schedules and the number of updates are the same as in ``model.learn``.
+"""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -41,19 +45,23 @@ def learn(
 ) -> Model:
     """Train an off-policy model on the steps of many actors. It takes as many updates as ``model.learn`` would.
 
+    Use it when environment steps are slow or uneven. Actors take seconds to start, so for a fast environment use
+    ``model.learn``.
+
     :param model: Any off-policy model of sb3_ext, with one environment or none. It is trained in place and returned.
     :param make_env: Called without arguments in each actor, and returns one environment.
     :param total_timesteps: How many environment steps to learn from, over all actors.
     :param n_workers: How many actors explore.
-    :param callback: Called in this process for every step of every actor, as the learner stores it.
-    :param log_interval: Episodes between two logs.
+    :param callback: Called in this process for every step of every actor, as the learner stores that step.
+    :param log_interval: The number of episodes between two logs.
     :param tb_log_name: The run's name in TensorBoard; by default the algorithm's.
     :param reset_num_timesteps: ``False`` carries on the step count and the schedules.
     :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
-    :param chunk_size: The steps that an actor takes with the same weights, and sends at once; at least ``n_steps``.
-        An n-step return bootstraps at the end of its chunk, so it never mixes two actors.
+    :param chunk_size: How many steps an actor takes with the same weights, and then sends at once. It must be at least
+        ``n_steps``. An n-step return bootstraps at the end of its chunk, so it never mixes two actors' steps.
     :param ray_options: Ray's options for each actor, such as ``{"num_cpus": 1}``.
     """
+    # Refuse all that cannot work before any actor starts.
     if not isinstance(model, OffPolicy):
         raise TypeError(
             f"`model` must be an off-policy model of sb3_ext, not {type(model).__module__}.{type(model).__name__}. "
@@ -67,83 +75,28 @@ def learn(
     cluster.import_ray()
     if model.env is None and model.n_envs == 1:
         model.set_env(make_env())
-    _check_options(model, chunk_size)
-    overrides, actor = TransitionActor.overrides_for(model), partial(TransitionActor, chunk_size)
-    for name, value in {
-        **overrides,
-        "explorer": model._trainer.settings.explorer,
-        "action_noise": model.action_noise,
-    }.items():
-        environments.pickled(name, value, dumps=pickle_for_cpu)
-    make_vec_env, trainer = environments.vectorized(make_env, model), model._trainer
-    trainer.observations = None  # type: ignore[assignment]  # Whatever episode was open, the actors do not continue it.
-    name = tb_log_name or type(model).__name__
-    with model._run(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar) as run:
+    _check_model(model, chunk_size)
+    overrides = TransitionActor.overrides_for(model)
+    _check_can_be_sent(model, overrides)
+    make_vec_env = environments.vectorized(make_env, model)
+
+    trainer = model._trainer
+    trainer.observations = None  # type: ignore[assignment]  # The actors do not continue an episode that was open.
+    tb_log_name = tb_log_name or type(model).__name__
+    run = model._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+    with run as (callback, rounds):
         trainer.pretrain(model.train)
-        orders = TransitionActor.orders_from(model)
-        with workers.running(actor, model, make_vec_env, n_workers, ray_options, overrides, orders) as pool:
-            _learn_from(pool, model, *run, log_interval)
+        make_actor = partial(TransitionActor, chunk_size)
+        write_order = TransitionActor.orders_from(model)
+        with workers.running(make_actor, model, make_vec_env, n_workers, ray_options, overrides, write_order) as pool:
+            _learn_from(pool, model, callback, rounds, log_interval)
         trainer.driver.drop_rollout()
         trainer.record_logs()
     return model
 
 
-@dataclass(slots=True)
-class _Arrival(Outcome):
-    transition: Transition
-    worker: int
-
-
-def _arrivals(pool: workers.Pool, trainer: Trainer) -> Generator[_Arrival, None, None]:
-    """The actors' steps one by one, each counted as it is given."""
-    while trainer.num_timesteps < trainer.total_timesteps:
-        worker, chunk = pool.next_result(trainer.driver.interrupt)
-        pool.ask(worker)  # First, so that it acts while the learner learns.
-        trainer.normalization.pool_worker(worker, chunk.statistics)
-        for name, value in chunk.logged.items():
-            trainer.logger.record(name, value)
-        # What was sent is read-only, and a callback may change a step before it is stored.
-        arrays = [map_observations(np.array, array) for array in chunk.rows[:-1]]
-        try:
-            for row, info in enumerate(chunk.rows.infos[: trainer.total_timesteps - trainer.num_timesteps]):
-                trainer.num_timesteps += 1
-                trainer.history.add_step(chunk.episodes.get(row + 1))
-                step = Transition._make([*(take(array, slice(row, row + 1)) for array in arrays), [info]])
-                ended = step.dones.nonzero()[0].tolist()
-                yield _Arrival(step.next_observations, step.rewards, step.dones, step.infos, ended, step, worker)
-        finally:
-            trainer.cut_episodes()  # The next row is another actor's.
-
-
-def _learn_from(
-    pool: workers.Pool, model: OffPolicy, callback: BaseCallback, rounds: Iterator[int], log_interval: int | None
-) -> None:
-    """The model's own sequence of steps, callbacks and updates, on steps that were taken elsewhere."""
-    trainer = model._trainer
-
-    def as_locals(step: _Arrival) -> dict[str, object]:
-        names = dict(
-            zip(("obs", "new_obs", "buffer_actions", "rewards", "dones", "infos"), step.transition, strict=True)
-        )
-        names["obs"], names["new_obs"] = map(trainer.memory.plain, step.transition[:2])
-        return {**names, "actions": trainer.behaviour.actions.to_env(step.transition.actions), "worker": step.worker}
-
-    def store(step: Any) -> None:
-        model.replay_buffer.add(*step.transition)
-        trainer.scaling.add_step(step.transition, first_env=step.worker)
-
-    store_step = partial(model._store_step, store, None, log_interval)
-    with closing(_arrivals(pool, trainer)) as steps:
-        for _ in rounds:
-            length = trainer.settings.train_freq
-            rollout = trainer.driver.rollout(callback, length, 1, lambda: next(steps, None), as_locals, store_step)
-            if not rollout.continue_training:
-                break
-            if gradient_steps := trainer.updates_due(rollout.episode_timesteps):
-                model.train(batch_size=model.batch_size, gradient_steps=gradient_steps)
-
-
-def _check_options(model: OffPolicy, chunk_size: int) -> None:
+def _check_model(model: OffPolicy, chunk_size: int) -> None:
+    """Raise if the model's environment, buffer or ``n_steps`` does not work with steps that arrive in chunks."""
     environments.check_reproducible(model)
     if not isinstance(model.replay_buffer, ReplayBuffer):
         raise ValueError(
@@ -151,4 +104,84 @@ def _check_options(model: OffPolicy, chunk_size: int) -> None:
             "arrive in pieces. Use sb3_ext's buffer, or `model.learn`."
         )
     if chunk_size < model.n_steps:
-        raise ValueError(f"`chunk_size` must be at least `n_steps` ({model.n_steps}): no return spans two chunks")
+        raise ValueError(
+            f"`chunk_size` must be at least `n_steps` ({model.n_steps}), since an n-step return cannot span two chunks"
+        )
+
+
+def _check_can_be_sent(model: OffPolicy, overrides: Keywords) -> None:
+    """Raise an error that names the setting, if an object of the user's that actors need cannot be pickled."""
+    needed = {**overrides, "explorer": model._trainer.settings.explorer, "action_noise": model.action_noise}
+    for name, value in needed.items():
+        environments.pickled(name, value, dumps=pickle_for_cpu)
+
+
+@dataclass(slots=True)
+class _RemoteStep(Outcome):
+    """One step that an actor took, with the whole transition, since the learner did not see it start."""
+
+    transition: Transition
+    worker: int
+
+
+def _remote_steps(pool: workers.Pool, trainer: Trainer) -> Generator[_RemoteStep, None, None]:
+    """Yield the actors' steps one by one until the run has enough, and count each in the trainer."""
+    while trainer.num_timesteps < trainer.total_timesteps:
+        worker, chunk = pool.next_result(trainer.driver.interrupt)
+        pool.ask(worker)  # At once, so that the actor works while the learner learns.
+        trainer.normalization.pool_worker(worker, chunk.statistics)
+        for name, value in chunk.logged.items():
+            trainer.logger.record(name, value)
+
+        # Copy the arrays. Ray's are read-only, and a callback may change a step before it is stored.
+        *received_arrays, infos = chunk.rows
+        arrays = [map_observations(np.array, array) for array in received_arrays]
+        steps_left = trainer.total_timesteps - trainer.num_timesteps
+        try:
+            for row, info in enumerate(infos[:steps_left]):
+                trainer.num_timesteps += 1
+                trainer.history.add_step(chunk.episodes.get(row + 1))
+                fields = [take(array, slice(row, row + 1)) for array in arrays]
+                step = Transition._make([*fields, [info]])
+                ended = step.dones.nonzero()[0].tolist()
+                yield _RemoteStep(step.next_observations, step.rewards, step.dones, step.infos, ended, step, worker)
+        finally:
+            trainer.cut_episodes()  # The buffer's next row may be another actor's, so no return may run on into it.
+
+
+def _learn_from(
+    pool: workers.Pool, model: OffPolicy, callback: BaseCallback, rounds: Iterator[int], log_interval: int | None
+) -> None:
+    """Alternate between storing the actors' steps and training, as ``model.learn`` does with steps of its own."""
+    trainer = model._trainer
+
+    def as_locals(step: _RemoteStep) -> dict[str, object]:
+        """Describe the step to callbacks, under SB3's names, and without any memory traces."""
+        transition = step.transition
+        return {
+            "obs": trainer.memory.plain(transition.observations),
+            "new_obs": trainer.memory.plain(transition.next_observations),
+            "buffer_actions": transition.actions,
+            "rewards": transition.rewards,
+            "dones": transition.dones,
+            "infos": transition.infos,
+            "actions": trainer.behaviour.actions.to_env(transition.actions),
+            "worker": step.worker,
+        }
+
+    def add_to_buffer(step: Any) -> None:
+        model.replay_buffer.add(*step.transition)
+        trainer.scaling.add_step(step.transition, first_env=step.worker)
+
+    action_noise = None  # Each actor resets its own.
+    finish_step = partial(model._finish_step_through_hooks, add_to_buffer, action_noise, log_interval)
+    with closing(_remote_steps(pool, trainer)) as steps:
+        take_step = partial(next, steps, None)  # None ends the rollout, and the run.
+        for _ in rounds:
+            train_freq = trainer.settings.train_freq
+            rollout = trainer.driver.rollout(callback, train_freq, 1, take_step, as_locals, finish_step)
+            if not rollout.continue_training:
+                break
+            gradient_steps = trainer.updates_due(rollout.episode_timesteps)
+            if gradient_steps > 0:
+                model.train(batch_size=model.batch_size, gradient_steps=gradient_steps)
