@@ -126,7 +126,8 @@ def _is_reachable(cls: type) -> bool:
 def _with_subclasses(base: type) -> set[type]:
     """Return a class and its subclasses at every depth."""
     found = {base}
-    for subclass in type.__subclasses__(base):
+    subclasses: list[type] = type.__subclasses__(base)
+    for subclass in subclasses:
         found |= _with_subclasses(subclass)
     return found
 
