@@ -1,3 +1,5 @@
+"""A stand-in for Ray, so that most distributed tests need no processes."""
+
 import pickle
 from functools import partial
 from types import SimpleNamespace
