@@ -1,3 +1,5 @@
+"""Explorers: epsilon-greedy, parameter noise, action noise, and the user's own."""
+
 import math
 
 import numpy as np

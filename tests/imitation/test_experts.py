@@ -1,3 +1,5 @@
+"""Training with an expert or with demonstrations."""
+
 import gymnasium as gym
 import numpy as np
 import pytest
