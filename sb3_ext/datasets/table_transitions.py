@@ -1,6 +1,11 @@
-"""From a table with a row for each step to transitions."""
+"""``read_table``, which turns a table with a row for each step into arrays of transitions.
+
+It reads the named columns, links each row to the row that holds its next observation, and encodes the cells. The parts
+that need pandas are in ``tables/``, and are imported only when a table is read.
+"""
 
 import codecs
+import copy
 import os
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,8 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sb3_ext.datasets.demonstrations import TableTransitions
-from sb3_ext.datasets.tables.layout import Column, Layout, Order, as_label, as_name, position
+from sb3_ext.datasets.tables.layout import Column, Layout, RowOrder, as_label, as_name, find_column, total_size
 from sb3_ext.envs.observations import narrowest
 from sb3_ext.utils import extras
 
@@ -19,53 +23,132 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Timedelta
 
     from sb3_ext.datasets.tables.cells import Cells
-    from sb3_ext.datasets.tables.times import Chain
+    from sb3_ext.datasets.tables.times import RowLinks
 
-_MOST_DROPPED = 0.05  # The share of a table's decisions that gaps may cost before `max_gap` has to be given.
+# If the default `max_gap` would drop a larger share of a table's decisions, the user has to choose `max_gap`.
+_MAX_DROPPED_SHARE = 0.05
+_NO_NEXT_ROW = -1
 
-Names = str | Sequence[Hashable]
-Orders = dict[Hashable, Sequence[object] | None]
+OneOrMoreColumns = str | Sequence[Hashable]
+# For each column that the user has declared categorical: its values in order, or None to sort them.
+Categories = Mapping[Hashable, Sequence[object] | None]
+
+
+class TableTransitions(dict):
+    """The dict of arrays that ``read_table`` returns. Its attributes describe the table that they came from."""
+
+    #: The label of each transition's row, for error messages.
+    row_labels: Sequence[object] | None = None
+    layout: Layout | None = None
+    row_order: RowOrder | None = None
+    #: As in ``Transitions``.
+    n_lost = 0
+    #: The columns whose categories are in alphabetical order for want of a better, which an environment may not share.
+    alphabetical_columns: Sequence[object] = ()
+
+    def copy(self) -> "TableTransitions":
+        """Make a shallow copy that, unlike ``dict.copy``, keeps the attributes."""
+        return copy.copy(self)
+
+
+def layout_of(source: object) -> Layout | None:
+    """Return the layout of a result of ``read_table``.
+
+    None for any other source, and if the user has since replaced the observations or actions by some of another size.
+    """
+    if not isinstance(source, TableTransitions) or source.layout is None:
+        return None
+    layout = source.layout
+    for name, columns in [("observations", layout.observations), ("actions", layout.actions)]:
+        row_shape = np.shape(source.get(name, ()))[1:]
+        if np.prod(row_shape) != total_size(columns):
+            return None
+    return layout
+
+
+def name_in_errors(source: object) -> str:
+    """Return what an error message calls a table: its path, if it has one."""
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "The table"
+
+
+class _ColumnRoles(NamedTuple):
+    """The names of the columns that the user has given for each argument of ``read_table``."""
+
+    observations: list[Hashable]
+    actions: list[Hashable]
+    action_masks: list[Hashable]
+    reward: Hashable
+    episode: Hashable | None
+    terminated: Hashable | None
+    time: Hashable | None
+
+    def all_names(self) -> list[Hashable]:
+        optional = [name for name in (self.episode, self.terminated, self.time) if name is not None]
+        return [*self.observations, *self.actions, *self.action_masks, self.reward, *optional]
+
+
+class _Steps(NamedTuple):
+    """The rows of a table that are steps, by episode and time. Each array has an entry for each step."""
+
+    rows: np.ndarray  # The position of the step's row.
+    next_rows: np.ndarray  # The position of the row with its next observation. A step that terminates has its own.
+    terminated: np.ndarray
+    truncated: np.ndarray
+    n_lost: int  # How many rows have a reward, and so were steps too, but have no next observation.
+    max_gap: float | None  # The value that was used, given or default.
 
 
 def read_table(
     source: "DataFrame | str | os.PathLike",
     *,
-    observations: Names,
-    actions: Names,
+    observations: OneOrMoreColumns,
+    actions: OneOrMoreColumns,
     reward: Hashable,
     episode: Hashable | None = None,
     terminated: Hashable | None = None,
     time: Hashable | None = None,
     max_gap: float | str | timedelta | None = None,
-    action_masks: Names | None = None,
-    categories: Names | Mapping[Hashable, Sequence[object] | None] | None = None,
+    action_masks: OneOrMoreColumns | None = None,
+    categories: OneOrMoreColumns | Categories | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> dict[str, np.ndarray]:
-    """Logs as the dict that ``demonstrations=`` takes, with the columns' names. It needs the extra ``offline``.
+    """Read a table of logs into the dict of arrays that ``demonstrations=`` takes. Needs the extra ``offline``.
 
-    A row holds an observation, the action that was then taken, and the reward that followed. The next row of its
-    episode is the next observation. So an episode's last row is only that, unless it terminated.
+    Each row holds an observation, the action that was then taken, and the reward that followed. The next row of the
+    same episode holds the next observation. So an episode's last row serves only as a next observation, unless it is
+    marked as terminated.
 
-    :param source: A DataFrame, or the path of a Parquet file, a folder of Parquet parts, an Excel workbook, or CSV or
-        TSV text, also as ``.gz``. A workbook or text may unpack to 1 GiB. Text may have 100,000 columns, and 131,072
-        characters in a cell.
-    :param observations: The columns of the observation: numbers, vectors, yes or no, or text, which is taken as
-        categories and becomes one-hot. Case and spaces do not matter in names, nor in categories.
-    :param actions: The columns of the action: numbers or vectors in the environment's units, or labels.
+    A model that is given the result keeps the names of the columns, so that ``decide`` can take rows by name. Case
+    and spaces do not matter in the names of columns, or in categories.
+
+    :param source: A DataFrame, or the path of a Parquet file, a folder of Parquet files, an Excel workbook, or a CSV or
+        TSV file, which may be gzipped. A workbook or text file may unpack to at most 1 GiB. A text file may have at
+        most 100,000 columns, and 131,072 characters in a cell.
+    :param observations: The columns of the observation. Each may hold numbers, vectors, yes or no, or text. Text is
+        taken as categories, and is encoded one-hot.
+    :param actions: The columns of the action. Each may hold numbers or vectors in the environment's units, or labels
+        such as ``"open"`` and ``"shut"``, which become discrete actions.
     :param reward: The column of the reward.
-    :param episode: The column that tells runs apart. Their rows may be interleaved. Without it, there is one run.
-    :param terminated: The column that is true where no reward can follow this row's. A time limit is no termination.
-    :param time: The column of numbers or times that puts rows in order. Without it, they are in order already.
-        A gap ends an episode, and so does a clock that goes back.
-    :param max_gap: The longest time from a row to the next that is no gap: ``"15min"``, a ``timedelta``, or a number
-        in the column's units or seconds. By default it is 1.5 times the median, and more where the steps are uneven.
-        The decision before a gap is dropped. If the default would drop more than 5% of them, it has to be given.
-    :param action_masks: A column for each discrete action in order, which is true where it was allowed.
-    :param categories: Columns that are categories or labels though they look like numbers, or whose case counts. A
-        dict gives each one's values in order; they are otherwise sorted, and at most 1,000.
-    :param sheet: The workbook's sheet, if several have the columns.
-    :param encoding: For text that is not UTF-8, UTF-16 or Western Windows text, such as ``"cp1251"``.
+    :param episode: The column that says which episode a row belongs to. The rows of different episodes may be
+        interleaved. By default the table is one episode.
+    :param terminated: The column that is true in a row after which no more reward can follow. It must be false where
+        an episode only reaches a time limit, or where the log ends.
+    :param time: The column of numbers or times by which to order the rows. By default they must be in order already.
+        An episode is cut at a time gap (see ``max_gap``), and where the clock goes back.
+    :param max_gap: The longest time between two rows that still counts as one step: text such as ``"15min"``, a
+        ``timedelta``, or a number in the column's units (seconds, for dates). The default is 1.5 times the median
+        interval, or more if the intervals are uneven. The decision before a longer gap is dropped, because its outcome
+        is unknown. If the default would drop more than 5% of the decisions, an error asks you for ``max_gap``.
+    :param action_masks: One column for each discrete action, in order, which is true where that action was allowed.
+    :param categories: The columns to take as categories or labels even if they hold numbers. In these columns, case
+        matters. Pass a dict, such as ``{"valve": ["shut", "open"]}``, to give the order of each column's values.
+        Otherwise the values are sorted, and a column may have at most 1,000 different ones.
+    :param sheet: The sheet to read, if several sheets of a workbook have the columns.
+    :param encoding: The encoding of a text file, such as ``"cp1251"``. UTF-8, UTF-16 and Western Windows text are
+        recognised without it.
+    :return: The arrays ``observations``, ``actions``, ``rewards``, ``next_observations``, ``terminations`` and
+        ``truncations``, with a row for each step. With ``action_masks``, also that and ``next_action_masks``.
     """
     extras.require("offline", "`read_table`", "pandas", "pyarrow")
     import pandas as pd
@@ -73,168 +156,231 @@ def read_table(
     from sb3_ext.datasets.tables import files
     from sb3_ext.datasets.tables.cells import Cells
 
-    seen, done = _listed("observations", observations), _listed("actions", actions)
-    allowed = [] if action_masks is None else _listed("action_masks", action_masks)
-    single = {"reward": reward, "episode": episode, "terminated": terminated, "time": time}
-    for argument, name in single.items():
-        if not isinstance(name, Hashable) or (name is None and argument == "reward"):
-            raise ValueError(f"`{argument}` must be the name of one column, not {name!r:.200}")
-    orders, gap = _orders(categories, list(dict.fromkeys([*seen, *done]))), _checked_gap(max_gap, time)
-    encoding = encoding and codecs.lookup(encoding).name
-    where = os.fspath(source) if isinstance(source, str | os.PathLike) else "The table"
-    names = [*seen, *done, *allowed, *(name for name in single.values() if name is not None)]
+    roles = _ColumnRoles(
+        observations=_checked_names("observations", observations),
+        actions=_checked_names("actions", actions),
+        action_masks=[] if action_masks is None else _checked_names("action_masks", action_masks),
+        reward=_checked_name("reward", reward, is_required=True),
+        episode=_checked_name("episode", episode),
+        terminated=_checked_name("terminated", terminated),
+        time=_checked_name("time", time),
+    )
+    declared = _checked_categories(categories, roles)
+    checked_gap = _checked_max_gap(max_gap, time)
+    if encoding:
+        encoding = codecs.lookup(encoding).name
+
     try:
-        filled = source.dropna(how="all") if isinstance(source, pd.DataFrame) else source
-        cells = Cells(files.read(filled, names, encoding, sheet), set(names) - {episode, *orders})
-        transitions = _transitions(cells, steps := _steps(cells, gap, **single), seen, done, allowed, reward, orders)
+        if isinstance(source, pd.DataFrame):
+            source = source.dropna(how="all")
+        names = roles.all_names()
+        cells = Cells(files.read(source, names, encoding, sheet), numeric=set(names) - {episode, *declared})
+        steps = _find_steps(cells, roles, checked_gap)
+        return _encode_steps(cells, steps, roles, declared)
     except ValueError as error:
-        raise ValueError(f"{where}: {str(error).strip()}") from None
-    episode, time, terminated = (None if name is None else as_name(name) for name in (episode, time, terminated))
-    transitions.sequence = Order(episode, time, terminated, steps.max_gap)
-    return transitions
+        raise ValueError(f"{name_in_errors(source)}: {str(error).strip()}") from None
 
 
-def _listed(argument: str, names: Names) -> list[Hashable]:
-    listed: list[Hashable] = list(names) if np.iterable(names) and not isinstance(names, str) else [names]
+# ---- Checking the arguments
+
+
+def _checked_name(argument: str, name: object, is_required: bool = False) -> Hashable:
+    """Check an argument that names one column."""
+    if not isinstance(name, Hashable) or (is_required and name is None):
+        raise ValueError(f"`{argument}` must be the name of one column, not {name!r:.200}")
+    return name
+
+
+def _checked_names(argument: str, names: OneOrMoreColumns) -> list[Hashable]:
+    """Check an argument that names one column or several, and return the names as a list."""
+    is_several = np.iterable(names) and not isinstance(names, str)
+    listed: list[Hashable] = list(names) if is_several else [names]
     if not listed or not all(isinstance(name, Hashable) for name in listed):
         raise ValueError(f"`{argument}` must name one column or more, not {names!r:.200}")
     return listed
 
 
-def _orders(categories: Names | Mapping[Hashable, Sequence[object] | None] | None, names: list[Hashable]) -> Orders:
-    if categories is None or (np.iterable(categories) and not len(categories)):
+def _checked_categories(categories: OneOrMoreColumns | Categories | None, roles: _ColumnRoles) -> Categories:
+    """Check ``categories``, and return a dict whose keys are spelt as in ``observations`` and ``actions``."""
+    if categories is None or (np.iterable(categories) and len(categories) == 0):
         return {}
-    given = categories if isinstance(categories, Mapping) else dict.fromkeys(_listed("categories", categories))
-    for name, order in given.items():
-        is_list = np.iterable(order) and not isinstance(order, str | set)
-        if order is not None and not (is_list and 0 < len(set(map(as_label, order))) == len(order)):
-            raise ValueError(f"`categories` must list the values of `{name}`, each once, not {order!r:.200}")
+    if not isinstance(categories, Mapping):
+        categories = dict.fromkeys(_checked_names("categories", categories))
+    for name, values in categories.items():
+        if values is not None and not _is_list_of_distinct_labels(values):
+            raise ValueError(f"`categories` must list the values of `{name}`, each once, not {values!r:.200}")
+
+    names = list(dict.fromkeys([*roles.observations, *roles.actions]))
     try:
-        return {names[position(name, names)]: order for name, order in given.items()}
+        return {names[find_column(name, names)]: values for name, values in categories.items()}
     except ValueError as error:
         raise ValueError(f"`categories` must be among `observations` and `actions`: {error}") from None
 
 
-def _checked_gap(max_gap: object, time: Hashable) -> "float | Timedelta | None":
+def _is_list_of_distinct_labels(values: Sequence[object]) -> bool:
+    if not np.iterable(values) or isinstance(values, str | set):  # A set has no order.
+        return False
+    n_distinct = len(set(map(as_label, values)))
+    return n_distinct > 0 and n_distinct == len(values)
+
+
+def _checked_max_gap(max_gap: object, time: Hashable) -> "float | Timedelta | None":
+    """Check ``max_gap``, and return it as a number or a ``Timedelta``."""
     import pandas as pd
 
     if max_gap is None:
         return None
     if time is None:
-        raise ValueError("`max_gap` needs `time`")
-    if isinstance(max_gap, timedelta | np.timedelta64) or (isinstance(max_gap, str) and not max_gap.isdigit()):
-        if (length := pd.to_timedelta(max_gap, errors="coerce")) > pd.Timedelta(0):
+        raise ValueError("`max_gap` needs `time`: pass the name of the column of times too")
+    has_unit = isinstance(max_gap, str) and not max_gap.isdigit()  # pandas would take "15" as nanoseconds.
+    if has_unit or isinstance(max_gap, timedelta | np.timedelta64):
+        length = pd.to_timedelta(max_gap, errors="coerce")
+        if length > pd.Timedelta(0):
             return length
     elif isinstance(max_gap, Real) and float(max_gap) > 0:
         return float(max_gap)
     raise ValueError(f"`max_gap` must be a positive number or a length of time, such as '15min', not {max_gap!r:.200}")
 
 
-class _Steps(NamedTuple):
-    """The rows that are steps, by episode and time, and for each the row of its next observation."""
-
-    rows: np.ndarray
-    following: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    n_lost: int  # Last rows that have a reward, and so were steps too.
-    max_gap: float | None
+# ---- Finding the steps
 
 
-def _steps(
-    cells: "Cells",
-    max_gap: "float | Timedelta | None",
-    reward: Hashable,
-    episode: Hashable,
-    terminated: Hashable,
-    time: Hashable,
-) -> _Steps:
-    from sb3_ext.datasets.tables import times
+def _find_steps(cells: "Cells", roles: _ColumnRoles, max_gap: "float | Timedelta | None") -> _Steps:
+    """Find the rows that are steps: those that have a next row, and those that terminate."""
+    from sb3_ext.datasets.tables.times import link_rows
 
-    size = len(cells.index)
-    episodes = np.zeros(size, int) if episode is None else cells.groups(episode, in_order=time is not None)
-    chain = times.sequence(cells, time, episodes, max_gap)
-    order, goes_on = chain.order, chain.goes_on
-    has_reward = cells.columns[reward].notna().to_numpy()
-    next_rows, ends = np.full(size, -1), np.zeros(size, bool)
-    next_rows[order[:-1][goes_on]] = order[1:][goes_on]
-    if terminated is not None:  # A last row may hold nothing but the observation.
-        is_filled = (next_rows >= 0) | has_reward
-        ends[is_filled] = cells.take(is_filled).flags(terminated)
-    is_step = ends | (next_rows >= 0)
+    n_rows = len(cells.index)
+    if roles.episode is None:
+        episodes = np.zeros(n_rows, int)
+    else:
+        episodes = cells.episode_numbers(roles.episode, sort_labels=roles.time is not None)
+    links = link_rows(cells, roles.time, episodes, max_gap)
+    next_row_of = np.full(n_rows, _NO_NEXT_ROW)
+    next_row_of[links.order[:-1][links.is_linked]] = links.order[1:][links.is_linked]
+    has_next_row = next_row_of != _NO_NEXT_ROW
+    has_reward = cells.columns[roles.reward].notna().to_numpy()
+
+    terminates = np.zeros(n_rows, bool)
+    if roles.terminated is not None:
+        needs_flag = has_next_row | has_reward  # An episode's last row may hold nothing but the observation.
+        terminates[needs_flag] = cells.take(needs_flag).flags(roles.terminated)
+    is_step = terminates | has_next_row
+
     if max_gap is None:
-        _check_default_gap(chain, has_reward, is_step, time, cells)
-    if not len(rows := order[is_step[order]]):
-        raise ValueError("it holds no step: an episode needs two rows with no gap between, or one that is `terminated`")
-    is_cut_off = ~is_step & ~np.isin(np.arange(size), next_rows) & (np.bincount(episodes)[episodes] > 1)
-    if is_cut_off.any():
-        warnings.warn(
-            f"Gaps in `{time}` leave {is_cut_off.sum():,} of {size:,} rows in no step, first row "
-            f"{cells.index[is_cut_off.argmax()]}. If those are no gaps, pass a longer `max_gap`.",
-            stacklevel=3,
+        _check_default_max_gap(cells, roles.time, links, has_reward, is_step)
+    rows = links.order[is_step[links.order]]
+    if len(rows) == 0:
+        raise ValueError(
+            "there is no step to learn from: an episode needs two rows with no time gap between them, "
+            "or one row that is `terminated`"
         )
-    following = np.where(ends[rows], rows, next_rows[rows])
-    n_lost = int(np.count_nonzero(~is_step & has_reward))
-    return _Steps(rows, following, ends[rows], ~is_step[following], n_lost, chain.max_gap)
+    is_next_row = np.isin(np.arange(n_rows), next_row_of)
+    is_only_row_of_episode = np.bincount(episodes)[episodes] == 1
+    _warn_of_unused_rows(cells, roles.time, is_unused=~(is_step | is_next_row | is_only_row_of_episode))
+
+    next_rows = np.where(terminates[rows], rows, next_row_of[rows])
+    return _Steps(
+        rows=rows,
+        next_rows=next_rows,
+        terminated=terminates[rows],
+        truncated=~is_step[next_rows],
+        n_lost=int(np.count_nonzero(has_reward & ~is_step)),
+        max_gap=links.max_gap,
+    )
 
 
-def _check_default_gap(
-    chain: "Chain", is_decision: np.ndarray, is_step: np.ndarray, time: Hashable, cells: "Cells"
+def _warn_of_unused_rows(cells: "Cells", time: Hashable, is_unused: np.ndarray) -> None:
+    """Warn of rows that time gaps have cut off on both sides."""
+    if is_unused.any():
+        warnings.warn(
+            f"Gaps in `{time}` leave {is_unused.sum():,} of {len(is_unused):,} rows unused, starting with row "
+            f"{cells.index[is_unused.argmax()]}. If the process runs on through these gaps, pass a longer `max_gap`.",
+            stacklevel=4,  # The caller of `read_table`.
+        )
+
+
+def _check_default_max_gap(
+    cells: "Cells", time: Hashable, links: "RowLinks", is_decision: np.ndarray, is_step: np.ndarray
 ) -> None:
-    """Ask for ``max_gap`` if the default one drops many decisions.
+    """Raise an error that asks for ``max_gap`` if the default drops many decisions.
 
-    Those before a gap are often of one kind, such as Fridays, and only the user knows whether the process runs on.
+    The decisions before time gaps are often of one kind, such as Fridays, so dropping them would bias the logs. Only
+    the user knows whether the process runs on through a gap.
+
+    :param is_decision: ``(N,)``: which rows have a reward.
+    :param is_step: ``(N,)``: which rows are kept as steps.
     """
-    if chain.intervals is None:
+    if links.intervals is None:
         return
-    rows = chain.order[:-1]
-    is_dropped = is_decision[rows] & ~is_step[rows] & np.isfinite(chain.intervals)
-    if is_dropped.sum() <= _MOST_DROPPED * is_decision.sum():
+    rows = links.order[:-1]
+    is_dropped = is_decision[rows] & ~is_step[rows] & np.isfinite(links.intervals)
+    if is_dropped.sum() <= _MAX_DROPPED_SHARE * is_decision.sum():
         return
-    gaps = chain.intervals[is_dropped]
-    usual_gap = np.quantile(gaps, 0.5, method="higher")
-    joining = f"`{chain.as_argument(gaps.max())}` to join the rows across all of them"
-    if usual_gap < gaps.max():
-        joining += f", or `{chain.as_argument(usual_gap)}` to join {np.count_nonzero(gaps <= usual_gap):,} of them"
-    cutting = chain.as_argument(chain.intervals[chain.goes_on].max())
+
+    gaps = links.intervals[is_dropped]
+    median_gap = np.quantile(gaps, 0.5, method="higher")
+    how_to_join = f"`{links.as_argument(gaps.max())}` to join the rows across all of them"
+    if median_gap < gaps.max():
+        n_joined = np.count_nonzero(gaps <= median_gap)
+        how_to_join += f", or `{links.as_argument(median_gap)}` to join {n_joined:,} of them"
+    how_to_cut = links.as_argument(links.intervals[links.is_linked].max())
+    first_dropped = cells.index[rows[is_dropped.argmax()]]
     raise ValueError(
-        f"cutting at the gaps in `{time}` would drop {len(gaps):,} of its {is_decision.sum():,} decisions, first that "
-        f"of row {cells.index[rows[is_dropped.argmax()]]}. If the process runs on through the gaps, pass {joining}. "
-        f"If it starts afresh after each, pass `{cutting}` to cut there."
+        f"cutting at the gaps in `{time}` would drop {len(gaps):,} of its {is_decision.sum():,} decisions, starting "
+        f"with row {first_dropped}. If the process runs on through the gaps, pass {how_to_join}. "
+        f"If it starts afresh after each, pass `{how_to_cut}` to cut there."
     )
 
 
-def _transitions(
-    cells: "Cells",
-    found: _Steps,
-    seen: list[Hashable],
-    done: list[Hashable],
-    allowed: list[Hashable],
-    reward: Hashable,
-    orders: Orders,
-) -> TableTransitions:
-    rows, following, steps = found.rows, found.following, cells.take(found.rows)
+# ---- Encoding the steps
+
+
+def _encode_steps(cells: "Cells", steps: _Steps, roles: _ColumnRoles, categories: Categories) -> TableTransitions:
+    """Build the arrays of the transitions, and the description of the table that goes with them."""
+    # Actions and rewards are read only from the steps, since an episode's last row may leave them blank.
+    step_cells = cells.take(steps.rows)
     layout = Layout(
-        [cells.describe(name, False, name in orders, orders.get(name)) for name in seen],
-        [steps.describe(name, True, name in orders, orders.get(name)) for name in done],
-        [Column(as_name(name), "flag") for name in allowed],
+        observations=_describe_columns(cells, roles.observations, categories, is_action=False),
+        actions=_describe_columns(step_cells, roles.actions, categories, is_action=True),
+        action_masks=[Column(as_name(name), "flag") for name in roles.action_masks],
     )
-    observed = narrowest(cells.matrix(seen, layout.observations))
+    observations = narrowest(cells.matrix(roles.observations, layout.observations))
     transitions = TableTransitions(
-        observations=observed[rows],
-        actions=steps.matrix(done, layout.actions),
-        rewards=steps.rewards(reward),
-        next_observations=observed[following],
-        terminations=found.terminated,
-        truncations=found.truncated,
+        observations=observations[steps.rows],
+        actions=step_cells.matrix(roles.actions, layout.actions),
+        rewards=step_cells.rewards(roles.reward),
+        next_observations=observations[steps.next_rows],
+        terminations=steps.terminated,
+        truncations=steps.truncated,
     )
-    if allowed:
-        masks = cells.matrix(allowed, layout.action_masks) == 1
-        transitions.update(action_masks=masks[rows], next_action_masks=masks[following])
-    transitions.rows, transitions.layout, transitions.n_lost = steps.index, layout, found.n_lost
-    transitions.unordered = [
+    if roles.action_masks:
+        masks = cells.matrix(roles.action_masks, layout.action_masks) == 1
+        transitions["action_masks"] = masks[steps.rows]
+        transitions["next_action_masks"] = masks[steps.next_rows]
+
+    transitions.row_labels = step_cells.index
+    transitions.layout = layout
+    transitions.n_lost = steps.n_lost
+    transitions.row_order = RowOrder(
+        episode=_as_optional_name(roles.episode),
+        time=_as_optional_name(roles.time),
+        terminated=_as_optional_name(roles.terminated),
+        max_gap=steps.max_gap,
+    )
+    named_columns = zip(roles.observations + roles.actions, layout.observations + layout.actions, strict=True)
+    transitions.alphabetical_columns = [
         column.name
-        for name, column in zip([*seen, *done], [*layout.observations, *layout.actions], strict=True)
-        if orders.get(name) is None and cells.has_no_order(name, column)
+        for name, column in named_columns
+        if categories.get(name) is None and cells.is_alphabetical(name, column)
     ]
     return transitions
+
+
+def _describe_columns(cells: "Cells", names: list[Hashable], categories: Categories, is_action: bool) -> list[Column]:
+    return [
+        cells.describe(name, is_action, is_declared=name in categories, order=categories.get(name)) for name in names
+    ]
+
+
+def _as_optional_name(name: Hashable) -> str | int | None:
+    return None if name is None else as_name(name)

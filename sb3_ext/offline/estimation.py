@@ -1,45 +1,74 @@
-"""What a model would earn, by logs alone: a figure where they support its actions, and a reason where they do not."""
+"""``estimate_return``: off-policy evaluation that gives a reason, and no figure, where the logs cannot support one.
+
+A critic (``critic.py``) is fitted once for the policy that made the logs, and once for the model's actions
+(``decisions.py``). The model's value is reported only if it passes four checks, in this order:
+
+1. The logs hold actions like the model's, in states like those where it takes them.
+2. The model would not drift to the edge of the logged states.
+3. The critic agrees with the logged steps that are most like the model's.
+4. The interval is narrow enough to be of use.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch as th
-from gymnasium import spaces
 
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.datasets.demonstrations import Transitions, checked_transitions
-from sb3_ext.envs.actions import actions_for, encoded, flat
-from sb3_ext.envs.observations import take, to_tensors
+from sb3_ext.datasets.transitions import Transitions, checked_transitions
+from sb3_ext.envs.actions import actions_for, encoded
 from sb3_ext.imitation.logged_actions import LoggedActions
-from sb3_ext.normalization.statistics import already_normalized, normalization_of
-from sb3_ext.offline.critic import Probes, Steps, Value, mean_value
-from sb3_ext.offline.traces import explain_errors, trace_counts
+from sb3_ext.offline.critic import PolicyValue, Probes, Steps, fit_policy_value
+from sb3_ext.offline.decisions import Decisions, decide, logged_states
+from sb3_ext.offline.traces import trace_counts, traces_predict_errors
 from sb3_ext.registry import discount_of
-from sb3_ext.utils.checks import Keywords
 from sb3_ext.utils.regression import at_most
-from sb3_ext.utils.type_aliases import Observations
 
-_MOST_ROWS, _MOST_STARTS, _JUDGED_ROWS, _ROWS_AT_ONCE = 30_000, 4096, 2000, 4096
-_MOST_ENTRIES = 1024  # An observation with more counts as an image.
-_TAIL = 0.005
-_FEWEST_STRETCHES = 40  # Fewer episodes are cut into pieces, for the interval.
-_TOO_MANY_UNSUPPORTED, _TOO_MANY_FIRST, _TOO_WIDE = 0.05, 0.1, 0.2
-_TOO_FAR_APART = 0.08  # The share of the estimate by which the probes may move it.
+# The next three bound the time that long logs take. Beyond them, a random sample is used.
+# The most steps that the critic is fitted to.
+_MAX_STEPS = 30_000
+# The most first states that its values are averaged over.
+_MAX_FIRST_STATES = 4096
+# The most states, and the most first states, at which the support for the model's action is tested.
+_MAX_SUPPORT_TESTS = 2000
+# The logs are cut into at least this many segments, so that even one long episode gives a standard error.
+_MIN_SEGMENTS = 40
+
+# The limits of the four checks were found by trial. docs/offline.md states them.
+# The largest share of states in which the model's action may be unsupported.
+_MAX_UNSUPPORTED = 0.05
+# The same for first states, which are fewer, so that their share is noisier.
+_MAX_UNSUPPORTED_FIRST = 0.1
+# The largest share of its time that the model may spend at the edge of the logged states.
+_MAX_TIME_AT_EDGE = 0.05
+# The share of the logged values of an entry, at each end of their range, that counts as the edge.
+_EDGE_QUANTILE = 0.005
+# How far the probes may move the estimate, as a share of it.
+_MAX_PROBE_SHIFT = 0.08
+# The largest half-width of the interval, as a share of the estimate.
+_MAX_MARGIN = 0.2
+# Where all rewards have one sign, those two shares are of at least this many standard deviations of the rewards.
+_MIN_SCALE_IN_DEVIATIONS = 0.1
+
+_NO_INTERVAL = (math.nan, math.nan)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Discounted returns from the logs' first states, in the environment's units. They run on through time limits.
+    """The result of ``estimate_return``. Print it for a summary.
 
-    :param estimated: The model's, acting deterministically. NaN if the logs cannot tell.
-    :param interval: About 95% for ``estimated``. NaN if the model leaves the logged actions or states.
-    :param logged: That of whatever made the logs.
-    :param logged_interval: About 95% for ``logged``.
-    :param unsupported: The share of states in which the logs hold next to nothing like the model's action; or of
-        first states, if that is larger.
-    :param reason: Why ``estimated`` is NaN, if it is.
+    The returns are discounted, in the environment's units, and start from the first states of the logged episodes.
+    They continue through time limits, so compare them with each other and not with an episode's total reward.
+
+    :param estimated: The return of the model, acting deterministically. NaN if the logs cannot tell.
+    :param interval: An approximate 95% confidence interval for ``estimated``. Both ends are NaN if the model takes
+        actions or reaches states that the logs do not cover.
+    :param logged: The return of the policy that made the logs.
+    :param logged_interval: An approximate 95% confidence interval for ``logged``.
+    :param unsupported: The share of the logged states in which the logs hold almost no action like the model's. If
+        that share is larger among the episodes' first states, it is the latter.
+    :param reason: Why ``estimated`` is NaN, or None if it is not.
     """
 
     estimated: float
@@ -50,211 +79,264 @@ class Estimate:
     reason: str | None
 
     def __str__(self) -> str:
-        def figures(value: float, interval: tuple[float, float]) -> str:
-            return f"{value:.4g} (95% interval: {interval[0]:.4g} to {interval[1]:.4g})"
+        def with_interval(value: float, interval: tuple[float, float]) -> str:
+            low, high = interval
+            return f"{value:.4g} (95% interval: {low:.4g} to {high:.4g})"
 
-        own = figures(self.estimated, self.interval) if self.reason is None else f"NaN. {self.reason}"
-        return f"estimated: {own}\nlogged: {figures(self.logged, self.logged_interval)}"
-
-
-class _Reading(NamedTuple):
-    """Rows of the logs as the critic takes them, with the model's action in each. ``(N, D)`` each."""
-
-    states: np.ndarray  # With their masks.
-    traces: np.ndarray  # Of the model's memory, the most recent first. Without memory, there are no columns.
-    actions: np.ndarray
-
-    def at(self, rows: np.ndarray) -> "_Reading":
-        return _Reading(self.states[rows], self.traces[rows], self.actions[rows])
-
-    def inputs(self, n_traces: int | None = None) -> np.ndarray:
-        return np.hstack([self.states, self.traces[:, :n_traces]])
+        estimated = with_interval(self.estimated, self.interval) if self.reason is None else f"NaN. {self.reason}"
+        return f"estimated: {estimated}\nlogged: {with_interval(self.logged, self.logged_interval)}"
 
 
-class _Readings(NamedTuple):
-    """The states that the steps start from and lead to, and the first states of the episodes."""
+class _CriticData(NamedTuple):
+    """The logged steps that the critic is fitted to, with the model's decisions."""
 
-    current: _Reading
-    following: _Reading
-    first: _Reading
+    steps: Steps
+    current: Decisions  # At the state that each step starts from.
+    following: Decisions  # At the state that it leads to.
+    first: Decisions  # At the first states of the episodes.
+
+
+class _Verdict(NamedTuple):
+    """The fields of an ``Estimate`` that the checks decide."""
+
+    estimated: float
+    interval: tuple[float, float]
+    reason: str | None
 
 
 def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
-    """Judge a model by logs alone. Where they cannot tell what it would earn, there is no estimate, but a reason.
+    """Estimate a model's discounted return from logs alone, without an environment.
 
-    :param model: An off-policy model. Its latest ``gamma`` discounts the returns.
-    :param demonstrations: The logs, in any form that ``demonstrations=`` takes, with rows in episode order.
+    The method is fitted Q evaluation (Le et al. 2019) with a new critic, so the model's own values play no part. If
+    the logs cannot tell what the model would earn, for example because they never try its actions, the result has
+    NaN for the estimate and says why.
+
+    :param model: An off-policy model of this package. Its current ``gamma`` discounts the returns.
+    :param demonstrations: The logs, in any form that ``demonstrations=`` takes. The rows of each episode must be
+        together and in order.
+    :return: The model's estimated return, beside that of the policy that made the logs.
     """
     if not isinstance(model, OffPolicy):
         raise TypeError(f"`estimate_return` needs an off-policy model of sb3_ext, not {type(model).__name__}")
     demonstrations = model._trainer.names.aligned(demonstrations, model.action_space)
     logs = checked_transitions(demonstrations, model.observation_space, model.action_space, model.use_masking)
-    space, rng = actions_for(model.action_space), np.random.default_rng(0)
-    is_first, memory = logs.starts(), model._trainer.memory.filter
-    recalled: list[tuple[np.ndarray, np.ndarray] | None] = [None, None]
-    if memory is not None:
-        along = memory.along(logs.observations, logs.actions, is_first)
-        recalled = [(along[:-1], is_first), (along[1:], np.zeros_like(is_first))]
-    rows, steps = _steps(logs, is_first, discount_of(model), rng)
-    starts = at_most(_MOST_STARTS, np.flatnonzero(is_first), rng)
-    seen = np.union1d(rows, starts)
-    now, first = seen.searchsorted(rows), seen.searchsorted(starts)
-    masks = (None, None) if logs.masks is None else (logs.masks[:, 0], logs.masks[:, 1] | logs.terminated[:, None])
-    here = _read(model, logs.observations, masks[0], recalled[0], seen)
-    ahead = _read(model, logs.next_observations, masks[1], recalled[1], rows)
-    states, chosen = here.inputs(), here.actions
-    readings = _Readings(here.at(now), ahead, here.at(first))
+    action_format = actions_for(model.action_space)
+    counts_to_try = trace_counts(model._trainer.memory.filter)
+    rng = np.random.default_rng(0)  # The same model and logs always give the same estimate.
 
-    behaviour, _ = _value(steps, readings, trace_counts(memory), rng)
-    of_logs = behaviour.mean, (behaviour.mean - behaviour.margin, behaviour.mean + behaviour.margin)
+    # Sample the steps and the first states, and get the model's decisions there.
+    is_first = logs.starts()
+    step_rows, steps = _sample_steps(logs, is_first, discount_of(model), rng)
+    first_rows = at_most(_MAX_FIRST_STATES, np.flatnonzero(is_first), rng)
+    sampled_rows = np.union1d(step_rows, first_rows)
+    step_indices = sampled_rows.searchsorted(step_rows)  # These two index `sampled_rows`, and so `decisions`.
+    first_indices = sampled_rows.searchsorted(first_rows)
+    before, after = logged_states(model, logs, is_first)
+    decisions = decide(model, before, sampled_rows)
+    data = _CriticData(
+        steps=steps,
+        current=decisions.take(step_indices),
+        following=decide(model, after, step_rows),
+        first=decisions.take(first_indices),
+    )
 
-    # First states are few among all, but every episode passes through one.
-    usual = LoggedActions(space, states, encoded(space, logs.actions[seen]), rng)
-    judged = at_most(_JUDGED_ROWS, now, rng), at_most(_JUDGED_ROWS, first, rng)
-    anywhere, at_first = (1 - float(usual.supports(some, chosen[some]).mean()) for some in judged)
-    unsupported = max(anywhere, at_first)
-    if anywhere > _TOO_MANY_UNSUPPORTED or at_first > _TOO_MANY_FIRST:
-        reason = (
-            f"In {unsupported:.0%} of the logs' {'first ' * (at_first > anywhere)}states, they hold next to nothing "
-            "like the policy's action. Train with more `conservatism`, or log a wider range of actions."
+    # Evaluate the policy that made the logs.
+    logged, _ = _fit_critic(data, counts_to_try, rng)
+
+    # Evaluate the model, if the logs support its actions.
+    logged_actions = encoded(action_format, logs.actions[sampled_rows])
+    behaviour = LoggedActions(action_format, decisions.states_with_traces(), logged_actions, rng)
+    unsupported, reason = _check_support(behaviour, decisions.actions, step_indices, first_indices, rng)
+    if reason is not None:
+        verdict = _Verdict(math.nan, _NO_INTERVAL, reason)
+    else:
+        taken = behaviour.as_copied(decisions.actions)[step_indices]
+        chosen_before = decide(model, before, (step_rows - 1).clip(0)).actions
+        taken_before = encoded(action_format, logs.actions[step_rows - 1])
+        probes = _make_probes(
+            differences=taken - data.current.actions,
+            differences_before=(taken_before - chosen_before) * ~is_first[step_rows, None],
+            action_scale=np.maximum(behaviour.actions.std(axis=0), behaviour.same),
         )
-        return Estimate(math.nan, (math.nan, math.nan), *of_logs, unsupported, reason)
+        value, n_traces = _fit_critic(data, counts_to_try, rng, taken, probes)
+        verdict = _check_value(value, data, n_traces)
 
-    taken = usual.as_copied(chosen)
-    before = _read(model, logs.observations, masks[0], recalled[0], (rows - 1).clip(0)).actions
-    gaps_before = (encoded(space, logs.actions[rows - 1]) - before) * ~is_first[rows, None]
-    probes = _probes((taken - chosen)[now], gaps_before, np.maximum(usual.actions.std(axis=0), usual.same))
-    value, n_traces = _value(steps, readings, trace_counts(memory), rng, taken[now], probes)
-    estimated, margin = value.mean, value.margin
-    visits = value.visits * (steps.discounts > 0)
-    outside = _at_the_edge(readings.current.inputs(n_traces), ahead.inputs(n_traces), visits)
-    if outside > _TOO_MANY_UNSUPPORTED:
-        reason = (
-            f"The policy drifts out of the logs' states: for {min(outside, 1):.0%} of its time, an entry of the "
-            "observation is at or past the edge of what they hold. Log longer runs, or from more states."
+    return Estimate(
+        estimated=verdict.estimated,
+        interval=verdict.interval,
+        logged=logged.mean,
+        logged_interval=(logged.mean - logged.margin, logged.mean + logged.margin),
+        unsupported=unsupported,
+        reason=verdict.reason,
+    )
+
+
+# ---- Fitting the critic
+
+
+def _sample_steps(
+    logs: Transitions, is_first: np.ndarray, gamma: float, rng: np.random.Generator
+) -> tuple[np.ndarray, Steps]:
+    """Choose the steps to fit the critic to. Return their rows in ``logs``, and the steps."""
+    terminated = logs.terminated
+    n_rows = len(terminated)
+    is_usable = np.ones(n_rows, bool)
+    if logs.masks is not None:  # A next mask that allows no action stands for one that was not recorded.
+        is_usable = terminated | logs.masks[:, 1].any(axis=1)
+    if not is_usable.any():
+        raise ValueError("`demonstrations` has no step that terminates or whose `next_action_masks` are known")
+    if gamma == 1 and not terminated.any():
+        raise ValueError(
+            "No episode of `demonstrations` terminates, so with `gamma=1` the returns have no end. "
+            "Mark the terminations, or use a `gamma` below 1."
         )
-        return Estimate(math.nan, (math.nan, math.nan), *of_logs, unsupported, reason)
-    low = estimated - margin + min(value.shift, 0)
-    high = estimated + margin + max(value.shift, 0)
-    scale = max(abs(estimated), _least_scale(steps))
-    if abs(value.shift) > _TOO_FAR_APART * scale:
-        reason = (
-            f"The critic gives {estimated:.4g}, but the logged steps most like the policy's point to "
-            f"{estimated + value.shift:.4g}. Either the critic misses what the policy goes by, or the policy has "
-            "learnt the noise in these logs. Use logs that it was not trained on, more rows, or fewer entries."
-        )
-        return Estimate(math.nan, (low, high), *of_logs, unsupported, reason)
-    if margin <= _TOO_WIDE * scale:
-        return Estimate(estimated, (low, high), *of_logs, unsupported, None)
-    reason = f"The logs hold so few steps like the policy's that its return may be from {low:.4g} to {high:.4g}."
-    return Estimate(math.nan, (low, high), *of_logs, unsupported, reason)
+
+    # An episode's last step may be lost, but never if it terminates. To keep the rate of termination unbiased,
+    # terminations are weighted by the share of the other steps that were kept.
+    n_kept = np.count_nonzero(is_usable & ~terminated)
+    n_taken = np.count_nonzero(~terminated) + logs.n_lost
+    kept_share = n_kept / n_taken if n_kept else 1
+    all_steps = Steps(
+        rewards=logs.rewards.astype(float),
+        discounts=gamma * ~terminated,
+        weights=np.where(terminated, kept_share, 1),
+        # The number rises at the start of each episode, and at even intervals besides.
+        segments=is_first.cumsum() + np.arange(n_rows) * _MIN_SEGMENTS // n_rows,
+    )
+    rows = at_most(_MAX_STEPS, np.flatnonzero(is_usable), rng)
+    return rows, all_steps.take(rows)
 
 
-def _value(
-    steps: Steps,
-    readings: _Readings,
-    counts: list[int],
+def _fit_critic(
+    data: _CriticData,
+    counts_to_try: list[int],
     rng: np.random.Generator,
     taken: np.ndarray | None = None,
     probes: Probes | None = None,
-) -> tuple[Value, int]:
-    """Fit a critic with the fewest traces among ``counts`` that suffice. Return its value, and that count.
+) -> tuple[PolicyValue, int]:
+    """Fit a critic with the fewest memory traces that suffice. Return its value, and that number of traces.
 
-    :param taken: The steps' logged actions. With them the value is the model's, and otherwise that of the logs.
+    :param counts_to_try: Numbers of traces, in rising order.
+    :param taken: The steps' logged actions. With them, the critic learns Q and evaluates the model. Without, it learns
+        V and evaluates the policy that made the logs.
     """
-    for n_traces in counts:
-        current, following, first = ([reading.inputs(n_traces)] for reading in readings)
+    for n_traces in counts_to_try:
+        current = [data.current.states_with_traces(n_traces)]
+        following = [data.following.states_with_traces(n_traces)]
+        first = [data.first.states_with_traces(n_traces)]
         if taken is not None:
             current.append(taken)
-            following.append(readings.following.actions)
-            first.append(readings.first.actions)
-        value = mean_value(steps, current, following, first, rng, probes)
-        unseen = readings.current.traces[:, n_traces:]
-        if not unseen.size or not explain_errors(unseen, current, value.errors, steps, rng):
+            following.append(data.following.actions)
+            first.append(data.first.actions)
+        value = fit_policy_value(data.steps, current, following, first, rng, probes)
+        unseen = data.current.traces[:, n_traces:]
+        if unseen.size == 0 or not traces_predict_errors(unseen, current, value.td_errors, data.steps, rng):
             break
     return value, n_traces
 
 
-def _probes(gaps: np.ndarray, gaps_before: np.ndarray, units: np.ndarray) -> Probes:
-    """Make features of how far the logged action is from the model's, at each step and at the step before.
+def _make_probes(differences: np.ndarray, differences_before: np.ndarray, action_scale: np.ndarray) -> Probes:
+    """Make two features: how far the logged action is from the model's at each step, and at the step before.
 
-    They pick out the steps that are like the model's, however intricate its rule. They only test the critic: on the
-    logs that the model was trained on, it also agrees with the actions that were merely lucky.
+    They pick out the steps that are like the model's, however intricate its policy. They only test the critic and do
+    not correct it: on the logs that the model was trained on, it also agrees with actions that were merely lucky.
+
+    :param differences: The logged action less the model's, ``(N, D)``.
+    :param differences_before: The same at the step before, and 0 at the first step of an episode.
+    :param action_scale: The unit of each entry's difference, ``(D,)``.
     """
-    now = np.square(gaps / units).mean(axis=1)
-    before = np.square(gaps_before / units).mean(axis=1)
-    # At the next state the model acts, so there is no gap, and this step's has become the one before.
-    return Probes(np.stack([now, before], axis=1), np.stack([np.zeros_like(now), now], axis=1))
+    distances = np.square(differences / action_scale).mean(axis=1)
+    distances_before = np.square(differences_before / action_scale).mean(axis=1)
+    return Probes(
+        current=np.stack([distances, distances_before], axis=1),
+        # At the next state the model acts, so the distance is 0, and this step has become the step before.
+        following=np.stack([np.zeros_like(distances), distances], axis=1),
+    )
 
 
-def _steps(logs: Transitions, is_first: np.ndarray, gamma: float, rng: np.random.Generator) -> tuple[np.ndarray, Steps]:
-    """Those that the critic is fitted to, and their rows."""
-    ends, size = logs.terminated, len(logs.rewards)
-    is_known = np.ones(size, bool) if logs.masks is None else ends | logs.masks[:, 1].any(axis=1)
-    if not is_known.any():
-        raise ValueError("`demonstrations` has no step that terminates or whose `next_action_masks` are known")
-    if gamma == 1 and not ends.any():
-        raise ValueError("No episode of `demonstrations` terminates, so with `gamma=1` the returns have no end")
-    # A run's last step may be lost, but never if it terminates. So terminations count less, in the same proportion.
-    n_kept = np.count_nonzero(is_known & ~ends)
-    weights = np.where(ends, n_kept / (np.count_nonzero(~ends) + logs.n_lost) if n_kept else 1, 1)
-    stretches = is_first.cumsum() + np.arange(size) * _FEWEST_STRETCHES // size
-    rows = at_most(_MOST_ROWS, np.flatnonzero(is_known), rng)
-    return rows, Steps(logs.rewards.astype(float), gamma * ~ends, weights, stretches).at(rows)
+# ---- The checks
 
 
-def _at_the_edge(states: np.ndarray, next_states: np.ndarray, visits: np.ndarray) -> float:
-    """The largest share of time spent on steps into the far tail of one entry. What lies past it, no critic knows.
+def _check_support(
+    behaviour: LoggedActions,
+    chosen: np.ndarray,
+    step_indices: np.ndarray,
+    first_indices: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[float, str | None]:
+    """Make check 1. Return the share of states whose action is unsupported, and the reason if that is too large.
 
-    Logged actions do not prevent that: a random walk holds both directions everywhere, and never goes far.
+    :param chosen: The model's action in each state of ``behaviour``. The two arrays of indices point into these.
     """
-    low, high = np.quantile(states, [_TAIL, 1 - _TAIL], axis=0)
-    is_measured = ~np.isin(states, (0, 1)).all(axis=0)  # A rare flag has nothing past it.
-    tails = np.hstack([next_states < low, next_states > high]) & np.tile(is_measured, 2)
-    return float((visits @ tails).max())
+
+    def unsupported_share(indices: np.ndarray) -> float:
+        tested = at_most(_MAX_SUPPORT_TESTS, indices, rng)
+        return 1 - float(behaviour.supports(tested, chosen[tested]).mean())
+
+    among_all = unsupported_share(step_indices)
+    among_first = unsupported_share(first_indices)  # They are few among all, but every episode passes through one.
+    unsupported = max(among_all, among_first)
+    if among_all <= _MAX_UNSUPPORTED and among_first <= _MAX_UNSUPPORTED_FIRST:
+        return unsupported, None
+    states = "first states" if among_first > among_all else "states"
+    return unsupported, (
+        f"In {unsupported:.0%} of the logs' {states}, they hold next to nothing like the policy's action. "
+        "Train with more `conservatism`, or log a wider range of actions."
+    )
 
 
-def _least_scale(steps: Steps) -> float:
-    """What an error is set against if the value is near 0. Where gains and costs cancel, the spread of returns."""
+def _check_value(value: PolicyValue, data: _CriticData, n_traces: int) -> _Verdict:
+    """Make checks 2 to 4 on the model's value, which a critic with ``n_traces`` memory traces has given."""
+    time_at_edge = _time_at_edge(
+        states=data.current.states_with_traces(n_traces),
+        next_states=data.following.states_with_traces(n_traces),
+        visits=value.visits * (data.steps.discounts > 0),  # Where a termination leads does not matter.
+    )
+    if time_at_edge > _MAX_TIME_AT_EDGE:
+        reason = (
+            f"The policy drifts out of the logs' states: for {min(time_at_edge, 1):.0%} of its time, an entry of the "
+            "observation is at or past the edge of what they hold. Log longer runs, or from more states."
+        )
+        return _Verdict(math.nan, _NO_INTERVAL, reason)
+
+    # The interval is widened to cover the value with the probes too.
+    low = value.mean - value.margin + min(value.probe_shift, 0)
+    high = value.mean + value.margin + max(value.probe_shift, 0)
+    scale = max(abs(value.mean), _min_scale(data.steps))
+    if abs(value.probe_shift) > _MAX_PROBE_SHIFT * scale:
+        reason = (
+            f"The critic gives {value.mean:.4g}, but the logged steps most like the policy's point to "
+            f"{value.mean + value.probe_shift:.4g}. Either the critic misses what the policy goes by, or the policy "
+            "has learnt the noise in these logs. Use logs that it was not trained on, more rows, or fewer entries."
+        )
+        return _Verdict(math.nan, (low, high), reason)
+
+    if value.margin <= _MAX_MARGIN * scale:  # False for NaN too.
+        return _Verdict(value.mean, (low, high), None)
+    reason = f"The logs hold so few steps like the policy's that its return may be from {low:.4g} to {high:.4g}."
+    return _Verdict(math.nan, (low, high), reason)
+
+
+def _time_at_edge(states: np.ndarray, next_states: np.ndarray, visits: np.ndarray) -> float:
+    """Return the largest share of the policy's time that it spends stepping into one tail of one entry of the state.
+
+    No critic knows what lies beyond the logged states. Supported actions do not rule out going there: the logs of a
+    random walk hold both directions everywhere, and never go far.
+
+    :param states: The logged states, ``(N, D)``.
+    :param next_states: Where each step leads, ``(N, D)``.
+    :param visits: The share of the policy's time that each step stands for, ``(N,)``.
+    """
+    low, high = np.quantile(states, [_EDGE_QUANTILE, 1 - _EDGE_QUANTILE], axis=0)
+    is_flag = np.isin(states, (0, 1)).all(axis=0)  # A flag that is rarely set has nothing beyond it.
+    is_below = (next_states < low) & ~is_flag
+    is_above = (next_states > high) & ~is_flag
+    return float((visits @ np.hstack([is_below, is_above])).max())
+
+
+def _min_scale(steps: Steps) -> float:
+    """Return the size that errors are measured against when the value itself is near 0."""
     if steps.rewards.min() < 0 < steps.rewards.max():
+        # Gains and costs may cancel. This is the standard deviation of a return whose rewards are independent.
         return steps.rewards.std() / math.sqrt(1 - np.mean(steps.discounts**2))
-    return 0.1 * steps.rewards.std()
-
-
-@th.no_grad()
-def _read(
-    model: OffPolicy,
-    observations: Observations,
-    masks: np.ndarray | None,
-    recalled: tuple[np.ndarray, np.ndarray] | None,
-    rows: np.ndarray,
-) -> _Reading:
-    """Ask the model about these rows. Its extractor may lose much, so only images go through it.
-
-    :param recalled: With ``memory``, each row's ``state`` and ``episode_start``.
-    """
-    space = actions_for(model.action_space)
-    normalize = normalization_of(model).normalizer()
-    memory = model._trainer.memory.filter
-    states, traces, chosen = [], [], []
-    network = next(each for each in model.policy.modules() if getattr(each, "features_extractor", None))
-    for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
-        raw = take(observations, some)
-        options: Keywords = {} if masks is None else {"action_masks": masks[some]}
-        if recalled is not None:
-            options.update(state=(recalled[0][some],), episode_start=recalled[1][some])
-        seen = raw if normalize is None else normalize(raw)
-        with already_normalized(model):
-            actions, state = model.predict(seen, deterministic=True, **options)
-        chosen.append(encoded(space, space.from_env(actions, len(some), "`predict`")))
-        if memory is not None and state is not None:
-            traces.append(state[0][:, memory.traces])
-        else:
-            traces.append(np.zeros((len(some), 0), np.float32))
-        if memory is not None or spaces.flatdim(model.observation_space) <= _MOST_ENTRIES:
-            states.append(flat(model.observation_space, raw))
-        else:
-            features = network.extract_features(to_tensors(seen, model.device), network.features_extractor)
-            states.append(features.numpy(force=True))
-    with_masks = np.hstack([np.vstack(states), *([] if masks is None else [masks[rows]])])
-    return _Reading(with_masks, np.vstack(traces), np.vstack(chosen))
+    return _MIN_SCALE_IN_DEVIATIONS * steps.rewards.std()

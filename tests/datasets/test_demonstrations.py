@@ -11,7 +11,8 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import DDPG, DQN, load
-from sb3_ext.datasets.demonstrations import checked_transitions, demonstration_buffer
+from sb3_ext.datasets.demonstrations import demonstration_buffer
+from sb3_ext.datasets.transitions import checked_transitions
 from sb3_ext.experts import batched, record
 from sb3_ext.utils import system_memory
 from tests.helpers import Counter, Noise, box, small

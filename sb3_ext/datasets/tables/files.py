@@ -1,4 +1,9 @@
-"""The named columns of a DataFrame or a file. A file's rows are labelled as a spreadsheet numbers them."""
+"""Getting the named columns out of a DataFrame, a Parquet file, an Excel workbook or delimited text.
+
+Parquet keeps its types. Workbooks and text are read as rows of text, which ``cells.py`` converts later. In those, the
+header is searched for among the first rows, since a title may come before it, and the rows are labelled from 1, so that
+an error names the row that a spreadsheet shows.
+"""
 
 import csv
 import gzip
@@ -9,67 +14,109 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import closing
-from itertools import islice, zip_longest
+from contextlib import closing, suppress
+from itertools import islice, pairwise, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 from pyarrow import ArrowInvalid, dataset
 
-from sb3_ext.datasets.tables.layout import plain, position
+from sb3_ext.datasets.tables.layout import find_column, name_key
 from sb3_ext.utils import extras
 
-MAX_BYTES = 2**30  # Unpacked.
+if TYPE_CHECKING:
+    from openpyxl import Workbook
+
+# The most that a workbook or text may unpack to, so that a small compressed file cannot fill the RAM.
+MAX_BYTES = 2**30
+# The most cells in a row that may be the header. It bounds the work of searching for the names.
 MAX_COLUMNS = 100_000
-TEXT = "string[pyarrow]"  # Its patterns take linear time.
+# The dtype for text. Arrow matches regular expressions in linear time, so no cell can make a pattern hang.
+TEXT = "string[pyarrow]"
+
+# The separators to try, in order of preference.
 _SEPARATORS = ",;\t|"
-_ROWS_TO_HEADER, _ROWS_AT_ONCE, _ROWS_OF_A_SHEET = 50, 50_000, 2**20
-_DIGIT_FIRST = re.compile(r"\W*\d(?!/[^\W\d]+$)")  # But 1/min is a unit.
-_MISSING = re.compile(r"(?i)#?n/?a|nan|null|none|unknown|[-?]+")
+# The header must be within this many rows of the top.
+_HEADER_SEARCH_ROWS = 50
+# Rows are moved into Arrow's compact storage in chunks of this size, so few are Python lists at any time.
+_ROWS_PER_CHUNK = 50_000
+# Excel's own limit on the rows of a sheet.
+_MAX_SHEET_ROWS = 2**20
+# The start of a number or a date, but not of a unit such as 1/min.
+_STARTS_WITH_DIGIT = re.compile(r"\W*\d(?!/[^\W\d]+$)")
+_MISSING_VALUE = re.compile(r"(?i)#?n/?a|nan|null|none|unknown|[-?]+")
 
 Row = Sequence[str]
 
 
 class Table(NamedTuple):
+    """The requested columns of a table, under the names by which they were requested."""
+
     columns: dict[Hashable, pd.Series]
-    is_text: bool = False  # Whether its numbers have come as text.
-    separator: str = ""
+    is_text: bool = False  # Whether every cell was read as text, numbers included.
+    separator: str = ""  # The character between the cells of a text file. Empty for any other source.
 
 
 class _Header(NamedTuple):
-    n_names: int
-    row: int  # Its last, from 1.
+    """A row, or two rows joined cell by cell, that may be the header."""
+
+    n_names_found: int  # How many of the requested names it has.
+    last_row: int  # Counted from 1.
     cells: Row
+
+    def rank(self) -> tuple[int, bool]:
+        """Return a key that is larger for a likelier header. A title or a wrong separator gives a single cell."""
+        return self.n_names_found, len(self.cells) > 1
 
 
 def read(source: object, names: Sequence[Hashable], encoding: str | None = None, sheet: str | None = None) -> Table:
+    """Read the named columns of a DataFrame or a path. The file's suffix decides its format, and the default is text.
+
+    :param encoding: The encoding of a text file. By default it is detected.
+    :param sheet: The sheet of a workbook. By default it is the one that has the columns.
+    """
     if isinstance(source, pd.DataFrame):
         return _from_frame(source, names)
     if not isinstance(source, str | os.PathLike):
-        raise ValueError(f"it must be a DataFrame or a path, not {type(source).__name__}")
-    suffix = (path := Path(source).expanduser()).suffix.lower()
+        raise ValueError(f"a table must be a DataFrame or a path, not {type(source).__name__}")
+
+    path = Path(source).expanduser()
     if path.is_dir():
         return _from_frame(_read_parquet_parts(path).dropna(how="all"), names)
+    suffix = path.suffix.lower()
     if suffix in (".xls", ".xlsb", ".ods", ".zip"):
-        raise ValueError(f"{suffix} files are not read. Save it as .xlsx or .csv, or pass a DataFrame.")
+        raise ValueError(f"{suffix} files are not read. Save the table as .xlsx or .csv, or pass a DataFrame.")
     try:
         if suffix in (".parquet", ".pq"):
             return _from_frame(pd.read_parquet(path).dropna(how="all"), names)
-        return _from_workbook(path, names, sheet) if suffix in (".xlsx", ".xlsm") else _from_text(path, names, encoding)
+        if suffix in (".xlsx", ".xlsm"):
+            return _from_workbook(path, names, sheet)
+        return _from_text(path, names, encoding)
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, KeyError, SyntaxError) as error:
-        raise ValueError(f"it is damaged, or no {suffix} file ({error})") from None
+        raise ValueError(f"the file is damaged, or is not a {suffix} file ({error})") from None
+
+
+def _check_unpacked_size(n_bytes: int) -> None:
+    if n_bytes > MAX_BYTES:
+        raise ValueError(f"the file unpacks past the limit of {MAX_BYTES:,} bytes. Pass a Parquet file or a DataFrame.")
+
+
+# ---- DataFrames and Parquet
 
 
 def _from_frame(frame: pd.DataFrame, names: Sequence[Hashable]) -> Table:
+    """Select columns of a DataFrame. A named level of its index counts as a column."""
     header = list(frame.columns)
-    levels = [name for name in frame.index.names if name is not None and name not in header]
+    index_levels = [level for level in frame.index.names if level is not None and level not in header]
     columns = {}
     for name in names:
-        index = position(name, [*header, *levels]) - len(header)
-        columns[name] = (
-            frame.iloc[:, index] if index < 0 else frame.index.get_level_values(levels[index]).to_series(frame.index)
-        )
+        position = find_column(name, [*header, *index_levels])
+        if position < len(header):
+            columns[name] = frame.iloc[:, position]
+        else:
+            level = index_levels[position - len(header)]
+            columns[name] = frame.index.get_level_values(level).to_series(frame.index)
     return Table(columns)
 
 
@@ -85,7 +132,7 @@ def _read_parquet_parts(folder: Path) -> pd.DataFrame:
     except ArrowInvalid as error:
         raise ValueError(f"a folder must hold only Parquet files ({error})") from None
     if not frames:
-        raise ValueError("it is a folder with no Parquet files")
+        raise ValueError("this is a folder with no Parquet files. For another format, pass the path of the file.")
     has_named_index = any(name is not None for name in frames[0].index.names)
     return pd.concat(frames, ignore_index=not has_named_index)
 
@@ -95,110 +142,177 @@ def _natural_sort_key(name: str) -> list[str | int]:
     return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]
 
 
-def _check_size(n_bytes: int) -> None:
-    if n_bytes > MAX_BYTES:
-        raise ValueError(f"it unpacks past the limit of {MAX_BYTES:,} bytes. Pass a Parquet file or a DataFrame.")
+# ---- Delimited text
 
 
 def _from_text(path: Path, names: Sequence[Hashable], encoding: str | None) -> Table:
+    """Read CSV or the like, with the separator under which the header has the most of ``names``."""
+    lines = io.StringIO(_decode_file(path, encoding), newline=None)
+    headers = {separator: _find_header(_first_text_rows(lines, separator), names) for separator in _SEPARATORS}
+    separator = max(headers, key=lambda candidate: headers[candidate].rank())
+    header = headers[separator]
+    body = _checked_body(_text_rows(lines, separator), separator, header, names)
+    return Table(_collect_columns(body, header, names), is_text=True, separator=separator)
+
+
+def _decode_file(path: Path, encoding: str | None) -> str:
+    """Read a text file, which may be gzipped."""
     extras.require("offline", "Reading text", "bs4")
     from bs4 import UnicodeDammit
 
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-        _check_size(len(data := file.read(MAX_BYTES + 1)))
-    # A byte-order mark comes first. Statistics would guess wrong, since a table has so few letters.
-    text = UnicodeDammit(
-        data or b"\n", [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"]
-    ).unicode_markup
-    lines = io.StringIO(text, newline=None)
+    open_file = gzip.open if path.suffix.lower() == ".gz" else open
+    with open_file(path, "rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    _check_unpacked_size(len(data))
 
-    def rows(separator: str) -> Iterator[Row]:
-        lines.seek(0)
-        return csv.reader(lines, delimiter=separator, skipinitialspace=True)
-
-    def first_rows(separator: str) -> Iterator[Row]:
-        try:
-            yield from islice(rows(separator), _ROWS_TO_HEADER)
-        except csv.Error:  # Under the right separator, it comes up again below.
-            return
-
-    headers = {separator: _header(list(first_rows(separator)), names) for separator in _SEPARATORS}
-    separator = max(headers, key=lambda each: (headers[each].n_names, len(headers[each].cells) > 1))
-    header = headers[separator]
-    body = islice(_whole(rows(separator), separator, header, names), header.row, None)
-    return Table(_columns(body, header, names), True, separator)
+    # The order of trial is the user's encoding, a byte-order mark, UTF-8 and Western Windows text. A statistical
+    # guess would often be wrong, because a table has so few letters.
+    given_encodings = [encoding] if encoding else []
+    return UnicodeDammit(data or b"\n", given_encodings, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
 
 
-def _whole(rows: Iterator[Row], separator: str, header: _Header, names: Sequence[Hashable]) -> Iterator[Row]:
-    """Refuses rows that have slipped sideways, and those that a stray quote has made into one cell."""
-    n_cells, number = len(header.cells), 0
-    fewest = max(1, *(position(name, header.cells) for name in names))  # The separators of a row.
+def _text_rows(lines: io.StringIO, separator: str) -> Iterator[Row]:
+    """Iterate over the rows from the top."""
+    lines.seek(0)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _first_text_rows(lines: io.StringIO, separator: str) -> list[Row]:
+    """List the rows that may be the header, as far as they can be parsed with this separator."""
+    rows = []
+    with suppress(csv.Error):  # If this is the right separator, `_checked_body` reports the error.
+        for row in islice(_text_rows(lines, separator), _HEADER_SEARCH_ROWS):
+            rows.append(row)
+    return rows
+
+
+def _checked_body(rows: Iterator[Row], separator: str, header: _Header, names: Sequence[Hashable]) -> Iterator[Row]:
+    """Yield the rows below the header, and raise an error at one that a stray quote or separator has broken."""
+    n_columns = len(header.cells)
+    # A cell with a line break and as many separators as a row needs has swallowed the rows below it.
+    separators_per_row = max(1, *(find_column(name, header.cells) for name in names))
+    number = 0
     try:
         for number, row in enumerate(rows, 1):
-            if number > header.row:
-                if "\n" in "".join(row) and any("\n" in cell and cell.count(separator) >= fewest for cell in row):
-                    raise ValueError(f'a stray quote (") in row {number} takes the rows below into its cell')
-                if len(row) > n_cells and "".join(row[n_cells:]).strip():
-                    raise ValueError(f"row {number} has more cells than its header: quote those with a {separator!r}")
+            if number <= header.last_row:
+                continue
+            has_line_break = "\n" in "".join(row)
+            if has_line_break and any("\n" in cell and cell.count(separator) >= separators_per_row for cell in row):
+                raise ValueError(f'a stray quote (") in row {number} takes the rows below into its cell. Remove it.')
+            if len(row) > n_columns and "".join(row[n_columns:]).strip():
+                raise ValueError(
+                    f"row {number} has more cells than its header. Put quotes around cells that hold a {separator!r}."
+                )
             yield row
     except csv.Error as error:
         raise ValueError(f'row {number + 1} has a stray quote ("), or too long a cell: {error}') from None
 
 
+# ---- Workbooks
+
+
 def _from_workbook(path: Path, names: Sequence[Hashable], sheet: str | None) -> Table:
+    """Read an Excel workbook, with the stored values of its formulas."""
     extras.require("offline", "Reading a workbook", "openpyxl")
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
-        _check_size(sum(member.file_size for member in archive.infolist()))
+        _check_unpacked_size(sum(member.file_size for member in archive.infolist()))
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-
-        def rows(title: str) -> Iterator[Row]:
-            book[title].reset_dimensions()  # Some programs state too few rows.
-            for row in islice(book[title].iter_rows(values_only=True), _ROWS_OF_A_SHEET):
-                yield ["" if cell is None else str(cell) for cell in row]
-
-        titles = [each.title for each in book.worksheets]
-        if sheet is not None and sheet not in titles:
-            raise ValueError(f"it has no sheet {sheet!r}, only {titles!s:.1000}")
-        asked = titles if sheet is None else [sheet]
-        headers = {title: _header(list(islice(rows(title), _ROWS_TO_HEADER)), names) for title in asked}
-        if len(whole := [title for title in asked if headers[title].n_names == len(set(map(plain, names)))]) > 1:
-            raise ValueError(f"the sheets {whole!s:.1000} all have these columns: choose one with `sheet=`")
-        header = headers[title := max(asked, key=lambda each: headers[each].n_names)]
-        return Table(_columns(islice(rows(title), header.row, None), header, names), True)
+        title, header = _choose_sheet(book, names, sheet)
+        body = islice(_sheet_rows(book, title), header.last_row, None)
+        return Table(_collect_columns(body, header, names), is_text=True)
 
 
-def _header(rows: Sequence[Row], names: Sequence[Hashable]) -> _Header:
-    """The first row that holds most of the names, or else two rows that hold them between them."""
+def _choose_sheet(book: "Workbook", names: Sequence[Hashable], sheet: str | None) -> tuple[str, _Header]:
+    """Return the title and the header of ``sheet``, or else of the sheet that has the most of ``names``."""
+    titles = [worksheet.title for worksheet in book.worksheets]
+    if sheet is not None:
+        if sheet not in titles:
+            raise ValueError(f"the workbook has no sheet {sheet!r}, only {titles!s:.1000}")
+        titles = [sheet]
+
+    headers = {}
+    for title in titles:
+        first_rows = list(islice(_sheet_rows(book, title), _HEADER_SEARCH_ROWS))
+        headers[title] = _find_header(first_rows, names)
+    n_names = len(set(map(name_key, names)))
+    complete = [title for title in titles if headers[title].n_names_found == n_names]
+    if len(complete) > 1:
+        raise ValueError(f"the sheets {complete!s:.1000} all have these columns: choose one with `sheet=`")
+    best = max(titles, key=lambda title: headers[title].n_names_found)
+    return best, headers[best]
+
+
+def _sheet_rows(book: "Workbook", title: str) -> Iterator[Row]:
+    """Iterate over the rows of a sheet from the top, as text."""
+    worksheet = book[title]
+    worksheet.reset_dimensions()  # Some programs state too few rows.
+    for row in islice(worksheet.iter_rows(values_only=True), _MAX_SHEET_ROWS):
+        yield ["" if cell is None else str(cell) for cell in row]
+
+
+# ---- From rows of text to columns
+
+
+def _find_header(rows: Sequence[Row], names: Sequence[Hashable]) -> _Header:
+    """Find the first row that has the most of ``names``, or two rows that have more when they are joined."""
     if any(len(row) > MAX_COLUMNS for row in rows):
-        raise ValueError(f"it has a row past the limit of {MAX_COLUMNS:,} cells")
-    pairs = (zip_longest(*rows[index : index + 2], fillvalue="") for index in range(len(rows) - 1))
-    candidates = [*enumerate(rows, 1), *enumerate((list(map(" ".join, pair)) for pair in pairs), 2)] or [(1, [])]
-    wanted = set(map(plain, names))
-    headers = (_Header(len(wanted.intersection(map(plain, set(cells)))), row, cells) for row, cells in candidates)
-    return max(headers, key=lambda header: (header.n_names, len(header.cells) > 1))
+        raise ValueError(f"a row is past the limit of {MAX_COLUMNS:,} cells. Pass a Parquet file or a DataFrame.")
+    if not rows:
+        return _Header(n_names_found=0, last_row=1, cells=[])
+    wanted = set(map(name_key, names))
+
+    def as_header(last_row: int, cells: Row) -> _Header:
+        found = wanted.intersection(map(name_key, set(cells)))
+        return _Header(len(found), last_row, cells)
+
+    candidates = [as_header(number, row) for number, row in enumerate(rows, 1)]
+    for number, (upper, lower) in enumerate(pairwise(rows), 2):
+        joined = [" ".join(cells) for cells in zip_longest(upper, lower, fillvalue="")]
+        candidates.append(as_header(number, joined))
+    return max(candidates, key=_Header.rank)
 
 
-def _columns(rows: Iterator[Row], header: _Header, names: Sequence[Hashable]) -> dict[Hashable, pd.Series]:
-    places = {name: position(name, header.cells) for name in names}
-    filled = ((number, row) for number, row in enumerate(rows, header.row + 1) if "".join(row).strip())
-    parts = [pd.DataFrame(columns=list(set(places.values())), dtype=TEXT)]
-    while some := dict(islice(filled, _ROWS_AT_ONCE)):
-        cells = {at: [row[at].strip() or None if at < len(row) else None for row in some.values()] for at in parts[0]}
-        parts.append(pd.DataFrame(cells, list(some), dtype=TEXT))
-    frame = pd.concat(parts[1:] or parts)
+def _collect_columns(body: Iterator[Row], header: _Header, names: Sequence[Hashable]) -> dict[Hashable, pd.Series]:
+    """Gather the named columns from the rows below the header. Blank rows and a row of units are left out."""
+    positions = {name: find_column(name, header.cells) for name in names}
+    frame = _frame_of_rows(body, header.last_row + 1, list(set(positions.values())))
     if len(frame) > 1 and _starts_with_units(frame):
-        warnings.warn(
-            f"Row {frame.index[0]} is taken as the header's units: {[*frame.iloc[0].dropna()]!s:.200}", stacklevel=2
-        )
+        units = list(frame.iloc[0].dropna())
+        warnings.warn(f"Row {frame.index[0]} is taken as the header's units: {units!s:.200}", stacklevel=2)
         frame = frame.iloc[1:]
-    return {name: frame[at] for name, at in places.items()}
+    return {name: frame[position] for name, position in positions.items()}
+
+
+def _frame_of_rows(rows: Iterator[Row], first_number: int, positions: list[int]) -> pd.DataFrame:
+    """Build a frame of the stripped cells at ``positions``, indexed by row number. An empty cell is a missing value."""
+    filled_rows = ((number, row) for number, row in enumerate(rows, first_number) if "".join(row).strip())
+    frames = []
+    while chunk := dict(islice(filled_rows, _ROWS_PER_CHUNK)):
+        cells = {position: _cells_at(position, list(chunk.values())) for position in positions}
+        frames.append(pd.DataFrame(cells, index=list(chunk), dtype=TEXT))
+    if not frames:
+        return pd.DataFrame(columns=positions, dtype=TEXT)
+    return pd.concat(frames)
+
+
+def _cells_at(position: int, rows: list[Row]) -> list[str | None]:
+    """List each row's stripped cell at ``position``, or None where the cell is empty or the row is too short."""
+    cells = (row[position].strip() if position < len(row) else "" for row in rows)
+    return [cell or None for cell in cells]
 
 
 def _starts_with_units(frame: pd.DataFrame) -> bool:
-    """Whether the first row has text above a number or date, and none of those itself, nor a category of the rest."""
-    first, second = frame.iloc[0].dropna(), frame.iloc[1].fillna("")
-    if any(_DIGIT_FIRST.match(cell) or (frame[at].iloc[1:] == cell).any() for at, cell in first.items()):
-        return False
-    return any(_DIGIT_FIRST.match(second[at]) and not _MISSING.fullmatch(cell) for at, cell in first.items())
+    """Tell whether the first row holds units, such as "kg", and not data."""
+    first_row = frame.iloc[0].dropna()
+    for position, cell in first_row.items():
+        # A number or a date is data, and so is a word that occurs again below, as a category does.
+        if _STARTS_WITH_DIGIT.match(cell) or (frame[position].iloc[1:] == cell).any():
+            return False
+    # A unit is a word above a number or a date, unless the word stands for a missing value.
+    second_row = frame.iloc[1].fillna("")
+    return any(
+        _STARTS_WITH_DIGIT.match(second_row[position]) and not _MISSING_VALUE.fullmatch(cell)
+        for position, cell in first_row.items()
+    )
