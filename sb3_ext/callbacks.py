@@ -20,37 +20,47 @@ from sb3_ext.utils.checks import checked, integer
 
 __all__ = ["KeepBest"]
 
-_FINALISTS = 3
-# Far from the seeds that people train and report on.
-_SEED, _FINAL_SEED = 2**30, 2**30 + 2**20
+# How many of the best candidates are kept for the final round. Each costs a copy of the weights and optimisers.
+_N_FINALISTS = 3
+# The final round plays this many times the episodes of a check, so that its scores are less noisy.
+_FINAL_ROUND_FACTOR = 2
+# The first seed of each check's episodes. It is far from the seeds that people train and report on.
+_CHECK_SEED = 2**30
+# The first seed of the final round's episodes, which are new ones: the finalists were selected on those of the checks.
+_FINAL_ROUND_SEED = 2**30 + 2**20
 
 
 class _Candidate(NamedTuple):
+    """The model as it was at one check."""
+
     score: float
     step: int
     snapshot: Snapshot
 
-
-def _rank(candidate: _Candidate) -> tuple[float, int]:
-    """Among equals, the one that has learnt longest."""
-    return candidate.score, candidate.step
+    def rank(self) -> tuple[float, int]:
+        """Return a key that is larger for a better candidate. At equal scores, the later one is better."""
+        return self.score, self.step
 
 
 class KeepBest(BaseCallback):
-    """Scores the model now and then, and leaves it at its best when ``learn`` ends, also by Ctrl-C or an error.
+    """Evaluates the model during training, and restores its best weights when training ends.
 
-    Every check plays the same whole episodes. The three best and the last then play twice as many new ones, so that
-    luck does not decide. The weights come back with their optimisers and their statistics of ``auto_scale`` or
-    normalisation. The buffer, the step count and ``history`` stay those of the whole run, which goes as it would
-    without this callback. Each call of ``learn`` starts afresh, and the model that it finds is the first candidate.
+    Each check plays the same seeded episodes. At the end, the three best candidates and the final model play twice as
+    many new episodes, so that a lucky check does not decide, and the winner is restored. If Ctrl-C or an error ends
+    training, the candidate with the best check is restored.
 
-    Afterwards ``scores`` has each check's mean return by step, and ``best_step`` is the one that was kept.
+    The weights are restored together with their optimisers, and with the statistics of ``auto_scale`` or
+    normalisation. The replay buffer, the step count and ``history`` remain those of the whole run. The checks do not
+    change the course of training. Each call of ``learn`` starts afresh, with the model as it is then as the first
+    candidate.
 
-    :param env: An environment or its id, as for ``evaluate``. If it is the one that trains, a copy plays. One whose
-        copy may differ from it, as MuJoCo's does, is refused.
-    :param n_episodes: Episodes in a check.
-    :param n_checks: How many checks are spread over the run, after the one at its start.
-    :param max_episode_steps: Where to end an episode that the environment has not ended, as for ``evaluate``.
+    Afterwards, ``scores`` maps the step of each check to its mean return, and ``best_step`` is the step that was kept.
+
+    :param env: The environment to evaluate in, or its id, as for ``evaluate``. If you pass the training environment, a
+        copy of it is used. That is an error if it cannot be copied exactly, as MuJoCo's environments cannot.
+    :param n_episodes: How many episodes each check plays.
+    :param n_checks: How many checks to spread evenly over the run, besides the one at its start.
+    :param max_episode_steps: End an episode after this many steps, as for ``evaluate``.
     """
 
     def __init__(
@@ -64,74 +74,99 @@ class KeepBest(BaseCallback):
         super().__init__()
         if not isinstance(env, str):
             check_is_env(env)
-        self.env = self._played = env
+        self.env = env
         self.n_episodes = checked("n_episodes", n_episodes, integer(1))
         self.n_checks = checked("n_checks", n_checks, integer(1))
         self.max_episode_steps = checked_limit(max_episode_steps)
         self.scores: dict[int, float] = {}
         self.best_step: int | None = None
-        self._best: list[_Candidate] = []
+        self._eval_env = env  # `env`, or a copy of it.
+        self._finalists: list[_Candidate] = []  # The best is the last.
 
     def _on_training_start(self) -> None:
-        self.scores, self.best_step, self._best = {}, None, []
-        self._played = _apart(self.env, self.model)
+        self.scores = {}
+        self.best_step = None
+        self._finalists = []
+        self._eval_env = _separate_from_training(self.env, self.model)
         self._last_step = sb3_internals.last_step(self.model)
-        self._every = max(math.ceil((self._last_step - self.model.num_timesteps) / self.n_checks), 1)
+        n_steps = self._last_step - self.model.num_timesteps
+        self._steps_per_check = max(math.ceil(n_steps / self.n_checks), 1)
         self._check()
 
     def _on_step(self) -> bool:
-        if self._due <= self.num_timesteps < self._last_step:  # The last one waits for the last update.
+        # The check at the last step is left to `_on_training_end`, which comes after the last update.
+        if self._next_check <= self.num_timesteps < self._last_step:
             self._check()
         return True
 
     def _on_training_end(self) -> None:
         last = self._check()
         try:
-            finalists = {id(each): each for each in (*self._best, last) if each is not None}.values()
-            self._best = sorted(map(self._rescored, finalists), key=_rank)
+            finalists = list(self._finalists)
+            if last is not None and not any(finalist is last for finalist in finalists):
+                finalists.append(last)
+            self._finalists = sorted(map(self._play_final_round, finalists), key=_Candidate.rank)
         finally:
             self.restore()
 
     def on_training_failure(self) -> None:
-        """There is no final round. What has failed may fail again, and must not hide the first error."""
-        if self._best:
-            try:
-                with suppress(Exception):
-                    self._check()
-            finally:
-                self.restore()
+        """Restore the best candidate, with no final round. This package's models call it on Ctrl-C or an error."""
+        if not self._finalists:
+            return
+        try:
+            with suppress(Exception):  # What has failed may fail again, and must not hide the first error.
+                self._check()
+        finally:
+            self.restore()
 
     def restore(self) -> None:
-        """Put back the best so far. Needed only when ``learn`` of one of SB3's own classes did not reach its end."""
-        if self._best:
-            best, self._best = self._best[-1], []
-            best.snapshot.restore(self.model)
-            self.best_step = best.step
+        """Restore the best candidate so far.
+
+        This happens by itself, except when Ctrl-C or an error ends ``learn`` of one of SB3's own classes.
+        """
+        if not self._finalists:
+            return
+        best = self._finalists[-1]
+        self._finalists = []
+        best.snapshot.restore(self.model)
+        self.best_step = best.step
 
     def _check(self) -> _Candidate | None:
-        step, snapshot = self.model.num_timesteps, Snapshot(self.model)
-        self._due = step + self._every
+        """Score the model as it is now, and keep it if it is among the best. Return None if its weights have NaN."""
+        step = self.model.num_timesteps
+        snapshot = Snapshot(self.model)
+        self._next_check = step + self._steps_per_check
         if snapshot.has_nan():
             return None
-        self.scores[step] = score = self._score(self.n_episodes, _SEED)
+        score = self._mean_return(self.n_episodes, _CHECK_SEED)
+        self.scores[step] = score
         self.logger.record("keep_best/score", score)
         candidate = _Candidate(score, step, snapshot)
-        self._best = sorted([*self._best, candidate], key=_rank)[-_FINALISTS:]
+        self._finalists = sorted([*self._finalists, candidate], key=_Candidate.rank)[-_N_FINALISTS:]
         return candidate
 
-    def _rescored(self, candidate: _Candidate) -> _Candidate:
+    def _play_final_round(self, candidate: _Candidate) -> _Candidate:
+        """Load a candidate into the model, and return it with its score on the final round's episodes."""
         candidate.snapshot.restore(self.model)
-        return candidate._replace(score=self._score(2 * self.n_episodes, _FINAL_SEED))
+        score = self._mean_return(_FINAL_ROUND_FACTOR * self.n_episodes, _FINAL_ROUND_SEED)
+        return candidate._replace(score=score)
 
-    def _score(self, n_episodes: int, seed: int) -> float:
-        episodes = play_same_episodes(self.model, self._played, n_episodes, seed, self.max_episode_steps)
-        score = float(returns_of(episodes).mean())
-        return -math.inf if math.isnan(score) else score
+    def _mean_return(self, n_episodes: int, seed: int) -> float:
+        """Evaluate the model. NaN becomes minus infinity, so that it ranks last."""
+        episodes = play_same_episodes(self.model, self._eval_env, n_episodes, seed, self.max_episode_steps)
+        mean = float(returns_of(episodes).mean())
+        return -math.inf if math.isnan(mean) else mean
 
 
-def _apart(env: gym.Env | VecEnv | str, model: BaseAlgorithm) -> gym.Env | VecEnv | str:
-    """Playing in the training environment would cut its episodes, and seeding it would repeat them."""
-    if isinstance(env, str) or not {*map(id, layers_of(env))} & {*map(id, layers_of(model.env))}:
+def _separate_from_training(env: gym.Env | VecEnv | str, model: BaseAlgorithm) -> gym.Env | VecEnv | str:
+    """Return ``env``, or a copy of it if the model trains in it.
+
+    Playing in the training environment would cut its episodes short, and seeding it would make them repeat.
+    """
+    if isinstance(env, str):
+        return env
+    training_layers = {id(layer) for layer in layers_of(model.env)}
+    if not any(id(layer) in training_layers for layer in layers_of(env)):
         return env
     try:
         return faithful_copy(env)

@@ -1,4 +1,4 @@
-"""Making experts, and recording what they do."""
+"""Helpers for imitation: making an expert from a function, and recording an expert's episodes as demonstrations."""
 
 import os
 from collections.abc import Callable
@@ -27,15 +27,18 @@ __all__ = ["batched", "record"]
 
 
 def batched(function: Callable[[Any], object]) -> Callable[[Observations], np.ndarray]:
-    """Turn a function of one observation into an expert, which takes a batch. Also a decorator.
+    """Turn a function of one observation into a function of a batch, as ``expert=`` and ``evaluate`` expect.
 
-    :param function: Maps one raw observation to one action in the environment's units.
+    It can also be used as a decorator.
+
+    :param function: Maps one observation, not normalised, to one action in the environment's units.
+    :return: A function that calls ``function`` on each observation of a batch, and stacks the actions.
     """
 
     def expert(observations: Observations) -> np.ndarray:
         return np.asarray([function(take(observations, row)) for row in range(count(observations))])
 
-    expert.__qualname__ = getattr(function, "__qualname__", type(function).__name__)  # What errors call it.
+    expert.__qualname__ = getattr(function, "__qualname__", type(function).__name__)  # Its name in errors.
     return expert
 
 
@@ -48,18 +51,22 @@ def record(
     seed: int | None = None,
     max_episode_steps: int | None = None,
 ) -> dict[str, Any]:
-    """Play whole episodes with an expert, and return them as a dict of arrays for ``demonstrations=``.
+    """Play whole episodes with an expert, and return their transitions for ``demonstrations=``.
 
-    :param expert: Anything that ``expert=`` takes.
-    :param env: An environment, its id, or a ``VecEnv`` of one. Its action masks are recorded too, if it has them.
+    :param expert: Anything that ``expert=`` takes: a function from a batch of observations to actions, a model, or the
+        path of a saved model.
+    :param env: An environment, its id, or a ``VecEnv`` that holds one environment and has no ``VecNormalize``.
     :param n_episodes: How many episodes to play.
-    :param path: Also save them there, as an ``.npz`` file.
-    :param seed: Seeds the first reset.
-    :param max_episode_steps: An episode that is still going after this many steps is truncated. Without it or a
-        ``TimeLimit``, 100,000 steps with no end are an error.
+    :param path: If given, the transitions are also saved there, as an ``.npz`` file that ``demonstrations=`` takes.
+    :param seed: The seed of the first reset.
+    :param max_episode_steps: Truncate an episode after this many steps. Without this or a ``TimeLimit`` wrapper, an
+        episode that has not ended after 100,000 steps raises an error.
+    :return: The arrays ``observations``, ``actions``, ``rewards``, ``next_observations``, ``terminations`` and
+        ``truncations``, with a row for each step. If the environment has action masks, also ``action_masks`` and
+        ``next_action_masks``.
     """
-    columns, _ = record_episodes(expert, env, n_episodes, path, seed=seed, max_episode_steps=max_episode_steps)
-    return columns
+    arrays, _ = record_episodes(expert, env, n_episodes, path, seed=seed, max_episode_steps=max_episode_steps)
+    return arrays
 
 
 def record_episodes(
@@ -78,22 +85,27 @@ def record_episodes(
             env = stack.enter_context(gym.make(env))
         check_is_env(env)
         stack.enter_context(borrowed(env))
-        # As a model would see it, so that one expert serves for recording and for training.
+        # Wrap it as a model would, so that one expert serves both for recording and for training.
         venv = as_vec_env(env, monitor_wrapper=False)
         if venv.num_envs != 1 or unwrap_vec_normalize(venv) is not None:
-            raise ValueError("`env` must be a single environment, without VecNormalize: demonstrations are raw")
+            raise ValueError(
+                "`env` must be a single environment, without VecNormalize: demonstrations hold raw observations"
+            )
+
         teacher = make_expert(expert, venv.observation_space, venv.action_space)
         check_action_space(teacher.source, venv)
+        # If Gymnasium's wrappers normalise the observations, the expert still gets raw ones.
         normalization = Normalization()
         stack.enter_context(normalization.learning(venv))
         teacher.unnormalize = normalization.undo_gymnasium
+
         recorder = _Recorder(teacher, venv)
         with episode_loop(venv, max_episode_steps) as loop:
             episodes = loop.play(recorder.predict, n_episodes, seed, recorder.add_step)
-    columns = recorder.columns()
+    arrays = recorder.arrays()
     if path is not None:
-        _save(columns, path)
-    return columns, episodes
+        _save_npz(arrays, path)
+    return arrays, episodes
 
 
 class _Recorder:
@@ -102,24 +114,27 @@ class _Recorder:
     def __init__(self, teacher: Expert, env: VecEnv):
         self._teacher = teacher
         self._env = env
-        self._rows: list[dict[str, Any]] = []
-        self._reader: masking.Reader | None = None
-        self._masks: np.ndarray | None = None
+        self._transitions: list[dict[str, Any]] = []
+        self._reader: masking.Reader | None = None  # None if the environment has no action masks.
+        self._masks: np.ndarray | None = None  # Those of the latest observation.
         self._step_in_episode = 0
 
     def predict(self, observations: Any, state: Recalled, episode_start: np.ndarray) -> tuple[np.ndarray, None]:
-        if not self._rows:  # A mask in `info` shows only after the first reset.
+        """Begin a transition with these observations, and return the expert's action."""
+        if not self._transitions:  # A mask in `info` shows only after the first reset.
             self._reader = self._mask_reader()
         self._step_in_episode = 1 if episode_start[0] else self._step_in_episode + 1
-        self._rows.append({"observations": map_observations(np.array, take(observations, 0))})
+        self._transitions.append({"observations": map_observations(np.array, take(observations, 0))})
         if self._reader is not None:
             self._masks = self._reader.read(observations, self._step_in_episode)
-        # Not held to the mask: an environment may offer one and still accept every action.
+        # The action is not checked against the mask: an environment may offer one and still accept every action.
         teacher = self._teacher
         answer = teacher.ask(observations, self._masks, episode_start)
-        return teacher.actions.to_env(teacher.actions.from_env(answer, 1, teacher.name)), None
+        checked_action = teacher.actions.from_env(answer, 1, teacher.name)
+        return teacher.actions.to_env(checked_action), None
 
     def _mask_reader(self) -> masking.Reader | None:
+        """Return a reader of the environment's action masks, or None if it has no masks."""
         if not isinstance(self._env.action_space, DISCRETE_SPACES):
             return None
         reader = masking.Reader(self._env)
@@ -133,28 +148,35 @@ class _Recorder:
         done = bool(step.dones[0])
         info = step.infos[0]
         terminated = done and not info.get("TimeLimit.truncated")
-        after = info["terminal_observation"] if done else take(step.next_observations, 0)
-        row = self._rows[-1]
-        row["actions"] = step.actions[0]
-        row["rewards"] = np.float32(step.rewards[0])
-        row["next_observations"] = map_observations(np.array, after)
-        row["terminations"] = terminated
-        row["truncations"] = not terminated and (done or bool(step.is_cut[0]))
+        next_observation = info["terminal_observation"] if done else take(step.next_observations, 0)
+        transition = self._transitions[-1]
+        transition["actions"] = step.actions[0]
+        transition["rewards"] = np.float32(step.rewards[0])
+        transition["next_observations"] = map_observations(np.array, next_observation)
+        transition["terminations"] = terminated
+        transition["truncations"] = not terminated and (done or bool(step.is_cut[0]))
         if self._reader is not None and self._masks is not None:
             next_masks = self._reader.read(step.next_observations, self._step_in_episode)
-            pair = self._reader.of_transitions(self._masks, next_masks, step.dones, step.infos)[0]
-            row["action_masks"] = pair[0]
-            row["next_action_masks"] = pair[1]
+            mask, next_mask = self._reader.of_transitions(self._masks, next_masks, step.dones, step.infos)[0]
+            transition["action_masks"] = mask
+            transition["next_action_masks"] = next_mask
 
-    def columns(self) -> dict[str, Any]:
-        return {
-            name: map_observations(lambda *values: np.stack(values), *(row[name] for row in self._rows))
-            for name in self._rows[0]
-        }
+    def arrays(self) -> dict[str, Any]:
+        """Stack the transitions. ``Dict`` observations give a dict of arrays."""
+        arrays = {}
+        for name in self._transitions[0]:
+            values = [transition[name] for transition in self._transitions]
+            arrays[name] = map_observations(lambda *rows: np.stack(rows), *values)
+        return arrays
 
 
-def _save(columns: dict[str, Any], path: str | os.PathLike) -> None:
-    flat = {name: values for name, values in columns.items() if not isinstance(values, dict)}
-    flat |= {f"{name}/{key}": part for name in columns.keys() - flat.keys() for key, part in columns[name].items()}
+def _save_npz(arrays: dict[str, Any], path: str | os.PathLike) -> None:
+    """Write an ``.npz`` file, in which the parts of ``Dict`` observations are named like ``observations/key``."""
+    flat = {}
+    for name, values in arrays.items():
+        if isinstance(values, dict):
+            flat.update({f"{name}/{key}": part for key, part in values.items()})
+        else:
+            flat[name] = values
     with atomic_writer(path, ".npz") as file:
         np.savez_compressed(file, **flat)

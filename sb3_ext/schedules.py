@@ -1,7 +1,12 @@
-"""Values that change over training.
+"""Schedules: values that change over training.
 
-Wherever an option takes a schedule, it takes a number, an SB3 callable of the remaining progress, ``"lin_X"``
-(X down to 0), one of the objects here, or that object's call as text: ``"linear(start=1, end=0.1, until=0.5)"``.
+An option that takes a schedule accepts any of these:
+
+- a number, which stays constant;
+- a function of the remaining progress, which goes from 1 to 0, as in SB3;
+- ``"lin_X"``, as in the RL Zoo, which falls in a straight line from X to 0;
+- a ``linear`` or ``sigmoid`` object;
+- the call that makes such an object, as text with keywords: ``"linear(start=1, end=0.1, until=0.5)"``.
 """
 
 import math
@@ -20,27 +25,30 @@ ScheduleLike: TypeAlias = Schedule | str
 
 
 class _Spelled:
-    """A schedule whose ``repr`` is its spelling as text."""
+    """Base of the built-in schedules, which are dataclasses of numbers. A file holds their ``repr`` as text."""
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
+        for name, value in self._given_fields().items():
+            if not (isinstance(value, Real) and math.isfinite(value)):
                 raise ValueError(f"{type(self).__name__}: `{name}` must be a finite number, not {value!r}")
-            if name == "until" and value is not None and value < 0:
+            if name == "until" and value < 0:
                 raise ValueError(f"{type(self).__name__}: `until` must not be negative, not {value!r}")
 
     def __repr__(self) -> str:
-        keywords = (f"{name}={float(value)!r}" for name, value in vars(self).items() if value is not None)
+        keywords = (f"{name}={float(value)!r}" for name, value in self._given_fields().items())
         return f"{type(self).__name__}({', '.join(keywords)})"
+
+    def _given_fields(self) -> dict[str, float]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 @dataclass(frozen=True, repr=False)
 class linear(_Spelled):
-    """A straight line from ``start`` to ``end``, then constant.
+    """A schedule that goes from ``start`` to ``end`` in a straight line, and then stays at ``end``.
 
     :param start: The value when training begins.
-    :param end: The value from ``until`` on.
-    :param until: The elapsed share of training at which ``end`` is reached.
+    :param end: The final value.
+    :param until: The share of training after which ``end`` is reached. With 0.5, that is halfway through.
     """
 
     start: float
@@ -48,6 +56,7 @@ class linear(_Spelled):
     until: float = 1.0
 
     def __call__(self, progress_remaining: float) -> float:
+        """Return the value when this share of training remains."""
         elapsed = 1.0 - progress_remaining
         if elapsed >= self.until:
             return self.end
@@ -56,14 +65,17 @@ class linear(_Spelled):
 
 @dataclass(frozen=True, repr=False)
 class sigmoid(_Spelled):
-    """``end + (start - end) * logistic(steepness * (midpoint - t))`` at the elapsed share of training ``t``.
+    """A schedule that goes from near ``start`` to near ``end`` along an S-shaped curve.
+
+    When the share ``t`` of training has elapsed, the value is
+    ``end + (start - end) * logistic(steepness * (midpoint - t))``.
 
     :param start: The value approached long before ``midpoint``.
-    :param end: The value approached long after it.
-    :param midpoint: The elapsed share at which the value is halfway.
-    :param steepness: How sharp the change is.
-    :param until: From this elapsed share on, the value is exactly ``end``.
-    :param floor: The value never falls below this.
+    :param end: The value approached long after ``midpoint``.
+    :param midpoint: The share of training after which the value is halfway between the two.
+    :param steepness: How quickly the value changes around ``midpoint``.
+    :param until: If given, the share of training after which the value is exactly ``end``.
+    :param floor: If given, the value never falls below this.
     """
 
     start: float
@@ -74,22 +86,29 @@ class sigmoid(_Spelled):
     floor: float | None = None
 
     def __call__(self, progress_remaining: float) -> float:
+        """Return the value when this share of training remains."""
         elapsed = 1.0 - progress_remaining
-        share = 0.5 + 0.5 * math.tanh(0.5 * self.steepness * (self.midpoint - elapsed))
+        # The logistic function, written with tanh, which cannot overflow.
+        share_of_start = 0.5 + 0.5 * math.tanh(0.5 * self.steepness * (self.midpoint - elapsed))
         if self.until is not None and elapsed >= self.until:
-            share = 0.0
-        value = self.end + (self.start - self.end) * share
+            share_of_start = 0.0
+        value = self.end + (self.start - self.end) * share_of_start
         return value if self.floor is None else max(value, self.floor)
 
 
 class _Table:
-    """What a user's function becomes in a file: its values at rising ``progress``, with straight lines between."""
+    """A schedule that interpolates linearly between points. The user's function is saved as one, since it is code.
+
+    :param progress: Values of the remaining progress, in rising order.
+    :param values: The schedule's value at each.
+    """
 
     def __init__(self, progress: np.ndarray, values: np.ndarray):
-        self.progress, self.values = np.asarray(progress, float), np.asarray(values, float)
-        is_whole = self.progress.ndim == 1 and self.progress.size and self.values.shape == self.progress.shape
-        if not (is_whole and (np.diff(self.progress) > 0).all() and np.isfinite(self.values).all()):
-            raise ValueError("that is not the table of a schedule")
+        self.progress = np.asarray(progress, float)
+        self.values = np.asarray(values, float)
+        has_points = self.progress.ndim == 1 and self.progress.size > 0 and self.values.shape == self.progress.shape
+        if not (has_points and (np.diff(self.progress) > 0).all() and np.isfinite(self.values).all()):
+            raise ValueError("that is not the table of a schedule, which has a finite value at each rising progress")
 
     def __call__(self, progress_remaining: float) -> float:
         return float(np.interp(progress_remaining, self.progress, self.values))
@@ -98,23 +117,19 @@ class _Table:
         return f"a table of values from {self(1.0):g} to {self(0.0):g}"
 
 
-_SHAPES: dict[str, Callable[..., Schedule]] = {"linear": linear, "sigmoid": sigmoid}
+_BUILT_IN: dict[str, Callable[..., Schedule]] = {"linear": linear, "sigmoid": sigmoid}
 
 
 def _parse(text: str) -> Schedule:
-    """Read a schedule's spelling. Nothing is evaluated."""
+    """Read a schedule from text, in one of the forms that the module's docstring lists. No code is evaluated."""
     text = text.strip()
     try:
         if text.startswith("lin_"):
             return linear(float(text.removeprefix("lin_")))
-        call = re.fullmatch(r"(linear|sigmoid)\s*\((.*)\)", text, flags=re.DOTALL)
+        call = re.fullmatch(r"(?P<name>linear|sigmoid)\s*\((?P<arguments>.*)\)", text, flags=re.DOTALL)
         if call is None:
             return float(text)
-        pairs = [item.split("=") for item in call[2].split(",") if item.strip()]
-        keywords = {name.strip(): float(value) for name, value in pairs}
-        if len(keywords) < len(pairs):
-            raise ValueError("a keyword is given twice")
-        return _SHAPES[call[1]](**keywords)
+        return _BUILT_IN[call["name"]](**_parse_keywords(call["arguments"]))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{text[:200]!r} is not a schedule ({str(error)[:200]}). Write a number, 'lin_0.5', "
@@ -122,5 +137,17 @@ def _parse(text: str) -> Schedule:
         ) from None
 
 
+def _parse_keywords(text: str) -> dict[str, float]:
+    """Read arguments such as ``start=1, end=0.1``."""
+    pairs = [argument.split("=") for argument in text.split(",") if argument.strip()]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError("each argument must be written as name=number")
+    keywords = {name.strip(): float(value) for name, value in pairs}
+    if len(keywords) < len(pairs):
+        raise ValueError("a keyword is given twice")
+    return keywords
+
+
 def _value_at(schedule: Schedule, progress_remaining: float) -> float:
+    """Return a schedule's value when this share of training remains. A number is a constant schedule."""
     return float(schedule(progress_remaining)) if callable(schedule) else schedule

@@ -1,4 +1,7 @@
-"""Copying an environment, where the copy is sure to be the same task."""
+"""Copying an environment, so that ``KeepBest`` can evaluate without disturbing the one that the model trains in.
+
+``deepcopy`` can silently give another task, or a copy that still shares state with the original. Both are refused.
+"""
 
 import inspect
 from copy import deepcopy
@@ -28,24 +31,28 @@ def faithful_copy(env: object) -> Any:
         raise CopyError(f"copying it failed with {error!r:.200}") from error
 
     # `deepcopy` lists every object that it has copied under the id of its memo.
-    originals = [each for each in memo.get(id(memo), []) if isinstance(each, gym.Env | EzPickle)]
+    originals = [copied for copied in memo.get(id(memo), []) if isinstance(copied, gym.Env | EzPickle)]
+    original_ids = {id(original) for original in originals}
     for original in originals:
         name = type(original).__name__
         if _copies_itself(type(original)):
             raise CopyError(f"{name} has its own way of being copied, which may lose changes made since it was built")
         for attribute, value in vars(original).items():
-            if any(used is each for used in _variables_used_by(value) for each in originals):
+            if any(id(variable) in original_ids for variable in _variables_used_by(value)):
                 raise CopyError(f"the function `{attribute}` of {name} would go on using the original")
     return copy
 
 
 def _copies_itself(cls: type) -> bool:
-    """MuJoCo's and Box2D's environments do, for example: their copy is built anew from the constructor's arguments."""
+    """Tell whether a class overrides how it is copied.
+
+    MuJoCo's and Box2D's environments do: their copy is built anew from the constructor's arguments.
+    """
     return any(getattr(cls, name, None) is not getattr(object, name, None) for name in _COPYING_METHODS)
 
 
 def _variables_used_by(value: object) -> list[object]:
-    """What a function takes from around it. A copy shares the function, and so all of these."""
+    """List a function's closure, globals and defaults. ``deepcopy`` does not copy functions, so a copy shares these."""
     while isinstance(value, partial):
         value = value.func
     if not inspect.isfunction(value):

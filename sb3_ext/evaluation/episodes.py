@@ -1,4 +1,8 @@
-"""The one loop that plays episodes outside training."""
+"""The loop that plays episodes outside training, for evaluating, recording and plotting.
+
+It steps a vector environment with a ``predict`` function. A ``Scorekeeper`` for each environment says when an episode
+is really over, and what its return is.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -61,7 +65,12 @@ def checked_limit(max_episode_steps: int | None) -> int | None:
 
 
 class EpisodeLoop:
-    """Plays whole episodes in one vector environment. Get one from ``episode_loop``."""
+    """Plays whole episodes in one vector environment. Get one from ``episode_loop``.
+
+    :param scorekeepers: One for each environment.
+    :param counted_rewards: Maps the rewards of the latest step to those that count. See ``exact_rewards``.
+    :param max_episode_steps: Where to cut an episode. If None, an endless episode is an error.
+    """
 
     def __init__(
         self,
@@ -74,7 +83,7 @@ class EpisodeLoop:
         self._scorekeepers = scorekeepers
         self._counted_rewards = counted_rewards
         self._max_episode_steps = max_episode_steps
-        self._limits = [max_episode_steps or _most_steps(each) for each in scorekeepers]
+        self._limits = [max_episode_steps or _endless_length(scorekeeper) for scorekeeper in scorekeepers]
 
     def play(
         self,
@@ -117,19 +126,21 @@ class EpisodeLoop:
         dones = np.ones(n_envs, bool)
         lengths = [0] * n_envs
         playing = remaining > 0
-        undecided: dict[int, Info] = {}  # The environments that were done, which may or may not end their episodes.
+        # The last info of each environment that was done, until its scorekeeper says whether the episode is over.
+        undecided: dict[int, Info] = {}
 
         while playing.any():
             actions, state = predict(observations, state=state, episode_start=dones)
             observations, rewards, dones, infos = self.env.step(actions)  # type: ignore[assignment]
             counted = self._counted_rewards(rewards)
-            has_only_reset, awaits_reset = self._autoresets()
+            took_autoreset_step, awaits_reset = self._autoresets()
             is_cut = np.zeros(n_envs, bool)
 
             for index in playing.nonzero()[0].tolist():
+                # Count the step.
                 scorekeeper = self._scorekeepers[index]
                 info = infos[index]
-                if index not in has_only_reset:
+                if index not in took_autoreset_step:
                     scorekeeper.add(float(counted[index]))
                     lengths[index] += 1
                 if dones[index]:
@@ -137,6 +148,7 @@ class EpisodeLoop:
                 if index in awaits_reset and scorekeeper.needs_the_reset():
                     continue
 
+                # Find out whether the episode has ended, or has to be cut.
                 total = None
                 if index in undecided:
                     info = undecided.pop(index)
@@ -148,6 +160,7 @@ class EpisodeLoop:
                 if total is None:
                     continue
 
+                # Report it, and go on only if this environment has begun another episode that is needed.
                 yield Episode(total, lengths[index], info)
                 remaining[index] -= 1
                 playing[index] = remaining[index] > 0 and scorekeeper.has_restarted and not is_cut[index]
@@ -162,7 +175,7 @@ class EpisodeLoop:
         for scorekeeper in self._scorekeepers:
             scorekeeper.prepare_reset()
         observations = self._seeded_reset(seed)
-        repaired = [
+        repaired = [  # A list, so that `any` does not stop at the first.
             scorekeeper.repair_reset(None if seed is None else seed + index)
             for index, scorekeeper in enumerate(self._scorekeepers)
         ]
@@ -180,16 +193,17 @@ class EpisodeLoop:
         return self.env.reset()
 
     def _autoresets(self) -> tuple[set[int], set[int]]:
-        """The environments that spent the latest step on a reset, and those that will spend the next on one."""
+        """Return the environments whose latest step was an autoreset step, and those whose next step will be."""
         core = self.env.unwrapped
         if not isinstance(core, FromVectorEnv):
             return set(), set()
         return _indices(core.gaps), _indices(core.waiting)
 
     def _check_may_cut(self, length: int) -> None:
+        """Raise an error unless the caller has asked for long episodes to be cut."""
         if self._max_episode_steps is None:
             raise ValueError(
-                f"An episode has not ended after {length:,} steps, and part of an episode is no score. Give the "
+                f"An episode has not ended after {length:,} steps, so it has no return. Give the "
                 "environment a time limit with Gymnasium's `TimeLimit` wrapper, or pass `max_episode_steps=`. On the "
                 "command line, pass `--env-kwargs max_episode_steps:N`."
             )
@@ -218,8 +232,11 @@ def episode_loop(
         yield EpisodeLoop(env, scorekeepers, counted_rewards, max_episode_steps)
 
 
-def _most_steps(scorekeeper: Scorekeeper) -> int:
-    """The length at which an episode counts as endless. It is finite, since a wrapper may hide a time limit's end."""
+def _endless_length(scorekeeper: Scorekeeper) -> int:
+    """Return the length at which an episode counts as endless.
+
+    There is one even under a ``TimeLimit``, because an outer wrapper may hide the truncation.
+    """
     env = scorekeeper.env
     if env is None or not env.has("_max_episode_steps"):
         return MAX_EPISODE_STEPS
@@ -227,4 +244,5 @@ def _most_steps(scorekeeper: Scorekeeper) -> int:
 
 
 def _indices(marks: np.ndarray | None) -> set[int]:
+    """Return the indices at which a boolean array is true."""
     return set() if marks is None else set(marks.nonzero()[0].tolist())

@@ -1,7 +1,11 @@
-"""What ``learn`` does for the callbacks that evaluate."""
+"""What ``learn`` does for callbacks that evaluate the model.
+
+SB3's ``EvalCallback`` calls ``predict`` with no action masks, and knows only the statistics of ``VecNormalize``. So
+during a run, it is given a ``Player`` in place of the model. ``KeepBest`` needs to hear of a run that fails.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,36 +20,41 @@ from sb3_ext.utils.patching import replaced
 
 @contextmanager
 def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
-    """In here each of SB3's ``EvalCallback`` plays the model as it is trained, on the callback's own environment."""
+    """Make each ``EvalCallback`` inside ``callback`` play the model with its masks, memory and normalisation."""
+    needs_player = (
+        getattr(model, "use_masking", False)
+        or getattr(model, "memory", False)
+        or normalization_of(model).state() is not None
+    )
     with ExitStack() as stack:
-        if (
-            getattr(model, "use_masking", False)
-            or getattr(model, "memory", False)
-            or normalization_of(model).state() is not None
-        ):
-            for each in callbacks_in(callback):
-                if isinstance(each, EvalCallback):
-                    stack.enter_context(borrowed(each.eval_env))
-                    step = partial(_step, model, each, each._on_step)
-                    stack.enter_context(replaced(each, model=Player(model, each.eval_env), _on_step=step))
+        if needs_player:
+            for inner in callbacks_in(callback):
+                if isinstance(inner, EvalCallback):
+                    stack.enter_context(borrowed(inner.eval_env))
+                    on_step = partial(_on_step_with_player, model, inner, inner._on_step)
+                    stack.enter_context(replaced(inner, model=Player(model, inner.eval_env), _on_step=on_step))
         yield
 
 
 @contextmanager
 def telling_of_failure(callback: BaseCallback) -> Iterator[None]:
-    """SB3 has no hook for a run that Ctrl-C or an error ends. Here it is ``on_training_failure``."""
+    """On Ctrl-C or an error, call ``on_training_failure`` of each callback that has it. SB3 has no such hook."""
     try:
         yield
     except BaseException:
-        for each in callbacks_in(callback):
-            getattr(each, "on_training_failure", lambda: None)()
+        for inner in callbacks_in(callback):
+            if hasattr(inner, "on_training_failure"):
+                inner.on_training_failure()
         raise
 
 
-def _step(model: Any, callback: Any, on_step: Callable[[], bool]) -> bool:
-    if callback.eval_freq <= 0 or callback.n_calls % callback.eval_freq:
+def _on_step_with_player(model: object, callback: Any, on_step: Callable[[], bool]) -> bool:
+    """Call an ``EvalCallback``'s own ``_on_step``, with a new ``Player`` as its model if it is about to evaluate."""
+    if callback.eval_freq <= 0 or callback.n_calls % callback.eval_freq != 0:
         return on_step()
-    # SB3 passes on the statistics of VecNormalize itself.
-    env, is_ours = callback.eval_env, normalization_of(model).gymnasium_state() is not None
-    with with_fixed_statistics(model, env) if is_ours else nullcontext(Player(model, env)) as callback.model:
+    if normalization_of(model).gymnasium_state() is None:  # SB3 copies the statistics of `VecNormalize` by itself.
+        callback.model = Player(model, callback.eval_env)
+        return on_step()
+    with with_fixed_statistics(model, callback.eval_env) as player:
+        callback.model = player
         return on_step()

@@ -17,8 +17,8 @@ from sb3_ext.utils.patching import replaced
 def exact_rewards(env: VecEnv) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
     """Give a function from the rewards that ``env`` has just returned to those that count for the return.
 
-    Those are the ones that pass a ``VecMonitor``, if there is one. SB3's vector environments round rewards to float32,
-    and the function undoes that.
+    If there is a ``VecMonitor``, the rewards count as they pass it. SB3's vector environments round rewards to float32,
+    so the innermost one's are kept in float64, and are used wherever no wrapper has changed them.
     """
     layers = list(vec_layers(env))
     core = layers[-1]
@@ -26,11 +26,12 @@ def exact_rewards(env: VecEnv) -> Iterator[Callable[[np.ndarray], np.ndarray]]:
         yield lambda _: core.scored_rewards
         return
     monitor = next((layer for layer in layers if isinstance(layer, VecMonitor)), None)
-    latest: dict[str, np.ndarray] = {}
+    latest: dict[str, np.ndarray] = {}  # The rewards that "core" and "monitor" gave in the latest step.
 
     def step_and_keep(name: str, step_wait: Callable[[], VecEnvStepReturn]) -> VecEnvStepReturn:
         step = step_wait()
-        latest[name] = np.array(step[1])
+        _, rewards, _, _ = step
+        latest[name] = np.array(rewards)
         return step
 
     def counted(returned: np.ndarray) -> np.ndarray:

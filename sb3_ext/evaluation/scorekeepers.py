@@ -15,18 +15,17 @@ from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.envs.step_results import Info
 from sb3_ext.evaluation.single_envs import SingleEnv, single_envs
 
-# By these attributes, SB3's `Monitor` and `EpisodicLifeEnv` and Gymnasium's `RecordEpisodeStatistics` are known, and
-# so are the copies of them that many projects have.
-_OF_MONITOR = "get_episode_rewards"
-_OF_LIFE_WRAPPER = "was_real_done"
-_OF_STATISTICS = "_stats_key"
+# Wrappers are recognised by an attribute and not by their class, because many projects have their own copies of them.
+_MONITOR_ATTRIBUTE = "get_episode_rewards"  # SB3's `Monitor`.
+_LIFE_WRAPPER_ATTRIBUTE = "was_real_done"  # SB3's `EpisodicLifeEnv`.
+_STATISTICS_ATTRIBUTE = "_stats_key"  # Gymnasium's `RecordEpisodeStatistics`.
 
 
 class Scorekeeper:
     """Follows one environment, and adds up the rewards of its steps.
 
-    The loop calls ``before_reset`` when the environment is done, if the vector environment lets it in at that moment,
-    and then ``final_return``.
+    When the environment is done, ``before_reset`` is called before its automatic reset, if the vector environment has a
+    hook for that moment. The loop then calls ``final_return``.
 
     :param env: None if the single environment cannot be reached.
     """
@@ -34,10 +33,10 @@ class Scorekeeper:
     def __init__(self, env: SingleEnv | None):
         self.env = env
         self._life_wrapper = None
-        if env is not None and env.has(_OF_LIFE_WRAPPER):
-            self._life_wrapper = env.starting_at(_OF_LIFE_WRAPPER)
+        if env is not None and env.has(_LIFE_WRAPPER_ATTRIBUTE):
+            self._life_wrapper = env.starting_at(_LIFE_WRAPPER_ATTRIBUTE)
         self._total = 0.0
-        self._saw_the_end = False
+        self._saw_the_end = False  # Whether `before_reset` has been called in this episode.
         self._lives_left: int | None = None  # None if the game was over when the environment was last done.
         #: Whether the automatic reset after the latest episode has started a new one.
         self.has_restarted = True
@@ -45,26 +44,30 @@ class Scorekeeper:
     def prepare_reset(self) -> None:
         """Make the next reset start a new game."""
         if self._life_wrapper is not None:
-            self._life_wrapper.set(_OF_LIFE_WRAPPER, True)
+            self._life_wrapper.set(_LIFE_WRAPPER_ATTRIBUTE, True)
 
     def repair_reset(self, seed: int | None) -> bool:
         """Start a new game if a wrapper has ignored the reset, and say whether the wrappers need another reset."""
         return False
 
     def begin_episode(self) -> None:
+        """Start counting a new episode."""
         self._total = 0.0
         self._saw_the_end = False
 
     def add(self, reward: float) -> None:
+        """Count the reward of one step."""
         self._total += reward
 
     def return_so_far(self) -> float:
+        """Return what the episode has earned up to now."""
         return self._total
 
     def before_reset(self) -> None:
+        """Note how the environment stands when it is done, before the automatic reset erases that."""
         self._saw_the_end = True
         self._lives_left = None
-        if self._life_wrapper is not None and not self._life_wrapper.get(_OF_LIFE_WRAPPER):
+        if self._life_wrapper is not None and not self._life_wrapper.get(_LIFE_WRAPPER_ATTRIBUTE):
             self._lives_left = self._lives()
 
     def needs_the_reset(self) -> bool:
@@ -79,6 +82,7 @@ class Scorekeeper:
         return self._total if self.has_restarted or _is_truncated(info) else None
 
     def _game_goes_on(self) -> bool:
+        """Tell whether the game that was being played when the environment was done has outlasted the reset."""
         # The life wrapper takes a step in its reset. If that loses the last life, a new game has all its lives again.
         return self._lives_left is not None and self._lives() <= self._lives_left
 
@@ -102,7 +106,8 @@ class _MonitorScorekeeper(Scorekeeper):
     def __init__(self, env: SingleEnv, monitor: SingleEnv):
         super().__init__(env)
         self._monitor = monitor
-        self._at_start = self._at_end = self._read()
+        self._at_start = self._read()  # When the episode began.
+        self._at_end = self._at_start  # Just before the latest reset.
 
     def _read(self) -> _Reading:
         rewards = self._monitor.get("rewards")
@@ -110,7 +115,7 @@ class _MonitorScorekeeper(Scorekeeper):
         return _Reading(sum(rewards), len(rewards), first_step, self._monitor.get("needs_reset"))
 
     def _latest_return(self) -> float:
-        """Of the last episode that the monitor saw end."""
+        """Return the total reward of the last episode that the monitor saw end."""
         return self._monitor.call("get_episode_rewards")[-1]
 
     def prepare_reset(self) -> None:
@@ -118,6 +123,7 @@ class _MonitorScorekeeper(Scorekeeper):
         self._at_end = self._read()
 
     def repair_reset(self, seed: int | None) -> bool:
+        # There is nothing to repair if no episode was under way, or if the reset has reached the monitor.
         if self._at_end.n_steps == 0 or self._read().episode_id != self._at_end.episode_id:
             return False
         if self._monitor.local is None:
@@ -133,7 +139,7 @@ class _MonitorScorekeeper(Scorekeeper):
         self._at_start = self._read()
 
     def add(self, reward: float) -> None:
-        """The monitor has it. ``_total`` holds only the earlier lives, where the monitor starts anew at each."""
+        """Do nothing, since the monitor counts. ``_total`` holds only earlier lives, if it restarts at each life."""
 
     def return_so_far(self) -> float:
         return self._total + self._read().total
@@ -152,7 +158,8 @@ class _MonitorScorekeeper(Scorekeeper):
             return self._final_return_after_reset(info)
         end = self._at_end
         self.has_restarted = end.has_ended or self._read().episode_id != end.episode_id
-        if end.has_ended or (self.has_restarted and self._game_goes_on()):  # The monitor saw it: a game or a life.
+        # The monitor has recorded a whole game or a whole life.
+        if end.has_ended or (self.has_restarted and self._game_goes_on()):
             self._total += end.total
             return super().final_return(info)
         # A wrapper outside the monitor was done. The episode is over if its reset went through to the monitor.
@@ -163,8 +170,8 @@ class _MonitorScorekeeper(Scorekeeper):
         return None
 
     def _final_return_after_reset(self, info: Info) -> float | None:
-        """For a vector environment that resets before the monitor can be read."""
-        if self._monitor.local is not None and self._monitor.has(_OF_LIFE_WRAPPER):
+        """Do the work of ``final_return`` where the vector environment resets before the monitor can be read."""
+        if self._monitor.local is not None and self._monitor.has(_LIFE_WRAPPER_ATTRIBUTE):
             raise _unreadable_end("put a `Monitor` inside its life wrapper")
         self.has_restarted = self._read().episode_id != self._at_start.episode_id
         if self.has_restarted and "episode" in info:
@@ -186,7 +193,7 @@ class _StatisticsScorekeeper(_MonitorScorekeeper):
 
 
 class _InfoScorekeeper(Scorekeeper):
-    """For a vector environment that says it has monitors, and gives no way to reach them."""
+    """Reads ``info["episode"]``, for a vector environment that has monitors and gives no way to reach them."""
 
     def final_return(self, info: Info) -> float | None:
         if "episode" in info:
@@ -195,7 +202,7 @@ class _InfoScorekeeper(Scorekeeper):
 
 
 def scorekeepers_for(env: VecEnv, monitor: gym.Env | None = None) -> list[Scorekeeper]:
-    """Return one for each environment inside ``env``.
+    """Make a scorekeeper for each environment inside ``env``.
 
     :param monitor: The ``Monitor`` to read, if ``env`` is one environment that has several. By default the outermost.
     """
@@ -204,19 +211,21 @@ def scorekeepers_for(env: VecEnv, monitor: gym.Env | None = None) -> list[Scorek
         kind = _InfoScorekeeper if _claims_monitors(env) else Scorekeeper
         return [kind(None) for _ in range(env.num_envs)]
     if monitor is not None:
-        return [_MonitorScorekeeper(envs[0], SingleEnv.in_this_process(monitor).starting_at(_OF_MONITOR))]
-    return [_scorekeeper_for(each, isinstance(env.unwrapped, FromVectorEnv)) for each in envs]
+        return [_MonitorScorekeeper(envs[0], SingleEnv.in_this_process(monitor).starting_at(_MONITOR_ATTRIBUTE))]
+    is_gymnasium_vector = isinstance(env.unwrapped, FromVectorEnv)
+    return [_scorekeeper_for(single_env, is_gymnasium_vector) for single_env in envs]
 
 
 def _scorekeeper_for(env: SingleEnv, is_in_gymnasium_vector: bool) -> Scorekeeper:
-    if env.has(_OF_MONITOR):
-        return _MonitorScorekeeper(env, env.starting_at(_OF_MONITOR))
-    if is_in_gymnasium_vector and env.has(_OF_STATISTICS):
-        return _StatisticsScorekeeper(env, env.starting_at(_OF_STATISTICS))
+    if env.has(_MONITOR_ATTRIBUTE):
+        return _MonitorScorekeeper(env, env.starting_at(_MONITOR_ATTRIBUTE))
+    if is_in_gymnasium_vector and env.has(_STATISTICS_ATTRIBUTE):
+        return _StatisticsScorekeeper(env, env.starting_at(_STATISTICS_ATTRIBUTE))
     return Scorekeeper(env)
 
 
 def _claims_monitors(env: VecEnv) -> bool:
+    """Tell whether a vector environment says that its environments are wrapped in a ``Monitor``."""
     if isinstance(env.unwrapped, FromVectorEnv):  # Its own record is the sum of its steps.
         return False
     try:
@@ -230,6 +239,7 @@ def _is_truncated(info: Info) -> bool:
 
 
 def _unreadable_end(advice: str) -> ValueError:
+    """Make the error for an episode whose return was lost in an automatic reset."""
     return ValueError(
         "This vector environment resets an episode before its return can be read. Use SB3's `DummyVecEnv` or "
         f"`SubprocVecEnv`, or another autoreset mode than `SAME_STEP`, or {advice}."

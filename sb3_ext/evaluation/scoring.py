@@ -1,4 +1,4 @@
-"""Scoring a model or a rule."""
+"""``evaluate``, and its variant with fixed episodes that ``KeepBest`` and ``study`` use."""
 
 import os
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.envs.any_env import check_is_env
 from sb3_ext.envs.vec_envs import as_vec_env, borrowed
 from sb3_ext.evaluation.episodes import Episode, episode_loop
-from sb3_ext.evaluation.playing import Player, RuleAsModel, with_fixed_statistics
+from sb3_ext.evaluation.playing import ControllerAsModel, Player, with_fixed_statistics
 from sb3_ext.evaluation.spaces import check_spaces
 from sb3_ext.loading.experts import make_expert
 from sb3_ext.utils.checks import checked, integer
@@ -28,21 +28,25 @@ def evaluate(
     seed: int | None = None,
     max_episode_steps: int | None = None,
 ) -> np.ndarray:
-    """The undiscounted returns of whole, deterministic episodes, in the environment's own units.
+    """Play whole episodes with deterministic actions, and return the undiscounted return of each.
 
-    Where there is a ``Monitor``, its rewards count, so Atari's scores are unclipped. An episode under Atari's life
-    wrapper is a whole game.
+    The returns are in the environment's own units: wrappers that normalise do not scale the rewards here, and their
+    statistics do not change. If there is a ``Monitor``, the rewards count as it sees them, so Atari's scores are not
+    clipped. Under Atari's life wrapper, an episode is a whole game.
 
-    :param model: A model of this package or of SB3. Its masks apply, and so do its statistics from ``VecNormalize`` or
-        Gymnasium's ``NormalizeObservation``: once, whichever of these ``env`` has. A model that has none uses the
-        wrapper's. Or a rule: anything that ``expert=`` takes, such as a function from a batch of raw observations to
-        actions. It gets the masks if it has an ``action_masks`` parameter.
+    A model plays as it was trained. It gets its action masks, and its observations are normalised exactly once with its
+    own statistics, whether or not ``env`` has ``VecNormalize`` or Gymnasium's ``NormalizeObservation``. A model that
+    has no statistics uses those of the wrapper in ``env``.
+
+    :param model: A model of this package or of SB3, or anything else that ``expert=`` takes, such as a controller: a
+        function from a batch of raw observations to actions. A controller gets the action masks if it has a parameter
+        named ``action_masks``.
     :param env: An environment, its id, a Gymnasium ``VectorEnv``, or a ``VecEnv``. It must have the model's spaces.
-        Wrappers that normalise scale no reward here, and their statistics do not change.
-    :param n_episodes: How many episodes to play, shared evenly among the environments.
-    :param seed: Seeds the first reset.
-    :param max_episode_steps: Where to end an episode that the environment has not ended. Without it or a
-        ``TimeLimit``, 100,000 steps with no end are an error.
+    :param n_episodes: How many episodes to play. A vector environment shares them evenly among its environments.
+    :param seed: The seed of the first reset.
+    :param max_episode_steps: End an episode after this many steps. Without this or a ``TimeLimit`` wrapper, an episode
+        that has not ended after 100,000 steps raises an error.
+    :return: An array of ``n_episodes`` returns.
     """
     n_episodes = checked("n_episodes", n_episodes, integer(1))
     if seed is not None:
@@ -77,24 +81,26 @@ def play_same_episodes(
 
 
 def returns_of(episodes: list[Episode]) -> np.ndarray:
+    """Collect the episodes' returns in an array."""
     return np.array([episode.total_reward for episode in episodes], float)
 
 
 @contextmanager
 def playing(model: object, env: gym.Env | VecEnv | str) -> Iterator[Player]:
-    """Give a player for a model, the path of one, or a rule. Afterwards ``env`` is as it was."""
+    """Give a player for a model, the path of one, or a controller. Afterwards ``env`` is as it was."""
     with ExitStack() as stack:
         if isinstance(env, str):
             env = stack.enter_context(gym.make(env))
         check_is_env(env)
         stack.enter_context(borrowed(env))
-        if not (hasattr(model, "predict") and hasattr(model, "observation_space")):
+        is_model = hasattr(model, "predict") and hasattr(model, "observation_space")
+        if not is_model:
             venv = as_vec_env(env)
             expert = make_expert(model, venv.observation_space, venv.action_space)
             if isinstance(model, str | os.PathLike):
-                model = expert.source
+                model = expert.source  # The model that was loaded from this path.
             else:
-                model = RuleAsModel(expert, venv)
+                model = ControllerAsModel(expert, venv)
                 env = venv
         check_spaces(model, Player(model, env).venv)
         yield stack.enter_context(with_fixed_statistics(model, env))

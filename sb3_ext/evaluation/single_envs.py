@@ -24,19 +24,26 @@ class SingleEnv:
 
     @classmethod
     def in_this_process(cls, env: gym.Env) -> "SingleEnv":
+        """Give access to an environment that lives in this process."""
         return cls(lambda name, *arguments: env.get_wrapper_attr(name)(*arguments), env)
 
     def has(self, name: str) -> bool:
+        """Tell whether the environment or any of its wrappers has this attribute."""
         return self.call("has_wrapper_attr", name)
 
     def get(self, name: str) -> Any:
+        """Read an attribute from the outermost layer that has it."""
         return self.call("get_wrapper_attr", name)
 
     def set(self, name: str, value: object) -> None:
+        """Set an attribute on the outermost layer that has it."""
         self.call("set_wrapper_attr", name, value)
 
     def starting_at(self, name: str) -> "SingleEnv":
-        """Leave out the wrappers around the one that has the attribute ``name``, so that none can hide its others."""
+        """Skip to the outermost layer that has the attribute ``name``, so that no wrapper hides its other attributes.
+
+        That is possible only in this process. For an environment in another, nothing is skipped.
+        """
         layer = self.local
         if layer is None:
             return self
@@ -52,7 +59,7 @@ def single_envs(env: VecEnv) -> list[SingleEnv] | None:
     if vector.num_envs != env.num_envs:  # A wrapper has split or joined them.
         return None
     if isinstance(vector, DummyVecEnv | SyncVectorEnv):
-        return [SingleEnv.in_this_process(each) for each in vector.envs]
+        return [SingleEnv.in_this_process(single_env) for single_env in vector.envs]
     if isinstance(vector, SubprocVecEnv):
         return [SingleEnv(partial(_call_subprocess, vector, index)) for index in range(env.num_envs)]
     if isinstance(vector, AsyncVectorEnv):

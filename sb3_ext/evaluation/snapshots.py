@@ -1,4 +1,4 @@
-"""All that a model has learnt, kept in memory to go back to."""
+"""A copy in RAM of all that a model has learnt, so that ``KeepBest`` can go back to it."""
 
 from copy import deepcopy
 
@@ -9,20 +9,27 @@ from sb3_ext.normalization.statistics import normalization_of
 
 
 class Snapshot:
-    """Of one of our models or of SB3's, during a run. The statistics of ``auto_scale`` are among the weights."""
+    """A model's weights, optimisers and normalisation statistics at one moment of a run.
+
+    The model may be this package's or SB3's. The statistics of ``auto_scale`` are among the weights.
+    """
 
     def __init__(self, model: BaseAlgorithm):
         self.parameters = deepcopy(model.get_parameters())
-        temperature = getattr(model, "log_ent_coef", None)  # SAC's, which is in no network.
-        self.temperature = None if temperature is None else temperature.detach().clone()
+        log_ent_coef = getattr(model, "log_ent_coef", None)  # SAC's temperature, which belongs to no network.
+        self.log_ent_coef = None if log_ent_coef is None else log_ent_coef.detach().clone()
         self.statistics = deepcopy(normalization_of(model).state())
 
     def has_nan(self) -> bool:
-        return any(isinstance(each, th.Tensor) and each.isnan().any() for each in self.parameters["policy"].values())
+        """Tell whether any of the policy's weights is NaN."""
+        weights = self.parameters["policy"].values()
+        return any(isinstance(weight, th.Tensor) and weight.isnan().any() for weight in weights)
 
     def restore(self, model: BaseAlgorithm) -> None:
+        """Put this state back into the model that it was taken from."""
+        # An optimiser keeps the tensors that it is given, and would change the snapshot as it goes on learning.
         model.set_parameters(deepcopy(self.parameters))  # type: ignore[arg-type]
-        if self.temperature is not None:
-            model.log_ent_coef.data.copy_(self.temperature)  # type: ignore[attr-defined]
+        if self.log_ent_coef is not None:
+            model.log_ent_coef.data.copy_(self.log_ent_coef)  # type: ignore[attr-defined]
         if self.statistics is not None:
             normalization_of(model).restore(self.statistics, model.env)

@@ -1,4 +1,4 @@
-"""Refusing an environment whose spaces are not the model's, such as one that lacks a wrapper of the training's."""
+"""Checking that an environment has a model's spaces. A mismatch usually means that a wrapper is missing."""
 
 import numpy as np
 from gymnasium import spaces
@@ -16,7 +16,7 @@ def check_spaces(model: object, env: VecEnv) -> None:
     """Raise a ``ValueError`` unless ``model`` observes and acts in the spaces of ``env``."""
     check_action_space(model, env)
     observations = getattr(model, "observation_space", None)
-    if observations is not None and not _observes(model, env, observations, env.observation_space):
+    if observations is not None and not _can_observe(model, env, observations, env.observation_space):
         raise ValueError(
             f"The model's observation space is {observations}, and the environment's {env.observation_space}. {_ADVICE}"
         )
@@ -29,9 +29,10 @@ def check_action_space(model: object, env: VecEnv) -> None:
         raise ValueError(f"The model's action space is {actions}, and the environment's {env.action_space}. {_ADVICE}")
 
 
-def _observes(model: object, env: VecEnv, own: spaces.Space, offered: spaces.Space) -> bool:
+def _can_observe(model: object, env: VecEnv, own: spaces.Space, offered: spaces.Space) -> bool:
+    """Tell whether a model whose observation space is ``own`` can take observations from ``offered``."""
     if isinstance(own, spaces.Dict) and isinstance(offered, spaces.Dict):
-        return own.keys() == offered.keys() and all(_observes(model, env, own[key], offered[key]) for key in own)
+        return own.keys() == offered.keys() and all(_can_observe(model, env, own[key], offered[key]) for key in own)
     if _are_equal(own, offered):
         return True
     if not (isinstance(own, spaces.Box) and own.shape == offered.shape):
@@ -40,11 +41,14 @@ def _observes(model: object, env: VecEnv, own: spaces.Space, offered: spaces.Spa
         return True
     # A wrapper that normalises may change the bounds, and it is enough that either the model or `env` has one.
     is_normalized = normalization_of(model).state() is not None or bool(Wrappers(env, OBSERVATIONS))
-    return is_normalized and (_loses_bounds(own) or _loses_bounds(offered))
+    return is_normalized and (_may_differ_by_normalization(own) or _may_differ_by_normalization(offered))
 
 
-def _loses_bounds(space: spaces.Space) -> bool:
-    """``NormalizeObservation`` makes any space unbounded, and ``VecNormalize`` gives an image other bounds."""
+def _may_differ_by_normalization(space: spaces.Space) -> bool:
+    """Tell whether normalisation can explain why this space's bounds differ from another's.
+
+    ``NormalizeObservation`` makes any space unbounded, and ``VecNormalize`` gives an image other bounds.
+    """
     if not isinstance(space, spaces.Box):
         return False
     return is_image_space(space) or not (space.bounded_below.any() or space.bounded_above.any())
@@ -52,12 +56,12 @@ def _loses_bounds(space: spaces.Space) -> bool:
 
 def _are_equal(first: spaces.Space, second: spaces.Space) -> bool:
     """Compare what two spaces hold. Their dtypes may differ, as they do between versions of one environment."""
-    first = _plain(first)
-    second = _plain(second)
+    first = _without_subclass(first)
+    second = _without_subclass(second)
     if first.shape != second.shape or type(first) is not type(second):
         return False
     if isinstance(first, spaces.Box) and isinstance(second, spaces.Box):
-        return _are_close(first.low, second.low) and _are_close(first.high, second.high)
+        return _are_same_bounds(first.low, second.low) and _are_same_bounds(first.high, second.high)
     if isinstance(first, spaces.Discrete) and isinstance(second, spaces.Discrete):
         return first.n == second.n and first.start == second.start
     if isinstance(first, spaces.MultiDiscrete) and isinstance(second, spaces.MultiDiscrete):
@@ -65,7 +69,7 @@ def _are_equal(first: spaces.Space, second: spaces.Space) -> bool:
     return isinstance(first, spaces.MultiBinary) or first == second
 
 
-def _are_close(first: np.ndarray, second: np.ndarray) -> bool:
+def _are_same_bounds(first: np.ndarray, second: np.ndarray) -> bool:
     # Some environments write the largest float32 for no bound, and their later versions infinity.
     largest = float(np.finfo(np.float32).max)
     first = np.clip(first.astype(np.float64), -largest, largest)
@@ -73,7 +77,7 @@ def _are_close(first: np.ndarray, second: np.ndarray) -> bool:
     return np.allclose(first, second, rtol=1e-5, atol=0)
 
 
-def _plain(space: spaces.Space) -> spaces.Space:
-    """A saved model has Gymnasium's own class where the environment has a subclass."""
+def _without_subclass(space: spaces.Space) -> spaces.Space:
+    """Convert a subclass of a Gymnasium space to Gymnasium's own class, which is what a saved model has."""
     plain = as_plain(space)
     return space if plain is None else plain
