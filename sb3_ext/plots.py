@@ -189,7 +189,7 @@ def episode_gif(
 
 def _play_episode(model: DiscreteAlgorithm, env: gym.Env, seed: int | None, max_steps: int, every: int) -> list[_Frame]:
     """Play one greedy episode, and collect a frame once in ``every`` steps."""
-    frames = []
+    frames: list[_Frame] = []
     step_numbers = itertools.count()
 
     def collect_and_predict(

@@ -1,3 +1,5 @@
+"""The plots, and the arguments that they refuse."""
+
 import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np

@@ -1,3 +1,5 @@
+"""Schedules, as objects and as text."""
+
 import math
 
 import pytest

@@ -1,3 +1,5 @@
+"""The wrappers that start episodes later."""
+
 import gymnasium as gym
 import numpy as np
 import pytest

@@ -38,7 +38,7 @@ class TableTransitions(dict):
     """The dict of arrays that ``read_table`` returns. Its attributes describe the table that they came from."""
 
     #: The label of each transition's row, for error messages.
-    row_labels: Sequence[object] | None = None
+    rows: Sequence[object] | None = None
     layout: Layout | None = None
     row_order: RowOrder | None = None
     #: As in ``Transitions``.
@@ -358,7 +358,7 @@ def _encode_steps(cells: "Cells", steps: _Steps, roles: _ColumnRoles, categories
         transitions["action_masks"] = masks[steps.rows]
         transitions["next_action_masks"] = masks[steps.next_rows]
 
-    transitions.row_labels = step_cells.index
+    transitions.rows = step_cells.index
     transitions.layout = layout
     transitions.n_lost = steps.n_lost
     transitions.row_order = RowOrder(

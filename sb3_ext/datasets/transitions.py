@@ -73,7 +73,7 @@ def checked_transitions(
     :param use_masking: Whether the source must have action masks. Otherwise they are ignored.
     """
     arrays = read_arrays(source)
-    row_labels = source.row_labels if isinstance(source, TableTransitions) else None
+    row_labels = source.rows if isinstance(source, TableTransitions) else None
     with path_in_errors(source):
         transitions = _from_arrays(arrays, observation_space, actions_for(action_space), use_masking, row_labels)
     if isinstance(source, TableTransitions):

@@ -1,3 +1,5 @@
+"""Each form that `demonstrations=` takes, and what is refused."""
+
 import json
 import sys
 from contextlib import nullcontext

@@ -1,3 +1,5 @@
+"""`evaluate`, for models and controllers."""
+
 import pickle
 import random
 from types import SimpleNamespace

@@ -1,3 +1,5 @@
+"""The callback `KeepBest`."""
+
 import random
 import signal
 import threading
@@ -114,7 +116,7 @@ def test_luck_in_the_checks_does_not_decide():
     class Fickle(Judge):
         def look(self, action, rng):
             score = super().look(action, rng)
-            return score + 50 * (self.seen[self.state()] == 30 and self.np_random_seed == callbacks._SEED)
+            return score + 50 * (self.seen[self.state()] == 30 and self.np_random_seed == callbacks._CHECK_SEED)
 
     model = small(DQN)
     model.learn(40, keeper := KeepBest(Fickle(model, 20), 1, 4))
