@@ -1,10 +1,15 @@
-"""``sb3-ext compare``."""
+"""``sb3-ext compare``: train every combination of environments, ids and variants on several seeds, and report.
+
+The study's folder keeps each finished run in ``runs.jsonl``, so that the same command trains only what is missing.
+The three reports beside that file are made from it anew each time.
+"""
 
 import argparse
+import io
 import re
 import socket
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import product
@@ -12,37 +17,99 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sb3_ext import zoo
-from sb3_ext.cli import parsing, zoo_flags
+from sb3_ext.cli import outputs, parsing, zoo_flags
 from sb3_ext.cli.parsing import UsageError
-from sb3_ext.study import code, running
+from sb3_ext.study import code, running, tables
 from sb3_ext.study.cases import Case, Result, Study
 from sb3_ext.utils.checks import checked, integer
 from sb3_ext.utils.extras import require
 from sb3_ext.zoo import imports
 
+_RUNS = "runs.jsonl"
+_RESULTS = "results.csv"
+_SUMMARY = "summary.md"
+_CURVES = "curves.png"
+_ADVICE = "Move it, or give another folder."
+# The shell's convention for a program that Ctrl-C has ended.
+_INTERRUPTED_STATUS = 130
+# A whole quoted string, or any one character.
+_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|.""", re.DOTALL)
+
 
 def run(verb: str, arguments: list[str]) -> None:
-    require("zoo", "compare", *running.MODULES)
+    """Run ``compare``."""
+    require("zoo", "compare", *running.REQUIRED_MODULES)
     zoo.register()
     from sb3_ext.study import zoo_cases
 
     imports.use_current_folder()
-    args, now = _parse(arguments), cache(code.fingerprint)
-
-    def still_holds(run: Result) -> bool:
-        return "error" in run or ("code" in run and all(now(name) == then for name, then in run["code"].items()))
-
-    study = Study(args.log_folder / running.RUNS, _cases(args), still_holds)
-    for case in dict.fromkeys(case for case, _ in study.missing() if args.jobs):
-        with _naming(str(case)):
-            zoo_cases.check(case)
+    args = _parse(arguments)
+    is_current = partial(_used_current_code, cache(code.fingerprint))
+    study = Study(args.log_folder / _RUNS, _cases(args), is_current)
+    if args.jobs:
+        for case in dict.fromkeys(case for case, _ in study.missing()):
+            with _naming_case_in_errors(str(case)):
+                zoo_cases.check(case)
     try:
-        running.complete(study, args.jobs, args.ray)
+        _train_and_report(study, args.log_folder, args.jobs, args.ray)
     except KeyboardInterrupt:
         print("Interrupted. The finished runs are kept: the same command trains the rest.", file=sys.stderr)
-        raise SystemExit(130) from None
-    if args.jobs and (crashed := study.missing()):
+        raise SystemExit(_INTERRUPTED_STATUS) from None
+    crashed = study.missing()
+    if args.jobs and crashed:
         raise ChildProcessError(f"{len(crashed)} of the runs crashed. The same command tries them again.")
+
+
+def _used_current_code(fingerprint: Callable[[str], str], result: Result) -> bool:
+    """Whether no module that a stored run used has changed since. A crash names none, and is tried again anyway."""
+    if "error" in result:
+        return True
+    return "code" in result and all(fingerprint(module) == stored for module, stored in result["code"].items())
+
+
+# ---- Training and reporting
+
+
+def _train_and_report(study: Study, folder: Path, jobs: int, ray_address: str | None) -> None:
+    """Train the missing runs, or none if ``jobs`` is 0, and write the reports, even after an error or Ctrl-C."""
+    outputs.check_replaceable([folder / _RESULTS, folder / _SUMMARY, folder / _CURVES], _ADVICE)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _RUNS).touch()
+    for name in (_SUMMARY, _CURVES):  # After a kill, they would describe other runs than results.csv does.
+        (folder / name).unlink(missing_ok=True)
+
+    runs = study.missing()
+    outdated = study.outdated()
+    if outdated:
+        print(f"Runs left out, since the code that they used has changed: {len(outdated)}")
+    print(f"Runs to train: {len(runs)}", flush=True)
+    try:
+        _write_text(folder / _RESULTS, tables.results(study))
+        if jobs and runs:
+            for progress in running.train(study, runs, jobs, ray_address):
+                _write_text(folder / _RESULTS, tables.results(study))
+                print(progress, flush=True)
+    finally:
+        _write_text(folder / _RESULTS, tables.results(study))
+        summary = tables.summary(study)
+        _write_text(folder / _SUMMARY, summary)
+        _write_curves(folder / _CURVES, study)
+    print(f"\n{summary}\nSaved {_RESULTS}, {_SUMMARY} and {_CURVES} in {folder}")
+
+
+def _write_text(path: Path, text: str) -> None:
+    outputs.write({path: text.encode(errors="backslashreplace")}, _ADVICE)
+
+
+def _write_curves(path: Path, study: Study) -> None:
+    from sb3_ext.study import plot
+
+    image = io.BytesIO()
+    plot.curves(study).savefig(image, format="png")
+    outputs.write({path: image.getvalue()}, _ADVICE)
+
+
+# ---- The command line
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -63,9 +130,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--first-seed", type=int, default=0, help="where the seeds start (default: 0)")
     add("--eval-episodes", type=int, default=20, help="episodes in a score (default: 20)")
     add("-f", "--log-folder", type=Path, default=Path("study"), help="the study's folder (default: study)")
-    where = parser.add_mutually_exclusive_group().add_argument
-    where("--jobs", type=int, default=1, help="runs at a time on this machine; 0 only reports (default: 1)")
-    where("--ray", type=_ray_address, metavar="ADDRESS", help="train on this Ray cluster, a run per CPU")
+    add_exclusive = parser.add_mutually_exclusive_group().add_argument
+    add_exclusive("--jobs", type=int, default=1, help="runs at a time on this machine; 0 only reports (default: 1)")
+    add_exclusive("--ray", type=_ray_address, metavar="ADDRESS", help="train on this Ray cluster, a run per CPU")
+
     args = parsing.parse(parser, "compare", arguments)
     checked("--seeds", args.seeds, integer(1, 100_000))
     checked("--first-seed", args.first_seed, integer(0, 2**32 - args.seeds))
@@ -75,35 +143,43 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _ray_address(text: str) -> str:
-    """Ray would keep trying a wrong address for many minutes."""
-    if text != "auto":
-        address = urlsplit(text if "://" in text else f"//{text}")
-        try:
-            if not (address.hostname and address.port):
-                raise ValueError("give HOST:PORT, ray://HOST:PORT or auto")
-            socket.create_connection((address.hostname, address.port), timeout=10).close()
-        except (OSError, ValueError) as error:
-            raise argparse.ArgumentTypeError(f"there is no Ray cluster at {text}: {error}") from None
+    """Check that something listens at the value of ``--ray``. Ray would keep trying a wrong one for many minutes."""
+    if text == "auto":
+        return text
+    address = urlsplit(text if "://" in text else f"//{text}")
+    try:
+        if not (address.hostname and address.port):
+            raise ValueError("give HOST:PORT, ray://HOST:PORT or auto")
+        socket.create_connection((address.hostname, address.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"there is no Ray cluster at {text}: {error}") from None
     return text
 
 
 def _cases(args: argparse.Namespace) -> Iterator[Case]:
+    """Make a case for each combination of an environment, an id, a value of each ``--vary`` and an ablation."""
     from sb3_ext.study import zoo_cases
 
-    fixed = args.hyperparams
+    fixed = list(args.hyperparams)
     if args.n_timesteps is not None:
-        fixed = [*fixed, f"n_timesteps:{checked('-n', args.n_timesteps, integer(1))}"]
+        n_timesteps = checked("-n", args.n_timesteps, integer(1))
+        fixed.append(f"n_timesteps:{n_timesteps}")
     names = [item.partition(":")[0] for item in [*fixed, *args.vary]]
-    for name in (name for name in names if names.count(name) > 1):
-        raise UsageError(f"`{name}` is set twice among --vary, --hyperparams and -n")
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"`{name}` is set twice among --vary, --hyperparams and -n. Set it in one of them.")
     for env in args.env:
         parsing.env_spec(env, args.gym_packages)
+
     seeds = range(args.first_seed, args.first_seed + args.seeds)
-    axes: list[Sequence[str]] = [args.env, args.algo, *map(_choices, args.vary), ["", *args.ablate]]
-    for env, algo, *chosen in product(*map(dict.fromkeys, axes)):
-        items = [item for item in chosen if item]
-        variant, changes = " ".join(items) or "default", dict(map(_setting, [*fixed, *items]))
-        with _naming(f"{env} {algo} {variant}"):
+    ablations = ["", *args.ablate]  # The empty one changes nothing.
+    axes: list[Sequence[str]] = [args.env, args.algo, *map(_split_values, args.vary), ablations]
+    distinct_axes = [dict.fromkeys(axis) for axis in axes]
+    for env, algo, *chosen in product(*distinct_axes):
+        varied = [item for item in chosen if item]
+        variant = " ".join(varied) or "default"
+        changes = dict(_parse_setting(item) for item in [*fixed, *varied])
+        with _naming_case_in_errors(f"{env} {algo} {variant}"):
             case = zoo_cases.from_config(
                 env, algo, variant, seeds, changes, args.eval_episodes, args.conf_file, args.gym_packages
             )
@@ -111,34 +187,38 @@ def _cases(args: argparse.Namespace) -> Iterator[Case]:
 
 
 @contextmanager
-def _naming(case: str) -> Iterator[None]:
-    """Stock SB3 and the zoo report a wrong setting as any kind of error."""
+def _naming_case_in_errors(case: str) -> Iterator[None]:
+    """Turn any error into a ``ValueError`` that names the case. SB3 and the zoo raise all kinds for a wrong setting."""
     try:
         yield
     except Exception as error:
         raise ValueError(f"{case}: {error}") from error
 
 
-def _choices(text: str) -> list[str]:
-    """``a:1,[2,3]`` -> ``a:1`` and ``a:[2,3]``. A comma inside brackets or quotes does not split."""
-    name, _, rest = text.partition(":")
-    values, depth = [""], 0
-    for token in re.findall(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|.""", rest, re.DOTALL):
-        depth += (token in "([{") - (token in ")]}")
-        if token == "," and depth == 0:
+def _split_values(text: str) -> list[str]:
+    """Split ``a:1,[2,3]`` into ``a:1`` and ``a:[2,3]``. A comma inside brackets or quotes does not split."""
+    name, _, listed = text.partition(":")
+    values = [""]
+    open_brackets = 0
+    for token in _TOKEN.findall(listed):
+        if token in ("(", "[", "{"):
+            open_brackets += 1
+        elif token in (")", "]", "}"):
+            open_brackets -= 1
+        if token == "," and open_brackets == 0:
             values.append("")
         else:
             values[-1] += token
     values = [value.strip() for value in values]
-    if depth or not all(values):
+    if open_brackets or not all(values):
         raise UsageError(f"--vary takes a name and values with closed brackets, as n_steps:1,3, not {text!r}")
     return [f"{name}:{value}" for value in values]
 
 
-def _setting(item: str) -> tuple[str, object]:
-    """Read as `train` reads it for this package's ids."""
+def _parse_setting(item: str) -> tuple[str, object]:
+    """Read ``name:value`` as ``train --hyperparams`` reads it for this package's ids."""
     try:
-        name, _, value = zoo_flags.as_python(item).partition(":")
+        name, _, value = zoo_flags.quote_unless_plain(item).partition(":")
     except argparse.ArgumentTypeError as error:
         raise UsageError(str(error)) from None
     return name, eval(value, {})

@@ -1,4 +1,7 @@
-"""Arguments, with errors that are short and name the nearest match. All use of argparse's private names is here."""
+"""Parse command lines, with errors that are short and name the nearest match.
+
+The same code serves this package's parsers and those of the zoo's scripts. All use of argparse's private names is here.
+"""
 
 import argparse
 import ast
@@ -12,39 +15,54 @@ from gymnasium.envs.registration import EnvSpec
 from sb3_ext.utils.checks import integer, nearest
 from sb3_ext.zoo import imports
 
+# Up to this size, a float such as 1e5 stands for exactly one whole number.
+_LARGEST_EXACT_INTEGER = 2**53
+
 
 class UsageError(ValueError):
     """A mistake in the command line itself."""
 
 
 def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> argparse.Namespace:
-    """``parser.parse_args``, for our parsers and the zoo's alike."""
+    """Parse as ``parser.parse_args`` does, with three differences.
 
-    def error(message: str) -> NoReturn:
-        if choice := re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message):
-            message += "." + nearest(choice[1].lower(), re.findall(r"[\w-]+", choice[2]))
-        raise UsageError(message)
-
+    A mistake raises ``UsageError``, a whole number may be written as ``1e5``, and a flag that takes a list may be
+    given more than once.
+    """
     parser.prog = f"sb3-ext {verb}"
-    parser.error = error  # type: ignore[method-assign]
+    parser.error = _raise_usage_error  # type: ignore[method-assign]
     parser.register("type", int, _whole_number)
-    for action in {action for action in options(parser).values() if action.nargs == "+"}:
-        action.__class__ = _adding_up(type(action))
+    for action in set(actions_by_flag(parser).values()):
+        if action.nargs == "+":
+            action.__class__ = _accumulating(type(action))
     args, unknown = parser.parse_known_args(arguments)
     if unknown:
-        hint = nearest(unknown[0].partition("=")[0], options(parser))
+        hint = nearest(unknown[0].partition("=")[0], actions_by_flag(parser))
         raise UsageError(f"`{verb}` takes no `{unknown[0]}`.{hint}")
     return args
 
 
-def options(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
-    """By flag."""
+def actions_by_flag(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    """Give a parser's options under each of their flags, such as ``-n`` and ``--n-timesteps``."""
     return parser._option_string_actions
 
 
-def _adding_up(cls: type[argparse.Action]) -> type:
-    """Of a list that is given twice, such as ``--hyperparams``, argparse would keep only the second."""
-    given: list[object] = []
+def _raise_usage_error(message: str) -> NoReturn:
+    """Raise argparse's message, where argparse would print the whole usage and exit."""
+    invalid_choice = re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message)
+    if invalid_choice:
+        given, choices = invalid_choice.groups()
+        message += "." + nearest(given.lower(), re.findall(r"[\w-]+", choices))
+    raise UsageError(message)
+
+
+def _whole_number(text: str) -> int:
+    return integer(-_LARGEST_EXACT_INTEGER, _LARGEST_EXACT_INTEGER)(text)
+
+
+def _accumulating(action_class: type[argparse.Action]) -> type:
+    """Make a subclass for one option that joins the lists of a repeated flag. argparse would keep only the last."""
+    all_values: list[object] = []
 
     def call(
         action: argparse.Action,
@@ -53,41 +71,52 @@ def _adding_up(cls: type[argparse.Action]) -> type:
         values: list[object],
         flag: str,
     ) -> None:
-        given.extend(values)
-        cls.__call__(action, parser, args, list(given), flag)
+        all_values.extend(values)
+        action_class.__call__(action, parser, args, list(all_values), flag)
 
-    return type(cls.__name__, (cls,), {"__call__": call})
+    return type(action_class.__name__, (action_class,), {"__call__": call})
 
 
-def refuse(parser: argparse.ArgumentParser, args: argparse.Namespace, flags: Iterable[str], reason: str) -> None:
-    """Flags that would be ignored. Those that the parser lacks are passed over."""
+def reject_flags(parser: argparse.ArgumentParser, args: argparse.Namespace, flags: Iterable[str], reason: str) -> None:
+    """Raise ``UsageError`` if any of these flags was given. Flags that the parser lacks are skipped.
+
+    :param reason: The rest of the message, after the flag.
+    """
     for flag in flags:
-        action = options(parser).get(flag)
+        action = actions_by_flag(parser).get(flag)
         if action is not None and getattr(args, action.dest) != action.default:
             raise UsageError(f"{flag} {reason}")
 
 
-def _whole_number(text: str) -> int:
-    return integer(-(2**53), 2**53)(text)  # Also written as 1e5.
+# ---- Options that several verbs share
 
 
 def add_env_options(parser: argparse.ArgumentParser, required: bool) -> None:
+    """Add ``--env``, ``--env-kwargs`` and ``--gym-packages``."""
     parser.add_argument("--env", required=required, help="the environment's id")
-    what = "for its constructor"
-    parser.add_argument("--env-kwargs", nargs="+", type=_keyword, default=[], metavar="NAME:VALUE", help=what)
+    parser.add_argument(
+        "--env-kwargs", nargs="+", type=_name_and_literal, default=[], metavar="NAME:VALUE", help="for its constructor"
+    )
     add_gym_packages(parser)
 
 
 def add_gym_packages(parser: argparse.ArgumentParser) -> None:
-    what = "modules to import, for your environments, wrappers and classes"
-    parser.add_argument("--gym-packages", nargs="+", default=[], metavar="MODULE", help=what)
+    """Add ``--gym-packages``, which names the user's modules."""
+    parser.add_argument(
+        "--gym-packages",
+        nargs="+",
+        default=[],
+        metavar="MODULE",
+        help="modules to import, for your environments, wrappers and classes",
+    )
 
 
 def add_allow_pickle(parser: argparse.ArgumentParser) -> None:
+    """Add ``--allow-pickle``."""
     parser.add_argument("--allow-pickle", action="store_true", help="trust files whose pickles can run any code")
 
 
-def _keyword(text: str) -> tuple[str, object]:
+def _name_and_literal(text: str) -> tuple[str, object]:
     name, _, value = text.partition(":")
     try:
         return name, ast.literal_eval(value)
@@ -96,10 +125,12 @@ def _keyword(text: str) -> tuple[str, object]:
 
 
 def env_spec(env_id: str, packages: list[str]) -> EnvSpec:
-    """An environment's registration, once the modules that may hold it are imported."""
+    """Import the user's modules, and then find an environment's registration or raise ``UsageError``."""
     for package in packages:
-        imports.named_by_user(package)
+        imports.import_users_module(package)
     if env_id not in gym.registry:
-        hint = nearest(env_id, gym.registry) + " If a module registers it, name that with --gym-packages."
-        raise UsageError(f"There is no environment `{env_id}`.{hint}")
+        hint = nearest(env_id, gym.registry)
+        raise UsageError(
+            f"There is no environment `{env_id}`.{hint} If a module registers it, name that with --gym-packages."
+        )
     return gym.registry[env_id]

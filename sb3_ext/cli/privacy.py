@@ -1,7 +1,10 @@
-"""Which values an export may publish.
+"""Decide which values an export may publish.
 
 Nothing tells a password from other text. So numbers and booleans are published, and the user's text only where
 ``--publish`` names it. The names of arguments and the keys of dicts are not text in this sense.
+
+Text can be in three places, and each has a section below: the arguments of the environment and its wrappers, the
+model's file, and the URL that the card installs from.
 """
 
 import io
@@ -12,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 from types import FunctionType
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -28,18 +32,28 @@ from sb3_ext.utils.checks import nearest
 Names = tuple[str, ...]
 
 # What the model observes and does. A reader cannot use it without these, so their keys and labels are published.
-_INTERFACE = ("observation_space", "action_space", "_normalization")
+_ALWAYS_PUBLISHED = ("observation_space", "action_space", "_normalization")
 # The kinds of saved value that hold only numbers, and names that the file format defines.
 _KINDS_WITHOUT_TEXT = (
-    *("float", "scalar", "array", "tensor", "dtype", "table", "schedule"),
-    *("class", "own_class", "device", "generator", "space"),
+    "float",
+    "scalar",
+    "array",
+    "tensor",
+    "dtype",
+    "table",
+    "schedule",
+    "class",
+    "own_class",
+    "device",
+    "generator",
+    "space",
 )
-# HER's buffer accepts only SB3's own three words for this.
+# This text is never private, because HER's buffer accepts only SB3's own three words for it.
 _HER_STRATEGY = ("replay_buffer_kwargs", "goal_selection_strategy")
 
 
 class Permission:
-    """The names that were given to ``--publish``."""
+    """The names that were given to ``--publish``, and the names under which text has been found so far."""
 
     def __init__(self, names: Iterable[str]):
         self._allowed = set(names)
@@ -52,7 +66,9 @@ class Permission:
 
     def check_all_used(self) -> None:
         """Raise an error for a name that led to no text, which is probably misspelt."""
-        for name in sorted(self._allowed - self._seen):
+        unused = self._allowed - self._seen
+        if unused:
+            name = min(unused)
             raise UsageError(f"--publish names `{name}`, but no text has that name.{nearest(name, self._seen)}")
 
 
@@ -60,7 +76,10 @@ class Permission:
 
 
 def replace_text(value: object, replace: Callable[[Names, str | bytes], object], names: Names) -> object:
-    """Copy plain data, with ``replace(names, text)`` in place of each text in it."""
+    """Copy plain data, with ``replace(names, text)`` in place of each text in it.
+
+    :param names: The names that lead to ``value`` itself.
+    """
     if isinstance(value, dict):
         return {key: replace_text(item, replace, (*names, str(key))) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
@@ -86,7 +105,8 @@ def attributes_to_leave_out(model: BaseAlgorithm, permission: Permission) -> set
 
     A setting cannot be left out, because loading needs it. So such text in a setting is an error.
     """
-    model.save(saved := io.BytesIO())
+    saved = io.BytesIO()
+    model.save(saved)
     with ModelFile(saved) as file:
         private = [text for text in _texts_in_file(file, model) if not permission.covers(text.names)]
     settings = {*option_names(type(model)), "policy_class"}
@@ -103,20 +123,27 @@ def attributes_to_leave_out(model: BaseAlgorithm, permission: Permission) -> set
 
 
 def _texts_in_file(file: ModelFile, model: BaseAlgorithm) -> Iterator[_Text]:
+    """Find each text in the file that ``model`` has just been saved to."""
     for entry, saved in file.entries.items():
-        if entry in _INTERFACE:
-            continue
-        if entry == state_keys.entry_of("behaviour"):  # Of the trainer's state, the user's code fills only this.
-            found = _texts_in_json(saved.get("explorer_state"), ("explorer",))
-        elif entry.startswith(state_keys.entry_of("")):
-            continue
-        elif isinstance(saved, dict) and PICKLED in saved:
-            found = iter([(entry,)] if _pickle_holds_text(getattr(model, entry)) else [])
-        elif entry in DECLARED and entry not in codec.BASES and not entry.endswith("_kwargs"):
-            continue  # Its check accepts only the algorithm's own words, such as `dueling="max"`.
-        else:
-            found = _texts_in_json(saved, (entry,))
-        yield from (_Text(entry, names) for names in found if names != _HER_STRATEGY)
+        for names in _texts_in_entry(entry, saved, model):
+            if names != _HER_STRATEGY:
+                yield _Text(entry, names)
+
+
+def _texts_in_entry(entry: str, saved: Any, model: BaseAlgorithm) -> Iterable[Names]:
+    """Give the names that lead to each text that the user may have put in one entry of the file."""
+    if entry in _ALWAYS_PUBLISHED:
+        return []
+    # Of the trainer's state, the user's code fills only the explorer's.
+    if entry == state_keys.entry_of("behaviour"):
+        return _texts_in_json(saved.get("explorer_state"), ("explorer",))
+    if entry.startswith(state_keys.entry_of("")):
+        return []
+    if isinstance(saved, dict) and PICKLED in saved:
+        return [(entry,)] if _pickle_holds_text(getattr(model, entry)) else []
+    if entry in DECLARED and entry not in codec.BASES and not entry.endswith("_kwargs"):
+        return []  # This setting's check accepts only the algorithm's own words, such as `dueling="max"`.
+    return _texts_in_json(saved, (entry,))
 
 
 def _texts_in_json(saved: object, names: Names) -> Iterator[Names]:
@@ -137,10 +164,11 @@ def _texts_in_json(saved: object, names: Names) -> Iterator[Names]:
 
 
 def _pickle_holds_text(value: object) -> bool:
+    """Whether the pickle of a value would hold any text, apart from the keys of dicts and the names of attributes."""
     finder = _TextFinder()
     try:
         finder.dump(value)
-    except Exception:  # It takes cloudpickle, which stores code with its constants and the path of its file.
+    except Exception:  # Saving it needs cloudpickle, which stores code with its constants and its file's path.
         return True
     return bool(finder.texts - finder.keys)
 
@@ -155,18 +183,19 @@ class _TextFinder(pickle.Pickler):
 
     def persistent_id(self, value: object) -> int | None:
         """Look at one object. Pickle goes on into it only if this returns None."""
+        do_not_enter = 0
         if isinstance(value, str | bytes | bytearray | PurePath):
             self.texts.add(str(value))
-            return 0
+            return do_not_enter
         if isinstance(value, type | FunctionType):
             module = sys.modules.get(value.__module__)
             if value.__module__ == "__main__" or getattr(module, value.__qualname__, None) is not value:
                 raise pickle.PicklingError("It would be stored as code, not as a name")
-            return 0
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-            return 0
+            return do_not_enter
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":  # Booleans or numbers.
+            return do_not_enter
         if isinstance(value, th.Tensor | np.dtype):
-            return 0
+            return do_not_enter
         if isinstance(value, dict):
             self.keys.update(map(str, value))
         return None
@@ -182,4 +211,6 @@ def is_absolute_path(origin: str) -> bool:
 
 def without_credentials(url: str) -> str:
     """Remove the user, the password and the query from a git URL. The user ``git`` is everybody's, and stays."""
-    return re.sub(r"(?<=://)(?!git@)([^/]*@|[^/:]+:(?!\d+/)[^@]*@)", "", url).partition("?")[0]
+    # The second alternative is for a password with a slash in it, which must be told from `host:port/path@tag`.
+    credentials = r"(?<=://)(?!git@)([^/]*@|[^/:]+:(?!\d+/)[^@]*@)"
+    return re.sub(credentials, "", url).partition("?")[0]

@@ -1,4 +1,4 @@
-"""``sb3-ext record``."""
+"""``sb3-ext record``: play an expert's episodes, and save them as demonstrations."""
 
 import argparse
 import tempfile
@@ -12,10 +12,11 @@ from sb3_ext.evaluation.scoring import returns_of
 from sb3_ext.loading import separate_statistics
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.zoo import imports
-from sb3_ext.zoo.names import is_model, resolve
+from sb3_ext.zoo.names import is_model_source, resolve
 
 
 def run(verb: str, arguments: list[str]) -> None:
+    """Run ``record``."""
     parser = argparse.ArgumentParser(description="Record an expert's episodes, for `demonstrations=`.")
     parser.add_argument("--expert", required=True, help="a saved model, hf://owner/repo, or module.name")
     parsing.add_env_options(parser, required=True)
@@ -27,25 +28,32 @@ def run(verb: str, arguments: list[str]) -> None:
     path = args.output if args.output.suffix else args.output.with_suffix(".npz")
     if path.suffix != ".npz":
         raise parsing.UsageError(f"-o must be an .npz file, not {path}")
-    outputs.check([path])
-    if not is_model(args.expert):
-        imports.use_current_folder()
+    outputs.check_replaceable([path])
+    if not is_model_source(args.expert):
+        imports.use_current_folder()  # The expert's module may lie there.
     spec = parsing.env_spec(args.env, args.gym_packages)
-    with gym.make(spec, **dict(args.env_kwargs)) as env, tempfile.TemporaryDirectory() as folder:
-        new, expert = Path(folder, path.name), _with_statistics(resolve("expert", args.expert), Path(folder))
-        _, episodes = experts.record_episodes(expert, env, args.episodes, new, seed=args.seed)
-        outputs.deliver({new: path})
+    with gym.make(spec, **dict(args.env_kwargs)) as env, tempfile.TemporaryDirectory() as scratch:
+        expert = _with_statistics(resolve("expert", args.expert), Path(scratch))
+        scratch_file = Path(scratch, path.name)
+        _, episodes = experts.record_episodes(expert, env, args.episodes, scratch_file, seed=args.seed)
+        outputs.write({path: scratch_file.read_bytes()})
     mean = returns_of(episodes).mean()
     n_steps = sum(episode.length for episode in episodes)
     print(f"Saved {args.episodes} episodes ({n_steps} steps, mean return {mean:.2f}) to {path}")
 
 
 def _with_statistics(expert: object, scratch: Path) -> object:
-    """In the folder of a zoo run, those of an SB3 model lie beside it."""
-    if isinstance(expert, str):
-        folder = Path(expert).absolute().parent
-        if (statistics := folder / folder.name.rpartition("_")[0] / "vecnormalize.pkl").is_file():
-            with ModelFile(expert) as file:
-                if file.is_stock:
-                    return separate_statistics.join(expert, statistics, scratch / "expert.zip")
+    """For an SB3 model in a zoo run, give the path of a copy that holds the run's normalisation statistics.
+
+    Any other expert is returned as it is.
+    """
+    if not isinstance(expert, str):
+        return expert
+    run_folder = Path(expert).absolute().parent
+    env_name = run_folder.name.rpartition("_")[0]  # CartPole-v1_1 holds CartPole-v1/vecnormalize.pkl.
+    statistics = run_folder / env_name / "vecnormalize.pkl"
+    if statistics.is_file():
+        with ModelFile(expert) as file:
+            if file.is_stock:
+                return separate_statistics.join(expert, statistics, scratch / "expert.zip")
     return expert

@@ -1,4 +1,7 @@
-"""The code that a run used, so that its score is not reported once that code has changed."""
+"""Fingerprint the code that a run used, so that its score is not reported once that code has changed.
+
+The fingerprint of an RL library is its version. That of any other module is a digest of its source file.
+"""
 
 import hashlib
 import importlib
@@ -12,46 +15,73 @@ from weakref import WeakKeyDictionary
 
 from sb3_ext.utils.user_code import Origin, origin_of
 
-_BY_VERSION = ("sb3_ext", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium")
-_NEVER = ("torch", "numpy")
-_SCRIPT = ("__main__", "__mp_main__")
-# As first seen in this process, which goes on running that code if the file is edited.
-_DIGESTS: WeakKeyDictionary[ModuleType, str] = WeakKeyDictionary()
+_KNOWN_BY_VERSION = ("sb3_ext", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium")
+# These never count, even where a config names one of their classes.
+_IGNORED = ("torch", "numpy")
+# The names of the running script, in the main process and in a worker.
+_SCRIPT_NAMES = ("__main__", "__mp_main__")
+# Each module's digest when it was first seen. This process goes on running that code, even if the file is edited.
+_FIRST_DIGESTS: WeakKeyDictionary[ModuleType, str] = WeakKeyDictionary()
 
 
 def in_use(packages: Collection[str]) -> dict[str, str]:
-    """A fingerprint by module: for those imported so far that are in ``packages`` or are not installed."""
-    used = {name: fingerprint(name) for name in _BY_VERSION}
+    """Give a fingerprint, by module name, for the RL libraries and for the user's modules that are imported so far.
+
+    :param packages: Packages whose modules count even if they are installed, and not part of the user's project.
+    """
+    fingerprints = {name: fingerprint(name) for name in _KNOWN_BY_VERSION}
     for name, module in list(sys.modules.items()):
-        package, file = name.partition(".")[0], vars(module).get("__file__") if type(module) is ModuleType else None
-        if not file or package in (*_BY_VERSION, *_NEVER):
+        # Only plain modules, and through `vars`, since a lazy module would load itself when it is asked.
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if not file or not _counts(name, packages):
             continue
-        if package in packages or (package not in _SCRIPT and origin_of(name) is Origin.PROJECT):
-            # A module that was made on the fly cannot be looked for later.
-            if module not in _DIGESTS and (package in _SCRIPT or _file_of(name) == file):
-                _DIGESTS[module] = _digest(file)
-            if module in _DIGESTS:
-                used[name] = _DIGESTS[module]
-    return used
+        if module not in _FIRST_DIGESTS:
+            if _top_package(name) not in _SCRIPT_NAMES and _file_of(name) != file:
+                continue  # A module that was made on the fly cannot be looked for later.
+            _FIRST_DIGESTS[module] = _digest(file)
+        fingerprints[name] = _FIRST_DIGESTS[module]
+    return fingerprints
 
 
 def fingerprint(name: str) -> str:
-    """Of the module as it is now. It is found by name, so a project can move, and is not imported."""
-    return importlib.import_module(name).__version__ if name in _BY_VERSION else _digest(_file_of(name))
+    """Give the fingerprint of a module as it is on disk now. It is found by its name, so a project may move."""
+    if name in _KNOWN_BY_VERSION:
+        return importlib.import_module(name).__version__
+    return _digest(_file_of(name))
+
+
+def _counts(name: str, packages: Collection[str]) -> bool:
+    """Whether a module's source is part of a run's fingerprint."""
+    package = _top_package(name)
+    if package in _KNOWN_BY_VERSION or package in _IGNORED:
+        return False
+    if package in packages:
+        return True
+    return package not in _SCRIPT_NAMES and origin_of(name) is Origin.PROJECT
+
+
+def _top_package(name: str) -> str:
+    return name.partition(".")[0]
 
 
 def _file_of(name: str) -> str | None:
-    if name in _SCRIPT:
+    """Find a module's file without importing the module or its parents."""
+    if name in _SCRIPT_NAMES:
         return getattr(sys.modules["__main__"], "__file__", None)
-    package, *parts = name.split(".")
+    package, *submodules = name.split(".")
     try:
         spec = find_spec(package)
-    except ValueError:
+    except ValueError:  # An imported module that has no spec.
         return None
-    for part in parts:
-        spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    for submodule in submodules:
+        if spec is None:
+            return None
+        spec = PathFinder.find_spec(submodule, list(spec.submodule_search_locations or ()))
     return spec.origin if spec else None
 
 
 def _digest(file: str | None) -> str:
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else ""
+    """Give a short digest of a file's content, or no text if there is no such file."""
+    if not file or not Path(file).is_file():
+        return ""
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]

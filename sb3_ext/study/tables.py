@@ -1,4 +1,7 @@
-"""The report of a study, which ``study.compare`` prints and ``sb3-ext compare`` writes, and ``results.csv``."""
+"""Write a study's results as text.
+
+``summary`` is the report that ``study.compare`` prints and ``sb3-ext compare`` saves. ``results`` is ``results.csv``.
+"""
 
 import csv
 import io
@@ -10,10 +13,9 @@ import numpy as np
 from sb3_ext.study import statistics
 from sb3_ext.study.cases import Case, Study
 
-COLUMNS = ("env", "algo", "variant", "seed", "score", "steps", "seconds")
-# Every report has this text, by which a study knows the file that it may replace.
-CHANCE_COLUMN = "Chance to beat it"
-_NUMBER_COLUMNS = ("Seeds", "IQM", "95% interval", "Worst seed", CHANCE_COLUMN)
+_CSV_COLUMNS = ("env", "algo", "variant", "seed", "score", "steps", "seconds")
+_CHANCE_COLUMN = "Chance to beat it"
+_NUMBER_COLUMNS = ("Seeds", "IQM", "95% interval", "Worst seed", _CHANCE_COLUMN)
 _METHOD = """\
 IQM is the mean of the middle half of the seeds' scores. Its bootstrap interval is too narrow with fewer than about
 ten seeds. The chance is that of one run beating one run of the other row. A verdict needs p < 0.05 in a two-sided
@@ -26,13 +28,14 @@ The best row is picked by its scores, so the verdicts below a table are more oft
 class _RankTest:
     """The Mann-Whitney test of one case's scores against a rival's. Every verdict comes from one."""
 
-    chance: float
+    chance: float  # That a run of the case beats a run of the rival.
     p_value: float
     has_enough_seeds: bool
     has_crashed_runs: bool
 
     @classmethod
     def of(cls, study: Study, case: Case, rival: Case) -> "_RankTest":
+        """Test two cases, which must each have a finished run."""
         scores = study.scores(case)
         rival_scores = study.scores(rival)
         return cls(
@@ -48,32 +51,37 @@ class _RankTest:
 
     @property
     def evidence(self) -> str:
+        """The end of a verdict: its p-value, and a warning if runs are missing from it."""
         text = f"(p = {self.p_value:.2g})"
         return f"{text}, without the crashed runs" if self.has_crashed_runs else text
 
     def as_cell(self) -> str:
+        """Word the verdict for the case's row in the table."""
         if not self.is_significant:
             return f"cannot tell apart {self.evidence}"
         return f"{'better' if self.chance > 0.5 else 'worse'} {self.evidence}"
 
     def as_sentence(self, name: str, rival: str) -> str:
+        """Word the verdict as a sentence with the names of the case and its rival."""
+        if self.is_significant and self.chance > 0.5:
+            return f"{name} is better than {rival} {self.evidence}."
         if self.is_significant:
-            winner, loser = (name, rival) if self.chance > 0.5 else (rival, name)
-            return f"{winner} is better than {loser} {self.evidence}."
+            return f"{rival} is better than {name} {self.evidence}."
         if not self.has_enough_seeds:
             return f"Too few seeds to tell {name} and {rival} apart."
         return f"Cannot tell {name} and {rival} apart {self.evidence}."
 
 
 def results(study: Study) -> str:
-    """A crashed run has a row with no score."""
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(COLUMNS)
+    """Write a CSV table with a row for each run. A run that crashed has no score."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(_CSV_COLUMNS)
     for case in study.cases:
-        # A spreadsheet would run a cell that starts with one of these.
+        # A spreadsheet would run a cell that starts with one of these characters as a formula. A quote stops that.
         names = [re.sub(r"^(?=[=+\-@\s])", "'", name) for name in (case.env, case.algo, case.variant)]
         for seed, result in study.results(case).items():
-            writer.writerow([*names, seed, *map(result.get, ("score", "steps", "seconds"))])
+            writer.writerow([*names, seed, result.get("score"), result.get("steps"), result.get("seconds")])
     return text.getvalue()
 
 
@@ -110,27 +118,41 @@ def verdicts(study: Study, cases: list[Case]) -> list[str]:
 
 
 def figures(scores: list[float]) -> list[str]:
-    """The interquartile mean, its interval and the worst score."""
+    """Format three cells: the interquartile mean, its interval and the worst score. Too few scores leave blanks."""
     if not scores:
         return ["", "", ""]
-    interval = " to ".join(map(number, statistics.interval(scores))) if len(scores) > 1 else ""
+    interval = ""
+    if len(scores) > 1:
+        low, high = statistics.interval(scores)
+        interval = f"{number(low)} to {number(high)}"
     return [number(float(statistics.interquartile_mean(scores))), interval, number(min(scores))]
 
 
 def number(value: float) -> str:
-    return f"{value:.1f}" if abs(value) >= 10 else np.format_float_positional(value, 3, fractional=False, trim="-")
+    """Format a score: with one decimal from 10 upwards, and with three significant digits below that."""
+    if abs(value) >= 10:
+        return f"{value:.1f}"
+    return np.format_float_positional(value, 3, fractional=False, trim="-")
 
 
 def _errors(study: Study, case: Case) -> dict[int, str]:
-    """The error of each run that crashed, by its seed."""
+    """Give the error of each run that crashed, by its seed."""
     return {seed: result["error"] for seed, result in study.results(case).items() if "error" in result}
 
 
 def _row(study: Study, case: Case, cases: list[Case]) -> dict[str, str]:
-    """The cells of a case's row, by column. Only the cases of the command line have variants."""
+    """Give the cells of a case's row, by column.
+
+    :param cases: All the cases in the table.
+    """
     scores = study.scores(case)
     n_crashed = len(_errors(study, case))
-    row = {"Id": _code(case.algo), "Variant": _code(case.variant)} if case.variant else {"Name": _code(case.algo)}
+    row = {}
+    if case.variant:  # Only the cases of the command line have variants.
+        row["Id"] = _code(case.algo)
+        row["Variant"] = _code(case.variant)
+    else:
+        row["Name"] = _code(case.algo)
     row["Seeds"] = str(len(scores))
     if len(scores) < len(case.seeds):
         row["Seeds"] += f" of {len(case.seeds)}"
@@ -138,16 +160,17 @@ def _row(study: Study, case: Case, cases: list[Case]) -> dict[str, str]:
         row["Seeds"] += f", {n_crashed} crashed"
     row["IQM"], row["95% interval"], row["Worst seed"] = figures(scores)
 
-    # One thing differs at a time: the variant within an id, or the id at the first variant.
+    # Only one thing differs from the rival. A variant is tested against its id's first variant, and that one
+    # against the first row.
     rival = next(other for other in cases if other.algo == case.algo)
     rival_name = rival.variant
     if rival is case:
         rival = cases[0]
         rival_name = rival.algo
     if rival is case or not scores or not study.scores(rival):
-        return row | {"Against": "", CHANCE_COLUMN: "", "Verdict": ""}
+        return row | {"Against": "", _CHANCE_COLUMN: "", "Verdict": ""}
     test = _RankTest.of(study, case, rival)
-    return row | {"Against": _code(rival_name), CHANCE_COLUMN: f"{test.chance:.0%}", "Verdict": test.as_cell()}
+    return row | {"Against": _code(rival_name), _CHANCE_COLUMN: f"{test.chance:.0%}", "Verdict": test.as_cell()}
 
 
 def _table(rows: list[dict[str, str]]) -> str:
@@ -157,21 +180,23 @@ def _table(rows: list[dict[str, str]]) -> str:
         cells = [row[title].replace("|", r"\|") for row in rows]
         width = max(map(len, [title, *cells]))
         if title in _NUMBER_COLUMNS:
-            columns.append([text.rjust(width) for text in (title, ":".rjust(width, "-"), *cells)])
+            underline = ":".rjust(width, "-")  # The colon is Markdown's sign for "to the right".
+            columns.append([text.rjust(width) for text in (title, underline, *cells)])
         else:
             columns.append([text.ljust(width) for text in (title, "-" * width, *cells)])
     return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
 
 
 def _name(case: Case) -> str:
-    """A case's name in a sentence. It is in quotes, or in a code span if Markdown could read something into it."""
+    """Format a case's name for a sentence: in quotes, or in a code span if Markdown could read markup into it."""
     name = f"{case.algo} {case.variant}".strip()
-    is_plain = re.fullmatch(r"[^\W_]+([ _:.,-][^\W_]+)*", name)
+    is_plain = re.fullmatch(r"[^\W_]+([ _:.,-][^\W_]+)*", name)  # Letters and digits, with single separators.
     return f"'{name}'" if is_plain else _code(name)
 
 
 def _code(text: str) -> str:
-    """A code span on one line, in which nothing is markup."""
+    """Format text as a code span on one line, in which nothing is markup."""
     text = " ".join(text.split())
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * (longest_run + 1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

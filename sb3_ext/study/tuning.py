@@ -1,4 +1,9 @@
-"""``tune``, and its result."""
+"""``tune``: search around the settings of ``auto``, in three rounds.
+
+1. Search: Optuna proposes settings, and each trains on one seed.
+2. Final: ``auto`` and the best tenth train on three more seeds, which choose the winner.
+3. Rescoring: the winner and ``auto`` train on five fresh seeds, which give the score that is reported.
+"""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,6 +16,7 @@ import numpy as np
 
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.off_policy import OffPolicy
+from sb3_ext.registry import Candidates
 from sb3_ext.schedules import linear
 from sb3_ext.study import running, tables
 from sb3_ext.study.cases import Case, Run, Study
@@ -25,10 +31,20 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 # Each round has seeds of its own, so that luck in one is not carried into the next.
-_SEARCH_SEEDS, _FINAL_SEEDS, _FRESH_SEEDS = range(1), range(1, 4), range(4, 9)
-_FACTORS = (1 / 4, 1 / 2, 1, 2, 4)
-_FURTHEST_CHOICE = 5  # As a factor.
-_SETTING_OF = {"noise_scale": "action_noise_std"}
+_SEARCH_SEEDS = range(1)
+_FINAL_SEEDS = range(1, 4)
+_FRESH_SEEDS = range(4, 9)
+# One trial in this many goes on to the final.
+_TRIALS_PER_FINALIST = 10
+# Where a class offers a range for a setting, these multiples of `auto`'s value are tried.
+_FACTORS = (1 / 4, 1 / 2, 2, 4)
+# Where it offers a list, the choices within this factor of `auto`'s value are tried.
+_MAX_FACTOR = 5
+# The parameters of a search space that are not named after their setting.
+_SETTING_OF_PARAMETER = {"noise_scale": "action_noise_std"}
+
+# The values to try for each setting, by their position. 0 is `auto`'s value, -1 the next lower, and 1 the next higher.
+SearchSpace = dict[str, dict[int, object]]
 
 
 @dataclass(repr=False)
@@ -67,9 +83,9 @@ def tune(
 ) -> Tuning:
     """Search around the numbers that ``auto`` sets, with Optuna.
 
-    Each trial is one run, and the first is ``auto`` as it is. That and the best tenth then train on three more seeds,
-    which choose the winner. It and ``auto`` train on five fresh ones, which give the score. Runs are scored as in
-    ``compare``. One that fails stops no other, and Ctrl-C returns the best so far.
+    Each trial is one run, and the first is ``auto`` as it is. Then ``auto`` and the best tenth train on three more
+    seeds, which choose the winner. The winner and ``auto`` train on five fresh seeds, which give the score. Runs are
+    scored as in ``compare``. A run that fails stops no other, and Ctrl-C returns the best so far.
 
     :param algorithm: A class that has ``auto``.
     :param make_env: A function or class that makes a new environment, or an id.
@@ -79,106 +95,197 @@ def tune(
     :param max_episode_steps: Where to end a scored episode that the environment has not ended, as for ``evaluate``.
     :param fixed: Settings for every run, which are not searched.
     """
-    require("study", "tune", "optuna", *running.MODULES)
-    from pandas import DataFrame
-
+    require("study", "tune", "optuna", *running.REQUIRED_MODULES)
     if not (isinstance(algorithm, type) and issubclass(algorithm, OffPolicy)):
         raise TypeError(f"`tune` needs a class of sb3_ext that has `auto`, such as DQN or SAC, not {algorithm!r:.200}")
     if "seed" in fixed:
         raise ValueError("`seed` cannot be fixed: `tune` needs several, and chooses them")
     trials = checked("trials", trials, integer(1))
-    jobs = checked_jobs(jobs)
+    n_processes = checked_jobs(jobs)
     task = Task.checked(make_env, steps, max_episode_steps)
-    with globals_kept(), closing(task.env()) as env:
-        space = _around(algorithm.auto(env, **fixed), fixed)
-    changes: dict[str, Keywords] = {"auto": {}}
-    auto: MakeModel = algorithm.auto
+    with globals_kept(), closing(task.new_env()) as env:
+        space = _search_space(algorithm.auto(env, **fixed), fixed)
 
-    def case(name: str, seeds: range) -> Case:
-        return task.of_model(name, partial(auto, **changes[name], **fixed), seeds)
-
-    check_sendable([case("auto", _SEARCH_SEEDS)], jobs)
-    search, final, fresh = Study(None, []), Study(None, []), Study(None, [])
-
-    def proposals(optimizer: "optuna.Study") -> Iterator[Run]:
-        optimizer.enqueue_trial(dict.fromkeys(space, 0))
-        untold: dict[Case, optuna.Trial] = {}
-        for number in range(trials):
-            for each in [each for each in untold if search.results(each)]:
-                # A failure counts as the worst, or the search would never learn to avoid it.
-                optimizer.tell(untold.pop(each), (search.scores(each) or [-np.inf])[0])
-            trial, name = optimizer.ask(), f"trial {number}" if number else "auto"
-            picks = {key: trial.suggest_int(key, min(values), max(values)) for key, values in space.items()}
-            changes[name] = {key: space[key][pick] for key, pick in picks.items() if pick}
-            search.cases.append(new := case(name, _SEARCH_SEEDS))
-            untold[new] = trial
-            yield new, _SEARCH_SEEDS[0]
-
-    best = None
+    tuner = _Tuner(task, algorithm.auto, space, fixed, n_processes)
     try:
-        with _optimizer() as optimizer:
-            running.show(search, proposals(optimizer), trials, jobs)
-        running.check_some_finished(search)
-        if len(finalists := dict.fromkeys(["auto", *_ranked(search)[: max(trials // 10, 1)]])) > 1:
-            final.cases += [case(name, _FINAL_SEEDS) for name in finalists]
-            running.show(final, final.missing(), len(final.missing()), jobs)
-        best = next(iter(_ranked(final)), "auto")
-        changes["tuned"] = changes[best]
-        fresh.cases += [case(name, _FRESH_SEEDS) for name in ("tuned", "auto")[not changes[best] :]]
-        running.show(fresh, fresh.missing(), len(fresh.missing()), jobs)
+        tuner.search(trials)
+        tuner.choose_winner(n_finalists=max(trials // _TRIALS_PER_FINALIST, 1))
+        tuner.rescore()
     except KeyboardInterrupt:
         print("Interrupted. The result has the best settings so far.", file=sys.stderr)
-    best = best or next(iter(_ranked(search)), "auto")
-    scores = fresh.scores(fresh.cases[0]) if fresh.cases else []
-    own = {name: values[0] for name, values in space.items()}
-    rows = [{"score": score, **own, **changes[each.algo]} for each in search.cases for score in search.scores(each)]
-    return Tuning(changes[best] | fixed, float(np.mean(scores)) if scores else None, DataFrame(rows), Comparison(fresh))
+    return tuner.result()
+
+
+class _Tuner:
+    """The three rounds of ``tune``, each with a study of its own. ``result`` may be called at any point."""
+
+    def __init__(self, task: Task, auto: MakeModel, space: SearchSpace, fixed: Keywords, n_processes: int | None):
+        self._task = task
+        self._auto = auto
+        self._space = space
+        self._fixed = fixed
+        self._n_processes = n_processes
+        self._changes: dict[str, Keywords] = {"auto": {}}  # By a case's name, how its settings differ from `auto`'s.
+        self._search = Study(None, [])
+        self._final = Study(None, [])
+        self._fresh = Study(None, [])
+        self._winner: str | None = None
+        if n_processes is not None:
+            check_sendable([self._case("auto", _SEARCH_SEEDS)])
+
+    def search(self, n_trials: int) -> None:
+        """Train each of Optuna's proposals on one seed."""
+        with _quiet_optimizer() as optimizer:
+            running.train_and_print(self._search, self._proposals(optimizer, n_trials), n_trials, self._n_processes)
+        running.check_some_finished(self._search)
+
+    def choose_winner(self, n_finalists: int) -> None:
+        """Train ``auto`` and the best trials on more seeds, and take the best of them."""
+        finalists = list(dict.fromkeys(["auto", *_ranked(self._search)[:n_finalists]]))
+        if len(finalists) > 1:
+            self._train(self._final, finalists, _FINAL_SEEDS)
+        self._winner = _best(self._final)
+        self._changes["tuned"] = self._changes[self._winner]
+
+    def rescore(self) -> None:
+        """Train the winner and ``auto`` on seeds that had no part in the choice."""
+        names = ["tuned", "auto"] if self._changes["tuned"] else ["auto"]
+        self._train(self._fresh, names, _FRESH_SEEDS)
+
+    def result(self) -> Tuning:
+        """Report the winner or, if the final has not ended, the best trial so far."""
+        from pandas import DataFrame
+
+        winner = self._winner or _best(self._search)
+        fresh_scores = self._fresh.scores(self._fresh.cases[0]) if self._fresh.cases else []
+        autos_values = {name: values[0] for name, values in self._space.items()}
+        rows = []
+        for case in self._search.cases:
+            for score in self._search.scores(case):
+                rows.append({"score": score, **autos_values, **self._changes[case.algo]})
+        return Tuning(
+            settings=self._changes[winner] | self._fixed,
+            score=float(np.mean(fresh_scores)) if fresh_scores else None,
+            trials=DataFrame(rows),
+            comparison=Comparison(self._fresh),
+        )
+
+    def _case(self, name: str, seeds: range) -> Case:
+        make_model = partial(self._auto, **self._changes[name], **self._fixed)
+        return self._task.model_case(name, make_model, seeds)
+
+    def _train(self, study: Study, names: list[str], seeds: range) -> None:
+        study.cases += [self._case(name, seeds) for name in names]
+        runs = study.missing()
+        running.train_and_print(study, runs, len(runs), self._n_processes)
+
+    def _proposals(self, optimizer: "optuna.Study", n_trials: int) -> Iterator[Run]:
+        """Yield the run of each trial. Before each, Optuna is told the scores that have come in since the last."""
+        optimizer.enqueue_trial(dict.fromkeys(self._space, 0))  # The first trial is `auto` as it is.
+        unreported: dict[Case, optuna.Trial] = {}
+        for number in range(n_trials):
+            for case in list(unreported):
+                if self._search.results(case):
+                    scores = self._search.scores(case)
+                    # A failure counts as the worst score, or the search would never learn to avoid it.
+                    optimizer.tell(unreported.pop(case), scores[0] if scores else -np.inf)
+
+            trial = optimizer.ask()
+            name = f"trial {number}" if number else "auto"
+            self._changes[name] = self._suggest_changes(trial)
+            case = self._case(name, _SEARCH_SEEDS)
+            self._search.cases.append(case)
+            unreported[case] = trial
+            yield case, _SEARCH_SEEDS[0]
+
+    def _suggest_changes(self, trial: "optuna.Trial") -> Keywords:
+        """Let Optuna choose a position for each setting, and give the settings that then differ from ``auto``'s."""
+        changes = {}
+        for name, values in self._space.items():
+            position = trial.suggest_int(name, min(values), max(values))
+            if position != 0:
+                changes[name] = values[position]
+        return changes
 
 
 def _ranked(study: Study) -> list[str]:
-    """The names of the cases that finished every run, from the best mean down. The earlier wins a tie."""
-    means = {case.algo: np.mean(scores) for case in study.cases if len(scores := study.scores(case)) == len(case.seeds)}
+    """List the names of the cases that finished every run, from the best mean down. The earlier case wins a tie."""
+    means = {}
+    for case in study.cases:
+        scores = study.scores(case)
+        if len(scores) == len(case.seeds):
+            means[case.algo] = np.mean(scores)
     return sorted(means, key=lambda name: -means[name])
 
 
+def _best(study: Study) -> str:
+    """Name the best case of a study, or ``auto`` if none has finished."""
+    ranked = _ranked(study)
+    return ranked[0] if ranked else "auto"
+
+
 @contextmanager
-def _optimizer() -> Iterator["optuna.Study"]:
+def _quiet_optimizer() -> Iterator["optuna.Study"]:
+    """Make a seeded Optuna study. Its log is turned down meanwhile, since the lines of progress say it all."""
     import optuna
 
     level = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)  # The progress says it all.
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
         yield optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
     finally:
         optuna.logging.set_verbosity(level)
 
 
-def _around(model: OffPolicy, fixed: Mapping[str, object]) -> dict[str, dict[int, object]]:
-    """For each number that the class offers for a search, values by their place. The model's own is at 0."""
-    space: dict[str, dict[int, object]] = {}
-    fixed = {**presets.displaced_by(fixed), **fixed}
-    for key, offered in model.registration.search.items():
-        name = _SETTING_OF.get(key, key)
-        own = getattr(value := getattr(model, name, None), "frequency", value)
-        size = own.start if isinstance(own, linear) else own
-        is_idle = name == "priority_alpha" and not model.prioritized  # type: ignore[attr-defined]
-        if name in fixed or is_idle or not isinstance(size, int | float) or isinstance(size, bool) or size <= 0:
+# ---- The search space
+
+
+def _search_space(model: OffPolicy, fixed: Mapping[str, object]) -> SearchSpace:
+    """List values near a model's own, for each positive number that its class offers for a search.
+
+    :param fixed: Settings that are not searched. Nor are those that they rule out.
+    """
+    space: SearchSpace = {}
+    not_searched = {*presets.displaced_by(fixed), *fixed}
+    for parameter, offered in model.registration.search.items():
+        name = _SETTING_OF_PARAMETER.get(parameter, parameter)
+        has_no_effect = name == "priority_alpha" and not model.prioritized  # type: ignore[attr-defined]
+        if name in not_searched or has_no_effect:
             continue
-        if isinstance(offered, tuple):
-            low, high = min(offered[0], size), max(offered[1], size)
-            near = [
-                float(f"{size * factor:.3g}") for factor in _FACTORS if factor != 1 and low <= size * factor <= high
-            ]
-        else:
-            numbers = [each for each in offered if isinstance(each, int | float)]
-            near = [each for each in numbers if size / _FURTHEST_CHOICE <= each <= size * _FURTHEST_CHOICE]
-        if len(ladder := sorted({*near, size})) > 1:
-            space[name] = {place: _like(own, each) for place, each in enumerate(ladder, -ladder.index(size))}
+        setting = getattr(model, name, None)
+        setting = getattr(setting, "frequency", setting)  # The number in a `TrainFreq`.
+        centre = setting.start if isinstance(setting, linear) else setting
+        if not isinstance(centre, int | float) or isinstance(centre, bool) or centre <= 0:
+            continue
+        values = sorted({*_values_near(centre, offered), centre})
+        if len(values) > 1:
+            positions = enumerate(values, start=-values.index(centre))
+            space[name] = {position: _in_form_of(setting, value) for position, value in positions}
     return space
 
 
-def _like(own: object, size: float) -> object:
-    """A schedule keeps its shape, and is given as text, so that the settings are plain values."""
-    if not isinstance(own, linear):
-        return size
-    return repr(linear(size, float(f"{own.end * size / own.start:.3g}"), own.until))
+def _values_near(centre: float, offered: Candidates) -> list[float]:
+    """Pick values around ``centre`` from a range ``(low, high)`` or from a list of choices."""
+    if isinstance(offered, tuple):
+        low = min(offered[0], centre)
+        high = max(offered[1], centre)
+        multiples = [centre * factor for factor in _FACTORS]
+        return [_rounded(value) for value in multiples if low <= value <= high]
+    numbers = [choice for choice in offered if isinstance(choice, int | float)]
+    return [number for number in numbers if centre / _MAX_FACTOR <= number <= centre * _MAX_FACTOR]
+
+
+def _in_form_of(setting: object, value: float) -> object:
+    """Give ``value`` or, if the setting is a schedule, that schedule scaled to start at ``value``.
+
+    The schedule is given as text, so that the settings stay plain values.
+    """
+    if not isinstance(setting, linear):
+        return value
+    end = _rounded(setting.end * value / setting.start)
+    return repr(linear(value, end, setting.until))
+
+
+def _rounded(value: float) -> float:
+    """Round to three significant digits, for settings that are easy to read."""
+    return float(f"{value:.3g}")

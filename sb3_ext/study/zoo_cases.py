@@ -1,4 +1,4 @@
-"""Cases that train from the zoo's configs."""
+"""Cases that train from the zoo's configs, as ``sb3-ext train`` would. ``sb3-ext compare`` is made of these."""
 
 import argparse
 import copy
@@ -29,12 +29,22 @@ from sb3_ext.utils.nested import leaves
 from sb3_ext.zoo.patches import undone_on_failure
 from sb3_ext.zoo.yaml_files import Entry
 
-# Every model is scored from the same starts.
+# Every model is scored with this seed, and so from the same starts.
 EVALUATION_SEED = 10_000
-# SB3 takes any value for these, and then trains on nonsense or fails late.
-_CHECKED_FOR_STOCK = {
-    *("gamma", "tau", "n_steps", "batch_size", "buffer_size", "learning_rate", "learning_starts", "gradient_steps"),
-    *("target_update_interval", "exploration_fraction", "exploration_initial_eps", "exploration_final_eps"),
+# SB3's classes take any value for these, and then train on nonsense or fail late. So they are checked here.
+_UNCHECKED_BY_SB3 = {
+    "gamma",
+    "tau",
+    "n_steps",
+    "batch_size",
+    "buffer_size",
+    "learning_rate",
+    "learning_starts",
+    "gradient_steps",
+    "target_update_interval",
+    "exploration_fraction",
+    "exploration_initial_eps",
+    "exploration_final_eps",
 }
 
 
@@ -48,78 +58,130 @@ def from_config(
     config: str | None = None,
     packages: Sequence[str] = (),
 ) -> Case:
-    """The config is read here, once. So workers need no copy of it, and an edit does not reach a running study."""
+    """Make the case for a zoo id on an environment.
+
+    The config is read here, once. So the workers need no copy of it, and an edit does not reach a running study.
+
+    :param changes: Settings that replace the config's.
+    :param episodes: How many episodes a score is the mean of.
+    :param config: A config in place of the id's own.
+    :param packages: The user's modules, which each run imports.
+    """
     zoo.register()
-    ours = algo in zoo._IDS
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        # The zoo's own manager would write the changes into a config that is a module.
-        given = changes if ours else None
-        manager = ExperimentManager(argparse.Namespace(), algo, env, folder, hyperparams=given, config=config)
-        entry = dict(manager.read_hyperparameters()[1])
-    if not ours:
-        entry.update(changes)
+    if algo in zoo._IDS:
+        entry = _read_entry(env, algo, config, changes)
+    else:  # The zoo's own manager would write the changes into a config that is a module.
+        entry = {**_read_entry(env, algo, config, None), **changes}
         entry["n_timesteps"] = checked("n_timesteps", entry.get("n_timesteps"), integer(1))
-        for name in changes.keys() & _CHECKED_FOR_STOCK:
+        for name in changes.keys() & _UNCHECKED_BY_SB3:
+            # This package's check of `gamma` would let a schedule pass.
             checked(name, entry[name], number(0, 1) if name == "gamma" else DECLARED[name].check)
-    settings = {**_described(entry, config), "episodes": episodes}
+    settings = {**_describe(entry, config), "episodes": episodes}
     return Case(env, algo, variant, seeds, settings, partial(_train, env, algo, entry, packages, episodes))
 
 
 def check(case: Case) -> None:
-    """Build the environment and the model, which is when most mistakes show."""
+    """Build the environment and the model of a case from ``from_config``, which is when most mistakes show."""
     case.train(0, only_build=True)  # type: ignore[call-arg]
 
 
-def _described(entry: Entry, config: str | None) -> dict[str, object]:
-    """The entry as plain data, with a digest of each file that it depends on, such as an expert's."""
-    files = [text + suffix for text in _texts(entry) for suffix in ("", ".zip")]
-    for folder in _texts(entry.get("demonstrations")):
-        files += map(str, sorted(Path(folder).rglob("*")))
+def _read_entry(env: str, algo: str, config: str | None, changes: Entry | None) -> Entry:
+    """Give the entry that ``sb3-ext train`` would save with such a run."""
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        manager = ExperimentManager(argparse.Namespace(), algo, env, folder, hyperparams=changes, config=config)
+        _, entry = manager.read_hyperparameters()
+    return dict(entry)
 
-    def name_of(value: object) -> str:
-        if config:  # A name says nothing of what a function does.
-            files.append(config if os.path.isfile(config) else str(importlib.import_module(config).__file__))
+
+def _describe(entry: Entry, config: str | None) -> dict[str, object]:
+    """Give an entry as plain data, with a digest of each file that it depends on, such as an expert's.
+
+    Stored runs are found by this description, so any change to its form makes every study train again.
+    """
+    # Any text may be the name of a file, or of a model without its suffix.
+    files = [text + suffix for text in _texts_in(entry) for suffix in ("", ".zip")]
+    for folder in _texts_in(entry.get("demonstrations")):
+        files += [str(path) for path in sorted(Path(folder).rglob("*"))]
+
+    def describe_object(value: object) -> str:
+        if config:  # A function's name says nothing of what it does, so the config's source counts too.
+            files.append(_file_of_config(config))
         return re.sub(r" at 0x\w+", "", repr(value))
 
-    plain = json.loads(json.dumps(entry, default=name_of))
+    plain_entry = json.loads(json.dumps(entry, default=describe_object))
     contents = (Path(file).read_bytes() for file in files if os.path.isfile(file))
     digests = [hashlib.sha256(content).hexdigest() for content in contents if content]
-    return {"hyperparams": plain, "files": digests}
+    return {"hyperparams": plain_entry, "files": digests}
 
 
-def _texts(value: object) -> list[str]:
+def _file_of_config(config: str) -> str:
+    if os.path.isfile(config):
+        return config
+    return str(importlib.import_module(config).__file__)
+
+
+def _texts_in(value: object) -> list[str]:
+    """List the strings and paths in a nested value, without the keys of its dicts."""
     return [os.fspath(part) for part in leaves(value, with_keys=False) if isinstance(part, str | os.PathLike)]
 
 
-def _packages(env: str, entry: Entry, named: Sequence[str]) -> set[str]:
-    """Those that a run's environment and config come from, whose code counts even if it is installed."""
-    maker = gym.spec(env).entry_point
-    modules = [*named, getattr(maker, "__module__", str(maker)), *re.findall(r"""['"](\w+)[.:]\w""", repr(entry))]
-    return {re.split("[.:]", module)[0] for module in modules}
+def _source_packages(env: str, entry: Entry, users_modules: Sequence[str]) -> set[str]:
+    """Name the packages that a run's environment and config come from. Their code counts even if it is installed."""
+    entry_point = gym.spec(env).entry_point
+    env_module = getattr(entry_point, "__module__", str(entry_point))
+    named_in_entry = re.findall(r"""['"](\w+)[.:]\w""", repr(entry))  # The start of any text like `module.name`.
+    return {re.split("[.:]", module)[0] for module in [*users_modules, env_module, *named_in_entry]}
 
 
 def _train(
     env: str, algo: str, entry: Entry, packages: Sequence[str], episodes: int, seed: int, only_build: bool = False
 ) -> Result:
+    """Do one run, perhaps in a new process: build, train and score a model in a folder that is then deleted."""
     zoo.register()
     for package in packages:
         importlib.import_module(package)
     set_random_seed(seed)
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), ExitStack() as stack:
-        (empty := Path(folder, "empty.yml")).write_text(json.dumps({env: {}}))
-        options = {"hyperparams": copy.deepcopy(entry), "config": str(empty), "eval_freq": -1, "verbose": 0}
-        manager: Any = ExperimentManager(argparse.Namespace(env_kwargs=None), algo, env, folder, seed=seed, **options)  # type: ignore[arg-type]
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), ExitStack() as envs_to_close:
+        manager = _make_manager(env, algo, entry, seed, folder)
         with undone_on_failure(manager.save_path):  # The zoo's own manager would leave its files open.
-            model = manager.setup_experiment()[0]
-        stack.callback(model.env.close)
+            model, _ = manager.setup_experiment()
+        envs_to_close.callback(model.env.close)
         if only_build:
             return {}
-        code.in_use(sources := _packages(env, entry, packages))  # Now, since a file may be edited during the run.
+        source_packages = _source_packages(env, entry, packages)
+        code.in_use(source_packages)  # Takes the digests now, since a file may be edited during the run.
+
         curve = Curve(manager.n_timesteps + getattr(manager, "offline_updates", 0))
+        callbacks = [*manager.callbacks, curve]
         # Not `manager.learn`, after which an interrupted run looks like a finished one.
-        learn = partial(manager.run_phases, model) if algo in zoo._IDS else model.learn
-        learn(manager.n_timesteps, callback=[*manager.callbacks, curve])
-        manager.eval_env_kwargs = manager.env_kwargs  # The zoo would leave out those of a config.
-        scored = stack.enter_context(closing(manager.create_envs(1, eval_env=True)))
-        score = float(evaluate(model, scored, episodes, seed=EVALUATION_SEED).mean())
-        return {"score": score, "steps": model.num_timesteps, "curve": curve.values, "code": code.in_use(sources)}
+        if algo in zoo._IDS:
+            manager.run_phases(model, manager.n_timesteps, callback=callbacks)
+        else:
+            model.learn(manager.n_timesteps, callback=callbacks)
+
+        manager.eval_env_kwargs = manager.env_kwargs  # The zoo would leave out those that a config gives.
+        eval_env = envs_to_close.enter_context(closing(manager.create_envs(1, eval_env=True)))
+        returns = evaluate(model, eval_env, episodes, seed=EVALUATION_SEED)
+        return {
+            "score": float(returns.mean()),
+            "steps": model.num_timesteps,
+            "curve": curve.values,
+            "code": code.in_use(source_packages),
+        }
+
+
+def _make_manager(env: str, algo: str, entry: Entry, seed: int, folder: str) -> Any:
+    """Make a silent manager that makes no evaluations, and takes all its settings from ``entry``."""
+    empty_config = Path(folder, "empty.yml")
+    empty_config.write_text(json.dumps({env: {}}))
+    return ExperimentManager(
+        argparse.Namespace(env_kwargs=None),
+        algo,
+        env,
+        folder,
+        seed=seed,
+        hyperparams=copy.deepcopy(entry),
+        config=str(empty_config),
+        eval_freq=-1,
+        verbose=0,
+    )

@@ -1,4 +1,4 @@
-"""Objects that a config or a command line gives by name. Saved models never get to name anything."""
+"""Import the objects that a config or a command line gives by name. Names from saved files never come here."""
 
 import os
 import pkgutil
@@ -8,24 +8,36 @@ from typing import Any
 
 from sb3_ext.utils.checks import nearest
 
-_DOTTED = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
+# `module.name` or `module:name`, where either side may have further dots.
+_DOTTED_NAME = re.compile(r"\w+(\.\w+)*[.:]\w+(\.\w+)*")
 
 
 def resolve(option: str, value: object, find: Callable[[str], object] = pkgutil.resolve_name) -> Any:
-    """The object that ``module.name`` stands for. An expert may also be a saved model, which stays a path."""
-    if not isinstance(value, str) or (option == "expert" and is_model(value)):
+    """Import the object that ``module.name`` stands for. A value that is not text is returned as it is.
+
+    :param option: The setting that has this value. For ``expert``, the path of a saved model also stays as it is.
+    :param find: The function that imports a name.
+    """
+    if not isinstance(value, str) or (option == "expert" and is_model_source(value)):
         return value
     try:
         return find(value)
     except (ImportError, AttributeError, ValueError) as error:
-        file = "is not a file, and " if option == "expert" else ""
-        problem = f"{file}cannot be imported as module.name ({error}).{nearest_attribute(error)}"
-        raise ValueError(f"`{option}`: {value!r} {problem}") from error
+        problem = f"cannot be imported as module.name ({error})"
+        if option == "expert":
+            problem = f"is not a file, and {problem}"
+        raise ValueError(f"`{option}`: {value!r} {problem}.{nearest_attribute(error)}") from error
 
 
 def nearest_attribute(error: Exception) -> str:
-    return nearest(error.name or "", dir(error.obj)) if isinstance(error, AttributeError) else ""
+    """Give the "Did you mean" sentence for an ``AttributeError``, and no text for another error."""
+    if isinstance(error, AttributeError):
+        return nearest(error.name or "", dir(error.obj))
+    return ""
 
 
-def is_model(text: str) -> bool:
-    return not _DOTTED.fullmatch(text) or text.endswith(".zip") or any(map(os.path.isfile, (text, f"{text}.zip")))
+def is_model_source(text: str) -> bool:
+    """Whether text is the path or the address of a saved model, and not a ``module.name``."""
+    if text.endswith(".zip") or not _DOTTED_NAME.fullmatch(text):
+        return True
+    return os.path.isfile(text) or os.path.isfile(f"{text}.zip")

@@ -1,4 +1,10 @@
-"""A run's ``args.yml`` and ``config.yml``, read as data. The zoo writes them with tags that would run Python."""
+"""Read a run's ``args.yml`` and ``config.yml`` as data.
+
+The zoo writes these files with YAML's Python tags, and reads them with a loader that runs whatever they name.
+``Loader`` builds only harmless values, and puts a ``Code`` placeholder where any other object would be. A placeholder
+is an error only in a part of the file that is needed: pass each such part through ``checked_data``,
+``checked_classes`` or ``env_settings``.
+"""
 
 import ast
 import os
@@ -20,35 +26,49 @@ from sb3_ext.zoo.yaml_files import Entry
 
 Value = TypeVar("Value")
 
-WRAPPERS = {"env_wrapper": gym.Wrapper, "vec_env_wrapper": VecEnvWrapper}
+# The keys of an entry that name wrappers, and the class that each wrapper must derive from.
+_WRAPPER_BASES = {"env_wrapper": gym.Wrapper, "vec_env_wrapper": VecEnvWrapper}
 # Saved in place of a value that YAML cannot hold.
 _LEFT_OUT = "<an object of a Python config>"
-# A key that each file holds, unless it was cut short.
-_KEYS = {"args.yml": "env_kwargs", "config.yml": "n_timesteps"}
-_NUMBER_TYPES = {f"numpy.{cls.__name__}": cls for cls in np.sctypeDict.values() if np.dtype(cls).kind in "biuf"}
+# For each file, a key that it holds unless it was cut short.
+_REQUIRED_KEYS = {"args.yml": "env_kwargs", "config.yml": "n_timesteps"}
+# NumPy's codes for booleans, signed and unsigned integers, and floats. Other arrays could hold objects.
+_NUMERIC_KINDS = "biuf"
+_NUMBER_TYPES = {f"numpy.{cls.__name__}": cls for cls in np.sctypeDict.values() if np.dtype(cls).kind in _NUMERIC_KINDS}
 
 
 @dataclass(frozen=True)
 class Code:
-    """Stands for an object that was not built. It is an error only in a part of the file that is needed."""
+    """A placeholder for an object that was not built.
+
+    :param tag: What followed ``!!python/`` in the file.
+    """
 
     tag: str
 
     @property
     def name(self) -> str | None:
-        """Of a class or a function."""
+        """The ``module.name`` of a class or a function. None for any other object."""
         return self.tag.removeprefix("name:") if self.tag.startswith("name:") else None
 
 
 class Loader(yaml.SafeLoader):
-    def python_object(self, tag: str, node: yaml.Node) -> object:
-        def part(key: str) -> Any:
+    """A safe YAML loader that also builds tuples, ordered dicts, paths, and NumPy's numbers and arrays."""
+
+    def construct_python_tag(self, tag: str, node: yaml.Node) -> object:
+        """Build the value of a node that is tagged ``!!python/<tag>``, or else a ``Code``."""
+
+        def field(key: str) -> Any:
             return {name.value: self.construct_object(value, deep=True) for name, value in node.value}[key]
 
         def arguments() -> list[Any]:
-            return self.construct_sequence(node, deep=True) if isinstance(node, yaml.SequenceNode) else part("args")
+            if isinstance(node, yaml.SequenceNode):
+                return self.construct_sequence(node, deep=True)
+            return field("args")
 
-        match tag.replace("._core.", ".core.").replace("._local.", ".").split(":", 1):
+        # NumPy 2 and Python 3.13 have moved these classes to private modules.
+        public_tag = tag.replace("._core.", ".core.").replace("._local.", ".")
+        match public_tag.split(":", 1):
             case ["tuple"]:
                 return tuple(arguments())
             case ["name", name] if name in _NUMBER_TYPES:
@@ -57,77 +77,106 @@ class Loader(yaml.SafeLoader):
                 return dict(*arguments())
             case ["object/apply", "pathlib.PosixPath" | "pathlib.WindowsPath"]:
                 return Path(*arguments())
-            case ["object/apply", "numpy.dtype"] if np.dtype(arguments()[0]).kind in "biuf":
-                return np.dtype(arguments()[0]).newbyteorder(part("state")[1])
-            case ["object/apply", "numpy.core.multiarray.scalar"] if isinstance(arguments()[0], np.dtype):
-                return np.frombuffer(arguments()[1], arguments()[0])[0]
-            case ["object/apply", "numpy.core.multiarray._reconstruct"] if isinstance(part("state")[2], np.dtype):
-                _, shape, dtype, by_column, content = part("state")
-                return np.frombuffer(content, dtype).reshape(shape, order="F" if by_column else "C").copy()
+            case ["object/apply", "numpy.dtype"]:
+                dtype = np.dtype(arguments()[0])
+                if dtype.kind in _NUMERIC_KINDS:
+                    byte_order = field("state")[1]
+                    return dtype.newbyteorder(byte_order)
+            case ["object/apply", "numpy.core.multiarray.scalar"]:
+                dtype, content = arguments()
+                if isinstance(dtype, np.dtype):
+                    return np.frombuffer(content, dtype)[0]
+            case ["object/apply", "numpy.core.multiarray._reconstruct"]:
+                _, shape, dtype, is_column_major, content = field("state")
+                if isinstance(dtype, np.dtype):
+                    return np.frombuffer(content, dtype).reshape(shape, order="F" if is_column_major else "C").copy()
         return Code(tag)
 
 
-Loader.add_multi_constructor("tag:yaml.org,2002:python/", Loader.python_object)
+Loader.add_multi_constructor("tag:yaml.org,2002:python/", Loader.construct_python_tag)
 
 
 def read(folder: str | os.PathLike) -> dict[str, Entry]:
-    """Those of the two files that exist, by name."""
-    saved = {}
-    for path in filter(Path.is_file, (Path(folder, name) for name in _KEYS)):
+    """Read whichever of ``args.yml`` and ``config.yml`` a folder has, and give their contents by file name."""
+    contents = {}
+    for name, required_key in _REQUIRED_KEYS.items():
+        path = Path(folder, name)
+        if not path.is_file():
+            continue
         content = yaml_files.read(str(path), Loader)
-        if not isinstance(content, dict) or _KEYS[path.name] not in content:
-            raise ValueError(f"{path} cannot be read: it lacks `{_KEYS[path.name]}`")
+        if not isinstance(content, dict) or required_key not in content:
+            raise ValueError(f"{path} cannot be read: it lacks `{required_key}`. It may have been cut short.")
         if not isinstance(content.get("env_kwargs") or {}, dict):
             raise ValueError(f"{path} cannot be read: its `env_kwargs` are not plain values")
-        saved[path.name] = content
-    return saved
+        contents[name] = content
+    return contents
 
 
 def writable(entry: Entry) -> Entry:
-    """The entry to save. YAML would write a lambda, or all the insides of an object, and then not read them."""
-    kept = OrderedDict.fromkeys(entry, _LEFT_OUT)
-    for name, value in entry.items():
-        with suppress(Exception):
-            names = (code.name or "" for code in _code_in(yaml.load(yaml.dump(value), Loader)))
-            if all(part.isidentifier() for name in names for part in name.split(".")):
-                kept[name] = value
-    return kept
+    """Copy an entry for saving, with a note in place of each value that could not be read back.
+
+    YAML would write a lambda, or all the insides of an object, and then fail to read the file.
+    """
+    return OrderedDict((name, value if _can_be_read_back(value) else _LEFT_OUT) for name, value in entry.items())
 
 
-def environment(entry: Entry) -> Entry:
-    """The keys of a saved entry that describe its environment, checked so that the zoo evaluates none of them."""
-    checked: Entry = {}
-    for key in (*WRAPPERS, "normalize", "monitor_kwargs", "env_kwargs", "frame_stack"):
-        if (value := entry.get(key)) is not None:
-            with blaming(key):
-                if key in WRAPPERS:
-                    checked[key] = classes(value, WRAPPERS[key])
-                else:
-                    checked[key] = _literal(value) if isinstance(data(value), str) else value
-    return checked
+def _can_be_read_back(value: object) -> bool:
+    """Whether a value is only data, and classes or functions that have an importable name."""
+    try:
+        names = [code.name or "" for code in _code_in(yaml.load(yaml.dump(value), Loader))]
+    except Exception:
+        return False
+    return all(part.isidentifier() for name in names for part in name.split("."))
 
 
-def classes(value: object, base: type) -> object:
-    """A name, or a mapping of one to its arguments, or a list of those, with each name that of a ``base``."""
+def env_settings(entry: Entry) -> Entry:
+    """Give the keys of a saved entry that describe its environment, in a form in which the zoo evaluates none."""
+    settings: Entry = {}
+    for key in (*_WRAPPER_BASES, "normalize", "monitor_kwargs", "env_kwargs", "frame_stack"):
+        value = entry.get(key)
+        if value is None:
+            continue
+        with naming_key_in_errors(key):
+            if key in _WRAPPER_BASES:
+                settings[key] = checked_classes(value, _WRAPPER_BASES[key])
+            elif isinstance(value, str):
+                settings[key] = _parse_literal(checked_data(value))
+            else:
+                settings[key] = checked_data(value)
+    return settings
 
-    def name_of(item: object) -> str:
-        name = item.name if isinstance(item, Code) and item.name else str(data(item))
-        imports.saved_class(name, base)
-        return name
 
+def checked_classes(value: object, base: type) -> object:
+    """Check that saved wrappers or callbacks are subclasses of ``base``, and give them with each class as its name.
+
+    :param value: As in a zoo config: a class, a dict from a class to its arguments, or a list of either.
+    """
     if isinstance(value, list):
-        return [classes(item, base) for item in value]
-    return {name_of(key): data(value[key]) for key in value} if isinstance(value, dict) else name_of(value)
+        return [checked_classes(item, base) for item in value]
+    if isinstance(value, dict):
+        return {_checked_class_name(cls, base): checked_data(arguments) for cls, arguments in value.items()}
+    return _checked_class_name(value, base)
 
 
-def data(value: Value) -> Value:
-    for code in _code_in(value):
+def _checked_class_name(saved: object, base: type) -> str:
+    name = saved.name if isinstance(saved, Code) else None
+    if not name:
+        name = str(checked_data(saved))
+    imports.import_saved_class(name, base)
+    return name
+
+
+def checked_data(value: Value) -> Value:
+    """Return a saved value as it is, or raise ``ValueError`` if any part of it stands for code."""
+    code = next(_code_in(value), None)
+    if code is not None:
         raise ValueError(f"it holds Python code ({code.tag:.200}), and a run's folder is read only as data")
     return value
 
 
 @contextmanager
-def blaming(key: str, advice: str = "") -> Iterator[None]:
+def naming_key_in_errors(key: str, advice: str = "") -> Iterator[None]:
+    """Turn an error in the block into a ``ValueError`` that names a key of the run's files, and ends in ``advice``."""
     try:
         yield
     except (ValueError, ImportError, AttributeError) as error:
@@ -135,6 +184,7 @@ def blaming(key: str, advice: str = "") -> Iterator[None]:
 
 
 def _code_in(value: object) -> Iterator[Code]:
+    """Find the placeholders in a value, including the notes that ``writable`` left."""
     for part in leaves(value):
         if isinstance(part, Code):
             yield part
@@ -142,12 +192,14 @@ def _code_in(value: object) -> Iterator[Code]:
             yield Code(_LEFT_OUT.strip("<>"))
 
 
-def _literal(text: str) -> object:
-    """From text that the zoo would evaluate, such as ``dict(norm_obs=True)``."""
+def _parse_literal(text: str) -> object:
+    """Read text that the zoo would evaluate, such as ``dict(norm_obs=True)``, without evaluating it."""
     with suppress(ValueError, SyntaxError, TypeError):
         match ast.parse(text.strip(), mode="eval").body:
             case ast.Call(func=ast.Name(id="dict"), args=[], keywords=keywords):
                 return {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
-            case node if not isinstance(value := ast.literal_eval(node), str):
-                return value
+            case node:
+                value = ast.literal_eval(node)
+                if not isinstance(value, str):  # The zoo would evaluate text again.
+                    return value
     raise ValueError(f"{text!r:.200} is not a plain value, and a run's folder is read only as data")

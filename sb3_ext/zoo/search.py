@@ -1,4 +1,9 @@
-"""Sampling a registration's search space. A parameter is named after its option, unless ``convert`` expands it."""
+"""Sample hyperparameters for the zoo's ``--optimize``, from the search space in an algorithm's registration.
+
+Optuna draws *parameters*, and the constructor takes *options*. Most parameters are named after their option.
+``convert`` expands the others, such as ``exploration``, which sets several options at once. An option that the user
+has given is *pinned*, and is not searched.
+"""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -10,19 +15,23 @@ from sb3_ext.registry import Candidates
 from sb3_ext.utils.checks import Keywords
 from sb3_ext.zoo.settings import evaluated
 
-# Parameters that are left out when one of these options is pinned, as they would set it or clash with it.
-_EXPLORATION = ("noisy", "param_noise", "explorer", "noise_type", "action_noise", "action_noise_std")
-_YIELDS_TO = {
+_EXPLORATION_OPTIONS = ("noisy", "param_noise", "explorer", "noise_type", "action_noise", "action_noise_std")
+_BUFFER_OPTIONS = ("replay_buffer_class", "optimize_memory_usage")
+# A parameter is not searched if one of these options is pinned, because it would set that option or clash with it.
+_CONFLICTS = {
     "updates_per_step": ("train_freq", "gradient_steps"),
     "huber_delta": ("n_atoms",),
     "target": ("double_q", "munchausen"),
-    **dict.fromkeys(["exploration", "noise", "noise_scale"], _EXPLORATION),
-    **dict.fromkeys(
-        ["n_steps", "prioritized", "priority_alpha", "recency"], ("replay_buffer_class", "optimize_memory_usage")
-    ),
+    "exploration": _EXPLORATION_OPTIONS,
+    "noise": _EXPLORATION_OPTIONS,
+    "noise_scale": _EXPLORATION_OPTIONS,
+    "n_steps": _BUFFER_OPTIONS,
+    "prioritized": _BUFFER_OPTIONS,
+    "priority_alpha": _BUFFER_OPTIONS,
+    "recency": _BUFFER_OPTIONS,
 }
-# Choices that no space offers. A config that makes one keeps it.
-_ALWAYS_PINNED = ("explorer", "noise_type", "action_noise", "replay_buffer_class", "optimize_memory_usage")
+# No search space offers these options, so they also count as pinned when it is the config that sets them.
+_PINNED_BY_CONFIG = ("explorer", "noise_type", "action_noise", *_BUFFER_OPTIONS)
 
 
 @dataclass
@@ -33,51 +42,86 @@ class Baseline:
     given: Keywords = field(default_factory=dict)
 
     def pinned(self) -> set[str]:
-        inner = evaluated("policy_kwargs", self.given.get("policy_kwargs")) or {}
-        return {*self.given, *inner, *(name for name in _ALWAYS_PINNED if self.entry.get(name))}
+        """Give the names of the options that are not searched, including keys of a given ``policy_kwargs``."""
+        by_config = [name for name in _PINNED_BY_CONFIG if self.entry.get(name)]
+        return {*self.given, *_policy_kwargs(self.given), *by_config}
 
     def changes(self, sampled: Keywords) -> Keywords:
-        """What a trial sets. Its ``policy_kwargs`` add to the configured ones, where the zoo would replace them."""
-        configured = dict(evaluated("policy_kwargs", self.entry.get("policy_kwargs")) or {})
-        if "n_quantiles" in sampled:
-            configured.pop("n_quantiles", None)
-        given = evaluated("policy_kwargs", self.given.get("policy_kwargs")) or {}
+        """Give the options that a trial sets: the sampled ones that the user has not given.
+
+        Sampled ``policy_kwargs`` add to the configured ones, where the zoo would replace them.
+        """
+        policy_kwargs = _policy_kwargs(self.entry)
+        if "n_quantiles" in sampled:  # It can be set in either place.
+            policy_kwargs.pop("n_quantiles", None)
+        policy_kwargs.update(sampled.get("policy_kwargs", {}))
+        policy_kwargs.update(_policy_kwargs(self.given))
         changes = {name: value for name, value in sampled.items() if name not in self.given}
-        return {**changes, "policy_kwargs": {**configured, **sampled.get("policy_kwargs", {}), **given}}
+        changes["policy_kwargs"] = policy_kwargs
+        return changes
 
 
-# The zoo tells a sampler nothing of the config, and may run trials in several threads.
+def _policy_kwargs(options: Keywords) -> Keywords:
+    """Give the ``policy_kwargs`` among some options as a new dict. A config may have them as text."""
+    return dict(evaluated("policy_kwargs", options.get("policy_kwargs")) or {})
+
+
+# The baseline of the running trial. The zoo tells a sampler nothing of the config, and may run trials in threads.
 BASELINE: ContextVar[Baseline] = ContextVar("BASELINE")
 
 
 def sample(space: Mapping[str, Candidates], trial: optuna.Trial, *unused: object) -> Keywords:
-    """An entry of the zoo's sampler table, once given its space."""
+    """Draw the options of one trial. With ``space`` bound, this is a sampler for the zoo's table.
+
+    :param space: For each parameter, a list of choices, or a range ``(low, high)`` to draw from on a log scale.
+    """
     baseline = BASELINE.get(Baseline())
-    pinned, params = baseline.pinned(), {}
-    for name, values in space.items():
-        if pinned.isdisjoint((name, *_YIELDS_TO.get(name, ()))):
-            if isinstance(values, list):
-                params[name] = trial.suggest_categorical(name, values)
-            else:
-                params[name] = trial.suggest_float(name, *values, log=True)
+    pinned = baseline.pinned()
+    params = {}
+    for name, candidates in space.items():
+        if name in pinned or pinned.intersection(_CONFLICTS.get(name, ())):
+            continue
+        if isinstance(candidates, list):
+            params[name] = trial.suggest_categorical(name, candidates)
+        else:
+            params[name] = trial.suggest_float(name, *candidates, log=True)
     return baseline.changes(convert(params))
 
 
 def convert(sampled_params: Keywords) -> Keywords:
-    """A trial's parameters as options."""
+    """Turn a trial's parameters into the constructor's options."""
     options = dict(sampled_params)
-    if widths := options.pop("net_arch", None):
+
+    widths = options.pop("net_arch", None)  # Text such as "64,64", since Optuna stores only plain values.
+    if widths:
         options["policy_kwargs"] = {"net_arch": [int(width) for width in widths.split(",")]}
-    if ratio := options.pop("updates_per_step", None):
-        options["gradient_steps"] = max(round(ratio * options["train_freq"]), 1)
-    if target := options.pop("target", None):
-        options.update(double_q=target == "double", munchausen=target == "munchausen")
-    if exploration := options.pop("exploration", None):
-        noisy = exploration == "noisy"
-        options.update(noisy=noisy, param_noise=exploration == "param_noise", exploration_initial_eps=float(not noisy))
-        if noisy:
+
+    updates_per_step = options.pop("updates_per_step", None)
+    if updates_per_step:
+        options["gradient_steps"] = max(round(updates_per_step * options["train_freq"]), 1)
+
+    target = options.pop("target", None)
+    if target:
+        options["double_q"] = target == "double"
+        options["munchausen"] = target == "munchausen"
+
+    exploration = options.pop("exploration", None)
+    if exploration:
+        options["noisy"] = exploration == "noisy"
+        options["param_noise"] = exploration == "param_noise"
+        if exploration == "noisy":  # Noisy networks take the place of epsilon-greedy.
+            options["exploration_initial_eps"] = 0.0
             options["exploration_final_eps"] = 0.0
-    if noise := options.pop("noise", None):
-        options.update(param_noise=noise == "param", action_noise_std=None)
-        options["param_noise_distance" if noise == "param" else "action_noise_std"] = options.pop("noise_scale")
+        else:
+            options["exploration_initial_eps"] = 1.0
+
+    noise = options.pop("noise", None)
+    if noise:
+        scale = options.pop("noise_scale")
+        options["param_noise"] = noise == "param"
+        if noise == "param":
+            options["action_noise_std"] = None
+            options["param_noise_distance"] = scale
+        else:
+            options["action_noise_std"] = scale
     return options

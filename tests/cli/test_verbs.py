@@ -26,7 +26,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
 from sb3_ext import zoo
-from sb3_ext.cli import main, privacy
+from sb3_ext.cli import main, outputs, privacy
 from tests.helpers import CONTINUOUS, DISCRETE, Noise, action_space_for
 
 SMALL = {"buffer_size": 100, "policy_kwargs": {"net_arch": [8]}, "device": "cpu", "seed": 0}
@@ -190,7 +190,8 @@ def test_export_carries_the_statistics_and_the_card_repeats_the_score(cli, model
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in Path("out").iterdir())
 
     cli("export c51 --env CartPole-v1 -o out")
-    assert {path.name for path in Path("out").iterdir()} == {"model.zip", "config.json", "results.json", "README.md"}
+    names = {path.name for path in Path("out").iterdir()}
+    assert names == {"model.zip", "config.json", "results.json", "README.md", outputs.LEDGER}
 
 
 def test_export_turns_a_stock_file_into_one_without_pickle(cli):
@@ -250,7 +251,7 @@ def test_export_replaces_only_what_it_wrote(cli, model):
     assert {path.read_text() for path in theirs.iterdir()} == {"{}"}
 
     cli(f"{line} out")
-    for name in ("README.md", "vec_normalize.json"):
+    for name in ("README.md", "vec_normalize.json", "config.json"):
         Path("out", name).write_text("mine")
         assert name in cli(f"{line} out", status=1) and Path("out", name).read_text() == "mine"
         Path("out", name).unlink()

@@ -19,7 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import sb3_ext
-from sb3_ext.cli import main
+from sb3_ext.cli import main, outputs
 from sb3_ext.loading import hub
 from tests.cli.test_verbs import LeavesAMark
 
@@ -148,7 +148,7 @@ def test_a_pushed_model_comes_back_by_its_cards_program(server, capsys):
     sb3_ext.C51("MlpPolicy", env, **SMALL).learn(20).save("agent")
     assert main(PUSH) == 0
     files = server.repos["me/agent"]
-    assert set(files) == {"model.zip", "vec_normalize.json", "config.json", "results.json", "README.md"}
+    assert set(files) == {"model.zip", "vec_normalize.json", "config.json", "results.json", "README.md", outputs.LEDGER}
     assert server.private == {"me/agent"} and f"{server.url}/me/agent" in capsys.readouterr().out
 
     card, variables = files["README.md"].decode(), {}

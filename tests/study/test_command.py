@@ -195,12 +195,23 @@ def test_an_address_with_no_cluster_is_refused(compare):
 
 def test_other_peoples_files_are_not_replaced(compare):
     Path("summary.md").write_text("mine")
-    assert "is not from a study" in compare(f"{PAYS} -f .", 1)
+    assert "would be lost" in compare(f"{PAYS} -f .", 1)
     Path("runs.jsonl").touch()
-    assert "is not from a study" in compare(f"{PAYS} -f .", 1)
+    assert "would be lost" in compare(f"{PAYS} -f .", 1)
     assert Path("summary.md").read_text() == "mine"
     Path("summary.md").rename("runs.jsonl")
     assert "not the file of a study" in compare(f"{PAYS} -f .", 1) and Path("runs.jsonl").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["results.csv", "summary.md", "curves.png"])
+def test_an_edited_report_is_not_replaced(compare, name):
+    compare(f"{PAYS} --jobs 0")
+    report = Path("study", name)
+    edited = report.read_bytes() + b"my notes"
+    report.write_bytes(edited)
+    assert name in compare(f"{PAYS} --jobs 0", 1) and report.read_bytes() == edited
+    report.unlink()
+    compare(f"{PAYS} --jobs 0")
 
 
 TROUBLE = f"""{PAYS} --seeds 2 --vary "env_kwargs:dict(trouble='exit'),dict(trouble='raise'),dict(pay=4)" """

@@ -226,7 +226,7 @@ def test_tuning_keeps_auto_unless_something_beats_it_and_survives_ctrl_c(scored_
 @pytest.mark.parametrize("algorithm", [*DISCRETE, *CONTINUOUS])
 def test_both_ends_of_the_search_go_into_auto(algorithm):
     env = Noise(action_space=action_space_for(algorithm))
-    space = tuning._around(model := algorithm.auto(env, buffer_size=9), {})
+    space = tuning._search_space(model := algorithm.auto(env, buffer_size=9), {})
     assert {"learning_rate", "gamma", "batch_size"} <= space.keys() and space["gamma"][0] == model.gamma
     for end in (min, max):
         settings = {name: values[end(values)] for name, values in space.items()}
@@ -268,4 +268,6 @@ def test_a_candidate_is_scored_under_its_vector_wrapper_or_fails():
 
 def test_tuning_leaves_out_what_a_fixed_setting_rules_out():
     fixed = {"replay_buffer_class": ReplayBuffer, "buffer_size": 9}
-    assert {"n_steps", "recency", "gamma"} & tuning._around(SAC.auto("Pendulum-v1", **fixed), fixed).keys() == {"gamma"}
+    assert {"n_steps", "recency", "gamma"} & tuning._search_space(SAC.auto("Pendulum-v1", **fixed), fixed).keys() == {
+        "gamma"
+    }

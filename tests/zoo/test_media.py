@@ -44,7 +44,7 @@ def test_record_training_films_each_checkpoint_and_replaces_only_its_own(cli, tr
     assert "training.mp4" in cli(line, fails=True) and (films / "training.mp4").read_text() == "mine"
     (films / "training.mp4").unlink()
     cli(line), cli(line)
-    names = sorted(path.name.split("-c51")[0] for path in films.iterdir())
+    names = sorted(path.name.split("-c51")[0] for path in films.glob("*.mp4"))
     assert names == ["checkpoint-40", "final-model", "final-model-talk.mp4", "training.mp4"]
     assert frames(films / "training.mp4") == 2 * 3 and (films / "final-model-talk.mp4").read_text() == "mine"
 
