@@ -22,7 +22,7 @@ def test_updates_come_before_steps_and_are_counted_with_them(train, steps, updat
 
 def test_a_run_that_stopped_among_its_updates_resumes(cli, train, tmp_path):
     (tmp_path / "stopping.py").write_text(
-        "import signal\nfrom tests.envs import Each\n"
+        "import signal\nfrom tests.helpers import Each\n"
         "def Stop(): return Each(lambda seen: seen.num_timesteps != 20 or signal.raise_signal(signal.SIGINT))"
     )
     run = train("ext_dqn", "--eval-freq -1", ENTRY + "\ncallback: stopping.Stop")
