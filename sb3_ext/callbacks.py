@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.envs.any_env import check_is_env
 from sb3_ext.envs.layers import layers_of
 from sb3_ext.evaluation.copying import CopyError, faithful_copy
-from sb3_ext.evaluation.episodes import checked_limit
+from sb3_ext.evaluation.episodes import checked_max_episode_steps
 from sb3_ext.evaluation.scoring import play_same_episodes, returns_of
 from sb3_ext.evaluation.snapshots import Snapshot
 from sb3_ext.utils import sb3_internals
@@ -77,7 +77,7 @@ class KeepBest(BaseCallback):
         self.env = env
         self.n_episodes = checked("n_episodes", n_episodes, integer(1))
         self.n_checks = checked("n_checks", n_checks, integer(1))
-        self.max_episode_steps = checked_limit(max_episode_steps)
+        self.max_episode_steps = checked_max_episode_steps(max_episode_steps)
         self.scores: dict[int, float] = {}
         self.best_step: int | None = None
         self._eval_env = env  # `env`, or a copy of it.

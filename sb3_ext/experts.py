@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from sb3_ext.envs import masking
 from sb3_ext.envs.actions import DISCRETE_SPACES
 from sb3_ext.envs.any_env import check_is_env
-from sb3_ext.envs.observations import count, map_observations, take
+from sb3_ext.envs.observations import count_rows, map_observations, select_rows
 from sb3_ext.envs.vec_envs import as_vec_env, borrowed
 from sb3_ext.evaluation.episodes import Episode, Step, episode_loop
 from sb3_ext.evaluation.spaces import check_action_space
@@ -21,7 +21,7 @@ from sb3_ext.loading.experts import make_expert
 from sb3_ext.normalization.statistics import Normalization
 from sb3_ext.saving.archive import atomic_writer
 from sb3_ext.utils.checks import checked, integer
-from sb3_ext.utils.type_aliases import Observations, Recalled
+from sb3_ext.utils.type_aliases import MemoryState, Observations
 
 __all__ = ["batched", "record"]
 
@@ -36,7 +36,7 @@ def batched(function: Callable[[Any], object]) -> Callable[[Observations], np.nd
     """
 
     def expert(observations: Observations) -> np.ndarray:
-        return np.asarray([function(take(observations, row)) for row in range(count(observations))])
+        return np.asarray([function(select_rows(observations, row)) for row in range(count_rows(observations))])
 
     expert.__qualname__ = getattr(function, "__qualname__", type(function).__name__)  # Its name in errors.
     return expert
@@ -115,16 +115,16 @@ class _Recorder:
         self._teacher = teacher
         self._env = env
         self._transitions: list[dict[str, Any]] = []
-        self._reader: masking.Reader | None = None  # None if the environment has no action masks.
+        self._reader: masking.MaskReader | None = None  # None if the environment has no action masks.
         self._masks: np.ndarray | None = None  # Those of the latest observation.
         self._step_in_episode = 0
 
-    def predict(self, observations: Any, state: Recalled, episode_start: np.ndarray) -> tuple[np.ndarray, None]:
+    def predict(self, observations: Any, state: MemoryState, episode_start: np.ndarray) -> tuple[np.ndarray, None]:
         """Begin a transition with these observations, and return the expert's action."""
         if not self._transitions:  # A mask in `info` shows only after the first reset.
             self._reader = self._mask_reader()
         self._step_in_episode = 1 if episode_start[0] else self._step_in_episode + 1
-        self._transitions.append({"observations": map_observations(np.array, take(observations, 0))})
+        self._transitions.append({"observations": map_observations(np.array, select_rows(observations, 0))})
         if self._reader is not None:
             self._masks = self._reader.read(observations, self._step_in_episode)
         # The action is not checked against the mask: an environment may offer one and still accept every action.
@@ -133,11 +133,11 @@ class _Recorder:
         checked_action = teacher.actions.from_env(answer, 1, teacher.name)
         return teacher.actions.to_env(checked_action), None
 
-    def _mask_reader(self) -> masking.Reader | None:
+    def _mask_reader(self) -> masking.MaskReader | None:
         """Return a reader of the environment's action masks, or None if it has no masks."""
         if not isinstance(self._env.action_space, DISCRETE_SPACES):
             return None
-        reader = masking.Reader(self._env)
+        reader = masking.MaskReader(self._env)
         if not reader.is_offered():
             return None
         masking.keep_final_masks(reader)
@@ -148,7 +148,7 @@ class _Recorder:
         done = bool(step.dones[0])
         info = step.infos[0]
         terminated = done and not info.get("TimeLimit.truncated")
-        next_observation = info["terminal_observation"] if done else take(step.next_observations, 0)
+        next_observation = info["terminal_observation"] if done else select_rows(step.next_observations, 0)
         transition = self._transitions[-1]
         transition["actions"] = step.actions[0]
         transition["rewards"] = np.float32(step.rewards[0])

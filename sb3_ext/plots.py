@@ -13,14 +13,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.envs.actions import DISCRETE_SPACES, branch_sizes
-from sb3_ext.envs.observations import as_batch, take
+from sb3_ext.envs.observations import as_batch, select_rows
 from sb3_ext.evaluation.episodes import episode_loop
 from sb3_ext.evaluation.scoring import playing
 from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.policies.heads import CategoricalHead
 from sb3_ext.saving.archive import atomic_writer
 from sb3_ext.utils.checks import checked, integer, number
-from sb3_ext.utils.type_aliases import Observations, Recalled, Starts
+from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts
 
 try:
     import matplotlib.pyplot as plt
@@ -193,8 +193,8 @@ def _play_episode(model: DiscreteAlgorithm, env: gym.Env, seed: int | None, max_
     step_numbers = itertools.count()
 
     def collect_and_predict(
-        observations: Observations, state: Recalled, episode_start: np.ndarray
-    ) -> tuple[np.ndarray, Recalled]:
+        observations: Observations, state: MemoryState, episode_start: np.ndarray
+    ) -> tuple[np.ndarray, MemoryState]:
         if next(step_numbers) % every == 0:
             distributions = _predict_distributions(model, player.normalized(observations), state, episode_start)
             frames.append(_Frame(np.array(env.render()), distributions))
@@ -228,7 +228,7 @@ def _draw_frames(frames: list[_Frame], edges: np.ndarray, labels: list[str]) -> 
 
 
 def _predict_distributions(
-    model: DiscreteAlgorithm, observation: Observations, state: Recalled = None, episode_start: Starts = True
+    model: DiscreteAlgorithm, observation: Observations, state: MemoryState = None, episode_start: Starts = True
 ) -> _Distributions:
     """Get the return distributions for one observation, which may come as a batch of one."""
     values, probabilities = model.return_distribution(observation, state=state, episode_start=episode_start)
@@ -342,7 +342,7 @@ def _advantages_on_grid(
 
     # One line of the grid at a time, so that an image is not repeated thousands of times.
     batch_of_one = as_batch(observation, model.observation_space)[0]
-    repeated = take(batch_of_one, [0] * _GRID_POINTS)
+    repeated = select_rows(batch_of_one, [0] * _GRID_POINTS)
     lines = actions.reshape(-1, _GRID_POINTS, len(policy_action))
     q_values = [model.q_values(repeated, line, episode_start=True) for line in lines]
     policy_value = model.q_values(observation, policy_action, episode_start=True)

@@ -24,7 +24,7 @@ Schedule: TypeAlias = float | Callable[[float], float]
 ScheduleLike: TypeAlias = Schedule | str
 
 
-class _Spelled:
+class BuiltInSchedule:
     """Base of the built-in schedules, which are dataclasses of numbers. A file holds their ``repr`` as text."""
 
     def __post_init__(self) -> None:
@@ -43,7 +43,7 @@ class _Spelled:
 
 
 @dataclass(frozen=True, repr=False)
-class linear(_Spelled):
+class linear(BuiltInSchedule):
     """A schedule that goes from ``start`` to ``end`` in a straight line, and then stays at ``end``.
 
     :param start: The value when training begins.
@@ -64,7 +64,7 @@ class linear(_Spelled):
 
 
 @dataclass(frozen=True, repr=False)
-class sigmoid(_Spelled):
+class sigmoid(BuiltInSchedule):
     """A schedule that goes from near ``start`` to near ``end`` along an S-shaped curve.
 
     When the share ``t`` of training has elapsed, the value is
@@ -120,7 +120,7 @@ class _Table:
 _BUILT_IN: dict[str, Callable[..., Schedule]] = {"linear": linear, "sigmoid": sigmoid}
 
 
-def _parse(text: str) -> Schedule:
+def parse_schedule(text: str) -> Schedule:
     """Read a schedule from text, in one of the forms that the module's docstring lists. No code is evaluated."""
     text = text.strip()
     try:
@@ -148,6 +148,6 @@ def _parse_keywords(text: str) -> dict[str, float]:
     return keywords
 
 
-def _value_at(schedule: Schedule, progress_remaining: float) -> float:
+def schedule_value(schedule: Schedule, progress_remaining: float) -> float:
     """Return a schedule's value when this share of training remains. A number is a constant schedule."""
     return float(schedule(progress_remaining)) if callable(schedule) else schedule

@@ -48,7 +48,7 @@ class FinalActionMask(gym.Wrapper, RecordConstructorArgs):
         observation, reward, terminated, truncated, info = self.env.step(action)
         if truncated and not terminated:
             mask = self.env.get_wrapper_attr("action_masks")()
-            info = {**info, self.KEY: masking.joined(mask, branch_sizes(self.action_space))}
+            info = {**info, self.KEY: masking.as_flat_masks(mask, branch_sizes(self.action_space))}
         return observation, reward, terminated, truncated, info
 
 
@@ -111,12 +111,12 @@ class _UnrecordedStart(gym.Wrapper, RecordConstructorArgs):
     def _choose_action(self, observation: object, info: dict[str, object], is_first: bool) -> object:
         """Get the action for one of the steps before the agent starts."""
         if self.policy is None:
-            return masking.random_action(self.action_space, masking.of_env(self.env, observation, info))
+            return masking.random_action(self.action_space, masking.mask_of_env(self.env, observation, info))
         if not hasattr(self.policy, "predict"):
             return self.policy(observation)
         options: dict[str, object] = {"deterministic": True}
         if getattr(self.policy, "use_masking", False):
-            options["action_masks"] = masking.of_env(self.env, observation, info)
+            options["action_masks"] = masking.mask_of_env(self.env, observation, info)
         if self._remembers:
             options["state"] = None if is_first else self._state
             options["episode_start"] = np.array([is_first])

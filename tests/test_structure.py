@@ -80,7 +80,7 @@ def test_a_dropped_model_frees_its_buffer_at_once(algorithm, stage, request):
 @pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, IQN])
 def test_a_head_keeps_nothing_between_calls(algorithm):
     model = small(algorithm, backend="torch")
-    head = model._networks()[0].online.head
+    head = model._trained_networks()[0].online.head
     before = dict(vars(head)), dict(head.named_buffers())
     model.learn(15).predict(np.zeros(3))
     for old, new in zip(before, (vars(head), dict(head.named_buffers())), strict=True):

@@ -145,7 +145,7 @@ class A2C(OnPolicy, sb3.A2C):
         """Give each environment's epsilon before jitter, or raise if ``exploration_eps`` has the wrong length."""
         exploration_eps = self._trainer.settings.exploration_eps
         assert exploration_eps is not None
-        return a2c.spread(exploration_eps, self._n_explorers())
+        return a2c.epsilon_per_env(exploration_eps, self._n_explorers())
 
     def _n_explorers(self) -> int:
         """How many environments each need an epsilon."""

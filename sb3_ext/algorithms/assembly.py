@@ -38,7 +38,7 @@ from sb3_ext.rules.base import Rule, Trained
 from sb3_ext.schedules import Schedule
 from sb3_ext.settings import cleaned, declared_in
 from sb3_ext.training import offline
-from sb3_ext.training.off_policy import Trainer
+from sb3_ext.training.off_policy import OffPolicyTrainer
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords, keywords
 
@@ -75,16 +75,16 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     rule_class: ClassVar[type[Rule]]
     """The update rule: a subclass of ``sb3_ext.rules.Rule``."""
-    _trainer_class: ClassVar[type[Trainer]]
+    _trainer_class: ClassVar[type[OffPolicyTrainer]]
     # The kinds of action space that the algorithm takes, and what to tell a user who has another.
     _action_space_classes: ClassVar[tuple[type, ...]]
     _advice_for_other_spaces: ClassVar[str]
     # The scale of the Gaussian action noise, if the user sets no exploration.
     _default_noise_std: ClassVar[Schedule | None] = None
     # If one of these policy classes of SB3's is given, the built-in one of that name in `policy_aliases` replaces it.
-    _stock_policies: ClassVar[dict[type, str]] = {}
+    _sb3_policies: ClassVar[dict[type, str]] = {}
 
-    _trainer: Trainer
+    _trainer: OffPolicyTrainer
     policy: Any
     replay_buffer: Any
     auto_scale: bool | None
@@ -171,7 +171,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
                 f"{self._advice_for_other_spaces}"
             ) from None
 
-    def _make_trainer(self) -> Trainer:
+    def _make_trainer(self) -> OffPolicyTrainer:
         trainer = self._trainer_class(self.rule_class)
         trainer.behaviour.default_noise_std = self._default_noise_std
         return trainer
@@ -203,7 +203,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     def _complete_settings(self) -> None:
         trainer = self._trainer
-        alias = self._stock_policies.get(self.policy_class)
+        alias = self._sb3_policies.get(self.policy_class)
         if alias is not None:
             self.policy_class = self.policy_aliases[alias]
 
@@ -226,7 +226,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
         buffer = self._trainer.built_buffer
         if buffer is None:
-            building.check_class(settings.replay_buffer_class or ReplayBuffer, settings, type(self).__name__)
+            building.check_buffer_class(settings.replay_buffer_class or ReplayBuffer, settings, type(self).__name__)
         else:
             building.check_buffer(buffer, settings, is_assigned=True)
         self._trainer.imitation.check_settings()
@@ -259,7 +259,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if settings.auto_scale and (settings.v_min, settings.v_max) not in ((None, None), (V_MIN, V_MAX)):
             raise ValueError(_SUPPORT_GIVEN_WITH_AUTO_SCALE)
 
-    def _check_given(self, names: Collection[str]) -> None:
+    def _reject_unused_arguments(self, names: Collection[str]) -> None:
         settings = self._trainer.settings
         for name in ("param_noise_distance", "param_noise_metric"):
             if name in names and getattr(settings, name) is not None and not settings.param_noise:
@@ -285,7 +285,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         elif name == "expert":
             self._replace_expert()
         elif name in ("explorer", "param_noise") or (name == "param_noise_initial_std" and settings.param_noise):
-            acting_network = self._networks()[0].online
+            acting_network = self._trained_networks()[0].online
             trainer.behaviour.choose_explorer(acting_network)
         elif name == "action_noise":
             self.action_noise = self._action_noise_for_envs()
@@ -312,7 +312,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             trainer.imitation.expert = None
             return
         expert = make_expert(trainer.settings.expert, self.observation_space, self.action_space, self.device)
-        expert.check_forgetful()
+        expert.check_is_stateless()
         expert.unnormalize = trainer.normalization.undo_gymnasium
         trainer.imitation.expert = expert
 
@@ -381,7 +381,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     def _check_networks_have(self, options: Keywords) -> None:
         """Raise if the user's policy class has built a network that ignores an option that is on."""
-        for trained in self._networks():
+        for trained in self._trained_networks():
             built_with = getattr(trained.online, "options", {})
             for name, value in options.items():
                 # Some heads also work on SB3's networks, which know nothing of them.
@@ -392,7 +392,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
                         f"`{type(self).__name__}.policy_aliases['MlpPolicy']`, and let that build its networks."
                     )
 
-    def _networks(self) -> list[Trained]:
+    def _trained_networks(self) -> list[Trained]:
         """List the trained networks, each with its target and its optimiser. The first one chooses the actions."""
         return self._trainer.rule().networks
 

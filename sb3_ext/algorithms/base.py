@@ -25,9 +25,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms.with_files import WithFiles
 from sb3_ext.algorithms.with_runs import WithRuns
 from sb3_ext.envs import space_checks
-from sb3_ext.envs.flattening import flat, flat_space
+from sb3_ext.envs.flattening import flat_space, flatten_observation
 from sb3_ext.envs.observation_checks import check_observation
-from sb3_ext.envs.vec_envs import as_vec_env, made, observation_space_of
+from sb3_ext.envs.vec_envs import as_vec_env, make_if_id, observation_space_of
 from sb3_ext.training.base import BaseTrainer
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords
@@ -89,7 +89,7 @@ class Algorithm(WithRuns, WithFiles):
     """A model with SB3's interface, whose work is done by a trainer."""
 
     def __init__(self, policy: str | type[BasePolicy], env: GymEnv | str | None, **sb3_arguments: Any):
-        env = made(env)
+        env = make_if_id(env)
         space = observation_space_of(env)
         # A Tuple is flattened into either an array or a Dict. The user cannot know which, so accept both names.
         if isinstance(space, Tuple) and policy in ("MlpPolicy", "MultiInputPolicy"):
@@ -128,7 +128,7 @@ class Algorithm(WithRuns, WithFiles):
     @staticmethod
     def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         """Turn an environment of any supported kind, or its id, into a ``VecEnv``."""
-        env = made(env)
+        env = make_if_id(env)
         space_checks.check_storable(observation_space_of(env))
         return as_vec_env(env, verbose, monitor_wrapper)
 
@@ -178,7 +178,7 @@ class Algorithm(WithRuns, WithFiles):
 
     # ---- The observations that a caller passes in
 
-    def _observed(self, observation: Observations) -> Observations:
+    def _prepare_observations(self, observation: Observations) -> Observations:
         """Check the observations that were given to ``predict``, and flatten and normalise them for the networks."""
         trainer = self._trainer
         is_from_training = observation is trainer.observations  # Those are flat and normalised already.
@@ -186,7 +186,7 @@ class Algorithm(WithRuns, WithFiles):
             if trainer.names.is_table(observation):
                 rows = trainer.names.read(observation, self.observation_space)
                 return self._prepare_table_observations(rows.observations)
-            observation = flat(observation, trainer.observation_space)
+            observation = flatten_observation(observation, trainer.observation_space)
         check_observation(observation, trainer.observation_space)  # Before normalising, which clips infinities.
         if is_from_training:
             return observation

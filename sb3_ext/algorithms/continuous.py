@@ -10,11 +10,11 @@ from gymnasium import spaces
 
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.envs.actions import BoxActions
-from sb3_ext.envs.observations import all_finite, count, to_tensors
+from sb3_ext.envs.observations import all_finite, count_rows, to_tensors
 from sb3_ext.settings import cleaned
 from sb3_ext.training.off_policy import ContinuousTrainer
 from sb3_ext.utils.checks import Keywords
-from sb3_ext.utils.type_aliases import Observations, Recalled, Starts, Tensors
+from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts, Tensors
 
 
 class ContinuousAlgorithm(OffPolicy):
@@ -42,11 +42,11 @@ class ContinuousAlgorithm(OffPolicy):
 
     action_space: spaces.Box
 
-    def _displaced_by(self, name: str, value: object) -> Keywords:
+    def _settings_displaced_by(self, name: str, value: object) -> Keywords:
         # Scripts written for SB3 assign `action_noise`, and know nothing of the `action_noise_std` that `auto` sets.
         if name == "action_noise" and cleaned(name, value) is not None:
             return {"action_noise_std": None}
-        return super()._displaced_by(name, value)
+        return super()._settings_displaced_by(name, value)
 
     def _check_settings(self) -> None:
         super()._check_settings()
@@ -61,10 +61,10 @@ class ContinuousAlgorithm(OffPolicy):
     def predict(
         self,
         observation: Observations,
-        state: Recalled = None,
+        state: MemoryState = None,
         episode_start: Starts = None,
         deterministic: bool = True,
-    ) -> tuple[np.ndarray, Recalled]:
+    ) -> tuple[np.ndarray, MemoryState]:
         """Choose the action for one observation or a batch. Return it in the environment's units, with the next state.
 
         :param observation: If the model was trained on normalised observations, this must be normalised too, unless the
@@ -75,7 +75,7 @@ class ContinuousAlgorithm(OffPolicy):
         """
         inputs, memory_states = self._network_inputs(observation, state, episode_start)
         rule = self._trainer.rule()
-        if rule.chooses_itself() or (rule.is_stochastic and not deterministic):
+        if rule.has_user_predict() or (rule.is_stochastic and not deterministic):
             # Go through the policy's own `predict`: the user has overridden part of it, or it has to draw a sample.
             actions, state = rule.policy_predict(inputs, state, episode_start, deterministic)
         else:
@@ -89,7 +89,7 @@ class ContinuousAlgorithm(OffPolicy):
         return actions, state
 
     def q_values(
-        self, observation: Observations, actions: np.ndarray, *, state: Recalled = None, episode_start: Starts = None
+        self, observation: Observations, actions: np.ndarray, *, state: MemoryState = None, episode_start: Starts = None
     ) -> np.ndarray:
         """Estimate the return of taking these actions: ``(B,)``, or a scalar array for a single observation.
 
@@ -108,7 +108,7 @@ class ContinuousAlgorithm(OffPolicy):
     def _action_tensor(self, actions: np.ndarray, inputs: Tensors, is_batch: bool) -> th.Tensor:
         """Check that the caller gave one action for each of ``inputs``, and scale the actions to [-1, 1]."""
         actions = np.asarray(actions)
-        batch_shape = (count(inputs), *self.action_space.shape)
+        batch_shape = (count_rows(inputs), *self.action_space.shape)
         if actions.size != np.prod(batch_shape):
             needed = batch_shape if is_batch else self.action_space.shape
             raise ValueError(

@@ -13,7 +13,7 @@ from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
 from sb3_ext.policies.scale import V_MAX, V_MIN
 from sb3_ext.rules.ddpg import DDPGRule
 from sb3_ext.utils.checks import Keywords, keywords
-from sb3_ext.utils.type_aliases import Observations, Recalled, Starts, Tensors
+from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts, Tensors
 
 
 class WithCritics(ContinuousAlgorithm):
@@ -51,7 +51,7 @@ class WithCritics(ContinuousAlgorithm):
         return ["policy", "actor.optimizer", "critic.optimizer"], []
 
     def return_distribution(
-        self, observation: Observations, actions: np.ndarray, *, state: Recalled = None, episode_start: Starts = None
+        self, observation: Observations, actions: np.ndarray, *, state: MemoryState = None, episode_start: Starts = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Give the first critic's distribution of the return, as ``K`` possible returns and their probabilities.
 

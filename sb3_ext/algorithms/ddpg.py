@@ -56,7 +56,7 @@ class DDPG(WithCritics):
         "CnnPolicy": policies.DDPGCnnPolicy,
         "MultiInputPolicy": policies.DDPGMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
+    _sb3_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
     rule_class = DDPGRule
     _default_policy_kwargs: ClassVar[Keywords] = {"n_critics": 1}
 

@@ -30,11 +30,11 @@ from sb3_ext.rules.base import Rule
 from sb3_ext.rules.q_learning import DiscreteRule
 from sb3_ext.schedules import ScheduleLike, linear
 from sb3_ext.settings import DiscreteOptions, OffPolicyOptions
-from sb3_ext.training.behaviour import missing_start
+from sb3_ext.training.behaviour import action_offset
 from sb3_ext.training.off_policy import DiscreteTrainer
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords
-from sb3_ext.utils.type_aliases import Observations, Recalled, Starts, Tensors
+from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts, Tensors
 
 _EPSILON_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 _BUILT_IN_HEADS = (ScalarHead, CategoricalHead, QuantileHead, ImplicitQuantileHead)
@@ -71,7 +71,7 @@ class DiscreteAlgorithm(OffPolicy):
         "CnnPolicy": policies.DQNCnnPolicy,
         "MultiInputPolicy": policies.DQNMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
+    _sb3_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
     _action_space_classes = DISCRETE_SPACES
     _advice_for_other_spaces = "Use SAC, TQC, D4PG, TD3, NAF or DDPG for a Box."
     _trainer_class = DiscreteTrainer
@@ -188,15 +188,15 @@ class DiscreteAlgorithm(OffPolicy):
                     "Leave it out, or use a Discrete space of all combinations."
                 )
 
-    def _check_given(self, names: Collection[str]) -> None:
-        super()._check_given(names)
+    def _reject_unused_arguments(self, names: Collection[str]) -> None:
+        super()._reject_unused_arguments(names)
         has_placeholder_env = self._trainer.is_space_inferred is not None
         if "use_masking" in names and self.use_masking and self.env is not None and not has_placeholder_env:
             self._check_env_has_masks(self.env)
 
     def _check_env_has_masks(self, env: VecEnv) -> None:
         """Raise if the environment gives no action masks. Finding out may take a reset."""
-        reader = masking.Reader(env)
+        reader = masking.MaskReader(env)
         if not reader.is_offered():  # A mask in `info` shows only after a reset.
             env.unwrapped.reset()
             self._trainer.observations = None  # type: ignore[assignment]
@@ -219,11 +219,11 @@ class DiscreteAlgorithm(OffPolicy):
     def predict(
         self,
         observation: Observations,
-        state: Recalled = None,
+        state: MemoryState = None,
         episode_start: Starts = None,
         deterministic: bool = True,
         action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, Recalled]:
+    ) -> tuple[np.ndarray, MemoryState]:
         """Choose the best action for one observation or a batch. Return it with the next state.
 
         :param observation: If the model was trained on normalised observations, this must be normalised too, unless the
@@ -246,9 +246,9 @@ class DiscreteAlgorithm(OffPolicy):
         rule = trainer.rule()
         space: Any = trainer.behaviour.actions
         masks = None
-        if action_masks is None and rule.chooses_itself():  # The user's policy has its own way of choosing.
+        if action_masks is None and rule.has_user_predict():  # The user's policy has its own way of choosing.
             actions, state = rule.policy_predict(inputs, state, episode_start, deterministic)
-            actions = np.asarray(actions + missing_start(rule.policy, space))
+            actions = np.asarray(actions + action_offset(rule.policy, space))
         else:
             layer_noise = None if deterministic else rule.draw_noise(np.random)
             scores, is_batch = rule.outputs_for(inputs, layer_noise)
@@ -277,10 +277,10 @@ class DiscreteAlgorithm(OffPolicy):
                 "`action_masks=env.action_masks()` or `=info['action_mask']`, or play it with `sb3_ext.evaluate` "
                 "or sb3-contrib's `evaluate_policy`."
             )
-        return masking.observed(observation) if isinstance(observation, dict) else None
+        return masking.masks_in_observations(observation) if isinstance(observation, dict) else None
 
     def q_values(
-        self, observation: Observations, *, state: Recalled = None, episode_start: Starts = None
+        self, observation: Observations, *, state: MemoryState = None, episode_start: Starts = None
     ) -> np.ndarray:
         """Estimate the return of each action: ``(B, actions)``, or ``(actions,)`` for a single observation.
 
@@ -298,7 +298,7 @@ class DiscreteAlgorithm(OffPolicy):
         return values if is_batch else values[0]
 
     def return_distribution(
-        self, observation: Observations, *, state: Recalled = None, episode_start: Starts = None
+        self, observation: Observations, *, state: MemoryState = None, episode_start: Starts = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Give each action's distribution of the return, as ``K`` possible returns and their probabilities.
 

@@ -1,6 +1,6 @@
 """SB3's hooks for an off-policy model, and the training loop that goes through them.
 
-There are two loops, which compute the same. ``Trainer.learn`` is the fast one, for a run in which none of the user's
+There are two loops, which compute the same. ``OffPolicyTrainer.learn`` is the fast one, for a run in which none of the user's
 code can be called. The loop here is for a run with a callback, a subclass or a replaced method. It calls SB3's methods
 in SB3's order, and each of them hands its work to the trainer:
 
@@ -47,9 +47,9 @@ class OffPolicyHooks(OffPolicyAssembly):
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         """Also prepare the replay buffer, the action noise and the schedules."""
-        continues_episodes = self._trainer.carries_on(reset_num_timesteps)
+        continues_episodes = self._trainer.continues_run(reset_num_timesteps)
         steps_at_start = 0 if reset_num_timesteps else self.num_timesteps
-        self._trainer.take_over_buffer(continues_episodes, steps_at_start)
+        self._trainer.prepare_buffer(continues_episodes, steps_at_start)
 
         # SB3 resets the action noise. In the middle of an episode it must go on, so hide it meanwhile.
         noise = self._action_noise_for_envs()
@@ -142,7 +142,7 @@ class OffPolicyHooks(OffPolicyAssembly):
                 self._finish_step_through_hooks(add_to_buffer, action_noise, log_interval, step)
             else:
                 step.ended = step.dones.nonzero()[0].tolist()  # A callback may have changed `dones`.
-                trainer.take_in(replay_buffer, buffer_actions, step, action_noise, log_interval, self.dump_logs)
+                trainer.store_step(replay_buffer, buffer_actions, step, action_noise, log_interval, self.dump_logs)
 
         return driver.rollout(callback, train_freq, env.num_envs, take_step, as_locals, finish_step)
 

@@ -19,11 +19,11 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.hooks import OffPolicyHooks
-from sb3_ext.datasets.table_history import along_history
+from sb3_ext.datasets.table_history import predict_along_history
 from sb3_ext.envs.actions import BoxActions
 from sb3_ext.envs.gymnasium_vector import FromVectorEnv
-from sb3_ext.envs.observations import all_finite, as_batch, count, take
-from sb3_ext.envs.vec_envs import made
+from sb3_ext.envs.observations import all_finite, as_batch, count_rows, select_rows
+from sb3_ext.envs.vec_envs import make_if_id
 from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.registry import Registration, option_names
 from sb3_ext.replay import any_buffer, building
@@ -32,7 +32,7 @@ from sb3_ext.saving.archive import Source
 from sb3_ext.settings import OffPolicyOptions
 from sb3_ext.training import offline
 from sb3_ext.utils.checks import checked, integer
-from sb3_ext.utils.type_aliases import Observations, Recalled, Starts, Tensors
+from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts, Tensors
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -195,7 +195,7 @@ class OffPolicy(OffPolicyHooks):
         :param env: The environment, or its id. ``None`` needs ``demonstrations`` and ``action_space``.
         :param overrides: Any of the constructor's arguments. ``policy_kwargs`` are added to those chosen here.
         """
-        env = cls._wrap_env(env) if isinstance(env, VectorEnv) else made(env)
+        env = cls._wrap_env(env) if isinstance(env, VectorEnv) else make_if_id(env)
         env_to_inspect = env
         if env is None:
             env_to_inspect, _ = offline.absent_env(
@@ -237,7 +237,9 @@ class OffPolicy(OffPolicyHooks):
         """
         trainer = self._trainer
         tb_log_name = tb_log_name or type(self).__name__
-        run = self._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        run = self._training_run(
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        )
         with run as (callback, rounds):
             trainer.pretrain(self.train)
             if trainer.driver.user_code_may_run:
@@ -281,7 +283,7 @@ class OffPolicy(OffPolicyHooks):
             n_updates = checked("n_updates", n_updates, integer(0))
             if log_interval is not None:
                 log_interval = checked("log_interval", log_interval, integer(1))
-            run = self._run(
+            run = self._training_run(
                 n_updates, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, self._setup_offline
             )
             with run as (callback, rounds):
@@ -330,33 +332,33 @@ class OffPolicy(OffPolicyHooks):
             return rows.with_actions(np.zeros(0))
         observations = self._prepare_table_observations(rows.observations)
 
-        def predict_rows(indices: slice | np.ndarray, **options: Any) -> tuple[np.ndarray, Recalled]:
+        def predict_rows(indices: slice | np.ndarray, **options: Any) -> tuple[np.ndarray, MemoryState]:
             if rows.masks is not None:
                 options["action_masks"] = rows.masks[indices]
-            return self.predict(take(observations, indices), deterministic=True, **options)
+            return self.predict(select_rows(observations, indices), deterministic=True, **options)
 
         with already_normalized(self):
             if memory is None or rows.history is None:
                 actions = predict_rows(slice(None))[0]
             else:
-                actions = along_history(predict_rows, memory, observations, rows.history)
+                actions = predict_along_history(predict_rows, memory, observations, rows.history)
             return rows.with_actions(actions)
 
     def _network_inputs(
-        self, observation: Observations, state: Recalled, episode_start: Starts
+        self, observation: Observations, state: MemoryState, episode_start: Starts
     ) -> tuple[Observations, np.ndarray | None]:
         """Turn the arguments of ``predict`` into the networks' inputs: normalised, and with any memory traces.
 
         Also returns the memory's new states, ``(B, state size)``, which ``_next_state`` completes once the actions are
         known. Without ``memory`` they are ``None``.
         """
-        observation = self._observed(observation)
+        observation = self._prepare_observations(observation)
         memory = self._trainer.memory.filter
         if memory is None:
             return observation, None
 
         batch, is_batch = as_batch(observation, self.observation_space)
-        earlier_states, starts = memory.checked(state, episode_start, count(batch))
+        earlier_states, starts = memory.checked(state, episode_start, count_rows(batch))
         if not all_finite(earlier_states):
             raise ValueError("`state` has a NaN or infinite value. Pass what `predict` last gave, or None at a start.")
 
@@ -368,16 +370,18 @@ class OffPolicy(OffPolicyHooks):
 
         states = memory.advanced(earlier_states, starts, batch)
         inputs = memory.inputs(batch, states)
-        return take(inputs, slice(None) if is_batch else 0), states
+        return select_rows(inputs, slice(None) if is_batch else 0), states
 
-    def _next_state(self, states: np.ndarray, actions: np.ndarray) -> Recalled:
+    def _next_state(self, states: np.ndarray, actions: np.ndarray) -> MemoryState:
         """Write the chosen actions into the memory's states, and return those as ``predict``'s ``state``."""
         memory = self._trainer.memory.filter
         assert memory is not None
         stored = memory.actions.scale(actions) if isinstance(memory.actions, BoxActions) else np.asarray(actions)
         return (memory.with_actions(states, stored.reshape(len(states), -1)),)
 
-    def _input_tensors(self, observation: Observations, state: Recalled, episode_start: Starts) -> tuple[Tensors, bool]:
+    def _input_tensors(
+        self, observation: Observations, state: MemoryState, episode_start: Starts
+    ) -> tuple[Tensors, bool]:
         """Give the networks' inputs as a batch of tensors, and say whether the caller gave a batch."""
         inputs, _ = self._network_inputs(observation, state, episode_start)
         return self.policy.obs_to_tensor(inputs)

@@ -93,9 +93,9 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         :param deterministic: Take the likeliest action, and not one that is drawn from the policy.
         """
         trainer = self._trainer
-        observation = self._observed(observation)
+        observation = self._prepare_observations(observation)
         rule = trainer.rule()
-        if rule.chooses_itself():
+        if rule.has_user_predict():
             actions, state = rule.policy_predict(observation, state, episode_start, deterministic)
         else:
             actions, is_batch = rule.run_on(rule.choose, observation, bool(deterministic))
@@ -123,7 +123,9 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included.
         :param progress_bar: Show a progress bar (needs ``tqdm`` and ``rich``).
         """
-        run = self._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        run = self._training_run(
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        )
         with run as (callback, rounds):
             for iteration in rounds:
                 assert self.env is not None

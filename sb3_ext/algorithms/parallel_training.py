@@ -16,7 +16,7 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EventCallback
 
 from sb3_ext.algorithms.off_policy import OffPolicy
-from sb3_ext.envs.observations import take
+from sb3_ext.envs.observations import select_rows
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.batch import Transition
 from sb3_ext.utils.patching import replaced
@@ -117,7 +117,7 @@ def _add_to_statistics(learner: OffPolicy, n_rows: int) -> None:
     envs = np.arange(buffer.n_envs)
     gaps = getattr(buffer, "gaps", None)  # Which entries are autoreset steps. SB3's buffers have none.
     for row in rows[max(len(rows) - n_rows, 0) :]:
-        observations = take(buffer.observations, (np.full_like(envs, row), envs))  # type: ignore[arg-type]
+        observations = select_rows(buffer.observations, (np.full_like(envs, row), envs))  # type: ignore[arg-type]
         infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in buffer.timeouts[row]]
         # The statistics do not read the next observations.
         step = Transition(

@@ -97,7 +97,7 @@ class QRDQN(_QuantileAlgorithm):
         "CnnPolicy": policies.QRDQNCnnPolicy,
         "MultiInputPolicy": policies.QRDQNMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
+    _sb3_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
     _head_class = QuantileHead
     _default_quantiles = 200
 
@@ -161,7 +161,7 @@ class IQN(_QuantileAlgorithm):
         "CnnPolicy": policies.IQNCnnPolicy,
         "MultiInputPolicy": policies.IQNMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {}  # None of SB3's policies takes a fraction.
+    _sb3_policies: ClassVar[dict[type, str]] = {}  # None of SB3's policies takes a fraction.
     _head_class = ImplicitQuantileHead
     _default_quantiles = 16
 

@@ -30,7 +30,7 @@ from sb3_ext.registry import register
 from sb3_ext.rules.sac import SACRule, TQCRule
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.settings import MAX_ATOMS, cleaned
-from sb3_ext.training.sac import SoftTrainer, set_temperature
+from sb3_ext.training.sac import SACTrainer, set_temperature
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords, checked, integer
 
@@ -115,8 +115,8 @@ class SAC(WithCritics):
         "CnnPolicy": policies.SACCnnPolicy,
         "MultiInputPolicy": policies.SACMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_sac_policies, name): name for name in policy_aliases}
-    _trainer_class = SoftTrainer
+    _sb3_policies: ClassVar[dict[type, str]] = {getattr(sb3_sac_policies, name): name for name in policy_aliases}
+    _trainer_class = SACTrainer
     rule_class: ClassVar[type[SACRule]] = SACRule
 
     actor: policies.SoftActor
@@ -284,7 +284,7 @@ class TQC(SAC):
         "CnnPolicy": policies.TQCCnnPolicy,
         "MultiInputPolicy": policies.TQCMultiInputPolicy,
     }
-    _stock_policies: ClassVar[dict[type, str]] = {getattr(sb3_tqc_policies, name): name for name in policy_aliases}
+    _sb3_policies: ClassVar[dict[type, str]] = {getattr(sb3_tqc_policies, name): name for name in policy_aliases}
     rule_class = TQCRule
 
     def __init__(

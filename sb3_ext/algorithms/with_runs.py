@@ -1,7 +1,7 @@
 """The part of ``Algorithm`` that starts and ends a run of training.
 
 ``learn``, ``learn_offline`` and the distributed learners differ only in their loops. Each puts its loop inside
-``_run``, which sets up the counters, the logger and the callbacks, and tells the trainer whether any of the user's code
+``_training_run``, which sets up the counters, the logger and the callbacks, and tells the trainer whether any of the user's code
 can run. If none can, the trainer takes shortcuts.
 """
 
@@ -40,7 +40,7 @@ class WithRuns(WithSettings):
         return not is_built_in(type(self)) or is_overridden(self, *SB3_HOOKS)
 
     @contextmanager
-    def _run(
+    def _training_run(
         self,
         total_timesteps: int,
         callback: MaybeCallback,
@@ -73,7 +73,10 @@ class WithRuns(WithSettings):
             )
             callback_locals = dict(locals())
             try:
-                with eval_callbacks.in_evaluations(self, callback), eval_callbacks.telling_of_failure(callback):
+                with (
+                    eval_callbacks.evaluating_as_trained(self, callback),
+                    eval_callbacks.reporting_failure_to(callback),
+                ):
                     callback.on_training_start(callback_locals, globals())
                     with trainer.backend.running(trainer.plain_policy(), user_code_may_run):
                         yield callback, trainer.rounds(total_timesteps)
@@ -96,7 +99,7 @@ class WithRuns(WithSettings):
         Returns the step count at which the run ends, and the initialised callback.
         """
         trainer = self._trainer
-        continues_episodes = trainer.carries_on(reset_num_timesteps)
+        continues_episodes = trainer.continues_run(reset_num_timesteps)
         self._apply_changed_settings()
         if not continues_episodes:
             trainer.driver.drop_rollout()

@@ -56,7 +56,7 @@ class WithSettings(BaseAlgorithm):
     def _check_settings(self) -> None:
         """Raise a ``ValueError`` for settings that clash with each other or with the environment."""
 
-    def _check_given(self, names: Collection[str]) -> None:
+    def _reject_unused_arguments(self, names: Collection[str]) -> None:
         """Raise a ``ValueError`` if one of these settings, which the caller has just given, would have no effect.
 
         This is apart from ``_check_settings`` because a file that holds such a value must still open.
@@ -85,7 +85,7 @@ class WithSettings(BaseAlgorithm):
         if not was_applied_in_set_up:
             self._apply_setting(name)
 
-    def _displaced_by(self, name: str, value: object) -> Keywords:
+    def _settings_displaced_by(self, name: str, value: object) -> Keywords:
         """Return new values for the other settings that must give way when ``name`` is assigned or overridden."""
         return {}
 
@@ -101,7 +101,7 @@ class WithSettings(BaseAlgorithm):
         if self.env is None:
             raise ValueError("`env` must be an environment or the id of one, not None")
         self._setup_model()
-        self._check_given(setting_names(type(self)))
+        self._reject_unused_arguments(setting_names(type(self)))
 
     @contextmanager
     def _setting_up(self) -> Iterator[None]:
@@ -159,7 +159,7 @@ class WithSettings(BaseAlgorithm):
         """Assign one of this class's settings, on a model that is set up."""
         if name == "demonstrations":  # A new table's columns must be in the order that the model has learnt.
             value = self._trainer.names.aligned(value, self.action_space, has_env=self.env is not None)
-        for other_name, other_value in self._displaced_by(name, value).items():
+        for other_name, other_value in self._settings_displaced_by(name, value).items():
             setattr(self, other_name, other_value)
         object.__setattr__(self, name, value)
         self._apply_changed_settings()
@@ -215,7 +215,7 @@ class WithSettings(BaseAlgorithm):
             )
 
         self._check_settings()
-        self._check_given([name])
+        self._reject_unused_arguments([name])
         if name == "backend":
             self._check_backend()
 

@@ -23,7 +23,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_ext.envs.actions import actions_for, encoded, flat
+from sb3_ext.envs.actions import action_vectors, actions_for, observation_vectors
 from sb3_ext.memory.traces import KEY, Filter
 from sb3_ext.policies.layers import NoisyLinear
 from sb3_ext.policies.scale import is_measurement
@@ -163,7 +163,7 @@ def _find_suspects(sources: list[ReplayBuffer], n_stored: int, memory: Filter | 
     if n_rows < _MIN_ROWS_PER_INPUT * n_inputs:
         return is_trace
     traces, states, changes, actions, outcomes = _sample(sources, n_rows / n_stored, is_trace)
-    is_linked = linked(states, changes, actions, outcomes)
+    is_linked = linked_entries(states, changes, actions, outcomes)
 
     # Suspect only measurements that vary. A category or a flag may matter in one state out of thousands, and a
     # constant may yet begin to vary.
@@ -183,23 +183,23 @@ def _sample(sources: list[ReplayBuffer], share: float, is_trace: np.ndarray) -> 
     rng = np.random.default_rng(0)
     samples = []
     for source in sources:
-        batch = source._distinct(share, rng)
-        before = flat(space, batch.observations).astype(float)
-        after = flat(space, batch.next_observations).astype(float)
+        batch = source._sample_without_replacement(share, rng)
+        before = observation_vectors(space, batch.observations).astype(float)
+        after = observation_vectors(space, batch.next_observations).astype(float)
         stored_actions = source.actions.reshape(-1, source.action_dim)[batch.indices]
         samples.append(
             _Sample(
                 traces=before[:, is_trace],
                 states=before[:, ~is_trace],
                 changes=(after - before)[:, ~is_trace],
-                actions=encoded(action_kind, stored_actions),
+                actions=action_vectors(action_kind, stored_actions),
                 outcomes=np.stack([batch.rewards, batch.discounts == 0], axis=1),
             )
         )
     return _Sample(*(np.vstack(arrays) for arrays in zip(*samples, strict=True)))
 
 
-def linked(states: np.ndarray, changes: np.ndarray, actions: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
+def linked_entries(states: np.ndarray, changes: np.ndarray, actions: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
     """Return which entries of the state a chain of effects, in either direction, joins to the actions or outcomes.
 
     ``(N, S), (N, S), (N, D), (N, 2) -> (S,)``, where ``changes`` is the next state less the state.

@@ -13,7 +13,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_ext.auto_scale import rescaling
 from sb3_ext.policies.heads import CategoricalHead, Head
 from sb3_ext.policies.scale import HALF_RANGE, V_MAX, Scale, add_rewards
-from sb3_ext.replay.any_buffer import oldest_first, samples_as_ours
+from sb3_ext.replay.any_buffer import has_built_in_sampling, oldest_first
 from sb3_ext.replay.batch import Batch, Transition
 from sb3_ext.rules.base import Trained
 from sb3_ext.settings import Settings
@@ -123,7 +123,7 @@ class Scaling(Stateful):
         """Count what came by another way than collection: demonstrations, or a buffer that a new model was given."""
         if self.scale is None:
             return
-        if not samples_as_ours(buffer):
+        if not has_built_in_sampling(buffer):
             self.scale.expect_any_reward()
         if not self.sizes[3] and buffer.size():
             self._add_buffer(self.scale, buffer)

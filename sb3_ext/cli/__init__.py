@@ -22,7 +22,7 @@ import gymnasium as gym
 from sb3_ext._version import __version__
 from sb3_ext.cli.parsing import UsageError
 from sb3_ext.utils.checks import nearest
-from sb3_ext.zoo import _IDS, imports
+from sb3_ext.zoo import ZOO_IDS, imports
 
 __all__ = ["main"]
 
@@ -100,7 +100,7 @@ def _help_text() -> str:
     lines = ["usage: sb3-ext VERB [options]", "", "verbs (`sb3-ext VERB --help` lists the options):"]
     lines += [f"  {name:<17}{verb.summary}" for name, verb in _VERBS.items()]
     lines += ["", "ids for --algo (the zoo's own, such as ppo and dqn, keep their meaning):"]
-    lines += [f"  {algo:<17}sb3_ext.{class_name}" for algo, class_name in _IDS.items()]
+    lines += [f"  {algo:<17}sb3_ext.{class_name}" for algo, class_name in ZOO_IDS.items()]
     lines += ["", "example: sb3-ext train --algo c51 --env CartPole-v1"]
     lines += ["Set SB3_EXT_TRACEBACK=1 to see where an error comes from."]
     return "\n".join(lines)

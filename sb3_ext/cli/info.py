@@ -59,7 +59,7 @@ def run(verb: str, arguments: list[str]) -> None:
 def _describe(file: ModelFile) -> list[str]:
     summary = summarize(file)
     normalized = "yes" if summary.normalization else "no"
-    if file.is_stock:
+    if file.is_from_sb3:
         normalized = "not recorded in SB3's files"
     facts = {
         "Algorithm": summary.algorithm,
@@ -82,7 +82,7 @@ def _describe_need_for_pickle(file: ModelFile, summary: Summary) -> str:
         return f"yes: sb3_ext.load does not open {file.algorithm}, and SB3's own load unpickles"
     if summary.needs_pickle:
         return f"yes, for {', '.join(summary.needs_pickle)}"
-    if file.is_stock:
+    if file.is_from_sb3:
         return "no with sb3_ext.load; SB3's own load unpickles"
     return "no"
 
@@ -109,7 +109,7 @@ def summarize(file: ModelFile) -> Summary:
     decoder = Decoder(file.array)
     recovered: dict[str, object] = {}
     needs_pickle = file.pickled_entries
-    if file.is_stock and cls:
+    if file.is_from_sb3 and cls:
         recovered, needs_pickle = _recover_pickled_entries(file, cls)
 
     def read(name: str) -> Any:

@@ -54,6 +54,6 @@ def _with_statistics(expert: object, scratch: Path) -> object:
     statistics = run_folder / env_name / "vecnormalize.pkl"
     if statistics.is_file():
         with ModelFile(expert) as file:
-            if file.is_stock:
+            if file.is_from_sb3:
                 return separate_statistics.join(expert, statistics, scratch / "expert.zip")
     return expert

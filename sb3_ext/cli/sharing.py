@@ -154,7 +154,7 @@ def _export_onnx(scratch: Path, args: argparse.Namespace) -> None:
     outputs.check_replaceable([path])
     source, recipe = _find_model_and_recipe(scratch, args, for_scoring=False)
     with ModelFile(source) as file:
-        if file.is_stock and recipe.env_id is not None:  # An SB3 file may need the environment for its spaces.
+        if file.is_from_sb3 and recipe.env_id is not None:  # An SB3 file may need the environment for its spaces.
             parsing.env_spec(recipe.env_id, recipe.packages)
             program = recipe.loading_code(source, args.allow_pickle, summarize(file).normalization)
             model = _execute(program)["model"]
@@ -346,7 +346,7 @@ def _model_and_recipe_of_run(
     if run.entry.get("normalize") and not runs.saved_normalization(model_path):  # SB3 keeps the statistics apart.
         model_path = separate_statistics.join(model_path, run.statistics, scratch / hub.MODEL)
     with ModelFile(model_path) as file:
-        needs_env = for_scoring or file.is_stock
+        needs_env = for_scoring or file.is_from_sb3
     if not needs_env:
         return model_path, Recipe(args.env, dict(args.env_kwargs), args.gym_packages)
 

@@ -76,7 +76,7 @@ def parse(parser: argparse.ArgumentParser, verb: str, arguments: list[str]) -> a
         parser.add_argument("--resume", metavar="RUN_FOLDER", help="Go on with a run from its last checkpoint")
         if early.resume:
             parser.set_defaults(**_resumed_arguments(early.resume))
-    is_our_id = (early.algo or parser.get_default("algo")) in zoo._IDS
+    is_our_id = (early.algo or parser.get_default("algo")) in zoo.ZOO_IDS
     if is_our_id:
         _adapt_to_our_ids(parser, verb)
 
@@ -124,7 +124,7 @@ def _resumed_arguments(folder: Path) -> dict[str, object]:
 
     saved = runs.Run(folder).arguments
     algo = str(saved.get("algo"))
-    if algo not in zoo._IDS:
+    if algo not in zoo.ZOO_IDS:
         raise UsageError(f"--resume is for sb3_ext's ids, and {folder} is a run of the zoo's `{algo}`. Use -i instead.")
     kept = {name: saved[name] for name in _RESUMED_ARGUMENTS if saved.get(name) is not None}
     for name, value in kept.items():
@@ -160,7 +160,7 @@ def _check_training(parser: argparse.ArgumentParser, args: argparse.Namespace) -
             reject(["--storage", "--study-name"], "needs --optimize to search, or --trial-id to train on a trial")
     if args.trial_id is not None and not (args.storage and args.study_name):
         raise UsageError("--trial-id needs --storage and --study-name")
-    if args.algo not in zoo._IDS and (args.trial_id == 0 or args.n_timesteps == 0):
+    if args.algo not in zoo.ZOO_IDS and (args.trial_id == 0 or args.n_timesteps == 0):
         raise UsageError(f"The zoo ignores a --trial-id or an -n of 0 for its own `{args.algo}`. Give another number.")
     if args.n_timesteps < -1:  # -1 is the zoo's default, and stands for the config's number.
         raise UsageError(f"-n must be a number of steps, not {args.n_timesteps}")
@@ -221,7 +221,7 @@ def _check_runs_exist(folders: list[str], algos: list[str], envs: list[str]) -> 
     """Raise for an id or an environment that has no runs. The zoo would draw nothing, and give it a score of 0."""
     from rl_zoo3 import ALGOS
 
-    zoos_own_ids = ALGOS.keys() - zoo._IDS.keys()
+    zoos_own_ids = ALGOS.keys() - zoo.ZOO_IDS.keys()
     if set(algos) <= zoos_own_ids:
         return
     run_folders = [path for folder in folders for path in Path(folder).glob("*/*") if path.is_dir()]

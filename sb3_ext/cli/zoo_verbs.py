@@ -35,7 +35,7 @@ def run(verb: str, arguments: list[str]) -> None:
     script = f"plots.{verb}" if verb in _PLOT_VERBS else verb
     with tempfile.TemporaryDirectory() as scratch:
         redirection = _Redirection(verb, scratch)
-        patches.run_script(script, arguments, redirection.parse, zoo._IDS)
+        patches.run_script(script, arguments, redirection.parse, zoo.ZOO_IDS)
         redirection.deliver()
 
 

@@ -37,7 +37,7 @@ class EncodedRows(NamedTuple):
     history: RowHistory | None
 
 
-class Names(Stateful):
+class ColumnNames(Stateful):
     """The columns of the table that a model learnt from. ``layout`` is None if it has learnt from no table."""
 
     layout: Layout | None = None

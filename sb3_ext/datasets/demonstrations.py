@@ -11,7 +11,7 @@ from stable_baselines3.common import buffers
 from sb3_ext.datasets.sources import path_in_errors, read_arrays
 from sb3_ext.datasets.table_transitions import layout_of
 from sb3_ext.datasets.transitions import Transitions, checked_array, checked_transitions, require_arrays
-from sb3_ext.envs.observations import map_observations, narrowest
+from sb3_ext.envs.observations import as_narrowest_float, map_observations
 from sb3_ext.memory.traces import Filter
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.utils.nested import leaves
@@ -87,7 +87,7 @@ def has_masks(source: object) -> bool:
     return "action_masks" in read_arrays(source)
 
 
-def spaces_of(
+def spaces_from_demonstrations(
     source: object, observation_space: spaces.Space | None, action_space: spaces.Space | None
 ) -> tuple[spaces.Space, spaces.Space, bool]:
     """Choose the spaces of a model that has demonstrations and no environment.
@@ -130,4 +130,4 @@ def _infer_box(observations: object) -> spaces.Box:
         )
     if array.ndim == 4 and array.dtype == np.uint8:
         return spaces.Box(0, 255, array.shape[1:], np.uint8)
-    return spaces.Box(-np.inf, np.inf, array.shape[1:], narrowest(array).dtype.type)
+    return spaces.Box(-np.inf, np.inf, array.shape[1:], as_narrowest_float(array).dtype.type)

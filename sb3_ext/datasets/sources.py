@@ -16,7 +16,7 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 
 from sb3_ext.envs.actions import actions_for
-from sb3_ext.envs.observations import map_observations, take
+from sb3_ext.envs.observations import map_observations, select_rows
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.saving.archive import Archive
@@ -223,8 +223,8 @@ def _from_minari_episode(episode: "EpisodeData") -> NamedArrays:
     """Read one episode, which has one more observation than it has steps."""
     is_last_step = np.arange(len(episode)) == len(episode) - 1
     return {
-        "observations": take(episode.observations, slice(None, -1)),
-        "next_observations": take(episode.observations, slice(1, None)),
+        "observations": select_rows(episode.observations, slice(None, -1)),
+        "next_observations": select_rows(episode.observations, slice(1, None)),
         "actions": episode.actions,
         "rewards": episode.rewards,
         "terminations": episode.terminations,

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sb3_ext.envs.observations import take
+from sb3_ext.envs.observations import select_rows
 from sb3_ext.memory.traces import Filter
-from sb3_ext.utils.type_aliases import Observations, Recalled
+from sb3_ext.utils.type_aliases import MemoryState, Observations
 
 # A model's `predict` that takes the positions of rows in place of observations, with `state` and `episode_start`.
-PredictForRows: TypeAlias = Callable[..., tuple[np.ndarray, Recalled]]
+PredictForRows: TypeAlias = Callable[..., tuple[np.ndarray, MemoryState]]
 
 
 class RowHistory(NamedTuple):
@@ -30,7 +30,7 @@ class RowHistory(NamedTuple):
     row_labels: Sequence[object]
 
 
-def along_history(
+def predict_along_history(
     predict: PredictForRows, memory: Filter, observations: Observations, history: RowHistory
 ) -> np.ndarray:
     """Return the model's action for each row, given the rows before it in its episode.
@@ -47,7 +47,7 @@ def along_history(
         taken = np.repeat(logged[:1], len(history.order), axis=0)
         has_next_row = np.append(~history.starts[1:], False)
         taken[has_next_row] = logged
-        states = memory.along(take(observations, history.order), taken, history.starts)
+        states = memory.along(select_rows(observations, history.order), taken, history.starts)
         actions, _ = predict(history.order, state=(states[:-1],), episode_start=history.starts)
     return actions[history.order.argsort()]
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from sb3_ext.datasets.tables.layout import Column, Layout, RowOrder, as_label, as_name, find_column, total_size
-from sb3_ext.envs.observations import narrowest
+from sb3_ext.envs.observations import as_narrowest_float
 from sb3_ext.utils import extras
 
 if TYPE_CHECKING:
@@ -344,7 +344,7 @@ def _encode_steps(cells: "Cells", steps: _Steps, roles: _ColumnRoles, categories
         actions=_describe_columns(step_cells, roles.actions, categories, is_action=True),
         action_masks=[Column(as_name(name), "flag") for name in roles.action_masks],
     )
-    observations = narrowest(cells.matrix(roles.observations, layout.observations))
+    observations = as_narrowest_float(cells.matrix(roles.observations, layout.observations))
     transitions = TableTransitions(
         observations=observations[steps.rows],
         actions=step_cells.matrix(roles.actions, layout.actions),

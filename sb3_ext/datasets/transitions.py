@@ -16,7 +16,7 @@ from sb3_ext.datasets.sources import NamedArrays, path_in_errors, read_arrays
 from sb3_ext.datasets.table_transitions import TableTransitions
 from sb3_ext.envs import masking
 from sb3_ext.envs.actions import Actions, DiscreteActions, actions_for
-from sb3_ext.envs.observations import all_finite, arrays_of, take
+from sb3_ext.envs.observations import all_finite, arrays_of, select_rows
 from sb3_ext.memory.traces import Filter
 from sb3_ext.utils.checks import nearest
 from sb3_ext.utils.type_aliases import Observations
@@ -178,10 +178,10 @@ def _pair_with_rows_below(logs: Transitions) -> Transitions:
     if logs.masks is not None:
         masks = np.concatenate([logs.masks[rows], logs.masks[next_rows]], axis=1)
     return Transitions(
-        observations=take(logs.observations, rows),
+        observations=select_rows(logs.observations, rows),
         actions=logs.actions[rows],
         rewards=logs.rewards[rows],
-        next_observations=take(logs.observations, next_rows),
+        next_observations=select_rows(logs.observations, next_rows),
         terminated=logs.terminated[rows],
         truncated=~is_step[next_rows],
         masks=masks,

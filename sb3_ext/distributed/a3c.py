@@ -103,10 +103,12 @@ class A3C(A2C):
             self._epsilon_per_env()  # A wrong length raises here, before any worker starts.
         make_vec_env = environments.vectorized(make_env, self)
         settings = self._trainer.settings
-        run = self._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        run = self._training_run(
+            total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+        )
         with run as (callback, rounds):
             self._trainer.driver.drop_rollout()
-            orders = GradientActor.orders_from(self)
+            orders = GradientActor.order_writer(self)
             options = settings.ray_options
             with workers.running(GradientActor, self, make_vec_env, settings.n_workers, options, {}, orders) as pool:
                 self._learn_from(pool, callback, rounds, log_interval)

@@ -87,7 +87,7 @@ class RemoteActor(ABC, Generic[Model]):
         self._last_assigned: dict[str, bytes] = {}
 
     @classmethod
-    def orders_from(cls, model: Model) -> Callable[[], Order]:
+    def order_writer(cls, model: Model) -> Callable[[], Order]:
         """Make the function that the learner calls to write an order from its model's current state."""
         trainer = model._trainer
         settings = trainer.settings
@@ -293,7 +293,7 @@ class GradientActor(RemoteActor[A2C]):
     def assign(self, name: str, value: Any) -> None:
         """Follow an assignment. Of ``exploration_eps``, which describes all workers, keep this worker's own."""
         if name == "exploration_eps" and value is not None:
-            own_epsilon = float(a2c.spread(value, self.n_workers)[self.index])
+            own_epsilon = float(a2c.epsilon_per_env(value, self.n_workers)[self.index])
             super().assign("exploration_eps", own_epsilon)
             super().assign("n_workers", 1)  # Or the copy would spread that epsilon over the workers once more.
         else:

@@ -26,7 +26,7 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
-from sb3_ext.envs.flattening import flattened
+from sb3_ext.envs.flattening import with_flat_observations
 from sb3_ext.envs.layers import layers_of
 
 EnvFactory = Callable[[], gym.Env]
@@ -116,7 +116,7 @@ def _channels_order(stacked: Any) -> Any:
 
 def _make_vec_env(make_env: EnvFactory, frame_stacks: list[_FrameStack]) -> VecEnv:
     """Build a worker's environment. Loading the model adds ``VecTransposeImage`` where that is needed."""
-    single = flattened(make_env())
+    single = with_flat_observations(make_env())
     if not isinstance(single, gym.Env):
         raise ValueError(f"`make_env` must return one Gymnasium environment, not {single!r:.200}")
     if not is_wrapped(single, Monitor):

@@ -17,12 +17,12 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.distributed import cluster, environments, workers
 from sb3_ext.distributed.actors import TransitionActor
-from sb3_ext.envs.observations import map_observations, take
+from sb3_ext.envs.observations import map_observations, select_rows
 from sb3_ext.replay.batch import Transition
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.settings import cleaned
 from sb3_ext.training.collector import Outcome
-from sb3_ext.training.off_policy import Trainer
+from sb3_ext.training.off_policy import OffPolicyTrainer
 from sb3_ext.utils.checks import Keywords, checked, integer
 from sb3_ext.utils.devices import pickle_for_cpu
 
@@ -83,11 +83,11 @@ def learn(
     trainer = model._trainer
     trainer.observations = None  # type: ignore[assignment]  # The actors do not continue an episode that was open.
     tb_log_name = tb_log_name or type(model).__name__
-    run = model._run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+    run = model._training_run(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
     with run as (callback, rounds):
         trainer.pretrain(model.train)
         make_actor = partial(TransitionActor, chunk_size)
-        write_order = TransitionActor.orders_from(model)
+        write_order = TransitionActor.order_writer(model)
         with workers.running(make_actor, model, make_vec_env, n_workers, ray_options, overrides, write_order) as pool:
             _learn_from(pool, model, callback, rounds, log_interval)
         trainer.driver.drop_rollout()
@@ -124,7 +124,7 @@ class _RemoteStep(Outcome):
     worker: int
 
 
-def _remote_steps(pool: workers.Pool, trainer: Trainer) -> Generator[_RemoteStep, None, None]:
+def _remote_steps(pool: workers.Pool, trainer: OffPolicyTrainer) -> Generator[_RemoteStep, None, None]:
     """Yield the actors' steps one by one until the run has enough, and count each in the trainer."""
     while trainer.num_timesteps < trainer.total_timesteps:
         worker, chunk = pool.next_result(trainer.driver.interrupt)
@@ -141,7 +141,7 @@ def _remote_steps(pool: workers.Pool, trainer: Trainer) -> Generator[_RemoteStep
             for row, info in enumerate(infos[:steps_left]):
                 trainer.num_timesteps += 1
                 trainer.history.add_step(chunk.episodes.get(row + 1))
-                fields = [take(array, slice(row, row + 1)) for array in arrays]
+                fields = [select_rows(array, slice(row, row + 1)) for array in arrays]
                 step = Transition._make([*fields, [info]])
                 ended = step.dones.nonzero()[0].tolist()
                 yield _RemoteStep(step.next_observations, step.rewards, step.dones, step.infos, ended, step, worker)

@@ -206,7 +206,7 @@ def actions_for(space: spaces.Space) -> Actions:
     )
 
 
-def encoded(converter: Actions, stored: np.ndarray) -> np.ndarray:
+def action_vectors(converter: Actions, stored: np.ndarray) -> np.ndarray:
     """Convert stored actions to vectors for regressions and distances: ``(B, D)`` in [-1, 1] or one-hot ``(B, A)``."""
     values = converter.for_networks(stored).reshape(len(stored), -1)
     if isinstance(converter, BoxActions):
@@ -216,14 +216,14 @@ def encoded(converter: Actions, stored: np.ndarray) -> np.ndarray:
     return one_hot
 
 
-def flat(space: spaces.Space, observations: Observations) -> np.ndarray:
+def observation_vectors(space: spaces.Space, observations: Observations) -> np.ndarray:
     """Convert a batch of observations to one vector each, ``(B, size)``. Discrete parts are one-hot, as actions are."""
     if isinstance(observations, dict):
         assert isinstance(space, spaces.Dict)
-        return np.hstack([flat(space[key], observations[key]) for key in space])
+        return np.hstack([observation_vectors(space[key], observations[key]) for key in space])
     if isinstance(space, spaces.Box | spaces.MultiBinary):
         return observations.reshape(len(observations), -1)
-    return encoded(actions_for(space), observations)
+    return action_vectors(actions_for(space), observations)
 
 
 def _as_finite_array(actions: object, accepted_shapes: list[tuple[int, ...]], source: str) -> np.ndarray:

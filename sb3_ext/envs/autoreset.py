@@ -69,7 +69,7 @@ def reset_overwrites_last_observation(env: gym.Env) -> bool:
     observation, info = env.reset(seed=0)
     for length in range(1, _LONGEST_TRIAL_EPISODE + 1):
         for _ in range(length):
-            mask = masking.of_env(env, observation, info)
+            mask = masking.mask_of_env(env, observation, info)
             observation, _, terminated, truncated, info = env.step(masking.random_action(env.action_space, mask))
             if terminated or truncated:
                 break

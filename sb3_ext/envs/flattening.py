@@ -77,7 +77,7 @@ def flat_space(space: spaces.Space) -> spaces.Space:
 # ---- Observations
 
 
-def flat(observation: object, space: spaces.Space) -> Any:
+def flatten_observation(observation: object, space: spaces.Space) -> Any:
     """Flatten one nested observation, or a batch of them.
 
     An observation that is flat already, or that does not fit ``space``, is returned as it is, for later checks.
@@ -120,13 +120,15 @@ def _as_array(value: object, space: spaces.Space) -> np.ndarray:
 
 def _flatten_batch(observations: object, space: spaces.Space, n_envs: int) -> Any:
     """Flatten a vector environment's observations, so that each part has the shape ``(n_envs, *part.shape)``."""
-    return map_observations(lambda rows, part: rows.reshape(n_envs, *part.shape), flat(observations, space), space)
+    return map_observations(
+        lambda rows, part: rows.reshape(n_envs, *part.shape), flatten_observation(observations, space), space
+    )
 
 
 # ---- Environments
 
 
-def flattened(env: Env) -> Env:
+def with_flat_observations(env: Env) -> Env:
     """Wrap a single, SB3 vector or Gymnasium vector environment to flatten its observations, if they need that."""
     wrapper_class: type
     if isinstance(env, VectorEnv):
@@ -154,7 +156,7 @@ class _FlatEnv(gym.ObservationWrapper, RecordConstructorArgs):
     def observation(self, observation: object) -> Observations:
         if isinstance(observation, list):  # A `Tuple` space accepts lists too.
             observation = tuple(observation)
-        return flat(observation, self.observation_space)
+        return flatten_observation(observation, self.observation_space)
 
 
 class _FlatVecEnv(VecEnvWrapper):
@@ -170,7 +172,7 @@ class _FlatVecEnv(VecEnvWrapper):
         observations, rewards, dones, infos = self.venv.step_wait()
         for info in infos:
             if "terminal_observation" in info:
-                info["terminal_observation"] = flat(info["terminal_observation"], self.observation_space)
+                info["terminal_observation"] = flatten_observation(info["terminal_observation"], self.observation_space)
         return _flatten_batch(observations, self.observation_space, self.num_envs), rewards, dones, infos
 
 
@@ -193,5 +195,5 @@ class _FlatVectorEnv(VectorWrapper):
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         space = self.single_observation_space
         if "final_obs" in info:
-            info = {**info, "final_obs": [flat(final, space) for final in info["final_obs"]]}
+            info = {**info, "final_obs": [flatten_observation(final, space) for final in info["final_obs"]]}
         return _flatten_batch(observations, space, self.num_envs), rewards, terminated, truncated, info

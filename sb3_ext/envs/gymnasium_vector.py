@@ -27,8 +27,15 @@ from sb3_ext.envs import autoreset, masking
 from sb3_ext.envs.actions import branch_sizes
 from sb3_ext.envs.autoreset import DISABLED, NEXT_STEP, SAME_STEP, equal_parts, final_observation_in
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.envs.observations import map_observations, take
-from sb3_ext.envs.step_results import Info, check_apart, copy_action_mask, copy_info, infos_after_resets, quick_deepcopy
+from sb3_ext.envs.observations import map_observations, select_rows
+from sb3_ext.envs.step_results import (
+    Info,
+    check_final_not_overwritten,
+    copy_action_mask,
+    copy_info,
+    infos_after_resets,
+    quick_deepcopy,
+)
 from sb3_ext.utils.patching import Proxy
 from sb3_ext.utils.type_aliases import Observations
 
@@ -175,7 +182,7 @@ class FromVectorEnv(VecEnv):
         dones = np.logical_or(terminated, truncated)
         ended = dones.nonzero()[0].tolist()
         if ended and self.mode == SAME_STEP and not self._is_mode_certain and isinstance(info, dict):
-            check_apart(observations, final_observation_in(info), "`final_obs`")
+            check_final_not_overwritten(observations, final_observation_in(info), "`final_obs`")
 
         # Copy the results, since the environment may reuse its arrays.
         is_array = type(observations) is np.ndarray
@@ -200,7 +207,7 @@ class FromVectorEnv(VecEnv):
         for index in ended:
             if self.episode_end_hook is not None and self.mode != SAME_STEP:
                 self.episode_end_hook(index)
-            observation = take(observations, index)
+            observation = select_rows(observations, index)
             observation = observation.copy() if is_array else quick_deepcopy(observation)
             infos[index] = self._final_info(index, infos[index], observation, is_truncated=not terminated[index])
         rewards = np.array(rewards, np.float32)
@@ -268,7 +275,9 @@ class FromVectorEnv(VecEnv):
         self.current_infos = infos_after_resets(dones, self._split_info(info), self.current_infos)
         # A wrapper may transform the other environments' rows a second time, so they are neither checked nor used then.
         has_wrappers = self.vector is not self.core
-        if not has_wrappers and not all(equal_parts(take(after_reset, ~dones), take(observations, ~dones))):
+        if not has_wrappers and not all(
+            equal_parts(select_rows(after_reset, ~dones), select_rows(observations, ~dones))
+        ):
             raise self._wrong_mode_error("its `reset` does not keep to `options['reset_mask']`")
 
         def write_first_observations(array: np.ndarray, reset_array: np.ndarray) -> None:
@@ -430,7 +439,7 @@ class FromVectorEnv(VecEnv):
             given = self.core.call("action_masks")
 
         sizes = branch_sizes(self.action_space)
-        masks = masking.joined(given, sizes)
+        masks = masking.as_flat_masks(given, sizes)
         n_columns = sum(sizes)
         shape = (self.num_envs, n_columns)
         if masks.shape not in (shape, (self.num_envs * n_columns,)):

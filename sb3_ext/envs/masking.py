@@ -6,7 +6,7 @@ An environment can offer its mask in three ways, of which the first that applies
 2. the key ``"action_mask"`` in a ``Dict`` observation;
 3. the key ``"action_mask"`` in the info of every reset and step.
 
-Inside this package, a mask has one boolean for each of the ``A`` columns that ``actions.py`` describes. ``Reader``
+Inside this package, a mask has one boolean for each of the ``A`` columns that ``actions.py`` describes. ``MaskReader``
 reads the masks of a vector environment.
 """
 
@@ -26,7 +26,7 @@ KEY = "action_mask"
 FINAL_KEY = "final_action_mask"
 
 
-def joined(values: Any, sizes: list[int], source: str = "The mask from `action_masks()`") -> np.ndarray:
+def as_flat_masks(values: Any, sizes: list[int], source: str = "The mask from `action_masks()`") -> np.ndarray:
     """Convert a mask, or a batch of masks, to a new array of booleans with the branches end to end in the last axis.
 
     The mask of a ``MultiDiscrete`` action may come flat, or with a row for each branch, even if those differ in length.
@@ -45,7 +45,7 @@ def joined(values: Any, sizes: list[int], source: str = "The mask from `action_m
         return masks.astype(bool)
 
     # `values` is a ragged sequence: the branches of one mask, or a batch of such masks.
-    rows = [joined(row, sizes, source) for row in values]
+    rows = [as_flat_masks(row, sizes, source) for row in values]
     shapes = [row.shape for row in rows]
     if shapes == [(size,) for size in sizes]:
         return np.concatenate(rows)
@@ -63,7 +63,7 @@ def as_masks(values: object, n: int, actions: DiscreteActions, source: str) -> n
     :param values: A mask for each of the ``n`` observations, or a single mask for all of them.
     :param source: What gave the masks, as the subject of an error message.
     """
-    masks = joined(values, actions.sizes, source)
+    masks = as_flat_masks(values, actions.sizes, source)
     n_columns = actions.n
     if masks.shape[-1:] != (n_columns,) or masks.size not in (n_columns, n * n_columns):
         raise ValueError(
@@ -108,7 +108,7 @@ def is_observed(observation_space: gym.Space, action_space: gym.Space) -> bool:
     return mask_space is not None and np.prod(mask_space.shape or ()) == sum(branch_sizes(action_space))
 
 
-def observed(observations: Any) -> np.ndarray:
+def masks_in_observations(observations: Any) -> np.ndarray:
     """Return the masks in ``Dict`` observations as booleans.
 
     This also works after ``VecNormalize``: it subtracts a mean below 1, so just the allowed entries stay above 0.
@@ -116,7 +116,7 @@ def observed(observations: Any) -> np.ndarray:
     return np.asarray(observations[KEY]) > 0
 
 
-class Reader:
+class MaskReader:
     """Reads the action masks of a vector environment, in whichever of the three ways it offers them."""
 
     def __init__(self, env: VecEnv):
@@ -173,17 +173,17 @@ class Reader:
             if len(masks) > 1 and masks[0] is masks[-1]:
                 # The environments may all write into this one array. Ask again, and copy each answer before the next.
                 masks = [
-                    joined(env.env_method("action_masks", indices=index)[0], actions.sizes, source)
+                    as_flat_masks(env.env_method("action_masks", indices=index)[0], actions.sizes, source)
                     for index in range(len(masks))
                 ]
         elif self.is_in_info:
             self.check_offered()
             masks = [
-                np.ones(actions.n, bool) if mask is True else joined(mask, actions.sizes, source)
+                np.ones(actions.n, bool) if mask is True else as_flat_masks(mask, actions.sizes, source)
                 for mask in self._masks_in_infos()
             ]
         else:
-            masks = observed(observations).reshape(env.num_envs, -1) | self._awaits_autoreset()[:, None]
+            masks = masks_in_observations(observations).reshape(env.num_envs, -1) | self._awaits_autoreset()[:, None]
         return as_masks(masks, env.num_envs, actions, source)
 
     def of_transitions(self, before: np.ndarray, after: np.ndarray, dones: np.ndarray, infos: Infos) -> np.ndarray:
@@ -209,7 +209,7 @@ class Reader:
         """Return the mask ``(A,)`` of the state in which environment ``index`` reached its time limit."""
         key = FINAL_KEY if self.has_method else KEY
         is_in_observation = not (self.has_method or self.is_in_info)
-        mask = observed(info["terminal_observation"]) if is_in_observation else info.get(key)
+        mask = masks_in_observations(info["terminal_observation"]) if is_in_observation else info.get(key)
         if mask is None:
             advice = "Give"
             if self.has_method:
@@ -218,22 +218,22 @@ class Reader:
                 f"Environment {index} was reset at its time limit before its last action mask could be read, and "
                 f"the value of that state depends on it. {advice} that mask as `info[{key!r}]`."
             )
-        return joined(mask, self.actions.sizes).ravel()
+        return as_flat_masks(mask, self.actions.sizes).ravel()
 
 
-def keep_final_masks(reader: Reader) -> None:
+def keep_final_masks(reader: MaskReader) -> None:
     """Tell an environment from ``as_vec_env`` to call ``action_masks()`` at each time limit, before it resets."""
     vars(reader.env.unwrapped)["keeps_final_masks"] = reader.has_method
 
 
-def of_env(env: gym.Env, observation: object = None, info: Mapping[str, object] | None = None) -> object:
+def mask_of_env(env: gym.Env, observation: object = None, info: Mapping[str, object] | None = None) -> object:
     """Return the mask of a single environment that has just given ``observation`` and ``info``. None if it has none."""
     if not isinstance(env.action_space, DISCRETE_SPACES):
         return None
     if env.has_wrapper_attr("action_masks"):
         return env.get_wrapper_attr("action_masks")()
     if observation is not None and is_observed(env.observation_space, env.action_space):
-        return observed(observation)
+        return masks_in_observations(observation)
     return (info or {}).get(KEY)
 
 

@@ -24,7 +24,7 @@ def map_observations(function: Callable[..., Any], first: Any, *others: Any) -> 
     return function(first, *others)
 
 
-def take(
+def select_rows(
     observations: Observations, rows: int | slice | list[int] | np.ndarray | tuple[np.ndarray, int]
 ) -> Observations:
     """Return ``observations[rows]``, key by key for a dict. As in NumPy, an integer or a slice gives views."""
@@ -43,7 +43,7 @@ def arrays_of(observations: Observations) -> list[np.ndarray]:
     return list(observations.values()) if isinstance(observations, dict) else [observations]
 
 
-def count(observations: Observations | Tensors) -> int:
+def count_rows(observations: Observations | Tensors) -> int:
     """Return the number of observations in a batch."""
     if isinstance(observations, dict):
         return len(observations[next(iter(observations))])
@@ -82,7 +82,7 @@ def all_finite(values: Observations) -> bool:
     return np.count_nonzero(np.isfinite(values)) == values.size
 
 
-def narrowest(rows: np.ndarray) -> np.ndarray:
+def as_narrowest_float(rows: np.ndarray) -> np.ndarray:
     """Convert a batch to float32, or to float64 if float32 would blur how an entry varies, as it does a Unix time."""
     as_float32 = rows.astype(np.float32, copy=False)
     if as_float32 is rows:

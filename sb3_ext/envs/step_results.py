@@ -21,7 +21,7 @@ Info = dict[str, Any]
 _IMMUTABLE_TYPES = {type(None), bool, int, float, str, np.bool_, np.float32, np.float64, np.int64}
 
 
-def check_apart(observations: Observations, finals: Any, name: str) -> None:
+def check_final_not_overwritten(observations: Observations, finals: Any, name: str) -> None:
     """Raise if the reset has overwritten an episode's last observation.
 
     This is for the user's own vector environment, which resets where no copy can be taken in time.
@@ -65,4 +65,4 @@ def infos_after_resets(dones: np.ndarray, reset_infos: Sequence[Info], step_info
 
 def copy_action_mask(env: gym.Env) -> np.ndarray:
     """Call a single environment's ``action_masks()``, and return a copy with one boolean for each column."""
-    return masking.joined(env.get_wrapper_attr("action_masks")(), branch_sizes(env.action_space))
+    return masking.as_flat_masks(env.get_wrapper_attr("action_masks")(), branch_sizes(env.action_space))

@@ -22,7 +22,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_ext.envs import masking
 from sb3_ext.envs.actions import branch_sizes
 from sb3_ext.envs.any_env import check_is_env
-from sb3_ext.envs.flattening import flattened
+from sb3_ext.envs.flattening import with_flat_observations
 from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.envs.step_results import Info, copy_action_mask, copy_info, infos_after_resets, quick_deepcopy
 from sb3_ext.utils import sb3_internals
@@ -35,7 +35,7 @@ _ADDED_ATTRIBUTES = {"_scores", "current_infos", "keeps_final_masks"}
 _ADAPTERS: WeakValueDictionary[int, FromVectorEnv] = WeakValueDictionary()
 
 
-def made(env: Env | str) -> Env | gym.Env:
+def make_if_id(env: Env | str) -> Env | gym.Env:
     """Make the environment if ``env`` is a Gymnasium id, and otherwise return ``env``.
 
     SB3 would make it with ``render_mode="rgb_array"``, which some environments refuse, and which slows others down.
@@ -59,10 +59,10 @@ def as_vec_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecE
     if isinstance(env, VectorEnv):
         adapter = _ADAPTERS.get(id(env))
         if adapter is None:
-            adapter = FromVectorEnv(flattened(env))
+            adapter = FromVectorEnv(with_flat_observations(env))
             _ADAPTERS[id(env)] = adapter
         env = adapter
-    wrapped = sb3_internals.wrap_env(flattened(env), verbose, monitor_wrapper)
+    wrapped = sb3_internals.wrap_env(with_flat_observations(env), verbose, monitor_wrapper)
     core = wrapped.unwrapped
     core.__class__ = _class_that_reads_ends(type(core))
     return wrapped
@@ -231,7 +231,7 @@ class InOtherProcesses(SubprocVecEnv, _ReadsEnds):
             info["TimeLimit.truncated"] = truncated[index] and not terminated[index]
             if self.keeps_final_masks and info["TimeLimit.truncated"]:
                 (mask,) = self.env_method("action_masks", indices=index)
-                info[masking.FINAL_KEY] = masking.joined(mask, branch_sizes(self.action_space))
+                info[masking.FINAL_KEY] = masking.as_flat_masks(mask, branch_sizes(self.action_space))
 
         reset_infos = list(self.reset_infos)
         ended = dones.nonzero()[0].tolist()

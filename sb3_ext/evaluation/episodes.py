@@ -21,7 +21,7 @@ from sb3_ext.evaluation.rewards import exact_rewards
 from sb3_ext.evaluation.scorekeepers import Scorekeeper, scorekeepers_for
 from sb3_ext.utils.checks import checked, integer
 from sb3_ext.utils.patching import replaced
-from sb3_ext.utils.type_aliases import Infos, Observations, Recalled
+from sb3_ext.utils.type_aliases import Infos, MemoryState, Observations
 
 # An episode that is still going after this many steps is taken to be endless, unless a `TimeLimit` allows more.
 MAX_EPISODE_STEPS = 100_000
@@ -31,8 +31,8 @@ class Predict(Protocol):
     """SB3's ``predict``, for a batch of observations."""
 
     def __call__(
-        self, observations: Any, /, *, state: Recalled, episode_start: np.ndarray
-    ) -> tuple[np.ndarray, Recalled]: ...
+        self, observations: Any, /, *, state: MemoryState, episode_start: np.ndarray
+    ) -> tuple[np.ndarray, MemoryState]: ...
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Step:
     is_cut: np.ndarray
 
 
-def checked_limit(max_episode_steps: int | None) -> int | None:
+def checked_max_episode_steps(max_episode_steps: int | None) -> int | None:
     """Validate the argument ``max_episode_steps``."""
     if max_episode_steps is None:
         return None
@@ -218,7 +218,7 @@ def episode_loop(
     :param max_episode_steps: Where to end an episode that is still going. By default an endless one is an error.
     :param monitor: The ``Monitor`` whose rewards count, if ``env`` is one environment that has several.
     """
-    max_episode_steps = checked_limit(max_episode_steps)
+    max_episode_steps = checked_max_episode_steps(max_episode_steps)
     scorekeepers = scorekeepers_for(env, monitor)
 
     def before_reset(index: int) -> None:

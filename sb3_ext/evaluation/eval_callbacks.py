@@ -19,7 +19,7 @@ from sb3_ext.utils.patching import replaced
 
 
 @contextmanager
-def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
+def evaluating_as_trained(model: object, callback: BaseCallback) -> Iterator[None]:
     """Make each ``EvalCallback`` inside ``callback`` play the model with its masks, memory and normalisation."""
     needs_player = (
         getattr(model, "use_masking", False)
@@ -37,7 +37,7 @@ def in_evaluations(model: object, callback: BaseCallback) -> Iterator[None]:
 
 
 @contextmanager
-def telling_of_failure(callback: BaseCallback) -> Iterator[None]:
+def reporting_failure_to(callback: BaseCallback) -> Iterator[None]:
     """On Ctrl-C or an error, call ``on_training_failure`` of each callback that has it. SB3 has no such hook."""
     try:
         yield

@@ -14,7 +14,7 @@ from sb3_ext.envs import masking
 from sb3_ext.envs.actions import DISCRETE_SPACES, BoxActions
 from sb3_ext.envs.any_env import has_attr
 from sb3_ext.envs.flattening import flat_space
-from sb3_ext.envs.observations import count
+from sb3_ext.envs.observations import count_rows
 from sb3_ext.envs.vec_envs import as_vec_env, observation_space_of
 from sb3_ext.imitation.expert import Expert
 from sb3_ext.normalization.freezing import frozen_statistics
@@ -31,7 +31,7 @@ class ControllerAsModel:
         self.env = env
         self.observation_space = expert.observation_space
         wants_masks = expert.takes_masks and isinstance(env.action_space, DISCRETE_SPACES)
-        self.mask_reader = masking.Reader(env) if wants_masks else None
+        self.mask_reader = masking.MaskReader(env) if wants_masks else None
 
     def predict(
         self, observations: Observations, episode_start: np.ndarray, **unused: object
@@ -42,7 +42,7 @@ class ControllerAsModel:
             masks = self.mask_reader.read(observations)
         answer = self.expert.ask(observations, masks, episode_start)
         action_format = self.expert.actions
-        stored = action_format.from_env(answer, count(observations), self.expert.name)
+        stored = action_format.from_env(answer, count_rows(observations), self.expert.name)
         if not isinstance(action_format, BoxActions):
             return action_format.to_env(stored), None
         # Use the controller's own numbers, since scaling them to [-1, 1] and back would round them.
@@ -60,7 +60,7 @@ class Player:
 
     model: Any
     venv: VecEnv
-    _mask_reader: masking.Reader | None
+    _mask_reader: masking.MaskReader | None
     _normalize: Callable[[Observations], Observations] | None
 
     def __init__(self, model: Any, env: gym.Env | VecEnv):
@@ -71,7 +71,7 @@ class Player:
         # Through `vars`, because `__setattr__` writes to the model.
         vars(self).update(model=model, venv=venv, _mask_reader=None, _normalize=None)
         if uses_masks:
-            vars(self)["_mask_reader"] = masking.Reader(venv)
+            vars(self)["_mask_reader"] = masking.MaskReader(venv)
         env_normalizes = (vec_normalize is not None and vec_normalize.norm_obs) or GymnasiumWrappers(venv)
         if not env_normalizes:
             vars(self)["_normalize"] = normalization_of(model).normalize
@@ -113,7 +113,7 @@ class Player:
 def with_fixed_statistics(model: object, env: gym.Env | VecEnv) -> Iterator[Player]:
     """Give a player for which the wrappers in ``env`` learn nothing and scale no reward. See ``frozen_statistics``."""
     player = Player(model, env)
-    with frozen_statistics(model, player.venv, is_rule=isinstance(model, ControllerAsModel)) as still_to_apply:
+    with frozen_statistics(model, player.venv, is_controller=isinstance(model, ControllerAsModel)) as still_to_apply:
         vars(player)["_normalize"] = still_to_apply
         yield player
 

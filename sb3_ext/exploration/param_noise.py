@@ -12,7 +12,7 @@ from statistics import fmean
 import numpy as np
 from torch import nn
 
-from sb3_ext.envs.observations import take
+from sb3_ext.envs.observations import select_rows
 from sb3_ext.exploration.explorer import Explorer, Step
 from sb3_ext.settings import Settings
 from sb3_ext.utils.type_aliases import Observations, State
@@ -93,7 +93,7 @@ class ParameterNoise(Explorer):
                 self.draws[index] = self._draw_near_target(step)
             if index not in self.perturbations:
                 self.perturbations[index] = self._perturbation(self.draws[index])
-            observation = take(step.observations, slice(index, index + 1))
+            observation = select_rows(step.observations, slice(index, index + 1))
             outputs.append(step._behaviour.outputs(observation, self.perturbations[index]))
         step.log("param_noise_std", self.std)
         return step._behaviour.actions.choose(np.concatenate(outputs), step.action_masks)

@@ -13,8 +13,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.envs.actions import BoxActions, actions_for, encoded, flat
-from sb3_ext.envs.observations import take
+from sb3_ext.envs.actions import BoxActions, action_vectors, actions_for, observation_vectors
+from sb3_ext.envs.observations import select_rows
 from sb3_ext.imitation.logged_actions import LoggedActions
 from sb3_ext.policies.scale import Scale, add_rewards
 from sb3_ext.replay.batch import Batch
@@ -61,12 +61,12 @@ def tightness_for(logs: ReplayBuffer) -> list[float]:
     rows_that_fit = _MAX_ENTRIES // spaces.flatdim(logs.observation_space)
     n_rows = min(max(rows_that_fit, _MIN_ROWS), _MAX_ROWS)
     index = (at_most(n_rows, np.arange(logs.size()), rng), 0)  # Logs are stored as one environment.
-    states = flat(logs.observation_space, take(logs.observations, index))
+    states = observation_vectors(logs.observation_space, select_rows(logs.observations, index))
     masks = logs.get_state().get("masks")
     if masks is not None:
         masks_before_step = masks[index][:, 0]
         states = np.hstack([states, masks_before_step])
-    model = LoggedActions(space, states, encoded(space, logs.actions[index]), rng)
+    model = LoggedActions(space, states, action_vectors(space, logs.actions[index]), rng)
 
     if isinstance(space, BoxActions):
         deviations = model.deviations.clip(*_DEVIATION_LIMITS)

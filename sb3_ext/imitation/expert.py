@@ -10,7 +10,7 @@ from sb3_contrib import RecurrentPPO
 
 from sb3_ext.envs.actions import actions_for
 from sb3_ext.envs.masking import check_allowed
-from sb3_ext.envs.observations import count, map_observations, take
+from sb3_ext.envs.observations import count_rows, map_observations, select_rows
 from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.utils.type_aliases import Observations
 
@@ -55,7 +55,7 @@ class Expert:
         self.takes_state = self.predicts and "episode_start" in parameters
         self._state: object = None  # What `predict` last gave as its state, while the expert plays episodes.
 
-    def check_forgetful(self) -> None:
+    def check_is_stateless(self) -> None:
         """Raise if the expert depends on an episode's past, since training asks about single steps in any order."""
         is_our_model = hasattr(self.source, "registration")
         has_memory = is_our_model and getattr(self.source, "memory", False)
@@ -102,7 +102,7 @@ class Expert:
     def __call__(self, observations: Observations, masks: np.ndarray | None = None) -> np.ndarray:
         """Return the expert's actions as the replay buffer stores them. Raise if one is invalid or not allowed."""
         answer = self.ask(observations, masks)
-        actions = self.actions.from_env(answer, count(observations), self.name)
+        actions = self.actions.from_env(answer, count_rows(observations), self.name)
         if masks is not None:
             check_allowed(self.actions.for_networks(actions), masks, self.name)
         return actions
@@ -110,5 +110,5 @@ class Expert:
     def fill(self, actions: np.ndarray, rows: np.ndarray, observations: Observations, masks: np.ndarray | None) -> None:
         """Write the expert's choices into a batch's ``actions``, where ``rows``, ``(B,)``, is true."""
         if rows.any():
-            chosen = self(take(observations, rows), None if masks is None else masks[rows])
+            chosen = self(select_rows(observations, rows), None if masks is None else masks[rows])
             actions[rows] = self.actions.for_networks(chosen)

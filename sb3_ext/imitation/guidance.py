@@ -11,13 +11,13 @@ For the last two, ``Imitation.mark`` adds fields to a batch, and the update rule
 
 import numpy as np
 
-from sb3_ext.envs.observations import take
+from sb3_ext.envs.observations import select_rows
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.imitation.conservatism import Conservatism
 from sb3_ext.imitation.expert import Expert
 from sb3_ext.memory.episode_memory import Memory
 from sb3_ext.replay.batch import Batch
-from sb3_ext.schedules import Schedule, _value_at, linear
+from sb3_ext.schedules import Schedule, linear, schedule_value
 from sb3_ext.settings import Settings
 from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import Observations, State
@@ -68,11 +68,11 @@ class Imitation(Stateful):
         """Return ``expert_prob``, ``expert_target_prob`` and ``bc_weight`` at this remaining progress."""
         settings = self.settings
         expert_prob_schedule = _DEFAULT_EXPERT_PROB if settings.expert_prob is None else settings.expert_prob
-        expert_prob = _value_at(expert_prob_schedule, progress)
+        expert_prob = schedule_value(expert_prob_schedule, progress)
 
         target_prob = expert_prob
         if settings.expert_target_prob is not None:
-            target_prob = _value_at(settings.expert_target_prob, progress)
+            target_prob = schedule_value(settings.expert_target_prob, progress)
 
         bc_weight_schedule: Schedule
         if settings.bc_weight is not None:
@@ -81,7 +81,7 @@ class Imitation(Stateful):
             bc_weight_schedule = 0.0  # After `learn_offline`, the policy may be far better than its logs.
         else:
             bc_weight_schedule = _DEFAULT_BC_WEIGHT
-        return expert_prob, target_prob, _value_at(bc_weight_schedule, progress)
+        return expert_prob, target_prob, schedule_value(bc_weight_schedule, progress)
 
     # ---- Checks
 
@@ -151,7 +151,7 @@ class Imitation(Stateful):
         if n_expert_turns:
             masks = None if step.action_masks is None else step.action_masks[is_experts_turn]
             actions = actions.copy()
-            actions[is_experts_turn] = self.expert(take(raw_observations, is_experts_turn), masks)
+            actions[is_experts_turn] = self.expert(select_rows(raw_observations, is_experts_turn), masks)
         self.expert_choices += n_expert_turns
         self.all_choices += len(actions)
         step.log("expert_prob", expert_prob)

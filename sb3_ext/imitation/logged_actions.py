@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from sb3_ext.envs.actions import Actions, BoxActions, DiscreteActions
-from sb3_ext.utils.regression import Rectifiers, ridge, standardised
+from sb3_ext.utils.regression import RandomReluFeatures, ridge, standardised
 
 # Where no reason is given for a value below, it was found by trial.
 
@@ -61,7 +61,7 @@ class LoggedActions:
         self.space = space
         self.actions = actions
         # The tolerance, `(D,)`, within which continuous actions count as the same.
-        self.same = np.maximum(_TOLERANCE_SHARE * actions.std(axis=0), _MIN_TOLERANCE)
+        self.tolerance = np.maximum(_TOLERANCE_SHARE * actions.std(axis=0), _MIN_TOLERANCE)
 
         # Split the rows.
         n_rows = len(states)
@@ -76,7 +76,7 @@ class LoggedActions:
         targets = actions[self.fit_rows]
         if isinstance(space, BoxActions):  # Where the spread changes matters too, so the action's square is a target.
             targets = np.hstack([targets, standardised(targets) ** 2])
-        layer = Rectifiers([fit_states], rng)
+        layer = RandomReluFeatures([fit_states], rng)
         for _ in range(_FOCUSING_ROUNDS):
             layer.focus(ridge(layer(fit_states), standardised(targets)))
         self.features = layer(states)
@@ -164,8 +164,8 @@ class LoggedActions:
         A critic could only guess at the effect of so slight a difference.
         """
         differences = abs(chosen - self.actions)
-        is_entry_copied = np.median(differences, axis=0) <= _COPY_SHARE * self.same
-        return np.where(is_entry_copied & (differences <= self.same), chosen, self.actions)
+        is_entry_copied = np.median(differences, axis=0) <= _COPY_SHARE * self.tolerance
+        return np.where(is_entry_copied & (differences <= self.tolerance), chosen, self.actions)
 
     def _neighbours(self, rows: np.ndarray, count: int) -> np.ndarray:
         """Return for each row the ``count`` nearest of ``fit_rows``, or all of those, in any order: ``(B, count)``."""
@@ -188,5 +188,5 @@ class LoggedActions:
         """
         if isinstance(self.space, DiscreteActions):
             return abs(differences).sum(axis=-1) / (2 * len(self.space.sizes))  # A change flips two one-hot entries.
-        excess = (abs(differences) - self.same).clip(0)
-        return (excess / np.maximum(self.deviations, self.same)).max(axis=-1)
+        excess = (abs(differences) - self.tolerance).clip(0)
+        return (excess / np.maximum(self.deviations, self.tolerance)).max(axis=-1)

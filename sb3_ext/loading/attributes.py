@@ -51,7 +51,7 @@ def read(
     :param policy_weights: For a file of SB3's, these tell the layers' widths, and old names in them are updated.
     :param lost: Gets a description of each attribute that a file of SB3's does not give.
     """
-    if file.is_stock:
+    if file.is_from_sb3:
         # The importer looks in `vars(model)`, which lacks the attributes that live in the trainer.
         defaults = copy.copy(model)
         vars(defaults).update(attributes_of(model))

@@ -73,7 +73,7 @@ def build_model(cls: Any, file: ModelFile, options: LoadOptions) -> Any:
         for name in _changed_settings(model, file, given):
             model._apply_override(name)
 
-    model._check_given(options.overrides)
+    model._reject_unused_arguments(options.overrides)
     environment.apply_normalize_option(model, file, options.normalize)
     return model
 
@@ -82,7 +82,7 @@ def _check_saved_by(cls: type, file: ModelFile) -> None:
     """Raise unless the file was saved by the algorithm that ``cls`` is or extends."""
     algorithm = registered_class(cls).__name__
     # In SB3, DDPG is TD3 with other defaults, so its TD3 opens DDPG's files.
-    is_sb3_ddpg_as_td3 = file.is_stock and file.algorithm == "DDPG" and algorithm == "TD3"
+    is_sb3_ddpg_as_td3 = file.is_from_sb3 and file.algorithm == "DDPG" and algorithm == "TD3"
     if file.algorithm != algorithm and not is_sb3_ddpg_as_td3:
         raise FileError(
             f"{file.name} was saved by {file.algorithm}, not by {cls.__name__}. "
@@ -102,7 +102,7 @@ def _given_values(model: Any, file: ModelFile, options: LoadOptions) -> Keywords
     given = {name: value for name, value in options.custom_objects.items() if name in file.entries}
     given.update(options.overrides)
     for name, value in options.overrides.items():
-        given = model._displaced_by(name, value) | given
+        given = model._settings_displaced_by(name, value) | given
     return given
 
 
@@ -143,7 +143,7 @@ def _restore_included_buffer(model: Any, file: ModelFile, given: Keywords, allow
     A pickled buffer is not handled here: it was assigned with the other attributes.
     """
     entry = file.entries.get("replay_buffer")
-    if not entry or file.is_stock or "replay_buffer" in file.pickled_entries or "replay_buffer" in given:
+    if not entry or file.is_from_sb3 or "replay_buffer" in file.pickled_entries or "replay_buffer" in given:
         return
     trainer = model._trainer
     empty = trainer.empty_buffer()

@@ -19,7 +19,7 @@ from sb3_ext.saving.archive import FileError
 from sb3_ext.saving.model_files import ModelFile
 from sb3_ext.training import offline
 from sb3_ext.training.base import BaseTrainer
-from sb3_ext.training.off_policy import Trainer
+from sb3_ext.training.off_policy import OffPolicyTrainer
 from sb3_ext.utils.checks import checked, flag, optional
 
 
@@ -51,7 +51,7 @@ def _use_env(trainer: BaseTrainer, given_env: VecEnv, force_reset: bool) -> None
     env = given_env
     if trainer.normalization.saved is not None:
         env = trainer.normalization.give_to(given_env, resets)
-    if isinstance(trainer, Trainer) and trainer.is_space_inferred is not None:  # The model learnt from logs.
+    if isinstance(trainer, OffPolicyTrainer) and trainer.is_space_inferred is not None:  # The model learnt from logs.
         env = offline.fit_to_env(trainer, env)
     check_for_correct_spaces(env, trainer.observation_space, trainer.action_space)
 
@@ -101,7 +101,7 @@ def apply_normalize_option(model: Any, file: ModelFile, normalize: bool | None) 
     if not normalize:
         return
     if state is None:
-        if file.is_stock:
+        if file.is_from_sb3:
             raise ValueError(
                 "`normalize=True` needs statistics, and SB3 saves none with a model: pass `env=` with them"
             )

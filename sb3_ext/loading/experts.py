@@ -42,7 +42,7 @@ def _load_expert(
     path = hub.local_path(source)
     overrides: Keywords = {"device": device}
     with ModelFile(path) as file:
-        if file.is_stock:  # SB3 pickles its spaces, and they cannot always be read as data.
+        if file.is_from_sb3:  # SB3 pickles its spaces, and they cannot always be read as data.
             overrides.update(observation_space=observation_space, action_space=action_space)
         elif file.algorithm in ALGORITHMS:
             overrides["custom_objects"] = _defaults_for_training_entries(file)

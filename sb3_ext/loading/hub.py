@@ -129,7 +129,7 @@ def _with_statistics(path: str, repo: str, name: str, revision: str | None) -> s
     if not zipfile.is_zipfile(path):
         return path  # Opening it will report the damage.
     with ModelFile(path) as file:
-        if not file.is_stock:
+        if not file.is_from_sb3:
             return path
 
     library = _library()

@@ -60,7 +60,7 @@ def restore(
         try:
             _load_state_dict(model, file, name)
         except FileError:
-            if not file.is_stock:
+            if not file.is_from_sb3:
                 raise
             lost.append(f"the state of `{name}` (it starts afresh)")
 
@@ -120,7 +120,7 @@ def _load_state_dict(model: BaseAlgorithm, file: ModelFile, name: str) -> None:
         state = file.state_dict(name)
         if isinstance(holder, th.optim.Optimizer):
             parameters = [parameter for group in holder.param_groups for parameter in group["params"]]
-            _drop_target_network(state, len(parameters), warns=not file.is_stock)
+            _drop_target_network(state, len(parameters), warns=not file.is_from_sb3)
             _check_optimizer_state(holder, state, parameters)
         holder.load_state_dict(state)
 

@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium import Space
 
-from sb3_ext.envs.observations import count
+from sb3_ext.envs.observations import count_rows
 from sb3_ext.memory.traces import DEFAULT_STEPS, Filter
 from sb3_ext.replay.batch import Transition
 from sb3_ext.utils.stateful import Stateful
@@ -46,7 +46,7 @@ class Memory(Stateful):
         """Return the current observations with their memory traces, as the networks take them."""
         if self.filter is None:
             return observations
-        earlier_states, starts = self.position(count(observations))
+        earlier_states, starts = self.position(count_rows(observations))
         states = self.filter.advanced(earlier_states, starts, observations)
         return self.filter.inputs(observations, states)
 

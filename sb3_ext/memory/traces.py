@@ -17,8 +17,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import BoxActions, actions_for, encoded, flat
-from sb3_ext.envs.observations import count
+from sb3_ext.envs.actions import BoxActions, action_vectors, actions_for, observation_vectors
+from sb3_ext.envs.observations import count_rows
 from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.type_aliases import Observations
 
@@ -114,9 +114,9 @@ class Filter:
         return np.zeros((n, self.n_traces + self.width), self.dtype)
 
     def _states_without_past(self, observations: Observations) -> np.ndarray:
-        states = self.blank(count(observations))
+        states = self.blank(count_rows(observations))
         if self.size:
-            states[:, : self.size] = flat(self.watched, observations)
+            states[:, : self.size] = observation_vectors(self.watched, observations)
         return states
 
     def advanced(self, earlier: np.ndarray, starts: np.ndarray, observations: Observations) -> np.ndarray:
@@ -131,7 +131,7 @@ class Filter:
 
     def with_actions(self, states: np.ndarray, stored: np.ndarray) -> np.ndarray:
         """Write actions, in the form that the replay buffer stores, into ``states``. Return that same array."""
-        states[:, self.traces.stop :] = encoded(self.actions, stored)
+        states[:, self.traces.stop :] = action_vectors(self.actions, stored)
         return states
 
     def along(self, observations: Observations, stored: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -17,14 +17,14 @@ from sb3_ext.utils.type_aliases import Observations, State
 
 @contextmanager
 def frozen_statistics(
-    model: object, env: VecEnv, is_rule: bool = False
+    model: object, env: VecEnv, is_controller: bool = False
 ) -> Iterator[Callable[[Observations], Observations] | None]:
     """Freeze the normalising wrappers in ``env`` for the length of the block, and give them the model's statistics.
 
     The statistics apply in the innermost such wrapper, because those outside it may clip or stack its results. A model
     that has none uses the wrappers' own, unless it scales its observations itself.
 
-    :param is_rule: Whether ``model`` is a hand-written rule, which always sees raw observations.
+    :param is_controller: Whether ``model`` is a hand-written rule, which always sees raw observations.
     :return: What the caller must still apply to the environment's observations, if anything.
     """
     normalization = normalization_of(model)
@@ -36,7 +36,7 @@ def frozen_statistics(
             stack.enter_context(reward_wrappers.switched_off())
 
         wrappers = Wrappers(env, OBSERVATIONS)
-        if wrappers and is_rule:
+        if wrappers and is_controller:
             stack.enter_context(wrappers.switched_off())
         elif wrappers and state is not None:
             stack.enter_context(_holding(wrappers, state))
@@ -51,7 +51,7 @@ def frozen_statistics(
         if vec_normalize is not None:
             stack.enter_context(replaced(vec_normalize, training=False, norm_reward=False))
             # A model whose own wrapper scaled only rewards takes no observation statistics from this one either.
-            if is_rule or normalization.state() is not None or getattr(model, "auto_scale", False):
+            if is_controller or normalization.state() is not None or getattr(model, "auto_scale", False):
                 stack.enter_context(replaced(vec_normalize, normalize_obs=still_to_apply or deepcopy))
                 still_to_apply = None
         yield still_to_apply

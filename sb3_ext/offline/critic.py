@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sb3_ext.utils.regression import Rectifiers, at_most, ridge, standardised
+from sb3_ext.utils.regression import RandomReluFeatures, at_most, ridge, standardised
 
 # Preliminary fits, which only turn the features towards the inputs that matter. Found by trial.
 _N_FOCUS_FITS = 3
@@ -104,7 +104,7 @@ def fit_policy_value(
     :param first: The inputs at the first states, ``(M, D)`` each.
     """
     # Turn the features towards the inputs that predict the rewards and the next values.
-    layer = Rectifiers(current, rng)
+    layer = RandomReluFeatures(current, rng)
     for _ in range(_N_FOCUS_FITS):
         rows = at_most(_MAX_FOCUS_STEPS, np.arange(len(steps.rewards)), rng)
         sample = steps.take(rows)

@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.datasets.transitions import Transitions
-from sb3_ext.envs.actions import actions_for, encoded, flat
-from sb3_ext.envs.observations import take, to_tensors
+from sb3_ext.envs.actions import action_vectors, actions_for, observation_vectors
+from sb3_ext.envs.observations import select_rows, to_tensors
 from sb3_ext.normalization.statistics import already_normalized, normalization_of
 from sb3_ext.utils.checks import Keywords
 from sb3_ext.utils.type_aliases import Observations
@@ -77,7 +77,7 @@ def decide(model: OffPolicy, logged: LoggedStates, rows: np.ndarray) -> Decision
 @th.no_grad()
 def _decide_batch(model: OffPolicy, logged: LoggedStates, rows: np.ndarray) -> Decisions:
     """Do the work of ``decide`` for one batch. The states have no masks yet."""
-    raw = take(logged.observations, rows)
+    raw = select_rows(logged.observations, rows)
     normalized = normalization_of(model).normalize(raw)
     options: Keywords = {}
     if logged.masks is not None:
@@ -88,7 +88,7 @@ def _decide_batch(model: OffPolicy, logged: LoggedStates, rows: np.ndarray) -> D
     with already_normalized(model):
         env_actions, memory_state = model.predict(normalized, deterministic=True, **options)
     action_format = actions_for(model.action_space)
-    actions = encoded(action_format, action_format.from_env(env_actions, len(rows), "`predict`"))
+    actions = action_vectors(action_format, action_format.from_env(env_actions, len(rows), "`predict`"))
 
     memory = model._trainer.memory.filter
     if memory is not None and memory_state is not None:
@@ -98,7 +98,7 @@ def _decide_batch(model: OffPolicy, logged: LoggedStates, rows: np.ndarray) -> D
 
     # The model's features may lose much that the returns depend on, so only images go through its extractor.
     if memory is not None or spaces.flatdim(model.observation_space) <= _MAX_RAW_ENTRIES:
-        states = flat(model.observation_space, raw)
+        states = observation_vectors(model.observation_space, raw)
     else:
         states = _extracted_features(model, normalized)
     return Decisions(states, traces, actions)

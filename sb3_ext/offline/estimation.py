@@ -17,7 +17,7 @@ import numpy as np
 
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.datasets.transitions import Transitions, checked_transitions
-from sb3_ext.envs.actions import actions_for, encoded
+from sb3_ext.envs.actions import action_vectors, actions_for
 from sb3_ext.imitation.logged_actions import LoggedActions
 from sb3_ext.offline.critic import PolicyValue, Probes, Steps, fit_policy_value
 from sb3_ext.offline.decisions import Decisions, decide, logged_states
@@ -144,7 +144,7 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
     logged, _ = _fit_critic(data, counts_to_try, rng)
 
     # Evaluate the model, if the logs support its actions.
-    logged_actions = encoded(action_format, logs.actions[sampled_rows])
+    logged_actions = action_vectors(action_format, logs.actions[sampled_rows])
     behaviour = LoggedActions(action_format, decisions.states_with_traces(), logged_actions, rng)
     unsupported, reason = _check_support(behaviour, decisions.actions, step_indices, first_indices, rng)
     if reason is not None:
@@ -152,11 +152,11 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
     else:
         taken = behaviour.as_copied(decisions.actions)[step_indices]
         chosen_before = decide(model, before, (step_rows - 1).clip(0)).actions
-        taken_before = encoded(action_format, logs.actions[step_rows - 1])
+        taken_before = action_vectors(action_format, logs.actions[step_rows - 1])
         probes = _make_probes(
             differences=taken - data.current.actions,
             differences_before=(taken_before - chosen_before) * ~is_first[step_rows, None],
-            action_scale=np.maximum(behaviour.actions.std(axis=0), behaviour.same),
+            action_scale=np.maximum(behaviour.actions.std(axis=0), behaviour.tolerance),
         )
         value, n_traces = _fit_critic(data, counts_to_try, rng, taken, probes)
         verdict = _check_value(value, data, n_traces)

@@ -11,7 +11,7 @@ import numpy as np
 
 from sb3_ext.memory.traces import Filter
 from sb3_ext.offline.critic import Steps
-from sb3_ext.utils.regression import Rectifiers, ridge, standardised
+from sb3_ext.utils.regression import RandomReluFeatures, ridge, standardised
 
 # How often a regression turns its features towards the inputs that matter, before its final fit. Found by trial.
 _N_FOCUS_FITS = 3
@@ -62,7 +62,7 @@ def _held_out_predictions(
     """Predict the held-out rows' targets, as ``(n_held_out, 1)``, by a regression on the other rows."""
     train_inputs = [block[~is_held_out] for block in inputs]
     train_targets = targets[~is_held_out, None]
-    layer = Rectifiers(train_inputs, rng)
+    layer = RandomReluFeatures(train_inputs, rng)
     for _ in range(_N_FOCUS_FITS):
         layer.focus(ridge(layer(*train_inputs), standardised(train_targets)))
     coefficients = ridge(layer(*train_inputs), train_targets)

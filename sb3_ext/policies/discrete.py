@@ -133,7 +133,7 @@ class ActionValueNetwork(Network):
         by_action = th.cat(joined, dim=1) if self.actions.shape else joined[0]
         return by_action.transpose(1, 2)
 
-    def can_choose_early(self) -> bool:
+    def supports_chosen_outputs(self) -> bool:
         """Whether ``chosen_outputs`` gives the same as picking an action's outputs from those of ``forward``.
 
         That needs each action's outputs to come straight from a linear layer, with none of the user's code between.

@@ -97,11 +97,11 @@ class Head(nn.Module, ABC):
         :param discounts: ``(B,)``, ``gamma ** k``, or 0 after termination.
         """
 
-    def _joint(self, outputs: th.Tensor) -> th.Tensor:
+    def _mean_over_branches(self, outputs: th.Tensor) -> th.Tensor:
         """Average over the ``N`` branches of an action (Seyde et al. 2023). ``(B, N, K) -> (B, K)``."""
         return outputs.mean(dim=1)
 
-    def _slope(self, error: float, unit: float) -> float:
+    def _loss_slope(self, error: float, unit: float) -> float:
         """Estimate the slope of the loss with respect to a Q-value that is off by ``error``.
 
         The conservative penalty of offline training is scaled by this, so that it weighs the same with any head.
@@ -150,7 +150,7 @@ class ScalarHead(Head):
         """Return the single output. ``(..., 1) -> (...)``."""
         return outputs.squeeze(-1)
 
-    def _slope(self, error: float, unit: float) -> float:
+    def _loss_slope(self, error: float, unit: float) -> float:
         if self.huber_delta is None:
             return 2 * error
         # Only the targets that lie within `huber_delta` pull in proportion to the error.
@@ -182,11 +182,11 @@ class CategoricalHead(Head):
         """Weight the atoms by their probabilities. ``(..., K) -> (...)``."""
         return outputs.softmax(dim=-1) @ self.atoms.to(outputs)
 
-    def _joint(self, outputs: th.Tensor) -> th.Tensor:
+    def _mean_over_branches(self, outputs: th.Tensor) -> th.Tensor:
         # Mix the probabilities, because the Q-value is linear in them and not in the logits.
         return outputs.log_softmax(dim=2).logsumexp(dim=1)
 
-    def _slope(self, error: float, unit: float) -> float:
+    def _loss_slope(self, error: float, unit: float) -> float:
         # The cross-entropy of two normal distributions whose means are `error` apart has the slope error / variance.
         return error / (_USUAL_SPREAD * unit) ** 2
 
@@ -220,7 +220,7 @@ class QuantileHead(Head):
         """Average the quantiles. ``(..., K) -> (...)``."""
         return outputs.mean(dim=-1)
 
-    def _slope(self, error: float, unit: float) -> float:
+    def _loss_slope(self, error: float, unit: float) -> float:
         # The loss sums over the K quantiles, whose mean weight is a half.
         return self.n_outputs / 2 * error / max(self.kappa, _USUAL_SPREAD * unit)
 

@@ -178,11 +178,11 @@ class UnitLinear(nn.Linear):
 
     def __init__(self, in_features: int, out_features: int):
         super().__init__(in_features, out_features, bias=False)
-        self.shorten_all(self)
+        self.normalize_all_rows(self)
 
     @staticmethod
     @th.no_grad()
-    def shorten_all(network: nn.Module) -> tuple[()]:
+    def normalize_all_rows(network: nn.Module) -> tuple[()]:
         """Bring the weight rows of each ``UnitLinear`` in ``network`` back to length 1. Call this after an update.
 
         The result is an empty tuple of outputs, so that the fused backend can run this function.

@@ -33,7 +33,7 @@ _LARGEST_SCALED_ACTION = 1.001
 # ---- Drawing through a buffer's own `sample`
 
 
-def samples_as_ours(buffer: buffers.ReplayBuffer) -> bool:
+def has_built_in_sampling(buffer: buffers.ReplayBuffer) -> bool:
     """Whether ``buffer`` is the built-in one, and neither a subclass nor a patch has replaced its sampling."""
     return isinstance(buffer, ReplayBuffer) and not is_overridden(buffer, "sample", "_get_samples")
 
@@ -183,7 +183,7 @@ def oldest_first(buffer: buffers.ReplayBuffer) -> tuple[np.ndarray, Any, np.ndar
     return rows, buffer.observations, (rows + 1) % buffer.buffer_size
 
 
-def leads_to(buffer: buffers.ReplayBuffer, observations: Observations) -> bool:
+def open_episodes_stand_at(buffer: buffers.ReplayBuffer, observations: Observations) -> bool:
     """Whether every unfinished episode in the buffer stands at ``observations``, so that collecting can continue it."""
     if not buffer.size() or not hasattr(buffer, "next_observations"):
         return True

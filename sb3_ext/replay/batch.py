@@ -64,7 +64,7 @@ class Batch(Generic[Array]):
     raw_observations: Observations | None = None  # Before `VecNormalize`.
     raw_next_observations: Observations | None = None
 
-    def for_rules(self) -> tuple[Array | dict[str, Array] | None, ...]:
+    def loss_fields(self) -> tuple[Array | dict[str, Array] | None, ...]:
         """Return the fields that a loss gets, which are those before ``indices``, in the constructor's order."""
         return _get_loss_fields(self)
 

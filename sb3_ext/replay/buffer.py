@@ -218,7 +218,7 @@ class ReplayBuffer(NStepReplayBuffer):
         if self.pos == 0:
             self.full = True
 
-    def _mark_gaps(self, is_autoreset: np.ndarray) -> None:
+    def _mark_autoreset_steps(self, is_autoreset: np.ndarray) -> None:
         """Exclude from sampling the newest row's slots of the environments ``(n_envs,)`` that only reset in that step.
 
         An autoreset step follows the end of an episode, so no n-step return runs into it.
@@ -299,7 +299,7 @@ class ReplayBuffer(NStepReplayBuffer):
         """Return the transitions in ``slots`` as SB3's named tuple of tensors."""
         batch = self._gather(slots, weights, env)
         # Unlike a `Batch`, SB3's samples have actions as they are stored, and terminations apart from the discounts.
-        last_slots, lengths, _, _ = self._follow(slots)
+        last_slots, lengths, _, _ = self._n_step_returns(slots)
         is_terminal = self.dones.take(last_slots) * (1 - self.timeouts.take(last_slots))
         discounts = (self.gamma**lengths).astype(np.float32)
         samples_class = _DictSamples if isinstance(self._stores, dict) else _Samples
@@ -322,7 +322,7 @@ class ReplayBuffer(NStepReplayBuffer):
         slots, weights = self._draw_slots(batch_size, beta, rng)
         return self._gather(slots, weights, env)
 
-    def _distinct(self, share: float, rng: np.random.Generator) -> Batch:
+    def _sample_without_replacement(self, share: float, rng: np.random.Generator) -> Batch:
         """Draw about this share of all transitions: without replacement, priorities or normalisation."""
         n_filled = self.size() * self.n_envs
         slots = rng.choice(n_filled, min(math.ceil(share * n_filled), n_filled), replace=False)
@@ -356,7 +356,7 @@ class ReplayBuffer(NStepReplayBuffer):
         ranks = (n_filled * rng.random(count) ** (1 / (1 + self.recency))).astype(np.int64)
         return (np.minimum(ranks, n_filled - 1) + self.pos * self.n_envs) % n_filled
 
-    def _follow(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def _n_step_returns(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Sum the n-step return from each of ``slots`` on.
 
         :return: The slot of the last step, the number of steps, the return and the discount after it, each ``(B,)``.
@@ -376,7 +376,7 @@ class ReplayBuffer(NStepReplayBuffer):
 
     def _gather(self, slots: np.ndarray, weights: np.ndarray, env: VecNormalize | None) -> Batch:
         """Build the batch of the n-step transitions that start in ``slots``, normalised by ``env`` if that is given."""
-        last_slots, lengths, returns, discounts = self._follow(slots)
+        last_slots, lengths, returns, discounts = self._n_step_returns(slots)
         observations = self._observations_at(slots)
         next_observations = self._observations_at(last_slots, is_next=True)
         stored_actions = self.actions.reshape(-1, self.action_dim).take(slots, axis=0)

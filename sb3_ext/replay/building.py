@@ -44,7 +44,7 @@ def apply_setting(buffer: Any, settings: Settings, name: str) -> None:
         buffer._set_prioritization(settings.prioritized, settings.priority_alpha, settings.priority_eps)
 
 
-def check_class(buffer_class: type, settings: Settings, algorithm: str) -> None:
+def check_buffer_class(buffer_class: type, settings: Settings, algorithm: str) -> None:
     """Raise a ``ValueError`` if a buffer of this class, once built, would not follow ``settings``.
 
     :param algorithm: The name of the model's class, for the message.

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
-from sb3_ext.schedules import _value_at
+from sb3_ext.schedules import schedule_value
 from sb3_ext.settings import Settings
 from sb3_ext.utils.type_aliases import Random
 
@@ -30,7 +30,7 @@ class Sampler:
         self.settings = settings
         self.rng = rng
         self.demonstrations: Any = getattr(buffer, "demonstrations", None)
-        self._has_built_in_sampling = any_buffer.samples_as_ours(buffer)
+        self._has_built_in_sampling = any_buffer.has_built_in_sampling(buffer)
 
         if not self._has_built_in_sampling:
             self._reject_options_of_built_in_sampling()
@@ -68,7 +68,7 @@ class Sampler:
 
         beta = settings.priority_beta
         if callable(beta):
-            buffer.beta = _value_at(beta, settings.progress_remaining)
+            buffer.beta = schedule_value(beta, settings.progress_remaining)
         else:  # A number is where beta starts. It rises linearly to 1 over the run (Schaul et al. 2016).
             buffer.beta = 1 - (1 - beta) * settings.progress_remaining
         return buffer.beta

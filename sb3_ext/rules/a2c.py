@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext import losses
-from sb3_ext.envs.observations import count, map_observations
+from sb3_ext.envs.observations import count_rows, map_observations
 from sb3_ext.fused.engine import Loss
 from sb3_ext.rules.on_policy import OnPolicyRule, standardized
 from sb3_ext.utils.type_aliases import Observations, Tensors
@@ -33,7 +33,7 @@ class A2CRule(OnPolicyRule):
 
     def try_update(self, observations: Observations, rng: np.random.Generator) -> None:
         actions, *_ = self.engine.run(self.act, observations, replays=False)
-        numbers = rng.random(count(observations), np.float32)
+        numbers = rng.random(count_rows(observations), np.float32)
         samples = RolloutBufferSamples(observations, actions.astype(np.float32), numbers, numbers, numbers, numbers)  # type: ignore[arg-type]
         self.update(samples, normalizes=False)
 
@@ -54,7 +54,7 @@ class A2CRule(OnPolicyRule):
         return Loss(loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy_loss": entropy_loss})
 
 
-def spread(exploration_eps: float | Sequence[float], n_envs: int) -> np.ndarray:
+def epsilon_per_env(exploration_eps: float | Sequence[float], n_envs: int) -> np.ndarray:
     """Give each environment its epsilon: from a list, or spread evenly from 0 up to a number."""
     given = np.array(exploration_eps, dtype=float)
     if given.ndim == 0:

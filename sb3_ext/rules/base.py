@@ -20,7 +20,7 @@ from stable_baselines3.common.utils import get_parameters_by_name
 from torch import nn
 
 from sb3_ext.envs.actions import actions_for
-from sb3_ext.envs.observations import count
+from sb3_ext.envs.observations import count_rows
 from sb3_ext.fused.engine import Engine, Loss
 from sb3_ext.fused.recording import Input
 from sb3_ext.policies.heads import Head
@@ -73,7 +73,7 @@ class Update(NamedTuple):
     priorities: np.ndarray | None
 
 
-class Replayed(ABC):
+class BaseRule(ABC):
     """The base of all update rules, on-policy and off-policy. It runs and trains a policy's networks.
 
     A method on tensors is traced once, and later calls run the recording. So whatever changes from call to call,
@@ -100,7 +100,7 @@ class Replayed(ABC):
     def try_update(self, observations: Observations, rng: np.random.Generator) -> None:
         """Take an update on a batch made up around ``observations``, to find out whether it can be fused."""
 
-    def chooses_itself(self) -> bool:
+    def has_user_predict(self) -> bool:
         """Return whether the user has overridden a method through which SB3 chooses actions, such as ``_predict``."""
         policy = self.policy
         network = policy._modules[self.network_names[0]] if self.network_names else policy
@@ -125,7 +125,7 @@ class Replayed(ABC):
         if isinstance(observation, tuple) and isinstance(observation[-1], dict):
             self.policy.predict(observation)  # Raises SB3's own error for passing `(observation, info)`.
         tensors, is_batch = self.policy.obs_to_tensor(observation)
-        is_worth_tracing = 0 < count(tensors) <= _MAX_FUSED_BATCH
+        is_worth_tracing = 0 < count_rows(tensors) <= _MAX_FUSED_BATCH
         return self.engine.run(function, tensors, *inputs, replays=is_worth_tracing), is_batch
 
     def inspect(self, function: Callable[..., th.Tensor | tuple[th.Tensor, ...]], *inputs: Input) -> Any:
@@ -149,7 +149,7 @@ class Replayed(ABC):
             return self.policy.predict(observation, state, episode_start, deterministic)
 
 
-class Rule(Replayed):
+class Rule(BaseRule):
     """An off-policy update rule. Subclass this, and name it as an algorithm's ``rule_class``.
 
     A subclass sets ``network_names``, and defines ``forward``, ``q_values`` and ``update``. The trainer does the rest:
@@ -206,14 +206,14 @@ class Rule(Replayed):
         :param left_out: Returns those of the optimiser's parameters that this step must not change.
         """
         flat_loss = partial(_call_with_batch, loss, len(inputs))
-        flat_inputs = inputs + batch.for_rules()
+        flat_inputs = inputs + batch.loss_fields()
         max_norm = self.settings.max_grad_norm
         return Update(*self.engine.descend(loss, flat_loss, flat_inputs, optimizer, max_norm, left_out))
 
     def try_update(self, observations: Observations, rng: np.random.Generator) -> None:
         """Take an update on ``observations`` with random actions, at a time when every network is due."""
         space = actions_for(self.policy.action_space)
-        size = count(observations)
+        size = count_rows(observations)
         actions = space.for_networks(space.random(rng, size))
         ones = np.ones(size, np.float32)
         batch = Batch(observations, actions, rewards=ones, next_observations=observations, discounts=ones, weights=ones)

@@ -19,7 +19,7 @@ from sb3_ext.utils.type_aliases import Tensors
 # falls linearly from 1 at a rate that would reach 0 after this many updates. Found by trial.
 _RECOVERY_UPDATES = 20_000
 # The floor stops falling here. If it stayed high, noisy targets would keep `mu` away from the bounds.
-_LAST_LEAST_SLOPE = 0.1
+_FINAL_SLOPE_FLOOR = 0.1
 
 
 class NAFRule(Rule):
@@ -39,7 +39,7 @@ class NAFRule(Rule):
 
     def update(self, batch: Batch[np.ndarray], clock: Clock, rng: np.random.Generator) -> Update:
         """Take one gradient step on the network."""
-        least_slope = max(1 - clock.n_updates / _RECOVERY_UPDATES, _LAST_LEAST_SLOPE)
+        least_slope = max(1 - clock.n_updates / _RECOVERY_UPDATES, _FINAL_SLOPE_FLOOR)
         return self.descend(self.loss, self.policy.optimizer, batch, np.array(least_slope, np.float32))
 
     def loss(self, batch: Batch[th.Tensor], least_slope: th.Tensor) -> Loss:

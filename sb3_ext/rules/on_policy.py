@@ -3,11 +3,11 @@
 import torch as th
 from gymnasium import spaces
 
-from sb3_ext.rules.base import Replayed
+from sb3_ext.rules.base import BaseRule
 from sb3_ext.utils.type_aliases import Tensors
 
 
-class OnPolicyRule(Replayed):
+class OnPolicyRule(BaseRule):
     """Runs an ``ActorCriticPolicy``. A subclass adds the update."""
 
     def act(self, observations: Tensors) -> tuple[th.Tensor, th.Tensor, th.Tensor]:

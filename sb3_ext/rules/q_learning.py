@@ -73,7 +73,7 @@ class DiscreteRule(Rule):
             # The weight follows the slope of the head's own loss, so that `conservatism` means the same for any head.
             unit = float(batch.value_unit)
             error = _CONSERVATIVE_ERROR_FOR_MEAN if head.n_outputs == 1 else _CONSERVATIVE_ERROR
-            slope = head._slope(error * unit, unit)
+            slope = head._loss_slope(error * unit, unit)
             penalty_weight = np.array(batch.conservatism[0] * slope * unit, np.float32)
 
         noise = self.draw_noise(rng)
@@ -148,7 +148,7 @@ class DiscreteRule(Rule):
         That goes around the network's ``forward`` and its hooks, which only a recording may do.
         """
         is_built_in = isinstance(network, ActionValueNetwork) and type(self.head).outputs is Head.outputs
-        return is_tracing() and is_built_in and self.head.n_outputs > 1 and network.can_choose_early()  # type: ignore[operator]
+        return is_tracing() and is_built_in and self.head.n_outputs > 1 and network.supports_chosen_outputs()  # type: ignore[operator]
 
     def _bootstrap(self, batch: Batch[th.Tensor], draws: HeadDraws) -> tuple[th.Tensor, th.Tensor]:
         """Return the rewards with any bonus ``(B,)``, and the target's outputs for the next state ``(B, K)``."""
@@ -189,7 +189,7 @@ class DiscreteRule(Rule):
         per_branch = outputs.gather(1, indices)
         if actions.ndim == 1:
             return per_branch.squeeze(1)
-        return self.head._joint(per_branch)
+        return self.head._mean_over_branches(per_branch)
 
     def _margin_loss(self, q_values: th.Tensor, actions: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
         return losses.margin_loss(q_values, actions, self.settings.expert_margin, masks)

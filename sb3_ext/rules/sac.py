@@ -216,7 +216,7 @@ class SACRule(DDPGRule):
 
     def _normalize_critic_weights(self) -> tuple[()]:
         """Bring each row of the weights in the critics' ``UnitLinear`` layers back to unit length."""
-        return UnitLinear.shorten_all(self.policy.critic)
+        return UnitLinear.normalize_all_rows(self.policy.critic)
 
 
 class TQCRule(SACRule):

@@ -326,7 +326,7 @@ class Decoder:
             case "table":
                 return schedules._Table(*decode(content))
             case "schedule":
-                return schedules._parse(content)
+                return schedules.parse_schedule(content)
             case "train_freq":
                 frequency, unit = decode(content)
                 return TrainFreq(frequency, TrainFrequencyUnit(unit))

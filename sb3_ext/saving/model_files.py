@@ -197,7 +197,7 @@ class ModelFile(Archive):
             raise
 
     @property
-    def is_stock(self) -> bool:
+    def is_from_sb3(self) -> bool:
         """Whether SB3 or sb3-contrib wrote the file, and not this package."""
         return self.header is None
 

@@ -25,7 +25,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext import wrappers
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.evaluation.episodes import checked_limit
+from sb3_ext.evaluation.episodes import checked_max_episode_steps
 from sb3_ext.evaluation.scoring import play_same_episodes, returns_of
 from sb3_ext.study import curve
 from sb3_ext.study.cases import Case, Result
@@ -64,7 +64,7 @@ class Task:
         if not callable(make_env):
             raise ValueError(f"{expectation}, not {make_env!r:.200}")
         steps = checked("steps", steps, integer(1))
-        max_episode_steps = checked_limit(max_episode_steps)
+        max_episode_steps = checked_max_episode_steps(max_episode_steps)
         env = make_env()
         if not isinstance(env, gym.Env | VecEnv | gym.vector.VectorEnv):
             raise ValueError(f"{expectation}, but it gave {env!r:.200}")

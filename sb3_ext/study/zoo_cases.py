@@ -68,7 +68,7 @@ def from_config(
     :param packages: The user's modules, which each run imports.
     """
     zoo.register()
-    if algo in zoo._IDS:
+    if algo in zoo.ZOO_IDS:
         entry = _read_entry(env, algo, config, changes)
     else:  # The zoo's own manager would write the changes into a config that is a module.
         entry = {**_read_entry(env, algo, config, None), **changes}
@@ -154,7 +154,7 @@ def _train(
         curve = Curve(manager.n_timesteps + getattr(manager, "offline_updates", 0))
         callbacks = [*manager.callbacks, curve]
         # Not `manager.learn`, after which an interrupted run looks like a finished one.
-        if algo in zoo._IDS:
+        if algo in zoo.ZOO_IDS:
             manager.run_phases(model, manager.n_timesteps, callback=callbacks)
         else:
             model.learn(manager.n_timesteps, callback=callbacks)

@@ -15,10 +15,10 @@ from torch import nn
 from sb3_ext.envs.observations import map_observations
 from sb3_ext.fused.guards import NOT_ON_THE_CPU, obstacle_in
 from sb3_ext.policies.heads import Head
-from sb3_ext.rules.base import Replayed
+from sb3_ext.rules.base import BaseRule
 from sb3_ext.settings import Settings
 
-AnyRule = TypeVar("AnyRule", bound=Replayed)
+AnyRule = TypeVar("AnyRule", bound=BaseRule)
 
 # A trial of the fused backend takes two updates, because the first may only fill caches.
 _TRIAL_UPDATES = 2

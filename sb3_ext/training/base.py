@@ -18,7 +18,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.datasets.column_names import Names
+from sb3_ext.datasets.column_names import ColumnNames
 from sb3_ext.envs.observations import map_observations
 from sb3_ext.memory.episode_memory import Memory
 from sb3_ext.normalization.statistics import Normalization
@@ -63,7 +63,7 @@ class BaseTrainer(Generic[AnyRule]):
         self.collector = Collector(self.settings)
         self.backend = Backend(self.settings, rule_class)
         self.normalization = Normalization()
-        self.names = Names()
+        self.names = ColumnNames()
         self.history = History()
         self.open_episodes = OpenEpisodes()
         self.memory = Memory()
@@ -111,7 +111,7 @@ class BaseTrainer(Generic[AnyRule]):
     def check_run(self, num_timesteps: int, progress_remaining: float) -> None:
         """Raise if a run cannot start at this point. This is called before the run has changed anything."""
 
-    def carries_on(self, reset_num_timesteps: bool) -> bool:
+    def continues_run(self, reset_num_timesteps: bool) -> bool:
         """Return whether a run that starts now continues the open episodes, and so needs no reset."""
         if self.env is None:
             raise ValueError("The model has no environment: pass `env=` when loading it, or call `set_env`")
@@ -145,7 +145,7 @@ class BaseTrainer(Generic[AnyRule]):
     def join(self, env: VecEnv, callback: BaseCallback | None = None) -> None:
         """Start to collect from ``env``, in whatever state it is, without a reset."""
         if getattr(env.unwrapped, "has_gaps", False):
-            culprit = self.what_cannot_skip_gaps()
+            culprit = self.what_cannot_skip_autoresets()
             if culprit:
                 raise ValueError(
                     f"{culprit} cannot leave out the step after an episode's end, which this vector environment "
@@ -155,7 +155,7 @@ class BaseTrainer(Generic[AnyRule]):
         self.collector.join(env, self.observations, self.num_timesteps, callback)
         self.open_episodes.join(env)
 
-    def what_cannot_skip_gaps(self) -> str | None:
+    def what_cannot_skip_autoresets(self) -> str | None:
         """Name whatever would learn from an autoreset step as if it were a transition, or return None."""
         return None
 

@@ -19,7 +19,7 @@ from sb3_ext.exploration.explorer import EpsilonGreedy, Explorer, Step
 from sb3_ext.exploration.param_noise import ParameterNoise
 from sb3_ext.policies.base import Policy
 from sb3_ext.rules.base import Rule
-from sb3_ext.schedules import Schedule, _value_at
+from sb3_ext.schedules import Schedule, schedule_value
 from sb3_ext.settings import Settings
 from sb3_ext.training.backend import Backend
 from sb3_ext.training.generators import Generators
@@ -30,7 +30,7 @@ from sb3_ext.utils.type_aliases import Observations, State
 _MAX_NOISE_USES = 100
 
 
-def missing_start(policy: BasePolicy, actions: Actions) -> int:
+def action_offset(policy: BasePolicy, actions: Actions) -> int:
     """Return what to add to the actions from ``policy.predict``: SB3's policies ignore a ``Discrete``'s ``start``."""
     if isinstance(policy, Policy) or isinstance(actions, BoxActions):
         return 0
@@ -81,7 +81,7 @@ class Behaviour(Stateful):
     @contextmanager
     def policy_fixed(self) -> Iterator[None]:
         """Enclose code that never replaces the policy's methods, so that one look for the user's overrides will do."""
-        self._may_have_user_predict = self.backend.rule.chooses_itself()
+        self._may_have_user_predict = self.backend.rule.has_user_predict()
         try:
             yield
         finally:
@@ -121,7 +121,7 @@ class Behaviour(Stateful):
             if noise.size % action_dim == 0:  # The noise may have the space's shape, and these actions are flat.
                 noise = noise.reshape(-1, action_dim)
         elif std_schedule is not None:
-            std = _value_at(std_schedule, step.progress_remaining)
+            std = schedule_value(std_schedule, step.progress_remaining)
             step.log("action_noise_std", std)
             noise = step.rng.normal(0, std, actions.shape)
         else:
@@ -142,9 +142,9 @@ class Behaviour(Stateful):
     def greedy_actions(self, observations: Observations, masks: np.ndarray | None, n_envs: int) -> np.ndarray:
         """Return the policy's own choice among the allowed actions, with the noise of any noisy layers."""
         rule = self.backend.rule
-        if self._may_have_user_predict and masks is None and rule.chooses_itself():
+        if self._may_have_user_predict and masks is None and rule.has_user_predict():
             chosen, _ = rule.policy_predict(observations, deterministic=False)
-            return self.actions.from_env(chosen + missing_start(rule.policy, self.actions), n_envs, "The policy")
+            return self.actions.from_env(chosen + action_offset(rule.policy, self.actions), n_envs, "The policy")
         noise = self._noise_for_layers() if self.settings.noisy else None
         return self.actions.choose(rule.outputs(observations, None, noise), masks)
 

@@ -22,8 +22,8 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from sb3_ext.envs import masking
 from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.envs.observations import all_finite, count, map_observations, take
-from sb3_ext.envs.step_results import check_apart
+from sb3_ext.envs.observations import all_finite, count_rows, map_observations, select_rows
+from sb3_ext.envs.step_results import check_final_not_overwritten
 from sb3_ext.envs.vec_envs import gives_copies
 from sb3_ext.normalization import vec_normalize
 from sb3_ext.replay.batch import Transition
@@ -92,7 +92,7 @@ class Collector(Stateful):
         # With `use_masking`: the allowed actions now, and those before and after the latest step.
         self.masks: np.ndarray | None = None
         self._transition_masks = np.zeros(0, bool)
-        self._mask_reader: masking.Reader
+        self._mask_reader: masking.MaskReader
 
         # For `was_moved`. Each watched attribute is an object's `vars`, and a name at the same index.
         self._evaluation_envs: list[VecEnv] = []
@@ -135,7 +135,7 @@ class Collector(Stateful):
         self.note_position(num_timesteps)
 
     def _start_reading_masks(self, env: VecEnv, observations: Observations | None, num_timesteps: int) -> None:
-        reader = masking.Reader(env)
+        reader = masking.MaskReader(env)
         self._mask_reader = reader
         masking.keep_final_masks(reader)
         if reader.is_offered() or self.masks is None:
@@ -220,7 +220,7 @@ class Collector(Stateful):
                     check_finite(num_timesteps, raw.observations, raw.rewards, raw.finals)
 
             if self.masks is not None:
-                reader = self._mask_reader if env is self.env else masking.Reader(env)
+                reader = self._mask_reader if env is self.env else masking.MaskReader(env)
                 masks_before = self.masks
                 self.masks = reader.read(observations, num_timesteps)
                 self._transition_masks = reader.of_transitions(masks_before, self.masks, dones, infos)
@@ -283,7 +283,7 @@ def check_finite(
     """
     values_by_name: dict[str, Iterable[object]] = {
         "reward": rewards,
-        "observation": [take(observations, index) for index in range(count(observations))],
+        "observation": [select_rows(observations, index) for index in range(count_rows(observations))],
         "final observation": finals,
     }
     for name, values in values_by_name.items():
@@ -308,7 +308,7 @@ def _copy_results(results: _StepResults) -> _StepResults:
     """Copy a step's arrays. ``VecFrameStack``, for one, hands out an array that it later overwrites."""
     observations, rewards, dones, infos = results
     for index in dones.nonzero()[0].tolist():
-        check_apart(observations, infos[index].get(_FINAL_KEY), f"`{_FINAL_KEY}`")
+        check_final_not_overwritten(observations, infos[index].get(_FINAL_KEY), f"`{_FINAL_KEY}`")
     return map_observations(np.array, observations), rewards.copy(), dones.copy(), infos
 
 

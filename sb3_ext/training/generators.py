@@ -46,10 +46,10 @@ class Generators(Stateful):
         self._saved_globals = None
         self._pending_seed = None
 
-    def start_run(self, carries_on: bool, is_seeded: bool) -> None:
+    def start_run(self, continues_run: bool, is_seeded: bool) -> None:
         """Set the generators for the first run after a load. Before any other run, do nothing.
 
-        :param carries_on: Whether the run continues the saved one, and so takes up its global generators.
+        :param continues_run: Whether the run continues the saved one, and so takes up its global generators.
         :param is_seeded: Whether the model has a seed.
         """
         saved_globals = self._saved_globals
@@ -59,7 +59,7 @@ class Generators(Stateful):
             seed, uses_cuda = pending_seed
             if seed is not None:
                 set_random_seed(seed, uses_cuda)
-        if saved_globals is not None and carries_on:
+        if saved_globals is not None and continues_run:
             random.setstate(saved_globals["python"])
             np.random.set_state(saved_globals["numpy"])
             th.set_rng_state(th.from_numpy(saved_globals["torch"]))

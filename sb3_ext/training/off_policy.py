@@ -25,7 +25,7 @@ from sb3_ext.auto_scale.scaling import Scaling
 from sb3_ext.auto_scale.units_warning import UnitsWatch
 from sb3_ext.datasets.demonstrations import add_demonstrations
 from sb3_ext.envs.actions import branch_sizes
-from sb3_ext.envs.observations import take
+from sb3_ext.envs.observations import select_rows
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.exploration.param_noise import epsilon_distance
 from sb3_ext.imitation.conservatism import Conservatism
@@ -35,7 +35,7 @@ from sb3_ext.replay import any_buffer, building
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.replay.sampler import Sampler
 from sb3_ext.rules.base import Clock, Rule
-from sb3_ext.schedules import _value_at
+from sb3_ext.schedules import schedule_value
 from sb3_ext.training.base import BaseTrainer
 from sb3_ext.training.behaviour import Behaviour
 from sb3_ext.training.collector import Outcome
@@ -49,7 +49,7 @@ _STATISTICS_SAMPLE_SIZE = 10_000
 _DEFAULT_ACTION_DISTANCE = 0.2
 
 
-class Trainer(BaseTrainer[Rule], ABC):
+class OffPolicyTrainer(BaseTrainer[Rule], ABC):
     """Trains a policy from a replay buffer, which it fills by acting in the environments."""
 
     observations: Observations
@@ -99,7 +99,7 @@ class Trainer(BaseTrainer[Rule], ABC):
                     env_actions, actions = self.act(settings.learning_starts, settings.action_noise, env.num_envs)
                     outcome = self.step(env, env_actions)
                     driver.steps += 1
-                    self.take_in(buffer, actions, outcome, settings.action_noise, log_interval, dump_logs)
+                    self.store_step(buffer, actions, outcome, settings.action_noise, log_interval, dump_logs)
 
                 # Update the networks.
                 n_updates = self.updates_due(driver.steps * env.num_envs - driver.autoreset_steps)
@@ -116,15 +116,17 @@ class Trainer(BaseTrainer[Rule], ABC):
             self.behaviour.check_run()
             self.imitation.check_run(self.demonstrations is not None, num_timesteps, progress_remaining)
 
-    def take_over_buffer(self, carries_on: bool, steps_now: int) -> None:
+    def prepare_buffer(self, continues_run: bool, steps_now: int) -> None:
         """Prepare the replay buffer for a run. It may have been loaded, lost or replaced since the last one.
 
-        :param carries_on: Whether the run continues the open episodes.
+        :param continues_run: Whether the run continues the open episodes.
         :param steps_now: ``num_timesteps`` at the start of the run.
         """
         building.check_buffer(self.buffer, self.settings)
         # Its latest transitions must lead to the current observations, or n-step returns would join two episodes.
-        if not carries_on or not any_buffer.leads_to(self.buffer, self.memory.inputs(self.raw_observations())):
+        if not continues_run or not any_buffer.open_episodes_stand_at(
+            self.buffer, self.memory.inputs(self.raw_observations())
+        ):
             self.cut_episodes()
         self.warm_up.start_run(self.buffer, self.num_timesteps, steps_now, self.conservatism.has_learned)
 
@@ -156,7 +158,7 @@ class Trainer(BaseTrainer[Rule], ABC):
             return
         stride = max(logs.size() // _STATISTICS_SAMPLE_SIZE, 1)
         rows = np.arange(0, logs.size(), stride)
-        observations = take(logs.observations, (rows, 0))  # Logs are stored as one environment.
+        observations = select_rows(logs.observations, (rows, 0))  # Logs are stored as one environment.
         vec_normalize.update_from_logs(normalizer, observations, logs.rewards, logs.dones)
         if self.observations is not None:
             self.observations = normalizer.normalize_obs(self.raw_observations())
@@ -284,13 +286,13 @@ class Trainer(BaseTrainer[Rule], ABC):
         """Put ``source``, which is anything that ``demonstrations=`` takes, into ``buffer`` with its memory traces."""
         add_demonstrations(buffer, source, self.memory.filter)
 
-    def what_cannot_skip_gaps(self) -> str | None:
+    def what_cannot_skip_autoresets(self) -> str | None:
         """Name the replay buffer if its own ``sample`` would return autoreset steps."""
-        if any_buffer.samples_as_ours(self.buffer):
+        if any_buffer.has_built_in_sampling(self.buffer):
             return None
         return f"The buffer {type(self.buffer).__name__}"
 
-    def take_in(
+    def store_step(
         self,
         buffer: buffers.ReplayBuffer,
         actions: np.ndarray,
@@ -330,7 +332,7 @@ class Trainer(BaseTrainer[Rule], ABC):
             transition = self.memory.add_step(transition, collector.autoresets)
         buffer.add(*transition)  # type: ignore[arg-type]
         if collector.autoresets is not None:
-            buffer._mark_gaps(collector.autoresets)  # type: ignore[attr-defined]
+            buffer._mark_autoreset_steps(collector.autoresets)  # type: ignore[attr-defined]
         if self.scaling.scale is not None:
             self.scaling.add_step(transition, gaps=collector.autoresets)
         self.observations = outcome.observations
@@ -403,7 +405,7 @@ class Trainer(BaseTrainer[Rule], ABC):
         if beta is not None:
             log.unrecorded["train/priority_beta"] = beta
         if settings.critic_learning_rate is not None:
-            self._set_critic_learning_rate(rule, _value_at(settings.critic_learning_rate, progress))
+            self._set_critic_learning_rate(rule, schedule_value(settings.critic_learning_rate, progress))
 
         # Follow the scale of the data, or without `auto_scale`, warn if that is far from 1.
         if settings.auto_scale:
@@ -457,7 +459,7 @@ class Trainer(BaseTrainer[Rule], ABC):
         self.update_log.record(self.logger)
 
 
-class DiscreteTrainer(Trainer):
+class DiscreteTrainer(OffPolicyTrainer):
     """The trainer of the DQN family. As in SB3, epsilon and the target network follow the environments' steps."""
 
     epsilon_schedule: Callable[[float], float]
@@ -497,12 +499,12 @@ class DiscreteTrainer(Trainer):
         """Return ``param_noise_distance``, or by default the KL divergence that epsilon-greedy would now cause."""
         progress = self.settings.progress_remaining
         if self.settings.param_noise_distance is not None:
-            return _value_at(self.settings.param_noise_distance, progress)
+            return schedule_value(self.settings.param_noise_distance, progress)
         epsilon = self.epsilon_schedule(progress)
         return fmean(epsilon_distance(epsilon, size) for size in branch_sizes(self.action_space))
 
 
-class ContinuousTrainer(Trainer):
+class ContinuousTrainer(OffPolicyTrainer):
     """The trainer for continuous actions. The target networks follow the count of updates."""
 
     def are_targets_due(self, is_from_logs: bool) -> bool:
@@ -513,4 +515,4 @@ class ContinuousTrainer(Trainer):
         """Return ``param_noise_distance``, or the default distance between actions."""
         if self.settings.param_noise_distance is None:
             return _DEFAULT_ACTION_DISTANCE
-        return _value_at(self.settings.param_noise_distance, self.settings.progress_remaining)
+        return schedule_value(self.settings.param_noise_distance, self.settings.progress_remaining)

@@ -19,8 +19,8 @@ from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.datasets.demonstrations import spaces_of
-from sb3_ext.training.off_policy import Trainer
+from sb3_ext.datasets.demonstrations import spaces_from_demonstrations
+from sb3_ext.training.off_policy import OffPolicyTrainer
 
 _ONE_STEP = TrainFreq(1, TrainFrequencyUnit.STEP)
 
@@ -55,7 +55,9 @@ def absent_env(
     for name, space in given.items():
         if space is not None and not isinstance(space, spaces.Space):
             raise ValueError(f"`{name}` must be a Gymnasium space, not {space!r:.200}")
-    observation_space, action_space, is_inferred = spaces_of(demonstrations, observation_space, action_space)
+    observation_space, action_space, is_inferred = spaces_from_demonstrations(
+        demonstrations, observation_space, action_space
+    )
     return AbsentEnv(observation_space, action_space), is_inferred
 
 
@@ -72,7 +74,7 @@ class _Relabelled(VecEnvWrapper):
         return self.venv.step_wait()
 
 
-def fit_to_env(trainer: Trainer, env: VecEnv) -> VecEnv:
+def fit_to_env(trainer: OffPolicyTrainer, env: VecEnv) -> VecEnv:
     """Fit a trainer that was built with ``env=None`` to an environment, and return the environment to use.
 
     An inferred observation space gives way to the environment's, if the networks would read both alike. Otherwise the
@@ -124,7 +126,7 @@ def _is_read_alike(inferred: spaces.Space, actual: spaces.Space) -> bool:
 
 
 @contextmanager
-def only_logs(trainer: Trainer) -> Iterator[None]:
+def only_logs(trainer: OffPolicyTrainer) -> Iterator[None]:
     """Enclose a run in which updates sample the demonstrations alone."""
     if trainer.demonstrations is None:
         raise ValueError("`learn_offline` needs `demonstrations`. They are not saved, so pass them when loading too.")
@@ -140,7 +142,7 @@ def only_logs(trainer: Trainer) -> Iterator[None]:
         trainer.stand_in = None
 
 
-def start_run(trainer: Trainer, n_updates: int, resets: bool) -> None:
+def start_run(trainer: OffPolicyTrainer, n_updates: int, resets: bool) -> None:
     """Set the counters for ``n_updates``, each of which counts as a step, and take the statistics of the logs.
 
     :param resets: SB3's ``reset_num_timesteps``.
@@ -160,7 +162,7 @@ def start_run(trainer: Trainer, n_updates: int, resets: bool) -> None:
 
 
 def learn(
-    trainer: Trainer,
+    trainer: OffPolicyTrainer,
     callback: BaseCallback,
     rounds: Iterator[int],
     train: Callable[[], None],

@@ -36,7 +36,7 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
         super().__init__(rule_class)
         self.open_rollout = OpenRollout()
 
-    def what_cannot_skip_gaps(self) -> str:
+    def what_cannot_skip_autoresets(self) -> str:
         return "A2C"
 
     # ---- Acting

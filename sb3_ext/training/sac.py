@@ -117,7 +117,7 @@ class StateDependentNoise(Stateful):
         self.matrices = {name: th.tensor(state[name]) for name in _SDE_MATRICES if name in state}
 
 
-class SoftTrainer(ContinuousTrainer):
+class SACTrainer(ContinuousTrainer):
     """The trainer of SAC and TQC."""
 
     def __init__(self, rule_class: type[Rule]):
@@ -147,7 +147,7 @@ class SoftTrainer(ContinuousTrainer):
         rule = self.backend.rule
         assert isinstance(rule, SACRule)
         # gSDE and the user's actors draw their noise themselves, so they go through SB3's `predict`.
-        if self.settings.use_sde or not draws_as_sb3(rule.policy._modules["actor"]) or rule.chooses_itself():
+        if self.settings.use_sde or not draws_as_sb3(rule.policy._modules["actor"]) or rule.has_user_predict():
             chosen, _ = rule.policy_predict(step.observations, deterministic=False)
             return self.behaviour.actions.from_env(chosen, step.n_envs, "The policy")
         noise = self.held_noise(rule.standard_normal(step.n_envs), self.settings.noise_repeat, step.rng)

@@ -106,12 +106,14 @@ def schedule(low: float, high: float = math.inf) -> Check:
 
     def check(value: object) -> schedules.Schedule:
         if isinstance(value, str):
-            value = schedules._parse(value)
+            value = schedules.parse_schedule(value)
         if not callable(value):
             return in_range(value)
         # The user's function is asked only for its first value, as SB3 would ask it.
         in_range(value(1.0))
-        if isinstance(value, schedules._Spelled):  # The built-in schedules are monotonic, so their ends bound them.
+        if isinstance(
+            value, schedules.BuiltInSchedule
+        ):  # The built-in schedules are monotonic, so their ends bound them.
             in_range(value(0.0))
         return value
 

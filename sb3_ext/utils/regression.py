@@ -44,7 +44,7 @@ _FREEDOM_FACTOR = 1.4
 _ROUNDING = 1e-7
 
 
-class Rectifiers:
+class RandomReluFeatures:
     """Random features: a constant, linear and quadratic terms, and ReLU units whose kinks lie near rows of the sample.
 
     :param blocks: The sample, as groups of columns ``(N, D_i)``, such as states and actions. Each group has the same

@@ -11,7 +11,7 @@ Tensors: TypeAlias = th.Tensor | dict[str, th.Tensor]
 Infos: TypeAlias = list[dict[str, Any]]  # The `info` of each environment.
 State: TypeAlias = dict[str, Any]  # Plain data, as a file holds it.
 # The `state` that `predict` takes and returns for a model with `memory`.
-Recalled: TypeAlias = tuple[np.ndarray, ...] | None
+MemoryState: TypeAlias = tuple[np.ndarray, ...] | None
 # The `episode_start` that `predict` takes.
 Starts: TypeAlias = np.ndarray | bool | None
 # A model's own generator, or the ``numpy.random`` module where SB3 would use that.

@@ -25,7 +25,7 @@ def _registered_ids() -> dict[str, str]:
 
 
 # "Our ids", as against the zoo's own such as `ppo`. `register` brings this dict up to date.
-_IDS = _registered_ids()
+ZOO_IDS = _registered_ids()
 
 
 def register() -> None:
@@ -38,8 +38,8 @@ def register() -> None:
 
     from sb3_ext.zoo import manager, patches, search
 
-    _IDS.update(_registered_ids())  # The program may have registered algorithms of its own since the import.
-    for algo, class_name in _IDS.items():
+    ZOO_IDS.update(_registered_ids())  # The program may have registered algorithms of its own since the import.
+    for algo, class_name in ZOO_IDS.items():
         cls = ALGORITHMS[class_name]
         utils.ALGOS[algo] = cls
         hyperparams_opt.HYPERPARAMS_SAMPLER[algo] = partial(search.sample, cls.registration.search)
@@ -52,4 +52,4 @@ def register() -> None:
         "sigmoid": schedules.sigmoid,
         "sb3_ext": sb3_ext,
     }
-    patches.install(_IDS, manager.Manager, names_for_configs)
+    patches.install(ZOO_IDS, manager.Manager, names_for_configs)

@@ -29,7 +29,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.evaluation import evaluate
 from sb3_ext.registry import option_names, settings_of
 from sb3_ext.saving.model_files import ModelFile
-from sb3_ext.schedules import _value_at
+from sb3_ext.schedules import schedule_value
 from sb3_ext.settings import cleaned
 from sb3_ext.training.backend import is_faster_on_the_cpu
 from sb3_ext.utils import sb3_internals
@@ -121,7 +121,7 @@ class Manager(OpenManager):
     def _check_same_normalization(self) -> None:
         """Raise unless the config normalises observations as the model that is trained further is used to."""
         with ModelFile(self.trained_agent) as file:
-            if file.is_stock:  # SB3's files do not record it.
+            if file.is_from_sb3:  # SB3's files do not record it.
                 return
         saved = runs.saved_normalization(self.trained_agent)
         norm_obs = settings.normalizes_observations(self._entry)
@@ -165,7 +165,7 @@ class Manager(OpenManager):
         options, wrapper, callbacks, vec_wrapper = super().preprocess_hyperparams(hyperparams)
         if "gamma" in self.normalize_kwargs:  # VecNormalize takes no schedule, so it gets the first value.
             gamma = cleaned("gamma", self.normalize_kwargs["gamma"])
-            self.normalize_kwargs["gamma"] = _value_at(gamma, 0.0)
+            self.normalize_kwargs["gamma"] = schedule_value(gamma, 0.0)
         if isinstance(policy, str) and "." in policy:
             policy = resolve("policy", policy)
         options["policy"] = policy

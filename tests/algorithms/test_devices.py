@@ -32,7 +32,7 @@ def auto_is_elsewhere(monkeypatch):
 def test_auto_says_once_when_its_device_loses_the_fused_backend(auto_is_elsewhere):
     def backend_of(model):
         # Moving to this device replaces the parameters, as moving to a real one does not.
-        model.policy.optimizer = th.optim.Adam(model._networks()[0].online.parameters())
+        model.policy.optimizer = th.optim.Adam(model._trained_networks()[0].online.parameters())
         return model.active_backend
 
     model = small(DQN)

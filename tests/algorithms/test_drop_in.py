@@ -129,7 +129,7 @@ def test_batch_norm_moves_once_per_update_and_reaches_the_target(algorithm, opti
     keywords = {"features_extractor_class": Normalised, "net_arch": [8]}
     model = small(algorithm, policy_kwargs=keywords, tau=0.0, target_update_interval=1, **options).learn(30)
     model._on_step()
-    online, target = (network.features_extractor.norm for network in model._networks()[0][:2])
+    online, target = (network.features_extractor.norm for network in model._trained_networks()[0][:2])
     assert online.num_batches_tracked == model._n_updates == 20
     assert th.equal(online.running_mean, target.running_mean) and not target.training
     assert online.bias.any() and not target.bias.any()
@@ -187,7 +187,7 @@ def test_a_policy_or_a_network_saves_alone(algorithm, tmp_path):
     options = {"dueling": "max", "noisy": True} if algorithm in DISCRETE else {}
     model = small(algorithm, layer_norm=True, backend="torch", **options).learn(30)
     observations = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32)
-    for module in (model.policy, model._networks()[0][0]):
+    for module in (model.policy, model._trained_networks()[0][0]):
         module.save(tmp_path / "alone")
         loaded = type(module).load(tmp_path / "alone")
         np.testing.assert_array_equal(loaded.parameters_to_vector(), module.parameters_to_vector())

@@ -49,7 +49,7 @@ def test_its_files_carry_its_name_and_settings(algorithm, tmp_path):
 
 
 def test_the_zoo_finds_and_tunes_it(algorithm, monkeypatch):
-    for table in (zoo._IDS, utils.ALGOS, hyperparams_opt.HYPERPARAMS_SAMPLER, hyperparams_opt.HYPERPARAMS_CONVERTER):
+    for table in (zoo.ZOO_IDS, utils.ALGOS, hyperparams_opt.HYPERPARAMS_SAMPLER, hyperparams_opt.HYPERPARAMS_CONVERTER):
         monkeypatch.setitem(table, "advantage", None)  # So that it is removed afterwards.
     zoo.register()
     options = hyperparams_opt.HYPERPARAMS_SAMPLER["advantage"](optuna.create_study().ask())

@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks.hidden_tasks import without
 from sb3_ext import DQN, IQN, NAF, SAC, TD3, Rainbow
-from sb3_ext.auto_scale.input_penalty import linked
+from sb3_ext.auto_scale.input_penalty import linked_entries
 from tests.helpers import action_space_for, box, small, weights
 
 
@@ -23,7 +23,7 @@ def test_the_linked_entries_of_a_linear_system(seed):
     changes = states @ effects + actions * np.eye(7)[0] + rng.normal(size=states.shape) * rng.choice([0, 1])
     rewards = states[:, 2:3] + rng.normal(size=(1000, 1))
     units = 10.0 ** rng.integers(-4, 5, 7)
-    assert linked(states * units, changes * units, actions, rewards).tolist() == [1, 1, 1, 1, 0, 0, 0]
+    assert linked_entries(states * units, changes * units, actions, rewards).tolist() == [1, 1, 1, 1, 0, 0, 0]
 
 
 class Cluttered(gym.Env):

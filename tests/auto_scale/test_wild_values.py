@@ -102,7 +102,7 @@ def values_of(model, networks=(0, 1)):
     inputs = [rng.uniform(-1, 1, (30, 3)), *[rng.uniform(-2, 3, (30, 2))] * isinstance(model, tuple(CONTINUOUS))]
     for index in networks:
         other = copy.deepcopy(model)
-        other._networks()[-1].online.load_state_dict(model._networks()[-1][index].state_dict())
+        other._trained_networks()[-1].online.load_state_dict(model._trained_networks()[-1][index].state_dict())
         results.append(other.q_values(*inputs))
     return np.array(results)
 

@@ -88,7 +88,7 @@ def test_help_lists_verbs_and_ids_and_imports_no_extra():
         "runpy.run_module('sb3_ext', run_name='__main__')"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert {"train", "enjoy", "export", "info", *zoo._IDS} <= set(result.stdout.split())
+    assert {"train", "enjoy", "export", "info", *zoo.ZOO_IDS} <= set(result.stdout.split())
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "pip install '.[zoo]'" in result.stderr and "pip install '.[hub]'" in result.stderr
 

@@ -51,7 +51,7 @@ def test_no_barred_action_is_ever_taken(algorithm, options):
 def test_masked_values(algorithm, options):
     settings = {"gamma": 0.5, "learning_rate": "lin_0.02", "batch_size": 32, "target_update_interval": 20}
     model = small(algorithm, TwoRooms(), use_masking=True, exploration_final_eps=1, **settings, **options)
-    for network in model._networks()[0][:2]:  # Makes the barred action look best wherever it is never tried.
+    for network in model._trained_networks()[0][:2]:  # Makes the barred action look best wherever it is never tried.
         list(network.parameters())[-1].data[1::2] += 100
     model.learn(1500)
     # V0 = 10 + V1 / 2 and V1 = 1 + V0 / 2.

@@ -122,7 +122,7 @@ def test_branches(algorithm, data):
 @pytest.mark.parametrize("floor", [0.1, 0.95])
 def test_naf_below_its_first_slope_floor(floor, monkeypatch):
     monkeypatch.setattr("sb3_ext.rules.naf._RECOVERY_UPDATES", 1e-9)
-    monkeypatch.setattr("sb3_ext.rules.naf._LAST_LEAST_SLOPE", floor)
+    monkeypatch.setattr("sb3_ext.rules.naf._FINAL_SLOPE_FLOOR", floor)
     assert_backends_agree(NAF, policy_kwargs={"net_arch": [], "optimizer_kwargs": {"eps": 1e-3}})
 
 

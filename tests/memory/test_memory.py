@@ -19,8 +19,8 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DQN, NAF, SAC, TD3, Rainbow, evaluate, experts, load, plots
-from sb3_ext.envs.actions import flat
-from sb3_ext.envs.observations import take
+from sb3_ext.envs.actions import observation_vectors
+from sb3_ext.envs.observations import select_rows
 from sb3_ext.memory.traces import Filter
 from sb3_ext.offline import estimate_return, read_table
 from tests.envs.test_gymnasium_vector import drawn, stock, vector
@@ -105,14 +105,16 @@ def test_predict_demonstrations_and_onnx_agree_with_training(name, monkeypatch):
     shown = remembering(name, demonstrations=logs).replay_buffer.demonstrations
     space, rows = model.policy.observation_space, np.arange(30)
     for is_next in (False, True):
-        both = (flat(space, each._observations_at(rows, is_next)) for each in (model.replay_buffer, shown))
+        both = (
+            observation_vectors(space, each._observations_at(rows, is_next)) for each in (model.replay_buffer, shown)
+        )
         np.testing.assert_allclose(*both, rtol=1e-5, atol=1e-4)
 
     model.export_onnx(file := io.BytesIO())
     session, state, starts = onnxruntime.InferenceSession(file.getvalue()), None, np.ones(2, bool)
     carried = np.zeros((2, session.get_inputs()[-2].shape[1]), np.float64 if name == "matrix" else np.float32)
     for step in range(12):
-        seen = take(logs["observations"], [step, step + 12])
+        seen = select_rows(logs["observations"], [step, step + 12])
         actions, state = model.predict(seen, state, starts)
         given = seen if isinstance(seen, dict) else {"observation": seen}
         own, carried = session.run(["action", "next_state"], {**given, "state": carried, "episode_start": starts})
@@ -155,8 +157,8 @@ def test_an_environment_with_its_keys_in_another_order_changes_no_value(memory):
     env = Noise(spaces.Dict([("z", box(1)), ("a", box(2))]))
     logs = experts.record(lambda _, action_masks: action_masks.argmax(axis=1), env, 5)
     model = DQN.auto(None, demonstrations=logs, action_space=env.action_space, memory=memory).learn_offline(2)
-    state = model.predict(take(logs["observations"], 0), None, True, action_masks=[True] * 3)[1]
-    values = [model.q_values(seen := take(logs["observations"], 1), state=state, episode_start=False)]
+    state = model.predict(select_rows(logs["observations"], 0), None, True, action_masks=[True] * 3)[1]
+    values = [model.q_values(seen := select_rows(logs["observations"], 1), state=state, episode_start=False)]
     model.set_env(env)
     values += [each.q_values(seen, state=state, episode_start=False) for each in (model, reopened(model))]
     np.testing.assert_allclose(values[1:], values[:-1], rtol=1e-5)
@@ -272,7 +274,7 @@ def test_a_loop_that_drops_the_state_is_shown_the_right_one(algorithm):
 
 
 def test_what_it_cannot_honour_is_refused_by_name(logs):
-    shuffled = take(logs, np.random.default_rng(0).permutation(1600))
+    shuffled = select_rows(logs, np.random.default_rng(0).permutation(1600))
     for name, build in {
         "images": lambda: DQN.auto(Noise(spaces.Box(0, 255, (36, 36, 3), np.uint8)), memory=True),
         "HerReplayBuffer": lambda: DQN.auto(BitFlippingEnv(), memory=True, replay_buffer_class=HerReplayBuffer),

@@ -57,7 +57,7 @@ def test_each_network_computes_what_it_did(algorithm):
     model = small(algorithm, env, "MultiInputPolicy", **options).learn(8)
     observation = model.policy.obs_to_tensor(env.reset(seed=1)[0])[0]
 
-    acting, *critics = [trained.online for trained in model._networks()]
+    acting, *critics = [trained.online for trained in model._trained_networks()]
     th.testing.assert_close(
         reloaded(model.policy)._predict(observation, True), model.policy._predict(observation, True)
     )

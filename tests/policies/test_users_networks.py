@@ -63,7 +63,9 @@ def test_an_extractor_that_two_targets_share_is_averaged_once():
         learning_rate=0.1,
     )
     before = model.actor_target.features_extractor.encoder.weight.detach().clone()
-    online, target = (network.features_extractor.encoder.weight for network in model.learn(11)._networks()[0][:2])
+    online, target = (
+        network.features_extractor.encoder.weight for network in model.learn(11)._trained_networks()[0][:2]
+    )
     assert not th.allclose(online, before)
     th.testing.assert_close(target, 0.75 * before + 0.25 * online)
 

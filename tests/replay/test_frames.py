@@ -55,7 +55,7 @@ def test_every_stored_stack_is_exact(seed, n_envs, rows, steps, optimize):
         np.testing.assert_array_equal(buffer.observations, plain.observations)
         np.testing.assert_array_equal(buffer.next_observations, plain.next_observations)
     np.testing.assert_array_equal(ours.dones * (1 - ours.timeouts), plain.dones * (1 - plain.timeouts))
-    samples, last_slots = (samples := ours.sample(8)), ours._follow(samples.indices)[0]
+    samples, last_slots = (samples := ours.sample(8)), ours._n_step_returns(samples.indices)[0]
     np.testing.assert_array_equal(samples.observations, plain.observations[np.divmod(samples.indices, n_envs)])
     np.testing.assert_array_equal(samples.next_observations, plain.next_observations[np.divmod(last_slots, n_envs)])
 

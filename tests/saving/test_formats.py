@@ -57,7 +57,8 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
             assert buffer._priorities.tree[1] == pytest.approx(expected["priorities"])
         assert (buffer.demonstrations.size() if buffer.demonstrations else 0) == expected["demonstrations"]
         assert (
-            max(trained.optimizer.state_dict()["state"][0]["step"] for trained in model._networks()) == model._n_updates
+            max(trained.optimizer.state_dict()["state"][0]["step"] for trained in model._trained_networks())
+            == model._n_updates
         )
     before = weights(model)
     assert (weights(model.learn(25, reset_num_timesteps=False)) != before).any()

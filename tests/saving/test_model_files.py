@@ -200,7 +200,7 @@ def nested(depth):
         ({"data": {"policy_class": tagged("class", "os.system")}}, "not on the list"),
         ({"data": {"action_noise": tagged("object", {}, type="Popen")}}, "not on the list"),
         ({"data": {"predict": 1}}, "not an attribute that a file may set"),
-        ({"data": {"_stock_policies": {"optimizer": "x"}}}, "not an attribute that a file may set"),
+        ({"data": {"_sb3_policies": {"optimizer": "x"}}}, "not an attribute that a file may set"),
         ({"data": {"notes": nested(40)}}, "nesting is past the limit"),
         ({"data": {"policy_kwargs": {"net_arch": [10**5, 10**5]}}}, "too large for its weights"),
         ({"data": {"policy_kwargs": {"net_arch": [1] * 10**5}}}, "too large for its weights"),

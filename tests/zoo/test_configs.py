@@ -8,7 +8,7 @@ import torch as th
 
 import sb3_ext
 from sb3_ext.registry import setting_names
-from sb3_ext.zoo import _IDS
+from sb3_ext.zoo import ZOO_IDS
 from tests.helpers import CONTINUOUS_IDS
 
 
@@ -88,7 +88,7 @@ def test_a_wrapper_that_the_run_cannot_name_is_reported_at_once(cli, tmp_path):
     del sys.modules["own"]
 
 
-@pytest.mark.parametrize("algo", [algo for algo, name in _IDS.items() if hasattr(getattr(sb3_ext, name), "auto")])
+@pytest.mark.parametrize("algo", [algo for algo, name in ZOO_IDS.items() if hasattr(getattr(sb3_ext, name), "auto")])
 def test_a_default_entry_is_auto(cli, algo):
     env = "Thermostat-v0" if algo in CONTINUOUS_IDS else "Stock-v0"
     cli(f"train --algo {algo} --env {env} --gym-packages benchmarks.tasks -n 4 --eval-freq -1 --seed 0 --verbose 0")

@@ -14,7 +14,7 @@ import sb3_ext
 from sb3_ext import schedules, zoo
 from sb3_ext.policies import GridCNN
 
-LOCAL_IDS = [algo for algo in zoo._IDS if algo != "a3c"]
+LOCAL_IDS = [algo for algo in zoo.ZOO_IDS if algo != "a3c"]
 
 
 def model_in(run, **options):
@@ -40,7 +40,7 @@ def test_train_then_enjoy(cli, train, algo, trained):
     run = train(algo)
     assert trained[0].active_backend == "fused"
     model = model_in(run)
-    assert type(model) is getattr(sb3_ext, zoo._IDS[algo])
+    assert type(model) is getattr(sb3_ext, zoo.ZOO_IDS[algo])
     assert model.num_timesteps >= 60 and model._n_updates > 0
     assert "Mean reward" in cli(f"enjoy --algo {algo} --env {run.name[:-2]} --no-render -n 200")
 
@@ -99,7 +99,7 @@ def test_a3c_workers_get_the_environment_its_arguments_and_its_wrappers(cli, tra
     assert "Mean episode length: 5.00" in cli("enjoy --algo a3c --no-render -n 20")
 
 
-@pytest.mark.parametrize("algo", zoo._IDS)
+@pytest.mark.parametrize("algo", zoo.ZOO_IDS)
 def test_the_shipped_config_is_found_and_every_entry_is_valid(cli, algo):
     import yaml
     from rl_zoo3.exp_manager import ExperimentManager
@@ -112,7 +112,7 @@ def test_the_shipped_config_is_found_and_every_entry_is_valid(cli, algo):
     names = yaml.safe_load(Path(config).read_text())
     assert "default" in names
     for name in names:
-        entry = settings.tidied(settings.entry_for(config, name, False), getattr(sb3_ext, zoo._IDS[algo]))
+        entry = settings.tidied(settings.entry_for(config, name, False), getattr(sb3_ext, zoo.ZOO_IDS[algo]))
         assert settings.as_arguments(entry)["n_timesteps"] > 0
 
 
