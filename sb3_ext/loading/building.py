@@ -165,4 +165,6 @@ def _warn_of_lost(file: ModelFile, lost: list[str], allow_pickle: bool) -> None:
 def _changed_settings(model: BaseAlgorithm, file: ModelFile, given: Keywords) -> list[str]:
     """List the settings to which the caller gave other values than the file has."""
     names = [name for name in setting_names(type(model)) if name in given]
+    if isinstance(given.get("explorer"), type):  # A class brings no state, so the saved explorer's still applies.
+        names.remove("explorer")
     return [name for name in names if not is_unchanged(getattr(model, name), file.entries.get(name))]
