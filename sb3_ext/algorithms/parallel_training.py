@@ -13,12 +13,13 @@ from functools import partial
 from typing import IO, Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EventCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.envs.observations import select_rows
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.batch import Transition
+from sb3_ext.utils.callback_tree import callbacks_in
 from sb3_ext.utils.patching import replaced
 
 
@@ -28,7 +29,9 @@ def adapting_parallel_callbacks(model: OffPolicy, callback: object) -> Iterator[
     zoo: Any = sys.modules.get("rl_zoo3.callbacks")  # The zoo is optional. A program that uses it has imported it.
     found = []
     if zoo is not None:
-        found = [each for each in _flattened(callback) if isinstance(each, zoo.ParallelTrainCallback)]
+        given = callback if isinstance(callback, list) else [callback]
+        callbacks = callbacks_in(CallbackList([each for each in given if isinstance(each, BaseCallback)]))
+        found = [each for each in callbacks if isinstance(each, zoo.ParallelTrainCallback)]
     if not found:
         yield
         return
@@ -44,19 +47,6 @@ def adapting_parallel_callbacks(model: OffPolicy, callback: object) -> Iterator[
     for each in found:
         each.train = partial(_start_training, each)
         each._on_training_end = partial(_finish_training, each)
-
-
-def _flattened(callback: object) -> Iterator[BaseCallback]:
-    """Every callback in what ``learn`` was given."""
-    if isinstance(callback, list):
-        for child in callback:
-            yield from _flattened(child)
-    elif isinstance(callback, CallbackList):
-        yield from _flattened(callback.callbacks)
-    elif isinstance(callback, BaseCallback):
-        yield callback
-        if isinstance(callback, EventCallback):
-            yield from _flattened(callback.callback)
 
 
 def _check_supported(model: OffPolicy) -> None:
