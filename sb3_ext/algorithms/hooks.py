@@ -1,8 +1,8 @@
 """SB3's hooks for an off-policy model, and the training loop that goes through them.
 
-There are two loops, which compute the same. ``OffPolicyTrainer.learn`` is the fast one, for a run in which none of the user's
-code can be called. The loop here is for a run with a callback, a subclass or a replaced method. It calls SB3's methods
-in SB3's order, and each of them hands its work to the trainer:
+There are two loops, which compute the same. ``OffPolicyTrainer.learn`` is the fast one, for a run in which none of the
+user's code can be called. The loop here is for a run with a callback, a subclass or a replaced method. It calls SB3's
+methods in SB3's order, and each of them hands its work to the trainer:
 
     collect_rollouts
         _sample_action        choose the actions

@@ -1,8 +1,8 @@
 """The part of ``Algorithm`` that starts and ends a run of training.
 
 ``learn``, ``learn_offline`` and the distributed learners differ only in their loops. Each puts its loop inside
-``_training_run``, which sets up the counters, the logger and the callbacks, and tells the trainer whether any of the user's code
-can run. If none can, the trainer takes shortcuts.
+``_training_run``, which sets up the counters, the logger and the callbacks, and tells the trainer whether any of the
+user's code can run. If none can, the trainer takes shortcuts.
 """
 
 from collections.abc import Callable, Iterator

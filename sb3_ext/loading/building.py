@@ -123,7 +123,7 @@ def _check_given_names(model: BaseAlgorithm, file: ModelFile, options: LoadOptio
 def _restore_run(model: Any, file: ModelFile, part_states: dict[str, State], given: Keywords) -> None:
     """Give the trainer's parts their saved state, and choose the seed for further training."""
     trainer = model._trainer
-    if "explorer" in given:  # The saved state belongs to another explorer.
+    if _replaces_explorer_state(given):
         part_states.get("behaviour", {}).pop("explorer_class", None)
 
     with file.reading("data"):
@@ -135,6 +135,11 @@ def _restore_run(model: Any, file: ModelFile, part_states: dict[str, State], giv
             seed = int(np.random.default_rng(entropy).integers(2**31))
             BaseAlgorithm.set_random_seed(model, seed)
         trainer.generators.seed_next_run(seed, uses_cuda=model.device.type == "cuda")
+
+
+def _replaces_explorer_state(given: Keywords) -> bool:
+    """Whether the caller passed an explorer with a state of its own. A class has none, so the saved one applies."""
+    return "explorer" in given and not isinstance(given["explorer"], type)
 
 
 def _restore_included_buffer(model: Any, file: ModelFile, given: Keywords, allow_pickle: bool) -> None:
@@ -165,6 +170,6 @@ def _warn_of_lost(file: ModelFile, lost: list[str], allow_pickle: bool) -> None:
 def _changed_settings(model: BaseAlgorithm, file: ModelFile, given: Keywords) -> list[str]:
     """List the settings to which the caller gave other values than the file has."""
     names = [name for name in setting_names(type(model)) if name in given]
-    if isinstance(given.get("explorer"), type):  # A class brings no state, so the saved explorer's still applies.
-        names.remove("explorer")
+    if not _replaces_explorer_state(given):
+        names = [name for name in names if name != "explorer"]
     return [name for name in names if not is_unchanged(getattr(model, name), file.entries.get(name))]
