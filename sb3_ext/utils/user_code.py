@@ -38,7 +38,7 @@ def origin_of(module_name: str) -> Origin:
     if package in _ALGORITHM_PACKAGES or package in _DEPENDENCIES:
         return Origin.KNOWN_LIBRARY
     file = getattr(sys.modules.get(module_name), "__file__", None)
-    if file is None:  # It is built into Python, or is a notebook's or a generated one.
+    if file is None:  # The module is built into Python, belongs to a notebook, or was generated.
         return Origin.STANDARD_LIBRARY if package in sys.stdlib_module_names else Origin.PROJECT
     return _origin_of_file(str(file))
 
@@ -71,26 +71,34 @@ def is_overridden(instance: object, *method_names: str) -> bool:
 
     A name that the instance does not have counts as not replaced.
     """
-    if not instance.__dict__.keys().isdisjoint(method_names):
-        return True
     cls: type = type(instance)
-    methods = [getattr(cls, name, None) for name in method_names]
-    return _class_overrides(cls, method_names, *methods)
+    attributes = instance.__dict__
+    methods, class_overrides = _inspect_class(cls, method_names)
+    # `predict` asks at every call. So the verdict on the class is cached, and only its methods are compared here.
+    for name, method in methods:
+        if name in attributes:
+            return True
+        if getattr(cls, name, None) != method:  # The class has been patched since.
+            _inspect_class.cache_clear()
+            _, class_overrides = _inspect_class(cls, method_names)
+    return class_overrides
 
 
-@lru_cache(maxsize=256)  # `predict` asks at every call. The methods are in the key, so a later patch is noticed.
-def _class_overrides(cls: type, method_names: tuple[str, ...], *methods: object) -> bool:
-    for name, method in zip(method_names, methods, strict=True):
+@lru_cache(maxsize=256)  # Bounded, since it keeps the classes alive.
+def _inspect_class(cls: type, method_names: tuple[str, ...]) -> tuple[list[tuple[str, object]], bool]:
+    """Return each name with the class's present method or None, and whether any of those methods is the user's."""
+    methods = [(name, getattr(cls, name, None)) for name in method_names]
+    for name, method in methods:
         if method is None:
             continue
         owner = next(parent for parent in cls.__mro__ if name in vars(parent))
         if is_user_class(owner) or not _is_original(method, owner):
-            return True
-    return False
+            return methods, True
+    return methods, False
 
 
 def _is_original(method: object, owner: type) -> bool:
-    """Whether a method of a library's class is the library's own, and no patch."""
+    """Whether a method of a library's class is the library's own, and not a patch."""
     function = getattr(method, "__func__", method)  # A class method is bound.
     if not isinstance(function, FunctionType):
         return False
