@@ -193,14 +193,15 @@ def rltools_runner(case: Case):
     return learn, None
 
 
-def multiplications(row) -> int:
-    """In one row of a recording."""
-    name, entries = getattr(row.kernel, "name", None) or row.kernel.__name__, row.entries
+def multiplications(instruction) -> int:
+    """Count those in one instruction of a recording."""
+    name = getattr(instruction.function, "name", None) or instruction.function.__name__
+    entries = instruction.arguments
     if name == "multiply_in_torch":
         return math.prod(entries[0].shape) * entries[2].shape[1]
     if name == "convolve":
         return math.prod(entries[2].shape) * math.prod(entries[1].shape[1:])
-    times, first = {"product": (1, 9), "chosen_outputs": (1, 5), "chosen_outputs_back": (2, 7)}.get(name, (0, 0))
+    times, first = {"product": (1, 9), "chosen_outputs": (1, 5), "chosen_outputs_backward": (2, 7)}.get(name, (0, 0))
     return times and times * math.prod(entries[first : first + 3])
 
 
@@ -229,7 +230,7 @@ def unavoidable_seconds(run, model, steps: int) -> float:
 
     for recordings in model._trainer.rule().engine.recordings.values():
         for program in (recording.program for recording in recordings):
-            program.steps.append(counting(sum(map(multiplications, program.rows))))
+            program.steps.append(counting(sum(map(multiplications, program.instructions))))
     env = getattr(model.env, "vector", None) or model.env.envs[0].env
     env.step = timed(env.step)
     taken, square, times = run(steps), th.ones(256, 256), []

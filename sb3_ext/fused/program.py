@@ -1,209 +1,239 @@
-"""From a trace to something that runs: less what is not needed, in as little memory as will do."""
+"""Turning a trace into a program that can run. This is a small compiler, and ``Program.__init__`` lists its passes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar, cast
 
 import torch as th
 
-from sb3_ext.fused.kernels.rows import Kernel
-from sb3_ext.fused.kernels.tables import Place, Table
-from sb3_ext.fused.lowering import LOWERINGS
-from sb3_ext.fused.rows import NoKernel, Row, Rows, is_contiguous, require, size_of
-from sb3_ext.fused.tracing import Call, Memory, View
+from sb3_ext.fused.instructions import Instruction
+from sb3_ext.fused.kernels.base import FLOAT_BYTES, Kernel
+from sb3_ext.fused.kernels.sequence import KernelSequence, Location
+from sb3_ext.fused.lowering import APPLIES_RELU, SHAPE_ONLY_OPERATORS, lower_calls
+from sb3_ext.fused.tracing import Call, Storage, View
+from sb3_ext.fused.views import is_contiguous, new_view, numel
 
 Nested = TypeVar("Nested")
 aten = th.ops.aten
-# They read only their argument's shape.
-_LIKE = {"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones", "new_empty", "new_full"}
-# Their kernels can apply a ReLU as they write.
-_RECTIFYING = (aten.addmm.default, aten.native_batch_norm.default, aten.convolution.default)
+# The kernels of these operators can apply a ReLU as they write their result.
+_CAN_APPLY_RELU = (aten.addmm.default, aten.native_batch_norm.default, aten.convolution.default)
 
 
 class Program:
-    """Its ``steps`` do the calls again, on whatever their inputs and weights hold by then, and fill ``outputs``."""
+    """Repeats a trace, on whatever its inputs and weights hold at that time.
+
+    To run it, call each of its ``steps`` in turn. The results are then in the tensors ``outputs``, until the next run.
+    ``n_bytes`` is the RAM that it holds.
+
+    :param calls: The trace.
+    :param outputs: The results that are wanted.
+    """
 
     def __init__(self, calls: list[Call], outputs: list[View]):
-        changed = {memory for call in calls for memory in call.changes}
-        computed = {memory for call in calls for memory in _written(call) if memory.is_made}
-        calls, same = _simplified(calls, changed)
-        outputs = _replaced(outputs, same)
-        kept: set[Memory] = set()
-        for index, view in enumerate(outputs):  # The caller may write into them.
-            if view.memory.n_bytes and (view.memory in kept or not view.memory.is_made):
-                outputs[index] = own = Rows.new(view.shape, view.dtype)
-                calls.append(Call(aten.clone.default, (view,), {}, (own,), [view.memory], []))
-            kept.add(outputs[index].memory)
-        rows = _lowered(_with_fused_relus(_needed(calls, kept), kept, changed), changed)
-        self.n_bytes = _place(rows, kept) + _size_of_constants(computed, rows)
-        self.rows = rows
-        self.outputs = [_tensor(view) for view in outputs]
-        self.steps: list[Callable[[], object]] = []
-        for are_compiled, some in groupby(rows, lambda row: isinstance(row.kernel, Kernel)):
-            if are_compiled:
-                table = Table([(row.kernel, [_table_entry(entry) for entry in row.entries]) for row in some])
-                self.steps.append(table.run)
-            else:
-                self.steps += [partial(row.kernel, *_mapped(_tensor, row.entries)) for row in some]
+        mutated = {storage for call in calls for storage in call.mutates}
+        computed = {storage for call in calls for storage in call.writes if storage.is_intermediate}
+
+        calls, replacements = _remove_constant_and_repeated_calls(calls, mutated)
+        outputs, output_copies = _separate_outputs(_replace_storages(outputs, replacements))
+        output_storages = {view.storage for view in outputs}
+        calls = _remove_unused_calls(calls + output_copies, output_storages)
+        calls = _merge_relus(calls, output_storages, mutated)
+        self.instructions = lower_calls(calls, mutated)
+        self.n_bytes = _allocate(self.instructions, output_storages) + _bytes_of_constants(computed, self.instructions)
+
+        self.outputs = [_as_tensor(view) for view in outputs]
+        self.steps = _group_into_steps(self.instructions)
 
 
-def _mapped(function: Callable[[View], object], value: Any) -> Any:
+def _map_views(function: Callable[[View], object], value: Any) -> Any:
+    """Apply a function to each view in nested tuples, lists and dicts."""
     if type(value) is View:
         return function(value)
     if type(value) is dict:
-        return {name: _mapped(function, item) for name, item in value.items()}
-    return type(value)([_mapped(function, item) for item in value]) if type(value) in (tuple, list) else value
+        return {name: _map_views(function, item) for name, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)([_map_views(function, item) for item in value])
+    return value
 
 
-def _replaced(value: Nested, same: dict[Memory, Memory]) -> Nested:
-    return _mapped(lambda view: view._replace(memory=same[view.memory]) if view.memory in same else view, value)
+def _replace_storages(value: Nested, replacements: dict[Storage, Storage]) -> Nested:
+    """Point each view in a nested value to the storage that replaces its own, if there is one."""
+    return _map_views(lambda view: view._replace(storage=replacements.get(view.storage, view.storage)), value)
 
 
-def _name(call: Call) -> str:
-    return "" if isinstance(call.operator, Kernel) else call.operator.overloadpacket.__name__
+def _remove_constant_and_repeated_calls(
+    calls: list[Call], mutated: set[Storage]
+) -> tuple[list[Call], dict[Storage, Storage]]:
+    """Fold constants, and eliminate common subexpressions.
 
+    A call that reads only constants is dropped, and its result keeps the value that it got during tracing. A call that
+    repeats an earlier one is dropped too, and the earlier result takes the place of its own.
 
-def _is_random(call: Call) -> bool:
-    return not isinstance(call.operator, Kernel) and th.Tag.nondeterministic_seeded in call.operator.tags
-
-
-def _written(call: Call) -> list[Memory]:
-    return [*call.changes, *(view.memory for view in call.results if view is not None)]
-
-
-def _simplified(calls: list[Call], changed: set[Memory]) -> tuple[list[Call], dict[Memory, Memory]]:
-    """Without the calls that give constants, or what an earlier one gave. Also which memory stands in for which."""
-    result: list[Call] = []
-    same: dict[Memory, Memory] = {}
-    constants: set[Memory] = set()
-    earlier: dict[tuple[object, ...], Call] = {}
-    for call in calls:
-        if not same.keys().isdisjoint(call.reads):
-            args, kwargs = _replaced((call.args, call.kwargs), same)
-            call = call._replace(args=args, kwargs=kwargs, reads=[same.get(memory, memory) for memory in call.reads])
-        call = call._replace(reads=[]) if _name(call) in _LIKE else call
-        written = _written(call)
-        if _is_random(call) or not changed.isdisjoint(written) or not changed.isdisjoint(call.reads):
-            result.append(call)
-        elif constants.issuperset(call.reads):
-            constants.update(written)
-            for memory in written:
-                memory.is_made = False
-        else:
-            key = call.operator, call.args, *call.kwargs.items(), *(view and view[1:] for view in call.results)
-            if (first := earlier.setdefault(key, call)) is call:
-                result.append(call)
-            else:
-                same.update(zip(written, _written(first), strict=True))
-    return result, same
-
-
-def _needed(calls: list[Call], kept: set[Memory]) -> list[Call]:
-    result, needed = [], set(kept)
-    for call in reversed(calls):
-        if _is_random(call) or any(memory in needed or not memory.is_made for memory in _written(call)):
-            result.append(call)
-            needed.update(call.reads, call.changes)
-    return result[::-1]
-
-
-def _with_fused_relus(calls: list[Call], kept: set[Memory], changed: set[Memory]) -> list[Call]:
-    result: list[Call] = []
-    readers = Counter(memory for call in calls for memory in call.reads)
-    for call in calls:
-        if call.operator is aten.relu.default and result and (last := result[-1]).operator in _RECTIFYING:
-            (view, *others), memory = last.results, call.reads[0]
-            assert view is not None
-            is_alone = readers[memory] == 1 and memory not in kept and memory not in changed
-            shapes = cast(list[View], [view, call.args[0], call.results[0]])  # A layer may reshape its result.
-            is_whole = all(is_contiguous(each) and 4 * size_of(each) == memory.n_bytes for each in shapes)
-            if is_alone and view.memory is memory and (is_whole or view[1:] == shapes[1][1:] == shapes[2][1:]):
-                results = view._replace(memory=shapes[2].memory), *others
-                result[-1] = last._replace(kwargs={**last.kwargs, "rectifies": True}, results=results)
-                continue
-        result.append(call)
-    return result
-
-
-def _lowered(calls: list[Call], changed: set[Memory]) -> list[Row]:
-    rows = Rows(changed)
-    for call in calls:
-        if isinstance(call.operator, Kernel):
-            rows.rows.append(Row(call.operator, list(call.args), call.reads, call.changes))
-            continue
-        n_rows, copies = len(rows.rows), len(rows.copies)
-        try:
-            lower = LOWERINGS.get(_name(call).removesuffix("_"))
-            views = [value for value in (*call.results, *call.args) if type(value) is View]
-            is_plain = bool(call.changes) == _name(call).endswith("_") and all(map(size_of, views))
-            require(lower and (is_plain or "batch_norm" in _name(call)))  # It has statistics, which may be empty.
-            lower(rows, call.results[0] if len(call.results) == 1 else call.results, *call.args, **call.kwargs)  # type: ignore[misc]
-        except (NoKernel, TypeError):  # The second for an overload with other arguments.
-            del rows.rows[n_rows:]
-            rows.copies = dict(list(rows.copies.items())[:copies])
-            # What it changes in place needs no copying.
-            results = [view if view and view.memory not in call.reads else None for view in call.results]
-            shapes = [call.args[0].memory] if _name(call) in _LIKE else []
-            kwargs = {name: value for name, value in call.kwargs.items() if name != "rectifies"}
-            entries = [call.operator, results, call.args, kwargs]
-            rows.rows.append(Row(_in_torch, entries, call.reads + shapes, _written(call)))
-            if "rectifies" in call.kwargs:
-                rows.rows.append(Row(th.relu_, [results[0]], [], _written(call)))
-    return rows.rows
-
-
-def _in_torch(
-    operator: Callable[..., th.Tensor | Sequence[th.Tensor]],
-    outs: list[th.Tensor | None],
-    args: tuple[object, ...],
-    kwargs: dict[str, object],
-) -> None:
-    results = operator(*args, **kwargs)
-    for out, result in zip(outs, results if isinstance(results, list | tuple) else (results,), strict=True):
-        if out is not None:
-            out.copy_(result)
-
-
-def _place(rows: list[Row], kept: Iterable[Memory]) -> int:
-    """Give each result room from its first use to its last, and return the bytes that this takes.
-
-    Room that was used lately is still in the processor's cache, so it is used again first.
+    :return: The remaining calls, and for each result of a repeated call the storage that replaces it.
     """
+    remaining: list[Call] = []
+    replacements: dict[Storage, Storage] = {}
+    constants: set[Storage] = set()
+    first_calls: dict[tuple[object, ...], Call] = {}
+    for call in calls:
+        if not replacements.keys().isdisjoint(call.reads):
+            call = call._replace(
+                args=_replace_storages(call.args, replacements),
+                kwargs=_replace_storages(call.kwargs, replacements),
+                reads=[replacements.get(storage, storage) for storage in call.reads],
+            )
+        if call.name in SHAPE_ONLY_OPERATORS:
+            call = call._replace(reads=[])
+        writes = call.writes
+
+        # The contents of a mutated storage depend on when it is read, so a call that touches one must stay.
+        if call.is_random or not mutated.isdisjoint(writes) or not mutated.isdisjoint(call.reads):
+            remaining.append(call)
+        elif constants.issuperset(call.reads):
+            constants.update(writes)
+            for storage in writes:
+                storage.is_intermediate = False
+        else:
+            result_layouts = tuple([None if view is None else view.layout for view in call.results])
+            key = (call.operator, call.args, tuple(call.kwargs.items()), result_layouts)
+            first_call = first_calls.setdefault(key, call)
+            if first_call is call:
+                remaining.append(call)
+            else:
+                replacements.update(zip(writes, first_call.writes, strict=True))
+    return remaining, replacements
+
+
+def _separate_outputs(outputs: list[View]) -> tuple[list[View], list[Call]]:
+    """Give each output a storage of its own, since the caller may write into it, as gradient clipping does.
+
+    :return: The new outputs, and the calls that copy an input, a constant or an earlier output into one of them.
+    """
+    separate: list[View] = []
+    copies: list[Call] = []
+    taken: set[Storage] = set()
+    for view in outputs:
+        is_shared = view.storage in taken or not view.storage.is_intermediate
+        if is_shared and view.storage.n_bytes > 0:
+            copy = new_view(view.shape, view.dtype)
+            copies.append(Call(aten.clone.default, (view,), {}, results=(copy,), reads=[view.storage], mutates=[]))
+            view = copy
+        separate.append(view)
+        taken.add(view.storage)
+    return separate, copies
+
+
+def _remove_unused_calls(calls: list[Call], output_storages: set[Storage]) -> list[Call]:
+    """Keep only the calls that lead to an output, write to an outside tensor, or advance the random generator."""
+    remaining = []
+    needed = set(output_storages)
+    for call in reversed(calls):
+        if call.is_random or any(storage in needed or not storage.is_intermediate for storage in call.writes):
+            remaining.append(call)
+            needed.update(call.reads, call.mutates)
+    remaining.reverse()
+    return remaining
+
+
+def _merge_relus(calls: list[Call], output_storages: set[Storage], mutated: set[Storage]) -> list[Call]:
+    """Merge each ReLU into the layer just before it, if nothing else needs that layer's own result."""
+    merged: list[Call] = []
+    n_readers = Counter(storage for call in calls for storage in call.reads)
+    for call in calls:
+        if call.operator is aten.relu.default and merged and _can_apply_relu(merged[-1], call):
+            storage = call.reads[0]
+            if n_readers[storage] == 1 and storage not in output_storages and storage not in mutated:
+                merged[-1] = _with_relu(merged[-1], call)
+                continue
+        merged.append(call)
+    return merged
+
+
+def _can_apply_relu(layer: Call, relu: Call) -> bool:
+    """Whether the ReLU takes the layer's whole result, and keeps its elements in the same places."""
+    if layer.operator not in _CAN_APPLY_RELU:
+        return False
+    layer_result, relu_input, relu_result = cast(list[View], [layer.results[0], relu.args[0], relu.results[0]])
+    storage = relu_input.storage
+    if layer_result.storage is not storage:
+        return False
+    if layer_result.layout == relu_input.layout == relu_result.layout:
+        return True
+    # The result may have been reshaped in between.
+    views = (layer_result, relu_input, relu_result)
+    return all(is_contiguous(view) and FLOAT_BYTES * numel(view) == storage.n_bytes for view in views)
+
+
+def _with_relu(layer: Call, relu: Call) -> Call:
+    """Make the call that does the work of both, and writes into the ReLU's result."""
+    layer_result, *other_results = cast(tuple[View, ...], layer.results)
+    relu_result = cast(View, relu.results[0])
+    results = (layer_result._replace(storage=relu_result.storage), *other_results)
+    return layer._replace(kwargs={**layer.kwargs, APPLIES_RELU: True}, results=results)
+
+
+def _allocate(instructions: list[Instruction], output_storages: set[Storage]) -> int:
+    """Give each intermediate storage a tensor from its first use to its last, and return the bytes that this takes.
+
+    After that last use, the tensor serves another storage of the same size. The one that was freed last is reused
+    first, since it is still in the processor's cache.
+    """
+    used_by_instruction = []
+    last_use: dict[Storage, int] = {}
+    for index, instruction in enumerate(instructions):
+        touched = dict.fromkeys(instruction.writes + instruction.reads)
+        used = [storage for storage in touched if storage.is_intermediate]
+        used_by_instruction.append(used)
+        last_use.update(dict.fromkeys(used, index))
+
     n_bytes = 0
-    used = [[memory for memory in dict.fromkeys(row.writes + row.reads) if memory.is_made] for row in rows]
-    last = {memory: index for index, memories in enumerate(used) for memory in memories} | dict.fromkeys(kept, -1)
-    free: dict[int, list[th.Tensor | None]] = defaultdict(list)
-    placed: set[Memory] = set()
-    for index, memories in enumerate(used):
-        for memory in memories:
-            if memory not in placed:
-                placed.add(memory)
-                spare = free[memory.n_bytes]
-                if not spare:
-                    spare.append(th.empty(memory.n_bytes, dtype=th.uint8))
-                    n_bytes += memory.n_bytes
-                memory.tensor = spare.pop()
-        for memory in memories:
-            if last[memory] == index:
-                free[memory.n_bytes].append(memory.tensor)
+    free_by_size: dict[int, list[th.Tensor | None]] = defaultdict(list)
+    allocated: set[Storage] = set()
+    for index, used in enumerate(used_by_instruction):
+        for storage in used:
+            if storage in allocated:
+                continue
+            allocated.add(storage)
+            free = free_by_size[storage.n_bytes]
+            if free:
+                storage.tensor = free.pop()
+            else:
+                storage.tensor = th.empty(storage.n_bytes, dtype=th.uint8)
+                n_bytes += storage.n_bytes
+        for storage in used:
+            if last_use[storage] == index and storage not in output_storages:
+                free_by_size[storage.n_bytes].append(storage.tensor)
     return n_bytes
 
 
-def _size_of_constants(computed: set[Memory], rows: list[Row]) -> int:
-    """Count the bytes of the results that were computed once, when recording, and that the rows keep."""
-    read = {memory for row in rows for memory in row.reads}
-    return sum(memory.n_bytes for memory in computed & read if not memory.is_made)
+def _bytes_of_constants(computed: set[Storage], instructions: list[Instruction]) -> int:
+    """Count the bytes of the results that were folded into constants, and that the instructions keep alive."""
+    read = {storage for instruction in instructions for storage in instruction.reads}
+    return sum(storage.n_bytes for storage in computed & read if not storage.is_intermediate)
 
 
-def _table_entry(entry: View | int | float) -> Place | int | float:
-    if not isinstance(entry, View):
-        return entry
-    assert entry.memory.tensor is not None
-    return Place(entry.memory.tensor.untyped_storage(), entry.offset * entry.dtype.itemsize)
+def _group_into_steps(instructions: list[Instruction]) -> list[Callable[[], object]]:
+    """Make one step of each stretch of kernels, and one of each instruction that is left to torch."""
+    steps: list[Callable[[], object]] = []
+    for are_kernels, group in groupby(instructions, lambda instruction: isinstance(instruction.function, Kernel)):
+        if are_kernels:
+            located = [(cast(Kernel, each.function), _map_views(_as_location, each.arguments)) for each in group]
+            steps.append(KernelSequence(located).run)
+        else:
+            for instruction in group:
+                function = cast(Callable[..., object], instruction.function)
+                steps.append(partial(function, *_map_views(_as_tensor, instruction.arguments)))
+    return steps
 
 
-def _tensor(view: View) -> th.Tensor:
-    assert view.memory.tensor is not None
-    return th.empty(0, dtype=view.dtype).set_(view.memory.tensor.untyped_storage(), *view[1:4])
+def _as_location(view: View) -> Location:
+    assert view.storage.tensor is not None
+    return Location(view.storage.tensor.untyped_storage(), view.offset * view.dtype.itemsize)
+
+
+def _as_tensor(view: View) -> th.Tensor:
+    assert view.storage.tensor is not None
+    torch_storage = view.storage.tensor.untyped_storage()
+    return th.empty(0, dtype=view.dtype).set_(torch_storage, view.offset, view.shape, view.strides)

@@ -155,7 +155,7 @@ def test_training_leaves_the_process_as_it_was():
 
 
 def test_kernels_compile_where_nothing_can_be_cached_and_that_is_said_once(caplog):
-    jit._say_uncached.cache_clear()
+    jit._warn_uncached.cache_clear()
     namespace = {}
     exec(compile("def twice(x): return 2 * x", "/nowhere/module.py", "exec"), namespace)
     with pytest.raises(RuntimeError, match="no locator"):

@@ -198,6 +198,6 @@ RECORDABLE = {
 
 
 @pytest.mark.parametrize("name", RECORDABLE)
-def test_state_in_tensors_and_torchs_random_numbers_are_replayed(name):
+def test_state_in_tensors_and_torchs_random_numbers_can_be_recorded(name):
     reference, own = assert_as_torch(RECORDABLE[name], "fused")
     assert own.count == reference.count

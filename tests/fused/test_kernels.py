@@ -1,4 +1,4 @@
-"""Each kernel against torch: recorded on some numbers, and replayed on others."""
+"""Each kernel against torch: recorded on some numbers, and run on others."""
 
 import math
 
@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sb3_ext.fused import operators, products
-from sb3_ext.fused.kernels.rows import Kernel
+from sb3_ext.fused import operators
+from sb3_ext.fused.kernels.base import Kernel
+from sb3_ext.fused.lowering import products
 from sb3_ext.fused.program import Program
 from sb3_ext.fused.tracing import Tracer
 
 
-def replayed(function, inputs, recorded_on=None):
-    """The results, and whether no row was left to torch."""
+def run_fused(function, inputs, recorded_on=None):
+    """The results, and whether no instruction was left to torch."""
     own = [th.empty_strided(each.shape, each.stride(), dtype=each.dtype) for each in inputs]
     for tensor, values in zip(own, recorded_on or [th.zeros_like(each) for each in inputs], strict=True):
         tensor.copy_(values)
@@ -29,7 +30,7 @@ def replayed(function, inputs, recorded_on=None):
             tensor.copy_(values)
         for step in program.steps:
             step()
-    return program.outputs, all(isinstance(row.kernel, Kernel) for row in program.rows)
+    return program.outputs, all(isinstance(each.function, Kernel) for each in program.instructions)
 
 
 def with_gradients(function):
@@ -103,12 +104,12 @@ def operands(draw):
 @given(operands())
 def test_values_and_gradients_in_any_layout(name, inputs):
     function = with_gradients((FUNCTIONS | LEFT_TO_TORCH)[name])
-    th.testing.assert_close(replayed(function, inputs)[0], function(*inputs), rtol=1e-4, atol=1e-4)
+    th.testing.assert_close(run_fused(function, inputs)[0], function(*inputs), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_nothing_of_it_is_left_to_torch(name):
-    assert replayed(with_gradients(FUNCTIONS[name]), [th.randn(800), th.randn(3, 4, 5), th.randn(3, 4, 5)])[1]
+    assert run_fused(with_gradients(FUNCTIONS[name]), [th.randn(800), th.randn(3, 4, 5), th.randn(3, 4, 5)])[1]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_functions_over_the_whole_range_of_floats(function):
     sizes = th.cat([th.logspace(-37, 38, 3000), th.linspace(0, 86, 3000), th.tensor([1e-42, math.inf, math.nan])])
     values = th.cat([sizes, -sizes])
     expected = function(values.double()).float()
-    got = replayed(lambda x: [function(x)], [values])[0][0]
+    got = run_fused(lambda x: [function(x)], [values])[0][0]
     th.testing.assert_close(
         got, expected, rtol=1e-5, atol=2e-7 if function in (F.elu, th.log) else 1e-35, equal_nan=True
     )
@@ -131,7 +132,7 @@ def test_infinities_and_nans_along_an_axis():
     values = th.tensor(
         [[1, -math.inf, 2], [0, math.nan, 5], [-1e4, -1e4 + 1, -9e3], [3, 3, 3], [math.nan, 1, math.nan]]
     )
-    th.testing.assert_close(replayed(function, [values])[0], function(values), equal_nan=True)
+    th.testing.assert_close(run_fused(function, [values])[0], function(values), equal_nan=True)
 
 
 @settings(max_examples=150)
@@ -148,8 +149,8 @@ def test_products_are_exact_also_where_units_are_idle(sizes, turns_left, turns_r
 
     inputs = [th.tensor(each, dtype=th.float32) for each in (left, right, bias)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(products, "_WORTH_A_LOOK", 0)
-        th.testing.assert_close(replayed(function, inputs), (function(*inputs), True), rtol=0, atol=0)
+        patch.setattr(products, "_MIN_WORK_TO_SKIP_ZEROS", 0)
+        th.testing.assert_close(run_fused(function, inputs), (function(*inputs), True), rtol=0, atol=0)
 
 
 @given(st.tuples(*[st.integers(1, 20)] * 3), st.integers(1, 4))
@@ -165,7 +166,7 @@ def test_the_last_layer_for_the_chosen_action(sizes, n_actions):
     ]
     plain = with_gradients(lambda *layer: F.linear(*layer).view(count, size, -1)[range(count), :, actions])
     ours = with_gradients(lambda *layer: operators.chosen_outputs(*layer, actions, n_actions))
-    th.testing.assert_close(replayed(ours, inputs)[0], plain(*inputs), rtol=1e-4, atol=1e-4)
+    th.testing.assert_close(run_fused(ours, inputs)[0], plain(*inputs), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("index", [-1, 3])
@@ -179,7 +180,7 @@ def test_the_last_layer_for_the_chosen_action(sizes, n_actions):
 )
 def test_an_index_out_of_range_is_an_error(function, index):
     with pytest.raises(IndexError, match="outside its range"):
-        replayed(lambda *inputs: [function(*inputs)], [th.ones(2, 3), th.tensor([0, index])])
+        run_fused(lambda *inputs: [function(*inputs)], [th.ones(2, 3), th.tensor([0, index])])
 
 
 @given(st.integers(1, 40), st.integers(2, 40), st.booleans(), st.integers(0, 99))
@@ -191,19 +192,19 @@ def test_a_seed_draws_the_categories_that_torch_draws(n_rows, n_columns, replace
         return [th.multinomial(chances, 1, replacement), th.rand(1)]
 
     th.manual_seed(seed)
-    expected = [draw(chances) for _ in range(3)][-1]  # One recording and two replays.
+    expected = [draw(chances) for _ in range(3)][-1]  # One recording and two runs.
     th.manual_seed(seed)
-    assert all(map(th.equal, replayed(draw, [chances], [th.ones_like(chances)])[0], expected))
+    assert all(map(th.equal, run_fused(draw, [chances], [th.ones_like(chances)])[0], expected))
 
 
 @pytest.mark.parametrize("chances", [[0.0, 0.0], [1, -0.5], [1, math.nan], [1, math.inf]])
 def test_drawing_from_what_is_no_distribution_is_an_error(chances):
     with pytest.raises(RuntimeError, match="probabilit"):
-        replayed(lambda each: [th.multinomial(each, 1)], [th.tensor([[0.5, 0.5], chances])], [th.ones(2, 2)])
+        run_fused(lambda each: [th.multinomial(each, 1)], [th.tensor([[0.5, 0.5], chances])], [th.ones(2, 2)])
 
 
 def test_results_that_are_equal_or_constant_can_each_be_written_to():
-    outputs, _ = replayed(lambda x: [x + 1, x + 1, th.ones(2), x], [th.ones(2)])
+    outputs, _ = run_fused(lambda x: [x + 1, x + 1, th.ones(2), x], [th.ones(2)])
     for output in outputs:
         output *= 2
     assert [output[0] for output in outputs] == [4, 4, 2, 2]
@@ -212,7 +213,7 @@ def test_results_that_are_equal_or_constant_can_each_be_written_to():
 def test_a_product_whose_scratch_memory_goes_back_to_the_system_when_freed(monkeypatch):
     monkeypatch.setattr(products, "_prefers_torch", lambda work: False)
     inputs = [th.ones(600_000, 5), th.ones(600_000, 5)]
-    th.testing.assert_close(replayed(lambda a, b: [a.T @ b], inputs), ([th.full((5, 5), 6e5)], True))
+    th.testing.assert_close(run_fused(lambda a, b: [a.T @ b], inputs), ([th.full((5, 5), 6e5)], True))
 
 
 @given(st.tuples(*[st.integers(1, 4)] * 4), st.integers(1, 35), st.data())
@@ -232,10 +233,10 @@ def test_convolutions_are_exact(sizes, units, data):
 
     shapes = [(n_images, channels, *grid), 20_000, (units, channels, *window), units][: 3 + has_bias]
     inputs = [th.from_numpy(rng.integers(-2, 3, shape)).float() for shape in shapes]
-    results, is_compiled = replayed(both, inputs)
+    results, is_compiled = run_fused(both, inputs)
     assert is_compiled and all(map(th.equal, results, both(*inputs)))
 
 
 def test_a_long_sum_for_a_weights_gradient_is_exact():
     left, right = th.randint(-3, 4, (2, 1100, 20)).float()
-    assert th.equal(replayed(lambda a, b: [a.T @ b], [left, right])[0][0], left.T @ right)
+    assert th.equal(run_fused(lambda a, b: [a.T @ b], [left, right])[0][0], left.T @ right)

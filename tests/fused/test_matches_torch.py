@@ -11,7 +11,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ext import A2C, C51, DDPG, DQN, IQN, NAF, QRDQN, TD3
-from sb3_ext.fused import products
+from sb3_ext.fused.lowering import products
 from sb3_ext.replay.uniform import integers
 from tests.algorithms.test_combinations import continuous_expert, expert
 from tests.helpers import BRANCHES, CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights

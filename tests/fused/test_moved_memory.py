@@ -8,14 +8,14 @@ import torch as th
 
 from sb3_ext import DQN
 from sb3_ext.fused.kernels import pointwise
-from sb3_ext.fused.kernels.tables import Table, can_follow_storages
+from sb3_ext.fused.kernels.sequence import KernelSequence, can_follow_storages
 from tests.helpers import Each, Noise, small, weights
 
 
 def doubling(tensor):
     """A table that doubles the tensor in place."""
-    kernel = pointwise.applying("affine", th.float32, True)
-    return Table([(kernel, [tensor, tensor, tensor, tensor, tensor.numel(), 2.0, 0.0])])
+    kernel = pointwise.formula_kernel("affine", th.float32, True)
+    return KernelSequence([(kernel, [tensor, tensor, tensor, tensor, tensor.numel(), 2.0, 0.0])])
 
 
 def test_the_installed_torch_is_supported():

@@ -1,4 +1,4 @@
-"""``predict`` is replayed, and still gives what the policy does."""
+"""``predict`` runs a recording, and still gives what the policy does."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor

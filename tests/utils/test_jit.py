@@ -1,4 +1,4 @@
-"""The cache of compiled kernels is optional. These also fail if Numba moves the private name that _jit.py sets."""
+"""The cache of compiled kernels is optional. These also fail if Numba moves the private name that jit.py sets."""
 
 import sys
 import types
@@ -43,7 +43,7 @@ def test_a_change_in_a_file_that_is_imported_at_any_remove_compiles_anew(tmp_pat
     monkeypatch.setitem(sys.modules, "own", types.ModuleType("own"))
     for factor, hits in ((2, 0), (2, 1), (3, 0)):
         (package / "far.py").write_text(f"FACTOR = {factor}")
-        jit._read.cache_clear(), jit._digest.cache_clear()  # As in a new process.
+        jit._read_source.cache_clear(), jit._checksums.cache_clear()  # As in a new process.
         exec(compile(own.read_text(), own, "exec"), names := {"FACTOR": factor, "__name__": "own"})
         compiled = kernel(names["times"])
         assert compiled(1) == factor and len(compiled.stats.cache_hits) == hits
@@ -51,7 +51,9 @@ def test_a_change_in_a_file_that_is_imported_at_any_remove_compiles_anew(tmp_pat
 
 def test_the_loss_kernels_depend_on_the_losses_constants():
     package = jit._ROOT / "sb3_ext"
-    assert jit._read(package / "losses.py")[0] in jit._digest(package / "operators" / "kernels.py")
+    assert jit._read_source(package / "losses.py").checksum in jit._checksums(
+        package / "fused" / "operators" / "kernels.py"
+    )
 
 
 def test_a_full_disk_only_loses_the_cache(monkeypatch):

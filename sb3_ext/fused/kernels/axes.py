@@ -1,6 +1,10 @@
-"""Kernels that work along one axis of contiguous float32 tensors: reductions, softmax, norms and indexing."""
+"""Kernels that work along one axis of contiguous float32 tensors: reductions, softmax, indexing and sampling.
 
-# Numba's numbers convert freely, as those of mypy do not.
+Reductions and indexing see a tensor as ``(n_outer, length, n_inner)``: the axis itself is in the middle, and the axes
+before and after it are merged. Softmax sees it as ``(n_rows, width)``, and works along each row.
+"""
+
+# Numba converts freely between number types, and mypy does not.
 # mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
 
 import math
@@ -8,8 +12,8 @@ from functools import cache
 
 import numpy as np
 
-from sb3_ext.fused.kernels.pointwise import exp
-from sb3_ext.fused.kernels.rows import Kernel, Pointer, f32, floats, longs, number
+from sb3_ext.fused.kernels.base import INDEX_OUT_OF_RANGE, OK, Kernel, Pointer, f32, floats, longs
+from sb3_ext.fused.kernels.pointwise import ALL_BUT_SIGN_BIT, exp
 from sb3_ext.utils.jit import kernel
 
 # `log_softmax` only adds its probabilities to terms of the order of 1, beside which smaller ones are lost in rounding.
@@ -18,64 +22,87 @@ _NEGLIGIBLE_LOG_PROBABILITY = f32(-30)
 
 
 @Kernel
-def add_up(row: Pointer) -> int:
-    """The row: results, values, the sizes before, along and after the axis, and a divisor."""
-    out, values, length, inner, divisor = floats(row[0]), floats(row[1]), row[3], row[4], f32(row[5])
-    for i in range(row[2]):
-        if inner == 1:
+def sum_over_axis(args: Pointer) -> int:
+    """Sum over the axis, and divide by ``divisor``: 1 for a sum, or the axis's length for a mean."""
+    out = floats(args[0])
+    values = floats(args[1])
+    n_outer = args[2]
+    length = args[3]
+    n_inner = args[4]
+    divisor = f32(args[5])
+
+    for i in range(n_outer):
+        if n_inner == 1:
             total = f32(0)
             for j in range(length):
                 total += values[i * length + j]
             out[i] = total / divisor
             continue
-        for k in range(inner):
-            out[i * inner + k] = 0
+        for k in range(n_inner):
+            out[i * n_inner + k] = 0
         for j in range(length):
-            for k in range(inner):
-                out[i * inner + k] += values[(i * length + j) * inner + k]
+            for k in range(n_inner):
+                out[i * n_inner + k] += values[(i * length + j) * n_inner + k]
         if divisor != 1:
-            for k in range(inner):
-                out[i * inner + k] /= divisor
-    return 0
+            for k in range(n_inner):
+                out[i * n_inner + k] /= divisor
+    return OK
 
 
 @Kernel
-def extreme(row: Pointer) -> int:
-    """The row: the extremes, their places, values, the three sizes, and 1 for the largest or -1 for the least."""
-    out, places, values, length, inner, sign = floats(row[0]), longs(row[1]), floats(row[2]), row[4], row[5], row[6]
-    for i in range(row[3]):
-        for k in range(inner):
-            first = i * length * inner + k
-            best, place = f32(sign) * values[first], 0
+def extreme_over_axis(args: Pointer) -> int:
+    """Find the maximum or the minimum over the axis, and its first index. As in torch, the first NaN wins."""
+    out = floats(args[0])
+    out_indices = longs(args[1])
+    values = floats(args[2])
+    n_outer = args[3]
+    length = args[4]
+    n_inner = args[5]
+    sign = f32(args[6])  # 1 for the maximum, -1 for the minimum.
+
+    for i in range(n_outer):
+        for k in range(n_inner):
+            first = i * length * n_inner + k
+            best = sign * values[first]
+            best_index = 0
             for j in range(1, length):
-                value = f32(sign) * values[first + j * inner]
-                wins = (not value <= best) & (best == best)  # The first NaN does, as in torch.
-                best, place = value if wins else best, j if wins else place
-            out[i * inner + k], places[i * inner + k] = f32(sign) * best, place
-    return 0
+                value = sign * values[first + j * n_inner]
+                # Without branches, which the processor could not predict.
+                wins = (not value <= best) & (best == best)
+                best = value if wins else best
+                best_index = j if wins else best_index
+            out[i * n_inner + k] = sign * best
+            out_indices[i * n_inner + k] = best_index
+    return OK
 
 
 @kernel
-def _less_largest(out: Pointer, logits: Pointer, count: int, width: int) -> None:
-    for first in range(0, count * width, width):
-        top = np.int32(-(2**31))
-        for k in range(first, first + width):  # With a negative float's other bits flipped, integers order alike.
-            bits = f32(logits[k]).view(np.int32)
-            top = max(top, np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
-        largest = np.int32(top ^ ((top >> 31) & 0x7FFFFFFF)).view(f32)
+def _subtract_row_maxima(out: Pointer, logits: Pointer, n_rows: int, width: int) -> None:
+    """Subtract each row's maximum from that row.
+
+    The maximum is taken over integers, where it vectorises. Once a negative float's other bits are flipped, floats and
+    their bits have the same order.
+    """
+    for first in range(0, n_rows * width, width):
+        max_bits = np.int32(-(2**31))
         for k in range(first, first + width):
-            out[k] = logits[k] - largest
+            bits = f32(logits[k]).view(np.int32)
+            max_bits = max(max_bits, np.int32(bits ^ ((bits >> 31) & ALL_BUT_SIGN_BIT)))
+        maximum = np.int32(max_bits ^ ((max_bits >> 31) & ALL_BUT_SIGN_BIT)).view(f32)
+        for k in range(first, first + width):
+            out[k] = logits[k] - maximum
 
 
 @kernel
-def _probabilities(out: Pointer, logarithms: Pointer, size: int, least: float) -> None:
-    """Exponentiate the logarithms. Those below ``least`` give 0."""
+def _exponentiate(out: Pointer, logarithms: Pointer, size: int, cutoff: float) -> None:
+    """Exponentiate the logarithms. Those below ``cutoff`` give 0."""
     for i in range(size):
-        out[i] = exp(f32(-np.inf) if logarithms[i] < least else logarithms[i])
+        out[i] = exp(f32(-np.inf) if logarithms[i] < cutoff else logarithms[i])
 
 
 @kernel
-def _sum(values: Pointer, first: int, width: int) -> float:
+def sum_of_row(values: Pointer, first: int, width: int) -> float:
+    """Sum ``width`` values, from the index ``first`` on."""
     total = f32(0)
     for k in range(first, first + width):
         total += values[k]
@@ -83,187 +110,121 @@ def _sum(values: Pointer, first: int, width: int) -> float:
 
 
 @Kernel
-def softmax(row: Pointer) -> int:
-    """The row: the probabilities, their logarithms, the logits, their rows and width, and which to finish."""
-    shares, logarithms, count, width = floats(row[0]), floats(row[1]), row[3], row[4]
-    _less_largest(logarithms, floats(row[2]), count, width)
-    _probabilities(shares, logarithms, count * width, _NEGLIGIBLE_LOG_PROBABILITY if row[5] else f32(-np.inf))
-    for first in range(0, count * width, width):
-        total = _sum(shares, first, width)
-        out, factor, shift = (logarithms, f32(1), f32(-math.log(total))) if row[5] else (shares, f32(1) / total, f32(0))
+def softmax(args: Pointer) -> int:
+    """Compute ``softmax`` or ``log_softmax`` of each row. The output that is not wanted serves as scratch space."""
+    probabilities = floats(args[0])
+    log_probabilities = floats(args[1])
+    logits = floats(args[2])
+    n_rows = args[3]
+    width = args[4]
+    is_log = args[5]
+
+    _subtract_row_maxima(log_probabilities, logits, n_rows, width)
+    cutoff = _NEGLIGIBLE_LOG_PROBABILITY if is_log else f32(-np.inf)
+    _exponentiate(probabilities, log_probabilities, n_rows * width, cutoff)
+    for first in range(0, n_rows * width, width):
+        total = sum_of_row(probabilities, first, width)
+        # Read anew for each row. Otherwise the compiler splits the loop by case, and then rounds differently.
+        is_log = args[5]
+        if is_log:
+            out = log_probabilities
+            factor = f32(1)
+            shift = f32(-math.log(total))
+        else:
+            out = probabilities
+            factor = f32(1) / total
+            shift = f32(0)
         for k in range(first, first + width):
             out[k] = out[k] * factor + shift
-    return 0
+    return OK
 
 
 @Kernel
-def softmax_back(row: Pointer) -> int:
-    """The row: the result, the gradient, the forward outputs, their rows and width, and whether they are logarithms."""
-    out, grads, outputs, count, width = floats(row[0]), floats(row[1]), floats(row[2]), row[3], row[4]
-    if row[5]:
-        _probabilities(out, outputs, count * width, _NEGLIGIBLE_LOG_PROBABILITY)
-    for first in range(0, count * width, width):
-        if row[5]:
-            total = _sum(grads, first, width)
+def softmax_backward(args: Pointer) -> int:
+    """Compute the logits' gradient for ``softmax`` or ``log_softmax``, from its outputs and their gradient."""
+    out = floats(args[0])
+    grads = floats(args[1])
+    outputs = floats(args[2])
+    n_rows = args[3]
+    width = args[4]
+    is_log = args[5]
+
+    if is_log:  # `out` holds the probabilities at first.
+        _exponentiate(out, outputs, n_rows * width, _NEGLIGIBLE_LOG_PROBABILITY)
+    for first in range(0, n_rows * width, width):
+        if is_log:
+            total = sum_of_row(grads, first, width)
             for k in range(first, first + width):
                 out[k] = grads[k] - total * out[k]
-            continue
-        total = f32(0)
-        for k in range(first, first + width):
-            total += grads[k] * outputs[k]
-        for k in range(first, first + width):
-            out[k] = outputs[k] * (grads[k] - total)
-    return 0
-
-
-@Kernel
-def layer_norm(row: Pointer) -> int:
-    """The row: the outputs, means, inverse deviations, inputs, gains, biases, the rows and width, and epsilon."""
-    out, means, inverses, values = floats(row[0]), floats(row[1]), floats(row[2]), floats(row[3])
-    gain, bias, width = floats(row[4]), floats(row[5]), row[7]
-    for i in range(row[6]):
-        mean, squares = _sum(values, i * width, width) / f32(width), f32(0)
-        for k in range(width):
-            squares += (values[i * width + k] - mean) * (values[i * width + k] - mean)
-        inverse = f32(1) / np.sqrt(squares / f32(width) + f32(number(row[8])))
-        means[i], inverses[i] = mean, inverse
-        for k in range(width):
-            out[i * width + k] = (values[i * width + k] - mean) * inverse * gain[k] + bias[k]
-    return 0
-
-
-@Kernel
-def layer_norm_back(row: Pointer) -> int:
-    """The row: the gradients of the inputs, gains, biases and outputs, then what ``layer_norm`` gave and took."""
-    out, d_gain, d_bias, grads = floats(row[0]), floats(row[1]), floats(row[2]), floats(row[3])
-    means, inverses, values, gain, width = floats(row[4]), floats(row[5]), floats(row[6]), floats(row[7]), row[9]
-    for k in range(width):
-        d_gain[k] = d_bias[k] = 0
-    for i in range(row[8]):
-        mean, inverse, total, along = means[i], inverses[i], f32(0), f32(0)
-        for k in range(width):
-            grad, unit = grads[i * width + k], (values[i * width + k] - mean) * inverse
-            d_gain[k] += grad * unit
-            d_bias[k] += grad
-            total += grad * gain[k]
-            along += grad * gain[k] * unit
-        shift, slope = total / f32(width), along / f32(width) * inverse
-        for k in range(width):
-            out[i * width + k] = (
-                grads[i * width + k] * gain[k] - shift - (values[i * width + k] - mean) * slope
-            ) * inverse
-    return 0
-
-
-@Kernel
-def batch_statistics(row: Pointer) -> int:
-    """The row: each column's mean and inverse deviation, its running mean and variance, the values, their rows and
-    width, the momentum and epsilon.
-    """
-    means, inverses, running_mean, running_variance = floats(row[0]), floats(row[1]), floats(row[2]), floats(row[3])
-    first, count, width, momentum = floats(row[4]), row[5], row[6], f32(number(row[7]))
-    for k in range(width):
-        means[k] = inverses[k] = 0
-    for i in range(1, count):  # Around the first row, so that one pass loses few digits.
-        values = floats(row[4] + 4 * i * width)
-        for k in range(width):
-            deviation = values[k] - first[k]
-            means[k] += deviation
-            inverses[k] += deviation * deviation
-    for k in range(width):
-        shift = means[k] / f32(count)
-        variance = max(inverses[k] / f32(count) - shift * shift, f32(0))
-        means[k], inverses[k] = first[k] + shift, f32(1) / np.sqrt(variance + f32(number(row[8])))
-        running_mean[k] += momentum * (means[k] - running_mean[k])
-        running_variance[k] += momentum * (variance * f32(count / (count - 1)) - running_variance[k])
-    return 0
-
-
-@Kernel
-def batch_norm(row: Pointer) -> int:
-    """The row: the outputs, inputs, means, factors and biases, the rows and width, and a floor for the outputs."""
-    means, factors, bias, width, floor = floats(row[2]), floats(row[3]), floats(row[4]), row[6], f32(number(row[7]))
-    for i in range(row[5]):
-        out, values = floats(row[0] + 4 * i * width), floats(row[1] + 4 * i * width)
-        for k in range(width):
-            result = (values[k] - means[k]) * factors[k] + bias[k]
-            out[k] = floor if result < floor else result
-    return 0
-
-
-@Kernel
-def batch_norm_back(row: Pointer) -> int:
-    """The row: the gradients of the inputs, gains, biases and outputs, the inputs, means, inverse deviations and gains,
-    the rows and width, and whether the statistics were the batch's own.
-    """
-    d_gain, d_bias, means, inverses = floats(row[1]), floats(row[2]), floats(row[5]), floats(row[6])
-    gain, count, width = floats(row[7]), row[8], row[9]
-    terms = np.zeros((3, width), f32)
-    factors, shifts, slopes = terms[0], terms[1], terms[2]
-    for i in range(count):
-        grads, values = floats(row[3] + 4 * i * width), floats(row[4] + 4 * i * width)
-        for k in range(width):
-            shifts[k] += grads[k]
-            slopes[k] += grads[k] * (values[k] - means[k])
-    share = f32(row[10] / count)
-    for k in range(width):
-        d_gain[k], d_bias[k], factors[k] = slopes[k] * inverses[k], shifts[k], gain[k] * inverses[k]
-        shifts[k], slopes[k] = share * shifts[k], share * slopes[k] * inverses[k] * inverses[k]
-    for i in range(count):
-        at = 4 * i * width
-        out, grads, values = floats(row[0] + at), floats(row[3] + at), floats(row[4] + at)
-        for k in range(width):
-            out[k] = (grads[k] - shifts[k] - (values[k] - means[k]) * slopes[k]) * factors[k]
-    return 0
+        else:
+            total = f32(0)
+            for k in range(first, first + width):
+                total += grads[k] * outputs[k]
+            for k in range(first, first + width):
+                out[k] = outputs[k] * (grads[k] - total)
+    return OK
 
 
 @cache
-def indexing(kind: str) -> Kernel:
-    """``gather``, ``scatter`` or ``scatter_add``.
+def indexing_kernel(operation: str) -> Kernel:
+    """Make the kernel for ``"gather"``, ``"scatter"`` or ``"scatter_add"``.
 
-    The row: the indexed tensor, the other, the indices and their three strides, the other's three sizes, and the
-    length of the indexed axis, which is the middle one.
+    The indices point into the middle axis of ``indexed``, which is ``(n_outer, length, n_inner)``. They have the shape
+    of ``values``, ``(n_outer, n_indices, n_inner)``. Gathering writes ``values``, and scattering reads them.
     """
-    gathers, adds = kind == "gather", kind == "scatter_add"
+    gathers = operation == "gather"
+    adds = operation == "scatter_add"
 
-    def run(row: Pointer) -> int:
-        whole, part, indices, count, inner, length = (
-            floats(row[0]),
-            floats(row[1]),
-            longs(row[2]),
-            row[7],
-            row[8],
-            row[9],
-        )
-        run_length = inner if row[5] == 0 else 1  # Neighbours that share an index move together.
-        for i in range(row[6]):
-            for j in range(count):
-                for first in range(0, inner, run_length):
-                    index = indices[i * row[3] + j * row[4] + first * row[5]]
+    def move(args: Pointer) -> int:
+        indexed = floats(args[0])
+        values = floats(args[1])
+        indices = longs(args[2])
+        index_outer_stride = args[3]
+        index_middle_stride = args[4]
+        index_inner_stride = args[5]
+        n_outer = args[6]
+        n_indices = args[7]
+        n_inner = args[8]
+        length = args[9]
+
+        block_size = n_inner if index_inner_stride == 0 else 1  # Neighbours that share an index move together.
+        for i in range(n_outer):
+            for j in range(n_indices):
+                for first in range(0, n_inner, block_size):
+                    index = indices[i * index_outer_stride + j * index_middle_stride + first * index_inner_stride]
                     if not 0 <= index < length:
-                        return 1
-                    there, here = (i * length + index) * inner + first, (i * count + j) * inner + first
-                    for k in range(run_length):
+                        return INDEX_OUT_OF_RANGE
+                    in_indexed = (i * length + index) * n_inner + first
+                    in_values = (i * n_indices + j) * n_inner + first
+                    for k in range(block_size):
                         if gathers:
-                            part[here + k] = whole[there + k]
+                            values[in_values + k] = indexed[in_indexed + k]
+                        elif adds:
+                            indexed[in_indexed + k] += values[in_values + k]
                         else:
-                            whole[there + k] = whole[there + k] + part[here + k] if adds else part[here + k]
-        return 0
+                            indexed[in_indexed + k] = values[in_values + k]
+        return OK
 
-    return Kernel(run, kind)
+    return Kernel(move, operation)
 
 
 @kernel
-def pick_winners(chances: np.ndarray, times: np.ndarray, winners: np.ndarray) -> bool:
-    """The largest ``chance / time`` of each row. False if a row is no distribution."""
-    for row in range(len(chances)):
+def sample_categories(probabilities: np.ndarray, noise: np.ndarray, samples: np.ndarray) -> bool:
+    """Draw one category for each row as torch does: the one with the largest ``probability / noise``.
+
+    :param probabilities: ``(B, K)``. They need not sum to 1.
+    :param noise: ``(B, K)``, drawn from the standard exponential distribution.
+    :param samples: ``(B, 1)``, for the results.
+    :return: False if a row is all zeros, or has a value that is negative or not finite.
+    """
+    for row in range(len(probabilities)):
         best = np.float32(0)
-        for column in range(chances.shape[1]):
-            if not 0 <= chances[row, column] < math.inf:
+        for column in range(probabilities.shape[1]):
+            if not 0 <= probabilities[row, column] < math.inf:
                 return False
-            ratio = chances[row, column] / times[row, column]
+            ratio = probabilities[row, column] / noise[row, column]
             if ratio > best:
-                winners[row, 0] = column
+                samples[row, 0] = column
             best = max(best, ratio)
         if best == 0:
             return False

@@ -1,10 +1,14 @@
-"""A matrix product that compiled code can call.
+"""A float32 matrix product that compiled code can call.
 
 The BLAS that Numba can reach, SciPy's, would bring a second thread pool, which torch does not govern. On one thread it
-is level with this for large products, and slower for small ones.
+is level with this product for large matrices, and slower for small ones.
+
+The method is that of BLAS libraries. 16 columns of the right matrix at a time are packed into a contiguous *panel*,
+which has one *line* of 16 floats for each row of that matrix. Then *tiles* of up to 6 rows by 16 columns of the result
+are summed in registers. After a ReLU, many rows or columns of the left matrix may be all zeros, and these are skipped.
 """
 
-# Numba's numbers convert freely, as those of mypy do not.
+# Numba converts freely between number types, and mypy does not.
 # mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
 
 from collections.abc import Callable
@@ -16,194 +20,281 @@ from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 
-from sb3_ext.fused.kernels.rows import Intrinsic, Kernel, Pointer, f32, floats, number
+from sb3_ext.fused.kernels.base import FLOAT_BYTES, OK, WORD_BYTES, Intrinsic, Kernel, Pointer, as_double, f32, floats
 from sb3_ext.utils.jit import intrinsic, kernel
 
-# The sums of a tile of 6 x 16 stay in registers, with AVX2 as with NEON.
-WIDTH = 16
-LINE = 4 * WIDTH
-# With no more rows or columns than this, laying out a panel costs more than it saves.
-_THIN = 4
-_INT, _LONG = ir.IntType(32), ir.IntType(64)
-# What of the left matrix may be all zeros, as the units are that a ReLU gave no output or gradient in a whole batch.
-DENSE, IDLE_COLUMNS, IDLE_ROWS = range(3)
+# The floats in a line. The sums of a tile of 6 x 16 stay in registers, with AVX2 as with NEON.
+LINE_WIDTH = 16
+LINE_BYTES = FLOAT_BYTES * LINE_WIDTH
+# If the result has no more rows or columns than this, packing a panel costs more than it saves.
+_MAX_THIN_SIZE = 4
 
-# A float32 matrix: its address, and the bytes from one row and from one column to the next.
-Operand = tuple[int, int, int]
+# What to skip in the left matrix. Looking for zeros takes time, so the caller says where they are likely.
+SKIP_NOTHING = 0
+SKIP_ZERO_COLUMNS = 1  # Needs contiguous rows.
+SKIP_ZERO_ROWS = 2  # Needs contiguous columns, and a product with neither bias nor floor.
 
+# A float32 matrix: its address, the bytes from one row to the next, and the bytes from one column to the next.
+Matrix = tuple[int, int, int]
 
-def _offset(builder: ir.IRBuilder, address: ir.Value, count: int, size: ir.Value) -> ir.Value:
-    return builder.add(address, builder.mul(size.type(count), size))
-
-
-def vector_at(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
-    return builder.inttoptr(address, ir.VectorType(ir.FloatType(), size).as_pointer())
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
 
 
-def load(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
-    return builder.load(vector_at(builder, address, size), align=4)
+def _offset(builder: ir.IRBuilder, address: ir.Value, constant: int, variable: ir.Value) -> ir.Value:
+    """Emit ``address + constant * variable``."""
+    return builder.add(address, builder.mul(variable.type(constant), variable))
 
 
-def _spread(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    one = load(builder, address, 1)
-    return builder.shuffle_vector(one, one, ir.VectorType(_INT, WIDTH)(None))
+def load_vector(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
+    """Emit a load of ``size`` floats."""
+    pointer = builder.inttoptr(address, ir.VectorType(ir.FloatType(), size).as_pointer())
+    return builder.load(pointer, align=FLOAT_BYTES)
 
 
-def _tile(height: int) -> Callable[[tuple[int, ...]], None]:
-    """16 columns of ``height`` rows of the result, in vector types: left to itself, LLVM spills the sums.
+def store_vector(builder: ir.IRBuilder, vector: ir.Value, address: ir.Value) -> None:
+    """Emit a store of a vector of floats."""
+    builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=FLOAT_BYTES)
 
-    ``rows`` lists the addresses of those rows in the left matrix, and ``outs`` in the result. ``steps`` lists the
-    offset, within such a row, that goes with each line of the panel. Before the panel stand the bias and the floor.
+
+def _load_broadcast(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    """Emit a load of one float, repeated to fill a line."""
+    single = load_vector(builder, address, 1)
+    return builder.shuffle_vector(single, single, ir.VectorType(_INT32, LINE_WIDTH)(None))
+
+
+def _load_word(builder: ir.IRBuilder, array_address: ir.Value, index: ir.Value) -> ir.Value:
+    """Emit a load of one element of an int64 array."""
+    address = _offset(builder, array_address, WORD_BYTES, index)
+    return builder.load(builder.inttoptr(address, _INT64.as_pointer()))
+
+
+def _make_tile_function(height: int) -> Callable[[tuple[int, ...]], None]:
+    """Make the function that computes ``height`` rows by 16 columns of the result.
+
+    It is written in LLVM's vector types, because with plain loops LLVM does not keep the sums in registers. It takes a
+    tuple of four addresses and a count:
+
+    - ``left_rows``: an array with the address of each of the tile's rows in the left matrix.
+    - ``out_rows``: the same for the result.
+    - ``left_offsets``: for each line of the panel, the offset in bytes of the matching element in a left row.
+    - ``panel``: the panel's first line. The two lines before it hold the bias and the floor.
+    - ``n_lines``: the lines in the panel.
     """
 
     @intrinsic
-    def tile(_: object, addresses_and_depth: types.Type) -> Intrinsic:
-        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
-            def entry(table: ir.Value, index: ir.Value) -> ir.Value:
-                return builder.load(builder.inttoptr(_offset(builder, table, 8, index), _LONG.as_pointer()))
-
-            rows, outs, steps, panel, depth = cgutils.unpack_tuple(builder, values[0])
-            bias = load(builder, builder.sub(panel, _LONG(2 * LINE)), WIDTH)
+    def tile(_: object, arguments: types.Type) -> Intrinsic:
+        def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list) -> None:
+            left_rows, out_rows, left_offsets, panel, n_lines = cgutils.unpack_tuple(builder, values[0])
+            bias = load_vector(builder, builder.sub(panel, _INT64(2 * LINE_BYTES)), LINE_WIDTH)
             sums = [cgutils.alloca_once_value(builder, bias) for _ in range(height)]
-            starts = [entry(rows, _LONG(row)) for row in range(height)]
-            with cgutils.for_range(builder, depth) as loop:
-                right, step = (
-                    load(builder, _offset(builder, panel, LINE, loop.index), WIDTH),
-                    entry(steps, loop.index),
-                )
-                for start, total in zip(starts, sums, strict=True):
-                    term = builder.fmul(_spread(builder, builder.add(start, step)), right, flags=["contract"])
-                    builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-            floor = load(builder, builder.sub(panel, _LONG(LINE)), WIDTH)
-            for row, total in enumerate(map(builder.load, sums)):
-                total = builder.select(builder.fcmp_ordered("<", total, floor), floor, total)
-                builder.store(total, vector_at(builder, entry(outs, _LONG(row)), WIDTH), align=4)
+            row_addresses = [_load_word(builder, left_rows, _INT64(row)) for row in range(height)]
+
+            with cgutils.for_range(builder, n_lines) as loop:
+                line = load_vector(builder, _offset(builder, panel, LINE_BYTES, loop.index), LINE_WIDTH)
+                offset = _load_word(builder, left_offsets, loop.index)
+                for row_address, row_sum in zip(row_addresses, sums, strict=True):
+                    factor = _load_broadcast(builder, builder.add(row_address, offset))
+                    term = builder.fmul(factor, line, flags=["contract"])
+                    builder.store(builder.fadd(builder.load(row_sum), term, flags=["contract"]), row_sum)
+
+            floor = load_vector(builder, builder.sub(panel, _INT64(LINE_BYTES)), LINE_WIDTH)
+            for row, row_sum in enumerate(sums):
+                total = builder.load(row_sum)
+                floored = builder.select(builder.fcmp_ordered("<", total, floor), floor, total)
+                store_vector(builder, floored, _load_word(builder, out_rows, _INT64(row)))
 
         return types.void(types.UniTuple(types.int64, 5)), generate
 
     return tile
 
 
-_tile_6, _tile_4, _tile_1 = _tile(6), _tile(4), _tile(1)
+_tile_of_6_rows = _make_tile_function(6)
+_tile_of_4_rows = _make_tile_function(4)
+_tile_of_1_row = _make_tile_function(1)
 
 
 @intrinsic
 def _copy_line(_: object, source: types.Type, target: types.Type) -> Intrinsic:
-    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
-        builder.store(load(builder, values[0], WIDTH), vector_at(builder, values[1], WIDTH), align=4)
+    """Copy one line from the address ``source`` to the address ``target``."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list) -> None:
+        source, target = values
+        store_vector(builder, load_vector(builder, source, LINE_WIDTH), target)
 
     return types.void(types.int64, types.int64), generate
 
 
 @intrinsic
-def _copy_columns(_: object, source: types.Type, stride: types.Type, target: types.Type) -> Intrinsic:
-    """Four lines of a panel, from columns that are ``stride`` apart."""
+def _transpose_four_lines(_: object, source: types.Type, stride: types.Type, target: types.Type) -> Intrinsic:
+    """Fill four lines of a panel from 16 contiguous columns, which start ``stride`` bytes apart."""
 
-    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list) -> None:
         source, stride, target = values
-        for first in range(0, WIDTH, 4):
-            parts = [load(builder, _offset(builder, source, first + j, stride), 4) for j in range(4)]
-            for _ in range(2):  # Interleaving twice transposes 4 x 4.
-                masks = [ir.VectorType(_INT, 4)([at, at + 4, at + 1, at + 5]) for at in (0, 2)]
-                parts = [builder.shuffle_vector(parts[j], parts[j + 2], mask) for j in (0, 1) for mask in masks]
-            for k, part in enumerate(parts):
-                address = builder.add(target, target.type(4 * (k * WIDTH + first)))
-                builder.store(part, vector_at(builder, address, 4), align=4)
+        interleavings = [ir.VectorType(_INT32, 4)(order) for order in ([0, 4, 1, 5], [2, 6, 3, 7])]
+        for first in range(0, LINE_WIDTH, 4):
+            block = [load_vector(builder, _offset(builder, source, first + j, stride), 4) for j in range(4)]
+            for _ in range(2):  # Interleaving twice transposes a block of 4 x 4.
+                block = [builder.shuffle_vector(block[j], block[j + 2], mask) for j in (0, 1) for mask in interleavings]
+            for line, vector in enumerate(block):
+                offset = FLOAT_BYTES * (line * LINE_WIDTH + first)
+                store_vector(builder, vector, builder.add(target, target.type(offset)))
 
     return types.void(types.int64, types.int64, types.int64), generate
 
 
 @kernel
-def _live(places: np.ndarray, address: int, n_lines: int, stride: int) -> int:
-    """List the places at which any of ``n_lines`` contiguous lines is not 0, and count them."""
-    sizes, count = np.zeros(len(places), f32), 0
-    for i in range(n_lines):
-        line = floats(address + i * stride)
-        for k in range(len(sizes)):
-            sizes[k] += abs(line[k])
-    for k in range(len(sizes)):
-        places[count] = k
-        count += sizes[k] != 0
+def _find_nonzero(indices: np.ndarray, address: int, n_vectors: int, stride: int) -> int:
+    """Find the indices at which any of some contiguous vectors is not 0, and return how many there are.
+
+    :param indices: Has the length of one vector. The indices are written to its start.
+    :param stride: The bytes from one vector to the next.
+    """
+    magnitudes = np.zeros(len(indices), f32)
+    for i in range(n_vectors):
+        vector = floats(address + i * stride)
+        for k in range(len(magnitudes)):
+            magnitudes[k] += abs(vector[k])
+    count = 0
+    for k in range(len(magnitudes)):
+        indices[count] = k
+        count += magnitudes[k] != 0
     return count
 
 
 @kernel
 def multiply(
-    left: Operand, right: Operand, out: Operand, sizes: tuple[int, int, int], bias: int, floor: float, idle: int
+    left: Matrix, right: Matrix, out: Matrix, sizes: tuple[int, int, int], bias: int, floor: float, skip: int
 ) -> None:
-    """``out = max(left @ right + bias, floor)``. The rows of ``out`` are contiguous, as are those of ``right`` or its
-    columns. A ``bias`` at address 0 is none. ``IDLE_ROWS`` is for a product with neither bias nor floor.
+    """Compute ``out = max(left @ right + bias, floor)``.
+
+    The rows of ``out`` must be contiguous, and so must either the rows or the columns of ``right``.
+
+    :param sizes: ``(height, depth, width)``, for ``(height, depth) @ (depth, width)``.
+    :param bias: The address of ``width`` floats, or 0 for no bias.
+    :param floor: 0 for a ReLU, and otherwise minus infinity.
+    :param skip: One of the ``SKIP_`` constants.
     """
+    left_address, left_row_stride, left_column_stride = left
+    right_address, right_row_stride, right_column_stride = right
+    out_address, out_row_stride, _ = out
     height, depth, width = sizes
-    if min(height, width) <= _THIN and left[2] == right[1] == 4:
+
+    # A thin result, such as that for one observation, is computed as plain dot products.
+    if min(height, width) <= _MAX_THIN_SIZE and left_column_stride == right_row_stride == FLOAT_BYTES:
         for i in range(height):
-            row, results = floats(left[0] + i * left[1]), floats(out[0] + i * out[1])
+            row = floats(left_address + i * left_row_stride)
+            results = floats(out_address + i * out_row_stride)
             for j in range(width):
-                column, total = floats(right[0] + j * right[2]), floats(bias)[j] if bias else f32(0)
+                column = floats(right_address + j * right_column_stride)
+                total = floats(bias)[j] if bias else f32(0)
                 for k in range(depth):
                     total += row[k] * column[k]
                 results[j] = f32(floor) if total < floor else total
         return
 
-    lists, scratch = np.empty((5, max(height, depth)), np.int64), np.empty((3 + depth + height) * WIDTH, f32)
-    rows, outs, steps, lines, kept, n_rows, n_lines = lists[0], lists[1], lists[2], lists[3], lists[4], height, depth
-    for k in range(len(lines)):
-        lines[k] = kept[k] = k
-    if idle == IDLE_COLUMNS:
-        n_lines = _live(lines[:depth], left[0], height, left[1])
-    elif idle == IDLE_ROWS:
-        n_rows = _live(kept[:height], left[0], depth, left[2])
-        for i in range(height if n_rows < height else 0):
-            for j in range(width):
-                floats(out[0] + i * out[1])[j] = 0
-    for k in range(n_lines):
-        steps[k] = lines[k] * left[2]
-    for i in range(n_rows):
-        rows[i] = left[0] + kept[i] * left[1]
+    # Five arrays in one allocation. The tile functions read the first three.
+    arrays = np.empty((5, max(height, depth)), np.int64)
+    left_rows = arrays[0]
+    out_rows = arrays[1]
+    left_offsets = arrays[2]
+    kept_columns = arrays[3]
+    kept_rows = arrays[4]
+    left_rows_address = np.int64(arrays.ctypes.data)
+    out_rows_address = left_rows_address + WORD_BYTES * len(left_rows)
+    left_offsets_address = out_rows_address + WORD_BYTES * len(out_rows)
 
-    before = (np.int64(scratch.ctypes.data) + LINE - 1) // LINE * LINE
-    panel, edge, listed = before + 2 * LINE, before + (2 + depth) * LINE, np.int64(lists.ctypes.data)
-    for first in range(0, width, WIDTH):
-        count, start = min(WIDTH, width - first), right[0] + first * right[2]
-        for j in range(WIDTH):
-            floats(before)[j], floats(before)[WIDTH + j] = floats(bias)[first + j] if bias and j < count else 0, floor
-        if count == WIDTH and right[2] == 4:
+    # Lines for the bias, the floor and the panel, then one for each row of the result, and a spare one for alignment.
+    scratch = np.empty((3 + depth + height) * LINE_WIDTH, f32)
+    bias_line = (np.int64(scratch.ctypes.data) + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
+    floor_line = bias_line + LINE_BYTES
+    panel = floor_line + LINE_BYTES
+    edge_results = panel + depth * LINE_BYTES  # Tiles write whole lines, so a last, narrower panel's results go here.
+
+    # Choose the rows and columns of the left matrix that take part.
+    n_rows = height
+    n_lines = depth
+    for k in range(len(kept_columns)):
+        kept_columns[k] = k
+        kept_rows[k] = k
+    if skip == SKIP_ZERO_COLUMNS:
+        n_lines = _find_nonzero(kept_columns[:depth], left_address, height, left_row_stride)
+    elif skip == SKIP_ZERO_ROWS:
+        n_rows = _find_nonzero(kept_rows[:height], left_address, depth, left_column_stride)
+        if n_rows < height:
+            for i in range(height):
+                for j in range(width):
+                    floats(out_address + i * out_row_stride)[j] = 0
+    for k in range(n_lines):
+        left_offsets[k] = kept_columns[k] * left_column_stride
+    for i in range(n_rows):
+        left_rows[i] = left_address + kept_rows[i] * left_row_stride
+
+    for first_column in range(0, width, LINE_WIDTH):
+        n_columns = min(LINE_WIDTH, width - first_column)
+        is_full = n_columns == LINE_WIDTH
+        source = right_address + first_column * right_column_stride
+        for j in range(LINE_WIDTH):
+            floats(bias_line)[j] = floats(bias)[first_column + j] if bias and j < n_columns else 0
+            floats(floor_line)[j] = floor
+
+        # Pack the panel.
+        if is_full and right_column_stride == FLOAT_BYTES:
             for k in range(n_lines):
-                _copy_line(start + lines[k] * right[1], panel + k * LINE)
+                _copy_line(source + kept_columns[k] * right_row_stride, panel + k * LINE_BYTES)
         else:
-            whole = depth // 4 * 4 if count == WIDTH else 0
-            for k in range(0, whole, 4):
-                _copy_columns(start + 4 * k, right[2], panel + k * LINE)
-            for k in range(whole, depth):
-                _copy_line(before, panel + k * LINE)  # Zeros past the last column.
-                for j in range(count):
-                    floats(panel + k * LINE)[j] = floats(start + k * right[1] + j * right[2])[0]
-            for k in range(n_lines if n_lines < depth else 0):
-                _copy_line(panel + lines[k] * LINE, panel + k * LINE)
+            n_transposed = depth // 4 * 4 if is_full else 0
+            for k in range(0, n_transposed, 4):
+                _transpose_four_lines(source + FLOAT_BYTES * k, right_column_stride, panel + k * LINE_BYTES)
+            for k in range(n_transposed, depth):
+                line = panel + k * LINE_BYTES
+                _copy_line(bias_line, line)  # For its zeros past the last column.
+                for j in range(n_columns):
+                    floats(line)[j] = floats(source + k * right_row_stride + j * right_column_stride)[0]
+            if n_lines < depth:
+                for k in range(n_lines):
+                    _copy_line(panel + kept_columns[k] * LINE_BYTES, panel + k * LINE_BYTES)
+
+        # Compute the tiles.
         for i in range(n_rows):
-            outs[i] = out[0] + kept[i] * out[1] + 4 * first if count == WIDTH else edge + i * LINE
-        i, size = 0, 8 * len(rows)
+            if is_full:
+                out_rows[i] = out_address + kept_rows[i] * out_row_stride + FLOAT_BYTES * first_column
+            else:
+                out_rows[i] = edge_results + i * LINE_BYTES
+        i = 0
         while i < n_rows:
-            where = listed + 8 * i, listed + size + 8 * i, listed + 2 * size, panel, n_lines
-            if n_rows - i >= 6 and n_rows - i != 8:
-                _tile_6(where)
+            offset = WORD_BYTES * i
+            tile = (left_rows_address + offset, out_rows_address + offset, left_offsets_address, panel, n_lines)
+            n_remaining = n_rows - i
+            if n_remaining >= 6 and n_remaining != 8:  # 8 rows are taken as 4 + 4, not as 6 + 1 + 1.
+                _tile_of_6_rows(tile)
                 i += 6
-            elif n_rows - i >= 4:
-                _tile_4(where)
+            elif n_remaining >= 4:
+                _tile_of_4_rows(tile)
                 i += 4
             else:
-                _tile_1(where)
+                _tile_of_1_row(tile)
                 i += 1
-        # Read through the array, since Numba frees that after its last use, whatever still points into it.
-        at = (edge - np.int64(scratch.ctypes.data)) // 4
-        for j in range(count % WIDTH):
-            for i in range(n_rows):
-                floats(out[0] + kept[i] * out[1])[first + j] = scratch[at + i * WIDTH + j]
+
+        # Copy a narrower panel's results. They must be read through `scratch`, because Numba frees an array after its
+        # last use, whatever still points into it.
+        edge_start = (edge_results - np.int64(scratch.ctypes.data)) // FLOAT_BYTES
+        if not is_full:
+            for j in range(n_columns):
+                for i in range(n_rows):
+                    results = floats(out_address + kept_rows[i] * out_row_stride)
+                    results[first_column + j] = scratch[edge_start + i * LINE_WIDTH + j]
 
 
 @Kernel
-def product(row: Pointer) -> int:
-    """The row: the arguments of ``multiply``, with ``out`` first."""
-    left, right, out = (row[3], row[4], row[5]), (row[6], row[7], row[8]), (row[0], row[1], row[2])
-    multiply(left, right, out, (row[9], row[10], row[11]), row[12], number(row[13]), row[14])
-    return 0
+def product(args: Pointer) -> int:
+    """Call ``multiply`` as an instruction."""
+    out = (args[0], args[1], args[2])
+    left = (args[3], args[4], args[5])
+    right = (args[6], args[7], args[8])
+    sizes = (args[9], args[10], args[11])
+    bias = args[12]
+    floor = as_double(args[13])
+    skip = args[14]
+    multiply(left, right, out, sizes, bias, floor, skip)
+    return OK

@@ -1,6 +1,9 @@
-"""The operators' kernels. A row has what its operator passes to ``run_kernel``, in that order."""
+"""The kernels behind ``sb3_ext.fused.operators``. ``sb3_ext.losses`` has the same mathematics in plain torch.
 
-# Numba's numbers convert freely, as those of mypy do not.
+A kernel's arguments are what its operator passes to ``run_kernel``, in that order. All tensors are contiguous.
+"""
+
+# Numba converts freely between number types, and mypy does not.
 # mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
 
 import math
@@ -8,198 +11,332 @@ import math
 import numpy as np
 from numba import carray
 
-from sb3_ext.fused.kernels.matmul import DENSE, IDLE_COLUMNS, multiply
-from sb3_ext.fused.kernels.rows import Kernel, Pointer, f32, floats, longs, number
+from sb3_ext.fused.kernels.base import (
+    FLOAT_BYTES,
+    INDEX_OUT_OF_RANGE,
+    OK,
+    Kernel,
+    Pointer,
+    as_double,
+    f32,
+    floats,
+    longs,
+)
+from sb3_ext.fused.kernels.matmul import LINE_WIDTH, SKIP_NOTHING, SKIP_ZERO_COLUMNS, multiply
 from sb3_ext.losses import CLIP_TOLERANCE, MAX_LOG_SCALE, MAX_SCALE
 from sb3_ext.utils.jit import kernel
 
+_NO_BIAS = 0
+_NO_FLOOR = -np.inf
+
 
 @Kernel
-def quantile_loss(row: Pointer) -> int:
-    loss, gradient, quantiles, targets, fractions = (
-        floats(row[0]),
-        floats(row[1]),
-        floats(row[2]),
-        floats(row[3]),
-        floats(row[4]),
-    )
-    n, n_targets, kappa = row[6], row[7], number(row[8])
-    limit, zero, half, scale = f32(kappa), f32(0), f32(0.5), f32(1 / (n_targets * (kappa if kappa > 0 else 1)))
-    padded = -(-n // 16) * 16  # To whole vectors, which is quicker than a scalar remainder.
-    values, above, sums = np.zeros(padded, f32), np.zeros(padded, f32), np.zeros((2, padded), f32)
-    slopes, losses = sums[0], sums[1]
+def quantile_loss(args: Pointer) -> int:
+    """Compute each sample's quantile Huber loss and its gradient, without storing the errors of all the pairs."""
+    loss = floats(args[0])  # (B,)
+    gradient = floats(args[1])  # (B, K)
+    quantiles = floats(args[2])  # (B, K)
+    targets = floats(args[3])  # (B, M)
+    fractions = floats(args[4])  # (B, K)
+    batch_size = args[5]
+    n_quantiles = args[6]
+    n_targets = args[7]
+    kappa = as_double(args[8])
 
-    def terms(error: np.float32, fraction: np.float32) -> tuple[np.float32, np.float32]:
+    limit = f32(kappa)
+    zero = f32(0)
+    half = f32(0.5)
+    scale = f32(1 / (n_targets * (kappa if kappa > 0 else 1)))
+
+    # One sample's values, padded to whole vectors, which is quicker than a scalar loop for the remainder.
+    n_padded = (n_quantiles + LINE_WIDTH - 1) // LINE_WIDTH * LINE_WIDTH
+    sample_quantiles = np.zeros(n_padded, f32)
+    sample_fractions = np.zeros(n_padded, f32)
+    sums = np.zeros((2, n_padded), f32)
+    slope_sums = sums[0]
+    loss_sums = sums[1]
+
+    def slope_and_loss(error: np.float32, fraction: np.float32) -> tuple[np.float32, np.float32]:
+        # The Huber loss is `slope * length`, where `slope` is its derivative.
         if kappa > 0:
             slope = limit if error > limit else error
             slope = -limit if slope < -limit else slope
-            size = error - half * slope
+            length = error - half * slope
         else:
-            slope, size = f32(error > zero) - f32(error < zero), error
+            slope = f32(error > zero) - f32(error < zero)
+            length = error
         # |fraction - 1[error < 0]| * slope, without a branch.
-        weighted = half * slope + (fraction - half) * abs(slope)
-        return weighted, weighted * size
+        weighted_slope = half * slope + (fraction - half) * abs(slope)
+        return weighted_slope, weighted_slope * length
 
-    for b in range(row[5]):
-        for i in range(n):
-            values[i], above[i], slopes[i], losses[i] = quantiles[b * n + i], fractions[b * n + i], 0, 0
-        # Two targets at a time halve the memory traffic.
-        for j in range(b * n_targets, (b + 1) * n_targets - 1, 2):
-            first, second = targets[j], targets[j + 1]
-            for i in range(padded):
-                one, other = terms(first - values[i], above[i]), terms(second - values[i], above[i])
-                slopes[i] += one[0] + other[0]
-                losses[i] += one[1] + other[1]
-        total, odd = zero, targets[(b + 1) * n_targets - 1]
-        for i in range(n):
-            last = terms(odd - values[i], above[i]) if n_targets % 2 else (zero, zero)
-            gradient[b * n + i] = -(slopes[i] + last[0]) * scale
-            total += losses[i] + last[1]
+    for b in range(batch_size):
+        for i in range(n_quantiles):
+            sample_quantiles[i] = quantiles[b * n_quantiles + i]
+            sample_fractions[i] = fractions[b * n_quantiles + i]
+            slope_sums[i] = 0
+            loss_sums[i] = 0
+
+        # Taking two targets at a time halves the loads and stores of the sums.
+        last_target_index = (b + 1) * n_targets - 1
+        for j in range(b * n_targets, last_target_index, 2):
+            first_target = targets[j]
+            second_target = targets[j + 1]
+            for i in range(n_padded):
+                first_slope, first_loss = slope_and_loss(first_target - sample_quantiles[i], sample_fractions[i])
+                second_slope, second_loss = slope_and_loss(second_target - sample_quantiles[i], sample_fractions[i])
+                slope_sums[i] += first_slope + second_slope
+                loss_sums[i] += first_loss + second_loss
+
+        # Add the target that an odd count leaves over, and sum over the quantiles.
+        total = zero
+        last_target = targets[last_target_index]
+        for i in range(n_quantiles):
+            if n_targets % 2:
+                last_slope, last_loss = slope_and_loss(last_target - sample_quantiles[i], sample_fractions[i])
+            else:
+                last_slope = zero
+                last_loss = zero
+            gradient[b * n_quantiles + i] = -(slope_sums[i] + last_slope) * scale
+            total += loss_sums[i] + last_loss
         loss[b] = total * scale
-    return 0
+    return OK
 
 
 @Kernel
-def categorical_projection(row: Pointer) -> int:
-    clipped, rewards, discounts, size = floats(row[1]), floats(row[3]), floats(row[4]), row[6]
-    v_min, v_max, last = number(row[7]), number(row[8]), size - 1
-    for b in range(row[5]):
-        projection, probabilities, outside = floats(row[0] + 4 * b * size), floats(row[2] + 4 * b * size), f32(0)
+def categorical_projection(args: Pointer) -> int:
+    """Shift each distribution by its reward and discount, and share each atom's mass between its new neighbours."""
+    projection_address = args[0]  # (B, K)
+    clipped_mass = floats(args[1])  # (B,)
+    probabilities_address = args[2]  # (B, K)
+    rewards = floats(args[3])  # (B,)
+    discounts = floats(args[4])  # (B,)
+    batch_size = args[5]
+    n_atoms = args[6]
+    v_min = as_double(args[7])
+    v_max = as_double(args[8])
+
+    last_atom = n_atoms - 1
+    for b in range(batch_size):
+        projection = floats(projection_address + FLOAT_BYTES * b * n_atoms)
+        probabilities = floats(probabilities_address + FLOAT_BYTES * b * n_atoms)
+        mass_outside = f32(0)
         discount = np.float64(discounts[b])
-        first = (rewards[b] + (discount - 1) * v_min) * last / (v_max - v_min)
-        for k in range(size):
+        # Positions count atom spacings from `v_min`.
+        first_position = (rewards[b] + (discount - 1) * v_min) * last_atom / (v_max - v_min)
+        for k in range(n_atoms):
             projection[k] = 0
-        for k in range(size):
-            shifted, mass = first + discount * k, probabilities[k]
-            position = min(shifted, last) if shifted > 0 else 0.0  # Also for NaN, which must not become an index.
-            lower = min(int(position), last - 1)
+        for k in range(n_atoms):
+            shifted = first_position + discount * k
+            mass = probabilities[k]
+            position = min(shifted, last_atom) if shifted > 0 else 0.0  # 0 for NaN too, which must not become an index.
+            lower = min(int(position), last_atom - 1)
             upper_mass = mass * f32(position - lower)
             projection[lower] += mass - upper_mass
             projection[lower + 1] += upper_mass
             if abs(shifted - position) > CLIP_TOLERANCE:
-                outside += mass
-        clipped[b] = outside
-    return 0
+                mass_outside += mass
+        clipped_mass[b] = mass_outside
+    return OK
 
 
 @Kernel
-def largest_last(row: Pointer) -> int:
-    width = row[3]
-    for b in range(row[2]):
-        out, values = floats(row[0] + 4 * b * width), floats(row[1] + 4 * b * width)
+def move_largest_last(args: Pointer) -> int:
+    """Copy each row with its ``n_largest`` largest values moved to the end, by that many rounds of selection sort."""
+    out_address = args[0]  # (B, K)
+    values_address = args[1]  # (B, K)
+    batch_size = args[2]
+    width = args[3]
+    n_largest = args[4]
+
+    for b in range(batch_size):
+        out = floats(out_address + FLOAT_BYTES * b * width)
+        values = floats(values_address + FLOAT_BYTES * b * width)
         for k in range(width):
             out[k] = values[k]
-        for last in range(width - 1, width - 1 - row[4], -1):
-            best, place = out[last], last
+        for last in range(width - 1, width - 1 - n_largest, -1):
+            largest = out[last]
+            largest_index = last
             for k in range(last):
-                best, place = (out[k], k) if out[k] > best else (best, place)
-            out[place], out[last] = out[last], best
-    return 0
+                if out[k] > largest:
+                    largest = out[k]
+                    largest_index = k
+            out[largest_index] = out[last]
+            out[last] = largest
+    return OK
 
 
 @Kernel
-def quadratic_advantage(row: Pointer) -> int:
-    advantage, n_entries, size = floats(row[0]), row[6], row[7]
-    rows_below, diagonal, projected = size if n_entries > size else 0, np.empty(size, f32), np.empty(size, f32)
-    for b in range(row[5]):
-        d_offset, d_entry = floats(row[1] + 4 * b * size), floats(row[2] + 4 * b * n_entries)
-        offset, entry, advantage[b] = floats(row[3] + 4 * b * size), floats(row[4] + 4 * b * n_entries), 0
-        for i in range(size):
-            diagonal[i] = math.exp(min(max(entry[i], -MAX_LOG_SCALE), MAX_LOG_SCALE))
-            projected[i] = offset[i] * diagonal[i]
-        at = size
-        for i in range(rows_below):
+def quadratic_advantage(args: Pointer) -> int:
+    """Compute NAF's advantage ``-1/2 |L' offset|^2``, and its gradients for the offsets and for L's entries."""
+    advantages = floats(args[0])  # (B,)
+    offset_grads_address = args[1]  # (B, D)
+    entry_grads_address = args[2]  # (B, E)
+    offsets_address = args[3]  # (B, D)
+    entries_address = args[4]  # (B, E): the logarithm of L's diagonal, then any entries below it, row by row.
+    batch_size = args[5]
+    n_entries = args[6]
+    action_size = args[7]
+
+    n_triangle_rows = action_size if n_entries > action_size else 0  # 0 if L is diagonal.
+    diagonal = np.empty(action_size, f32)
+    projected = np.empty(action_size, f32)  # L' offset
+    for b in range(batch_size):
+        offset_grads = floats(offset_grads_address + FLOAT_BYTES * b * action_size)
+        entry_grads = floats(entry_grads_address + FLOAT_BYTES * b * n_entries)
+        offsets = floats(offsets_address + FLOAT_BYTES * b * action_size)
+        entries = floats(entries_address + FLOAT_BYTES * b * n_entries)
+        advantages[b] = 0
+
+        for i in range(action_size):
+            diagonal[i] = math.exp(min(max(entries[i], -MAX_LOG_SCALE), MAX_LOG_SCALE))
+            projected[i] = offsets[i] * diagonal[i]
+        at = action_size
+        for i in range(n_triangle_rows):
             for j in range(i):
-                projected[j] += offset[i] * min(max(entry[at], -MAX_SCALE), MAX_SCALE)
+                projected[j] += offsets[i] * min(max(entries[at], -MAX_SCALE), MAX_SCALE)
                 at += 1
 
-        for i in range(size):
-            advantage[b] -= 0.5 * projected[i] * projected[i]
-            d_offset[i] = -projected[i] * diagonal[i]
-            d_entry[i] = d_offset[i] * offset[i] if abs(entry[i]) <= MAX_LOG_SCALE else 0
-        at = size
-        for i in range(rows_below):
+        # The advantage and the gradients. An entry that was clamped has no gradient.
+        for i in range(action_size):
+            advantages[b] -= 0.5 * projected[i] * projected[i]
+            offset_grads[i] = -projected[i] * diagonal[i]
+            entry_grads[i] = offset_grads[i] * offsets[i] if abs(entries[i]) <= MAX_LOG_SCALE else 0
+        at = action_size
+        for i in range(n_triangle_rows):
             for j in range(i):
-                d_offset[i] -= projected[j] * min(max(entry[at], -MAX_SCALE), MAX_SCALE)
-                d_entry[at] = -projected[j] * offset[i] if abs(entry[at]) <= MAX_SCALE else 0
+                offset_grads[i] -= projected[j] * min(max(entries[at], -MAX_SCALE), MAX_SCALE)
+                entry_grads[at] = -projected[j] * offsets[i] if abs(entries[at]) <= MAX_SCALE else 0
                 at += 1
-    return 0
+    return OK
 
 
-# ---- The last layer for the chosen action: the batch is sorted by action, and each action gets one product.
+# ---- The last layer, for the chosen action alone. The batch is sorted by action, and each action gets one product.
 
 
 @kernel
-def _sort(actions: Pointer, count: int, n_actions: int) -> tuple[np.ndarray, np.ndarray]:
-    """The samples in order, and where each action's start. Those with an action out of range are left out."""
-    order, starts, n_listed = np.empty(count, np.int64), np.zeros(n_actions + 1, np.int64), 0
+def _sort_by_action(actions: Pointer, batch_size: int, n_actions: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the samples' indices sorted by action, and the position at which each action's samples start.
+
+    ``starts`` has one more element, the number of samples listed. Those with an action out of range are left out.
+    """
+    order = np.empty(batch_size, np.int64)
+    starts = np.zeros(n_actions + 1, np.int64)
+    n_listed = 0
     for action in range(n_actions):
-        for b in range(count):
+        for b in range(batch_size):
             if actions[b] == action:
-                order[n_listed], n_listed = b, n_listed + 1
+                order[n_listed] = b
+                n_listed += 1
         starts[action + 1] = n_listed
     return order, starts
 
 
 @kernel
-def _reorder(result: int, rows: int, width: int, order: np.ndarray, undoes: bool) -> None:
-    for place in range(len(order)):
-        to, of = (order[place], place) if undoes else (place, order[place])
-        copy, row = floats(result + 4 * to * width), floats(rows + 4 * of * width)
+def _permute_rows(target_address: int, source_address: int, width: int, order: np.ndarray, inverse: bool) -> None:
+    """Copy a matrix as ``target = source[order]``, or with ``inverse`` as ``target[order] = source``."""
+    for position in range(len(order)):
+        target_row = order[position] if inverse else position
+        source_row = position if inverse else order[position]
+        target = floats(target_address + FLOAT_BYTES * target_row * width)
+        source = floats(source_address + FLOAT_BYTES * source_row * width)
         for j in range(width):
-            copy[j] = row[j]
+            target[j] = source[j]
 
 
 @Kernel
-def chosen_outputs(row: Pointer) -> int:
-    outputs, bias, actions, count, width, size, n = (
-        floats(row[0]),
-        floats(row[3]),
-        longs(row[4]),
-        row[5],
-        row[6],
-        row[7],
-        row[8],
-    )
-    order, starts = _sort(actions, count, n)
-    if starts[n] < count:
-        return 1
-    scratch = np.empty(count * (width + size), f32)
-    inputs, results = np.int64(scratch.ctypes.data), np.int64(scratch.ctypes.data) + 4 * count * width
-    _reorder(inputs, row[1], width, order, False)
-    for action in range(n):
-        first, some = starts[action], starts[action + 1] - starts[action]
-        left, weights = (inputs + 4 * first * width, 4 * width, 4), (row[2] + 4 * action * width, 4, 4 * n * width)
-        if some:
-            multiply(
-                left, weights, (results + 4 * first * size, 4 * size, 4), (some, width, size), 0, -np.inf, IDLE_COLUMNS
-            )
-    for place in range(count):
-        b = order[place]
-        for k in range(size):
-            outputs[b * size + k] = scratch[count * width + place * size + k] + bias[k * n + actions[b]]
-    return 0
+def chosen_outputs(args: Pointer) -> int:
+    """Apply a linear layer to each sample, but only the layer's ``K`` rows that belong to the sample's action."""
+    outputs = floats(args[0])  # (B, K)
+    hidden_address = args[1]  # (B, H)
+    weight_address = args[2]  # (K, A, H)
+    bias = floats(args[3])  # (K, A)
+    actions = longs(args[4])  # (B,)
+    batch_size = args[5]
+    n_hidden = args[6]
+    n_outputs = args[7]
+    n_actions = args[8]
+
+    order, starts = _sort_by_action(actions, batch_size, n_actions)
+    if starts[n_actions] < batch_size:
+        return INDEX_OUT_OF_RANGE
+
+    hidden_row_bytes = FLOAT_BYTES * n_hidden
+    output_row_bytes = FLOAT_BYTES * n_outputs
+    scratch = np.empty(batch_size * (n_hidden + n_outputs), f32)
+    sorted_hidden = np.int64(scratch.ctypes.data)
+    sorted_outputs = sorted_hidden + batch_size * hidden_row_bytes
+    _permute_rows(sorted_hidden, hidden_address, n_hidden, order, False)
+
+    for action in range(n_actions):
+        first = starts[action]
+        n_samples = starts[action + 1] - first
+        if n_samples:
+            hidden = (sorted_hidden + first * hidden_row_bytes, hidden_row_bytes, FLOAT_BYTES)
+            transposed_weight = (weight_address + action * hidden_row_bytes, FLOAT_BYTES, n_actions * hidden_row_bytes)
+            results = (sorted_outputs + first * output_row_bytes, output_row_bytes, FLOAT_BYTES)
+            sizes = (n_samples, n_hidden, n_outputs)
+            multiply(hidden, transposed_weight, results, sizes, _NO_BIAS, _NO_FLOOR, SKIP_ZERO_COLUMNS)
+
+    # Undo the sorting, and add the bias. Reading through `scratch` stops Numba from freeing that array earlier.
+    for position in range(batch_size):
+        b = order[position]
+        start = batch_size * n_hidden + position * n_outputs
+        for k in range(n_outputs):
+            outputs[b * n_outputs + k] = scratch[start + k] + bias[k * n_actions + actions[b]]
+    return OK
 
 
 @Kernel
-def chosen_outputs_back(row: Pointer) -> int:
-    actions, count, width, size, n = longs(row[6]), row[7], row[8], row[9], row[10]
-    (order, starts), scratch = _sort(actions, count, n), np.empty(count * (2 * width + size), f32)
-    inputs = np.int64(scratch.ctypes.data)
-    d_inputs, grads = inputs + 4 * count * width, inputs + 8 * count * width
-    _reorder(inputs, row[4], width, order, False)
-    _reorder(grads, row[3], size, order, False)
-    for action in range(n):
-        first, some = starts[action], starts[action + 1] - starts[action]
-        own, at, offset = grads + 4 * first * size, 4 * first * width, 4 * action * width
-        d_weights, weights = (row[1] + offset, 4 * n * width, 4), (row[5] + offset, 4 * n * width, 4)
-        multiply((own, 4, 4 * size), (inputs + at, 4 * width, 4), d_weights, (size, some, width), 0, -np.inf, DENSE)
-        if some:
-            multiply((own, 4 * size, 4), weights, (d_inputs + at, 4 * width, 4), (some, size, width), 0, -np.inf, DENSE)
-    _reorder(row[0], d_inputs, width, order, True)
-    d_bias = carray(floats(row[2]), (size, n))
-    d_bias[:] = 0
-    for place in range(count):
-        for k in range(size):
-            d_bias[k, actions[order[place]]] += scratch[2 * count * width + place * size + k]
-    return 0
+def chosen_outputs_backward(args: Pointer) -> int:
+    """Compute the gradients of ``chosen_outputs``, which has already checked the actions."""
+    hidden_grads_address = args[0]  # (B, H)
+    weight_grads_address = args[1]  # (K, A, H)
+    bias_grads_address = args[2]  # (K, A)
+    output_grads_address = args[3]  # (B, K)
+    hidden_address = args[4]  # (B, H)
+    weight_address = args[5]  # (K, A, H)
+    actions = longs(args[6])  # (B,)
+    batch_size = args[7]
+    n_hidden = args[8]
+    n_outputs = args[9]
+    n_actions = args[10]
+
+    order, starts = _sort_by_action(actions, batch_size, n_actions)
+    hidden_row_bytes = FLOAT_BYTES * n_hidden
+    output_row_bytes = FLOAT_BYTES * n_outputs
+    scratch = np.empty(batch_size * (2 * n_hidden + n_outputs), f32)
+    sorted_hidden = np.int64(scratch.ctypes.data)
+    sorted_hidden_grads = sorted_hidden + batch_size * hidden_row_bytes
+    sorted_output_grads = sorted_hidden_grads + batch_size * hidden_row_bytes
+    _permute_rows(sorted_hidden, hidden_address, n_hidden, order, False)
+    _permute_rows(sorted_output_grads, output_grads_address, n_outputs, order, False)
+
+    for action in range(n_actions):
+        first = starts[action]
+        n_samples = starts[action + 1] - first
+        grads_address = sorted_output_grads + first * output_row_bytes
+
+        # The weight's gradient. For an action without samples, this product writes zeros.
+        transposed_grads = (grads_address, FLOAT_BYTES, output_row_bytes)
+        hidden = (sorted_hidden + first * hidden_row_bytes, hidden_row_bytes, FLOAT_BYTES)
+        weight_grads = (weight_grads_address + action * hidden_row_bytes, n_actions * hidden_row_bytes, FLOAT_BYTES)
+        sizes = (n_outputs, n_samples, n_hidden)
+        multiply(transposed_grads, hidden, weight_grads, sizes, _NO_BIAS, _NO_FLOOR, SKIP_NOTHING)
+
+        # The hidden layer's gradient.
+        if n_samples:
+            grads = (grads_address, output_row_bytes, FLOAT_BYTES)
+            weight = (weight_address + action * hidden_row_bytes, n_actions * hidden_row_bytes, FLOAT_BYTES)
+            hidden_grads = (sorted_hidden_grads + first * hidden_row_bytes, hidden_row_bytes, FLOAT_BYTES)
+            sizes = (n_samples, n_outputs, n_hidden)
+            multiply(grads, weight, hidden_grads, sizes, _NO_BIAS, _NO_FLOOR, SKIP_NOTHING)
+    _permute_rows(hidden_grads_address, sorted_hidden_grads, n_hidden, order, True)
+
+    # The bias's gradient. Reading through `scratch` stops Numba from freeing that array earlier.
+    bias_grads = carray(floats(bias_grads_address), (n_outputs, n_actions))
+    bias_grads[:] = 0
+    for position in range(batch_size):
+        start = 2 * batch_size * n_hidden + position * n_outputs
+        for k in range(n_outputs):
+            bias_grads[k, actions[order[position]]] += scratch[start + k]
+    return OK

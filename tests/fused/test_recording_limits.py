@@ -1,4 +1,4 @@
-"""A replay computes what torch would, or is not used. Recordings take bounded memory, and threads may share them."""
+"""A recording computes what torch would, or is not used. Recordings take bounded memory, and threads may share them."""
 
 import datetime
 import gc
@@ -17,10 +17,10 @@ from sb3_ext import A2C, C51, D4PG, DQN, SAC, TD3
 from sb3_ext.fused import cache, engine
 from sb3_ext.rules import Loss, Rule
 from tests.fused.test_guards import assert_as_torch
-from tests.fused.test_kernels import replayed
+from tests.fused.test_kernels import run_fused
 from tests.helpers import Noise, small, weights
 
-# ---- Which function is replayed
+# ---- Which function a recording stands for
 
 
 def pull(rule, action, goal, batch):
@@ -57,7 +57,7 @@ def test_losses_are_told_apart_by_their_code_and_what_they_capture(name, monkeyp
             losses = LOSSES[name](self, clock.n_updates)
             return [self.descend(loss, self.policy.optimizer, batch) for loss in losses][-1]
 
-    monkeypatch.setattr(cache, "MOST_RECORDINGS", 4)
+    monkeypatch.setattr(cache, "MAX_RECORDINGS", 4)
     algorithm = type("Own", (DQN,), {"rule_class": Pulling})
     reference, model = (small(algorithm, backend=name, learning_rate=0.01).learn(25) for name in ("torch", "auto"))
     np.testing.assert_allclose(weights(model), weights(reference), atol=1e-5)
@@ -157,7 +157,7 @@ def test_a_forward_that_uses_state_outside_the_model_runs_on_torch(name, monkeyp
 def test_the_action_distribution_is_never_an_older_one(algorithm):
     model = small(SAC) if algorithm is SAC else A2C("MlpPolicy", Noise())
     action_dist = (model.actor if algorithm is SAC else model.policy).action_dist
-    for _ in range(2):  # A recording, and then a replay.
+    for _ in range(2):  # A recording, and then a run.
         model.policy.predict(np.ones(3, np.float32))
         assert action_dist.distribution is not None
         model.predict(np.zeros(3, np.float32), deterministic=True)
@@ -174,13 +174,13 @@ def test_division_and_means_of_whole_numbers_are_exact():
         copies = x[:, None].repeat(1, 41)
         return [41 * x / 41, (41 * x).div_(41), copies.mean(1), copies.T.contiguous().mean(0)]
 
-    for result in replayed(function, [whole])[0]:
+    for result in run_fused(function, [whole])[0]:
         assert result.tolist() == whole.tolist()
 
 
 def test_small_probabilities_are_not_cut_to_zero():
     logits = th.tensor([[0.0, -35, -80, -95]])
-    for result in replayed(lambda x: [x.softmax(1), x.exp()], [logits])[0]:
+    for result in run_fused(lambda x: [x.softmax(1), x.exp()], [logits])[0]:
         np.testing.assert_allclose(result[0], [math.exp(each) for each in (0, -35, -80, -95)], rtol=5e-3)
 
 
@@ -195,7 +195,7 @@ def test_autocast_trains_on_torch_with_the_latest_weights(algorithm):
     assert (weights(model) != before).any()
 
 
-def test_a_recording_is_not_replayed_under_autocast():
+def test_a_recording_is_not_run_under_autocast():
     model = small(TD3)
     observation = np.float32([0.123, 1.234, 2.345])
     plain = model.predict(observation)[0]
@@ -212,7 +212,7 @@ def test_a_recording_is_not_replayed_under_autocast():
 
 
 def test_recordings_are_bounded_in_bytes_and_a_frequent_shape_gets_its_turn(monkeypatch):
-    monkeypatch.setattr(engine, "MOST_BYTES_FOR_INFERENCE", 10_000)
+    monkeypatch.setattr(engine, "MAX_BYTES_FOR_INFERENCE", 10_000)
     model = small(DQN)
     observations = np.ones((64, 3), np.float32)
     for size in range(64, 0, -1):
@@ -224,7 +224,7 @@ def test_recordings_are_bounded_in_bytes_and_a_frequent_shape_gets_its_turn(monk
 
     for _ in range(cache.MISSES_PER_ADMISSION):
         model.predict(observations[:1], deterministic=True)
-    assert len(kept.recordings[0].slots[0]) == 1
+    assert len(kept.recordings[0].inputs[0]) == 1
 
 
 @pytest.mark.parametrize("algorithm", [DQN, SAC])
