@@ -90,7 +90,7 @@ class Engine:
 
     def __init__(self, root: BaseModel, settings: BackendSetting, owner: object, report: Callable[[str], None]):
         # The caller may turn this off after `check`, for as long as it knows that none of the user's code can run.
-        self.is_watchful = True
+        self.checks_guards = True
         # In a trial, every call is traced to look for obstacles, and no program is built.
         self.is_trial = False
         self.recordings: dict[Hashable, RecordingCache] = {}  # By function.
@@ -107,7 +107,7 @@ class Engine:
     ) -> Any:
         """Call ``function(*inputs)`` without gradients. Return a new array for a tensor, or a list of them for a tuple.
 
-        :param may_fuse: False keeps this call on torch, which suits a shape that will not come again.
+        :param replays: False keeps this call on torch, which suits a shape that will not come again.
         """
         with self.lock:
             key, captured = self._identify(function)
@@ -133,6 +133,7 @@ class Engine:
         optimizer: th.optim.Optimizer,
         max_norm: float | None = None,
         left_out: Callable[[], Collection[th.Tensor]] = tuple,
+        skips_step: Callable[[dict[str, Any]], bool] | None = None,
     ) -> tuple[dict[str, Any], np.ndarray | None]:
         """Take one gradient step on a loss, and return its ``logged`` values and its ``per_sample``.
 
@@ -144,6 +145,8 @@ class Engine:
         :param optimizer: Only its parameters get gradients.
         :param max_norm: The norm to which the gradients are clipped, or None.
         :param left_out: Returns those of the optimiser's parameters that this step must not change.
+        :param skips_step: Is called with the logged values, once the loss and its gradients are computed. If it returns
+            True, the optimiser does not step. It is never traced, so it may read and change any Python value.
         """
         with self.lock:
             key, captured = self._identify(origin)
@@ -157,17 +160,20 @@ class Engine:
                 with_gradients = partial(_loss_with_gradients, function, optimizer, left_out)
                 outcome = self._call(key, captured, with_gradients, inputs, optimizer, True)
             if not isinstance(outcome, Recording):
-                return _step_after_torch(outcome, optimizer, max_norm)
+                return _step_after_torch(outcome, optimizer, max_norm, skips_step)
 
             labels: LossLabels = outcome.labels
+            logged = dict(zip(labels.logged_names, outcome.outputs[0].tolist()))  # noqa: B905  `strict` is slower.
+            per_sample = outcome.outputs[1].copy() if labels.has_per_sample else None
+            if skips_step is not None and skips_step(logged):
+                return logged, per_sample
+
             step = outcome.optimizer_step
-            if step is None or step.state is not optimizer.state or (self.is_watchful and not step.guard.holds()):
+            if step is None or step.state is not optimizer.state or (self.checks_guards and not step.guard.holds()):
                 assert outcome.program is not None
                 step = stepping.OptimizerStep(optimizer, labels.gradients(outcome.program.outputs))
                 outcome.optimizer_step = step
             step.take(max_norm)
-            logged = dict(zip(labels.logged_names, outcome.outputs[0].tolist()))  # noqa: B905  `strict` is slower.
-            per_sample = outcome.outputs[1].copy() if labels.has_per_sample else None
             return logged, per_sample
 
     def check(self) -> None:
@@ -217,7 +223,7 @@ class Engine:
         latest = cache.recordings[0]
         if latest.steps is None or latest.optimizer is not optimizer or not latest.load(inputs, captured):
             return None
-        if (self.is_watchful or latest.has_user_code) and not latest.guard.holds():
+        if (self.checks_guards or latest.has_user_code) and not latest.guard.holds():
             return None
         for step in latest.steps:
             step()
@@ -238,18 +244,18 @@ class Engine:
         function: Function,
         inputs: Sequence[Input],
         optimizer: th.optim.Optimizer | None,
-        may_record: bool,
+        replays: bool,
     ) -> Recording | Result:
         """Make a call that the latest recording does not serve. Return the recording that ran, or torch's result."""
         trains = optimizer is not None
         device = self._root.device
         is_on_the_cpu = device.type == "cpu"
-        if may_record:
+        if replays:
             self._clear_distributions()
         if not is_on_the_cpu:
             self.recordings.clear()  # Any that exist are from before the weights were moved.
 
-        if may_record and is_on_the_cpu and self._may_use_recordings():
+        if replays and is_on_the_cpu and self._may_use_recordings():
             outcome = self._call_through_cache(key, captured, function, inputs, optimizer)
             if outcome is not None:
                 return outcome
@@ -387,13 +393,19 @@ def _gradients(loss: th.Tensor, parameters: list[th.Tensor]) -> dict[th.Tensor, 
 
 
 def _step_after_torch(
-    result: Result, optimizer: th.optim.Optimizer, max_norm: float | None
+    result: Result,
+    optimizer: th.optim.Optimizer,
+    max_norm: float | None,
+    skips_step: Callable[[dict[str, Any]], bool] | None,
 ) -> tuple[dict[str, Any], np.ndarray | None]:
     """Finish ``Engine.descend`` for a loss that ran on torch."""
     labels: LossLabels = result.labels
-    stepping.use_torchs_fused_adam(optimizer)
-    stepping.step_in_torch(optimizer, labels.gradients(result.tensors), max_norm)
-    logged = result.tensors[0]
-    values = logged.tolist() if logged.is_cpu else logged.unbind()
+    vector = result.tensors[0]
+    values = vector.tolist() if vector.is_cpu else vector.unbind()
+    logged = dict(zip(labels.logged_names, values, strict=True))
+    if skips_step is None or not skips_step(logged):
+        stepping.use_torchs_fused_adam(optimizer)
+        stepping.step_in_torch(optimizer, labels.gradients(result.tensors), max_norm)
+    # After the step, since copying from a GPU waits for it.
     per_sample = result.tensors[1].cpu().numpy() if labels.has_per_sample else None
-    return dict(zip(labels.logged_names, values, strict=True)), per_sample
+    return logged, per_sample

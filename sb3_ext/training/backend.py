@@ -87,11 +87,11 @@ class Backend(Generic[AnyRule]):
         """Enclose a run. Check that the recordings are still valid: once, or at each use if the user's code may run."""
         engine = self.rule_for(policy).engine
         engine.check()
-        engine.is_watchful = user_code_may_run
+        engine.checks_guards = user_code_may_run
         try:
             yield
         finally:
-            engine.is_watchful = True
+            engine.checks_guards = True
 
     def is_fused(self, policy: BasePolicy) -> bool:
         """Return whether the next update will run on the fused backend, and report each obstacle to that."""

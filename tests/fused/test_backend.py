@@ -15,6 +15,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 
 import sb3_ext
 from sb3_ext import A2C, DDPG, DQN, TD3, load
+from sb3_ext.fused.engine import Loss
 from sb3_ext.fused.stepping import OptimizerStep
 from sb3_ext.utils import jit
 from tests.algorithms.test_drop_in import Normalised
@@ -177,3 +178,19 @@ def test_a_second_process_compiles_nothing_even_from_a_read_only_install(tmp_pat
     )
     assert b"data saved" in first
     assert b"data loaded" in second and b"data saved" not in second
+
+
+@pytest.mark.parametrize("backend", ["fused", "torch"])
+def test_a_step_is_skipped_on_the_strength_of_its_logged_values(backend):
+    model = small(DQN, backend=backend)
+    engine, optimizer = model._trainer.rule().engine, model.policy.optimizer
+
+    def loss(scale):
+        return Loss(scale.sum() * layers(model)[0].weight.sum(), {"scale": scale.sum()})
+
+    for scale in (3.0, 1.0, 3.0, 1.0):
+        before = model.policy.parameters_to_vector()
+        logged, _ = engine.descend(loss, loss, [np.float32([scale])], optimizer, skips_step=lambda x: x["scale"] > 2)
+        assert logged == {"scale": scale}
+        assert np.array_equal(before, model.policy.parameters_to_vector()) == (scale > 2)
+    assert [state["step"] for state in optimizer.state.values()] == [2]
