@@ -103,19 +103,19 @@ class Engine:
         self._n_threads = th.get_num_threads()
 
     def run(
-        self, function: Callable[..., th.Tensor | tuple[th.Tensor, ...]], *inputs: Input, replays: bool = True
+        self, function: Callable[..., th.Tensor | tuple[th.Tensor, ...]], *inputs: Input, may_fuse: bool = True
     ) -> Any:
         """Call ``function(*inputs)`` without gradients. Return a new array for a tensor, or a list of them for a tuple.
 
-        :param replays: False keeps this call on torch, which suits a shape that will not come again.
+        :param may_fuse: False keeps this call on torch, which suits a shape that will not come again.
         """
         with self.lock:
             key, captured = self._identify(function)
             outcome: Recording | Result | None = None
-            if replays:
+            if may_fuse:
                 outcome = self._run_latest(key, captured, inputs, None)
             if outcome is None:
-                outcome = self._call(key, captured, function, inputs, None, replays)
+                outcome = self._call(key, captured, function, inputs, None, may_fuse)
 
             returned_tuple = outcome.labels
             if isinstance(outcome, Recording):
@@ -244,18 +244,18 @@ class Engine:
         function: Function,
         inputs: Sequence[Input],
         optimizer: th.optim.Optimizer | None,
-        replays: bool,
+        may_fuse: bool,
     ) -> Recording | Result:
         """Make a call that the latest recording does not serve. Return the recording that ran, or torch's result."""
         trains = optimizer is not None
         device = self._root.device
         is_on_the_cpu = device.type == "cpu"
-        if replays:
+        if may_fuse:
             self._clear_distributions()
         if not is_on_the_cpu:
             self.recordings.clear()  # Any that exist are from before the weights were moved.
 
-        if replays and is_on_the_cpu and self._may_use_recordings():
+        if may_fuse and is_on_the_cpu and self._may_use_recordings():
             outcome = self._call_through_cache(key, captured, function, inputs, optimizer)
             if outcome is not None:
                 return outcome

@@ -32,7 +32,7 @@ class A2CRule(OnPolicyRule):
         return logged
 
     def try_update(self, observations: Observations, rng: np.random.Generator) -> None:
-        actions, *_ = self.engine.run(self.act, observations, replays=False)
+        actions, *_ = self.engine.run(self.act, observations, may_fuse=False)
         numbers = rng.random(count_rows(observations), np.float32)
         samples = RolloutBufferSamples(observations, actions.astype(np.float32), numbers, numbers, numbers, numbers)  # type: ignore[arg-type]
         self.update(samples, normalizes=False)

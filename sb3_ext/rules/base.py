@@ -126,7 +126,7 @@ class BaseRule(ABC):
             self.policy.predict(observation)  # Raises SB3's own error for passing `(observation, info)`.
         tensors, is_batch = self.policy.obs_to_tensor(observation)
         is_worth_tracing = 0 < count_rows(tensors) <= _MAX_FUSED_BATCH
-        return self.engine.run(function, tensors, *inputs, replays=is_worth_tracing), is_batch
+        return self.engine.run(function, tensors, *inputs, may_fuse=is_worth_tracing), is_batch
 
     def inspect(self, function: Callable[..., th.Tensor | tuple[th.Tensor, ...]], *inputs: Input) -> Any:
         """Run ``function(*inputs)`` on torch, in evaluation mode, and return its tensors as new arrays.
@@ -135,7 +135,7 @@ class BaseRule(ABC):
         """
         with self.engine.lock:
             self.policy.set_training_mode(False)
-            return self.engine.run(function, *inputs, replays=False)
+            return self.engine.run(function, *inputs, may_fuse=False)
 
     def policy_predict(
         self,
