@@ -376,6 +376,7 @@ def _execute(program: str, environment_variables: dict[str, str] | None = None) 
     """
     namespace: dict[str, Any] = {}
     with ExitStack() as undo:
+        # The callbacks run in reverse: each variable is removed, and then gets back any value that it had.
         for name, value in (environment_variables or {}).items():
             if name in os.environ:
                 undo.callback(os.environ.update, {name: os.environ[name]})

@@ -420,6 +420,8 @@ class FromVectorEnv(VecEnv):
 
     def env_method(self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object) -> list[Any]:
         """Call a method in all environments. Unlike in SB3, ``indices`` only choose among the results."""
+        # `layer` is the vector environment or vector wrapper that has the method. None means the single environments.
+        # `get_wrapper_attr` always goes to those, because it asks about their own wrappers.
         layer = None if method_name == "get_wrapper_attr" else self._layer_with(method_name)
         if method_name == "action_masks":
             results = self._action_masks(layer)

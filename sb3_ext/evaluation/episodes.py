@@ -226,6 +226,7 @@ def episode_loop(
 
     with ExitStack() as stack:
         stack.enter_context(borrowed(env))
+        # A scorekeeper that can reach its environment reads it at an episode's end, before the automatic reset.
         if scorekeepers[0].env is not None:
             stack.enter_context(replaced(env.unwrapped, episode_end_hook=before_reset))
         counted_rewards = stack.enter_context(exact_rewards(env))

@@ -98,6 +98,7 @@ class OptimizerStep:
         self.state = optimizer.state  # `load_state_dict` replaces it.
         self._optimizer = optimizer
         self._grads = grads
+        # One parameter stands for all, in the test of whether `.grad` still points to these gradients.
         self._first_parameter = next(iter(grads), None)
         self._first_grad = next(iter(grads.values()), None)
         self._method = _METHODS.get(type(optimizer))

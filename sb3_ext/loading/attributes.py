@@ -64,7 +64,8 @@ def read(
 
     if "tensorboard_log" not in given:
         _restrict_log_folder(file, saved, options)
-    if model.device.type != "cpu":  # The caller's choice has replaced that of `auto`.
+    if model.device.type != "cpu":
+        # The caller has asked for another device, so forget that the method `auto` once chose the CPU.
         saved.pop(AUTO_CHOSE_CPU, None)
     if hasattr(model, "auto_scale"):
         # A file without this entry was trained without scaling, whatever the class's default is now.

@@ -125,7 +125,7 @@ class OpenEpisodes(Stateful):
             rewards = self._discounted_sums - carried_over
         self.returns = list(map(add, self.returns, rewards.tolist()))
         self.n_vector_steps += 1
-        if autoresets is not None:  # These episodes begin only now.
+        if autoresets is not None:  # An autoreset step belongs to no episode, so the next one starts after it.
             for index in autoresets.nonzero()[0].tolist():
                 self.returns[index] = 0.0
                 self.starts[index] = self.n_vector_steps

@@ -3,7 +3,7 @@
 Each fit is one linear solve, with no learning rate to tune. Random features cope badly with inputs that do not matter,
 so ``focus`` draws them again along the directions in which a first, rough fit varies::
 
-    layer = Rectifiers([inputs], rng)
+    layer = RandomReluFeatures([inputs], rng)
     layer.focus(ridge(layer(inputs), standardised(targets)))
     predictions = layer(new_inputs) @ ridge(layer(inputs), targets)
 

@@ -15,7 +15,10 @@ from sb3_ext.fused.views import as_view, expanded, is_contiguous, new_view, nume
 def _gradient_outputs(
     out: Sequence[View | None], input_shape: tuple[int, ...], gain_shape: tuple[int, ...]
 ) -> list[View]:
-    """Return views for the gradients of the input, gain and bias. The kernels also write those that nobody wants."""
+    """Return views for the gradients of the input, gain and bias.
+
+    ``out`` has None for a gradient that is not needed. The kernels always write all three, so it gets a scratch view.
+    """
     shapes = (input_shape, gain_shape, gain_shape)
     outputs = [view or new_view(shape) for view, shape in zip(out, shapes, strict=True)]
     require(all(is_contiguous(view) for view in outputs))
