@@ -3,7 +3,7 @@
 Standardising makes a useless input as large as a useful one, and the networks then fit its noise. There are two steps:
 
 1. Now and then, *screen* the replay buffer for *suspects*: inputs that show no link to the actions, the rewards or the
-   dynamics, and memory traces that predict nothing.
+   dynamics, alone or in pairs, and memory traces that predict nothing.
 2. Every few updates, shrink each suspect's column of the first layer towards 0.
 
 Adam moves a weight by the learning rate times its gradient over that gradient's noise in a batch. So shrinking by the
@@ -14,6 +14,7 @@ only suspects are shrunk.
 
 import math
 from collections.abc import Sequence
+from itertools import islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,10 @@ _SAMPLE_ROWS = 4096
 _MIN_ROWS_PER_INPUT = 4
 # An effect counts if it is this many standard errors from 0. The bar is high because many pairs are tested.
 _SIGNIFICANCE = 5.0
+# The test of pairs asks whether this many stretches of the run agree. Its statistic is at most the root of this.
+_STRETCHES = 64
+# That test makes at most about this many multiplications, which bounds its time where there are hundreds of inputs.
+_MAX_PAIR_PRODUCTS = 10**10
 # A memory trace is useful if its partial correlation with some change in the observation is above this.
 _MIN_CORRELATION = 0.6
 # Eigenvalues below this share of the largest count as 0 when inverting, since inputs may be constant or redundant.
@@ -135,7 +140,7 @@ def _first_layers(network: nn.Module) -> list[nn.Linear]:
 
 
 class _Sample(NamedTuple):
-    """Transitions, with a row for each in every array."""
+    """Transitions in the order in which they are stored, with a row for each in every array."""
 
     traces: np.ndarray  # The memory traces.
     states: np.ndarray  # The other entries of the flattened observation.
@@ -187,40 +192,90 @@ def _sample(sources: list[ReplayBuffer], share: float, is_trace: np.ndarray) -> 
         before = observation_vectors(space, batch.observations).astype(float)
         after = observation_vectors(space, batch.next_observations).astype(float)
         stored_actions = source.actions.reshape(-1, source.action_dim)[batch.indices]
-        samples.append(
-            _Sample(
-                traces=before[:, is_trace],
-                states=before[:, ~is_trace],
-                changes=(after - before)[:, ~is_trace],
-                actions=action_vectors(action_kind, stored_actions),
-                outcomes=np.stack([batch.rewards, batch.discounts == 0], axis=1),
-            )
+        shuffled = _Sample(
+            traces=before[:, is_trace],
+            states=before[:, ~is_trace],
+            changes=(after - before)[:, ~is_trace],
+            actions=action_vectors(action_kind, stored_actions),
+            outcomes=np.stack([batch.rewards, batch.discounts == 0], axis=1),
         )
+        steps, envs = np.divmod(np.asarray(batch.indices), source.n_envs)
+        order = np.lexsort((steps, envs))
+        samples.append([array[order] for array in shuffled])
     return _Sample(*(np.vstack(arrays) for arrays in zip(*samples, strict=True)))
 
 
 def linked_entries(states: np.ndarray, changes: np.ndarray, actions: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
     """Return which entries of the state a chain of effects, in either direction, joins to the actions or outcomes.
 
-    ``(N, S), (N, S), (N, D), (N, 2) -> (S,)``, where ``changes`` is the next state less the state.
+    ``(N, S), (N, S), (N, D), (N, 2) -> (S,)``, where ``changes`` is the next state less the state. The rows are in
+    the order of time.
     """
     size = states.shape[1]
-    affects = _significant_effects(np.hstack([states, actions]), np.hstack([changes, outcomes]))
+    affects, residuals = _significant_effects(np.hstack([states, actions]), np.hstack([changes, outcomes]))
     is_moved_by_action = affects[size:, :size].any(axis=0)
     affects_outcome = affects[:size, size:].any(axis=1)
-    is_linked = np.asarray(is_moved_by_action | affects_outcome)
-
-    # Spread along the effects between entries, until nothing new is reached.
     are_neighbours = affects[:size, :size] | affects[:size, :size].T
+    is_linked = _with_all_neighbours(is_moved_by_action | affects_outcome, are_neighbours)
+
+    # Two entries may matter only together. Were both their columns 0, neither would have a gradient to grow back by.
+    unexplained = np.hstack([residuals[:, size:], residuals[:, :size][:, is_linked]])
+    is_linked = is_linked | _matter_in_pairs(states, ~is_linked, actions, unexplained)
+    return _with_all_neighbours(is_linked, are_neighbours)
+
+
+def _with_all_neighbours(is_linked: np.ndarray, are_neighbours: np.ndarray) -> np.ndarray:
+    """Spread the flags ``(S,)`` along the effects between entries ``(S, S)``, until nothing new is reached."""
     while True:
         newly_reached = are_neighbours[is_linked].any(axis=0) & ~is_linked
         if not newly_reached.any():
             return is_linked
-        is_linked |= newly_reached
+        is_linked = is_linked | newly_reached
 
 
-def _significant_effects(causes: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Test by linear regression which causes affect which targets. ``(N, C), (N, T) -> (C, T)``.
+def _matter_in_pairs(states: np.ndarray, is_tested: np.ndarray, actions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return which tested entries, times some other entry, affect a target or change what an action does to one.
+
+    ``(N, S), (S,), (N, D), (N, T) -> (S,)``. The rows are in the order of time. The most important targets come first.
+
+    Entries that drift slowly would correlate with a target by chance, and there are very many pairs. So the covariance
+    is measured in each stretch of the run, and counts only if the stretches agree.
+    """
+    matters = np.zeros_like(is_tested)
+    n_rows = len(states) // _STRETCHES * _STRETCHES
+    if n_rows == 0 or not is_tested.any():
+        return matters
+    states = standardised(states[:n_rows])
+    actions = standardised(actions[:n_rows])
+    # A useless entry that the policy follows would seem to have the action's effects, so that part of it is removed.
+    tested = states[:, is_tested]
+    tested = tested - actions @ np.linalg.lstsq(actions, tested, rcond=math.sqrt(_RANK_TOLERANCE))[0]
+    tested_by_stretch = _by_stretch(tested)
+    partners_by_stretch = _by_stretch(states)
+    is_pair = ~np.eye(len(is_tested), dtype=bool)[is_tested]
+
+    factors = [np.ones(n_rows), *actions.T]
+    max_tests = max(_MAX_PAIR_PRODUCTS // (n_rows * is_pair.size), 1)
+    for target, factor in islice(product(targets[:n_rows].T, factors), max_tests):
+        weights = target * factor
+        weighted = tested_by_stretch * _by_stretch(weights - weights.mean())
+        covariances = weighted.transpose(0, 2, 1) @ partners_by_stretch  # (stretches, tested, S), summed over rows.
+        # With the floor, rounding is no effect where a target is exactly linear.
+        variances = np.maximum(np.square(covariances).sum(axis=0), 1e-6 * n_rows)
+        is_significant = np.square(covariances.sum(axis=0)) > _SIGNIFICANCE**2 * variances
+        matters[is_tested] |= (is_significant & is_pair).any(axis=1)
+    return matters
+
+
+def _by_stretch(rows: np.ndarray) -> np.ndarray:
+    """Split rows into equal stretches, in float32 for speed. ``(N, ...) -> (stretches, N / stretches, columns)``."""
+    return rows.astype(np.float32).reshape(_STRETCHES, len(rows) // _STRETCHES, -1)
+
+
+def _significant_effects(causes: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Test by linear regression which causes affect which targets, and return the standardised targets' residuals too.
+
+    ``(N, C), (N, T) -> (C, T), (N, T)``.
 
     An effect is that of a cause's value or its size, on a target's mean or its spread. Once a column of weights is 0,
     its gradient would show only the effect of a value on a mean.
@@ -244,7 +299,7 @@ def _significant_effects(causes: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
     affects_mean, residuals = regress(targets)
     affects_spread, _ = regress(abs(residuals) - abs(residuals).mean(axis=0))
-    return affects_mean | affects_spread
+    return affects_mean | affects_spread, residuals
 
 
 def predictive_features(traces: np.ndarray, known: np.ndarray, changes: np.ndarray) -> np.ndarray:

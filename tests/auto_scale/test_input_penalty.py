@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks.hidden_tasks import without
 from sb3_ext import DQN, IQN, NAF, SAC, TD3, Rainbow
-from sb3_ext.auto_scale.input_penalty import linked_entries
+from sb3_ext.auto_scale.input_penalty import _matter_in_pairs, linked_entries
 from tests.helpers import action_space_for, box, small, weights
 
 
@@ -24,6 +24,63 @@ def test_the_linked_entries_of_a_linear_system(seed):
     rewards = states[:, 2:3] + rng.normal(size=(1000, 1))
     units = 10.0 ** rng.integers(-4, 5, 7)
     assert linked_entries(states * units, changes * units, actions, rewards).tolist() == [1, 1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("through", ["the reward", "a state that pays"])
+@pytest.mark.parametrize("seed", range(3))
+def test_two_entries_that_only_together_choose_the_action_are_linked(seed, through):
+    """Entries 0 and 1 say by their product which action is right, and 2 pays. The other twenty do nothing."""
+    rng = np.random.default_rng(seed)
+    states = rng.uniform(-1, 1, (1000, 23))
+    actions = rng.integers(2, size=1000)
+    is_right = actions == (states[:, 0] * states[:, 1] > 0)
+    changes = rng.uniform(-1, 1, states.shape) - states
+    rewards = states[:, 2] + rng.normal(0, 0.3, 1000)
+    if through == "the reward":
+        rewards += is_right
+    else:
+        changes[:, 2] += 2 * is_right
+    assert linked_entries(states, changes, np.eye(2)[actions], rewards[:, None]).nonzero()[0].tolist() == [0, 1, 2]
+
+
+def test_pairs_of_slowly_drifting_entries_are_not_linked_by_chance():
+    """A hidden drift decides which action pays."""
+    rng = np.random.default_rng(0)
+    drifts = np.repeat(rng.normal(size=(80, 21)), 50, axis=0)  # Constant within each episode.
+    actions = rng.choice([-1.0, 1.0], (4000, 1))
+    rewards = actions * np.sign(drifts[:, :1])
+    assert not _matter_in_pairs(drifts[:, 1:], np.ones(20, bool), actions, rewards).any()
+
+
+def test_an_entry_that_only_the_policy_follows_is_not_linked_through_a_pair():
+    """The reward is the action times entry 0. The action follows entry 1."""
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(4000, 2))
+    actions = 0.5 * states[:, 1:] + rng.normal(size=(4000, 1))
+    assert not _matter_in_pairs(states, np.array([False, True]), actions, actions * states[:, :1]).any()
+
+
+class Regime(gym.Env):
+    """Follow entry 0, or go against it, as entry 1 says. The other two do nothing."""
+
+    observation_space = box(4)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 4).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        reward = float(action == (self.x[0] * self.x[1] > 0))
+        return self.reset()[0], reward, True, False, {}
+
+
+def test_a_pair_that_matters_only_together_is_learnt_and_the_others_are_suspects():
+    model = DQN.auto(Regime(), seed=0).learn(3000)
+    assert model._trainer.input_penalty.suspects.tolist() == [0, 0, 1, 1]
+    rows = np.random.default_rng(0).uniform(-1, 1, (500, 4))
+    assert (model.predict(rows, deterministic=True)[0] == (rows[:, 0] * rows[:, 1] > 0)).mean() > 0.85
 
 
 class Cluttered(gym.Env):
