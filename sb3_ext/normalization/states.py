@@ -61,13 +61,19 @@ def for_observations(state: State | None) -> State | None:
 
 
 def checked(state: State) -> State:
-    """Return a state that came from a file, or raise if it is not one."""
+    """Validate a state that came from a file, and return it. Raise a ``ValueError`` if it is malformed."""
     has_settings = {*vec_normalize.SETTINGS, "returns"} <= state.keys()
     if not has_settings or any(type(mean) is not RunningMeanStd for mean in vec_normalize.running_means(state)):
         raise ValueError("that is not the state of a VecNormalize")
     gymnasium = state.get(GYMNASIUM)
-    if gymnasium is not None:
-        for rows in (gymnasium[OBSERVATIONS], gymnasium.get(REWARDS, gymnasium[OBSERVATIONS])):
-            if type(rows) is not RunningMeanStd or not np.isfinite(pooled(rows).var + gymnasium["epsilon"]).all():
-                raise ValueError("that is not the state of a NormalizeObservation")
+    if gymnasium is None:
+        return state
+
+    # Each of these has a row of moments for each wrapper. Those of the rewards are optional.
+    statistics = [gymnasium[OBSERVATIONS]]
+    if REWARDS in gymnasium:
+        statistics.append(gymnasium[REWARDS])
+    for rows in statistics:
+        if type(rows) is not RunningMeanStd or not np.isfinite(pooled(rows).var + gymnasium["epsilon"]).all():
+            raise ValueError("that is not the state of a NormalizeObservation")
     return state

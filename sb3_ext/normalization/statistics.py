@@ -48,8 +48,9 @@ class Normalization:
         self._gymnasium_copy: State | None = None
         self._gymnasium_wrappers: GymnasiumWrappers | None = None  # Only during a run.
         self._worker_states: dict[int, State] = {}
-        # What `predict` is given. The first is `load`'s `normalize`, and counts if it is not None.
+        # Whether `predict` is given raw observations. This is `load`'s `normalize`, and None if the user has not said.
         self.takes_raw: bool | None = None
+        # Whether the user's own environment normalises, and not only a wrapper that the model has added to it.
         self.user_has_wrapper = True
 
     def __getstate__(self) -> State:
@@ -168,10 +169,11 @@ class Normalization:
     # ---- What `predict` is given
 
     def for_networks(self, given: Observations, model: Any) -> Observations:
-        """Turn what a caller gave to a model's ``predict`` into what its networks take, or ask what it is.
+        """Normalise the observations given to ``predict`` if they are raw, or raise if that cannot be known.
 
-        The values cannot tell raw observations from normalised ones, so the user has to: by ``normalize=``, or by
-        having the wrapper that normalises them in hand.
+        The values do not show whether they are raw, so ``load``'s argument ``normalize`` decides. Without it, they
+        count as normalised if the user's own environment normalises, as in SB3. The latest observations from the
+        model's environment always count as normalised.
         """
         has_statistics = self.saved is not None or self.vec_normalize is not None or self._gymnasium_copy is not None
         if not has_statistics or self.takes_raw is False or _MODEL_GIVEN_NORMALIZED.get() is model:
@@ -186,6 +188,8 @@ class Normalization:
                 "This model was trained on normalised observations, and cannot know whether these are raw. "
                 + _HOW_TO_CHOOSE
             )
+
+        # The user has said that they are raw.
         state = self.observation_state()
         if state is None:
             return given

@@ -81,8 +81,11 @@ def roll_back(noted: Checkpoint) -> None:
 def raw_observations(wrapper: VecNormalize, observed: Any, original: Any = None) -> Observations:
     """Give observations as they were before the wrapper normalised them.
 
-    :param observed: What the whole environment gave. Its images stay as a wrapper further out has transposed them.
-    :param original: What the wrapper received; by default the latest.
+    Entries that it does not normalise are taken from ``observed``, because a wrapper outside it, such as
+    ``VecTransposeImage``, may have changed them.
+
+    :param observed: The observations that the outermost wrapper returned.
+    :param original: The same observations as ``wrapper`` received them; by default those of its latest step.
     """
     if not wrapper.norm_obs:
         return observed
