@@ -105,7 +105,7 @@ def _add_to_statistics(learner: OffPolicy, n_rows: int) -> None:
     buffer = learner.replay_buffer
     rows = oldest_first(buffer)[0]
     envs = np.arange(buffer.n_envs)
-    autoreset steps = getattr(buffer, "gaps", None)  # Which entries are autoreset steps. SB3's buffers have none.
+    gaps = getattr(buffer, "gaps", None)  # Which entries are autoreset steps. SB3's buffers have none.
     for row in rows[max(len(rows) - n_rows, 0) :]:
         observations = select_rows(buffer.observations, (np.full_like(envs, row), envs))  # type: ignore[arg-type]
         infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in buffer.timeouts[row]]
@@ -113,4 +113,4 @@ def _add_to_statistics(learner: OffPolicy, n_rows: int) -> None:
         step = Transition(
             observations, observations, buffer.actions[row], buffer.rewards[row], buffer.dones[row], infos
         )
-        learner._trainer.scaling.add_step(step, autoreset steps=None if autoreset steps is None else autoreset steps[row])
+        learner._trainer.scaling.add_step(step, gaps=None if gaps is None else gaps[row])
