@@ -39,6 +39,17 @@ def td_loss(values: th.Tensor, targets: th.Tensor, huber_delta: float | None) ->
     return F.huber_loss(values, targets, reduction="none", delta=huber_delta)
 
 
+def low_value_weights(values: th.Tensor) -> th.Tensor:
+    """Weights for squared errors: 1 for a value of 0 or more, and ``1 / (1 - value)^2`` below. ``(B,) -> (B,)``.
+
+    Under ``auto_scale``, 0 is the policy's usual value. Errors grow with the distance below it, and would otherwise
+    take most of a network's capacity. A weight depends on the prediction and not on the target, so the value that is
+    learnt is still the mean of the targets.
+    """
+    check_shapes(values=(values, "B"))
+    return 1 / (1 - values.detach().clamp(max=0)).square()
+
+
 def dueling(value: th.Tensor, advantages: th.Tensor, mode: str) -> th.Tensor:
     """Join the two streams (Wang et al. 2016), atom by atom. ``(B, K), (B, A, K) -> (B, A, K)``."""
     check_shapes(value=(value, "BK"), advantages=(advantages, "BAK"))

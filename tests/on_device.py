@@ -13,7 +13,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext import A2C, A3C, C51, D4PG, DDPG, DQN, NAF, QRDQN, SAC, TD3, TQC, distributed, load
+from sb3_ext import A2C, A3C, C51, DDPG, DQN, NAF, QRDQN, SAC, TD3, TQC, distributed, load
 from sb3_ext.experts import record
 from sb3_ext.policies.scale import Scale
 from sb3_ext.utils.devices import pickle_for_cpu, to_device
@@ -132,18 +132,6 @@ def test_learning_offline(algorithm):
 def test_other_options(algorithm, env, options):
     model = small(algorithm, env, device=NAME, **options)
     assert_trains_on_the_device(model, partial(model.learn, 12))
-
-
-@pytest.mark.parametrize("algorithm", [C51, D4PG, SAC])
-def test_auto_scale_rewrites_the_networks_when_returns_grow(algorithm):
-    model = small(algorithm, device=NAME, auto_scale=True).learn(12)
-    model._trainer.scaling.coarse_until = 0
-    scale = model.policy.auto_scale
-    unit = scale.centre_and_unit()[1]
-    scale.returns[3] += 1000
-    with stand_in_device.without_float64():
-        assert_trains_on_the_device(model, partial(model.train, 1, 8))
-    assert scale.centre_and_unit()[1] > 10 * unit
 
 
 @pytest.mark.parametrize("algorithm", [A2C, A3C])

@@ -30,7 +30,8 @@ from sb3_ext.loading.experts import make_expert
 from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers
 from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
-from sb3_ext.policies.scale import V_MAX, V_MIN, Scale
+from sb3_ext.policies.return_scale import V_MAX, V_MIN
+from sb3_ext.policies.scale import Scale
 from sb3_ext.registry import check_names, setting_names
 from sb3_ext.replay import building
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -342,6 +343,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         for name in _HEAD_SETTINGS.intersection(setting_names(type(self))):
             setattr(head, name, getattr(settings, name))
         head.uses_kernels = settings.backend != "torch"
+        if settings.auto_scale:
+            head.lowest_target = V_MIN
         return head.to(settings.device)
 
     def _replace_head(self) -> None:
@@ -365,7 +368,8 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         input_space = self._trainer.input_space
         if self.auto_scale:
             scale = Scale(input_space)
-            self._trainer.scaling.scale = scale
+            self._trainer.observation_scaling.scale = scale
+            self._trainer.return_scaling.scale = scale.returns
             options["auto_scale"] = scale
 
         policy_kwargs = keywords(self.policy_kwargs)

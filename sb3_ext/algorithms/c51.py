@@ -10,7 +10,7 @@ from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.policies.discrete import QNetwork
 from sb3_ext.policies.heads import CategoricalHead, Head
-from sb3_ext.policies.scale import V_MAX, V_MIN
+from sb3_ext.policies.return_scale import V_MAX, V_MIN
 from sb3_ext.registry import register
 from sb3_ext.settings import cleaned
 

@@ -102,7 +102,7 @@ class ContinuousAlgorithm(OffPolicy):
         scaled_actions = self._action_tensor(actions, inputs, is_batch)
         rule = self._trainer.rule()
         values = rule.inspect(rule.q_values, inputs, scaled_actions)
-        values = self._trainer.scaling.in_env_units(values)
+        values = self._trainer.return_scaling.in_env_units(values)
         return values if is_batch else values.reshape(())
 
     def _action_tensor(self, actions: np.ndarray, inputs: Tensors, is_batch: bool) -> th.Tensor:

@@ -10,7 +10,7 @@ import torch as th
 
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.policies.heads import CategoricalHead, Head, ScalarHead
-from sb3_ext.policies.scale import V_MAX, V_MIN
+from sb3_ext.policies.return_scale import V_MAX, V_MIN
 from sb3_ext.rules.ddpg import DDPGRule
 from sb3_ext.utils.checks import Keywords, keywords
 from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts, Tensors
@@ -74,4 +74,4 @@ class WithCritics(ContinuousAlgorithm):
         if not is_batch:
             values = values[0]
             probabilities = probabilities[0]
-        return self._trainer.scaling.in_env_units(values), probabilities
+        return self._trainer.return_scaling.in_env_units(values), probabilities

@@ -17,7 +17,7 @@ from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.critics import WithCritics
 from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies import continuous as policies
-from sb3_ext.policies.scale import V_MAX, V_MIN
+from sb3_ext.policies.return_scale import V_MAX, V_MIN
 from sb3_ext.registry import register
 from sb3_ext.rules.ddpg import DDPGRule
 from sb3_ext.schedules import ScheduleLike

@@ -294,7 +294,7 @@ class DiscreteAlgorithm(OffPolicy):
         inputs, is_batch = self._input_tensors(observation, state, episode_start)
         rule = self._trainer.rule()
         values = rule.inspect(rule.q_values, inputs)
-        values = self._trainer.scaling.in_env_units(values)
+        values = self._trainer.return_scaling.in_env_units(values)
         return values if is_batch else values[0]
 
     def return_distribution(
@@ -319,4 +319,4 @@ class DiscreteAlgorithm(OffPolicy):
         if not is_batch:
             values = values[0]
             probabilities = probabilities[0]
-        return self._trainer.scaling.in_env_units(values), probabilities
+        return self._trainer.return_scaling.in_env_units(values), probabilities

@@ -212,7 +212,7 @@ class OffPolicyHooks(OffPolicyAssembly):
         trainer = self._trainer
         if trainer.driver.user_code_may_run:  # That code may have changed a setting, or filled the buffer itself.
             self._apply_changed_settings()
-            trainer.scaling.catch_up(trainer.buffer)
+            trainer.observation_scaling.catch_up(trainer.buffer)
         sampler = trainer.sampler()
         if trainer.driver.calls_hooks:
             self._update_learning_rate(trainer.optimizers())

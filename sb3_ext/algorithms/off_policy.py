@@ -83,10 +83,10 @@ class OffPolicy(OffPolicyHooks):
         clipped at 10 deviations; a constant entry becomes 0. The statistics ignore outliers: up to 5% of readings that
         lie ten times as far out as all others. Images, and grids within [0, 1], stay as they are.
 
-        Values are centred and scaled so that the discounted returns seen so far fill three quarters of [-10, 10]. A
-        categorical head widens that range while its targets overflow it. When the range moves, the last layer is
-        rewritten (van Hasselt et al. 2016) or refitted, so that the learnt values do not change. With a head or a
-        value network of your own, the range instead moves slowly, at the learning rate.
+        Values are centred on the median of the recent discounted returns. They are scaled so that three quarters of
+        [-10, 10] hold all recent returns, the best return in the buffer, and its largest sudden loss. Targets below
+        -10 are clipped. The range slides slowly as the policy changes, and the networks follow it by learning. In
+        ``learn_offline``, with HER, and with a head or an update rule of your own, it holds all stored returns.
 
         The buffer keeps raw values, and the statistics are saved with the policy. Collected steps and demonstrations
         update them; ``predict`` does not.

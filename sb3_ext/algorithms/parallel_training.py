@@ -73,7 +73,7 @@ def _load_learner(model: OffPolicy, file: IO[bytes] | str) -> OffPolicy:
         allow_pickle=True,  # This process has just written the file.
         expert=model._trainer.settings.expert,
     )
-    learner._trainer.scaling.catch_up(model.replay_buffer)
+    learner._trainer.observation_scaling.catch_up(model.replay_buffer)
     return learner
 
 
@@ -113,4 +113,4 @@ def _add_to_statistics(learner: OffPolicy, n_rows: int) -> None:
         step = Transition(
             observations, observations, buffer.actions[row], buffer.rewards[row], buffer.dones[row], infos
         )
-        learner._trainer.scaling.add_step(step, gaps=None if gaps is None else gaps[row])
+        learner._trainer.observation_scaling.add_step(step, gaps=None if gaps is None else gaps[row])

@@ -25,7 +25,7 @@ from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.policies import soft as policies
 from sb3_ext.policies.continuous import Critic
 from sb3_ext.policies.heads import Head, QuantileHead
-from sb3_ext.policies.scale import V_MAX, V_MIN
+from sb3_ext.policies.return_scale import V_MAX, V_MIN
 from sb3_ext.registry import register
 from sb3_ext.rules.sac import SACRule, TQCRule
 from sb3_ext.schedules import ScheduleLike

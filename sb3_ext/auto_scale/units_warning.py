@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_ext.policies.scale import Scale, add_rewards
+from sb3_ext.auto_scale.value_range import RewardHistory
+from sb3_ext.policies.scale import Scale
 from sb3_ext.settings import Settings
 
 # Gymnasium's own tasks lie within these ranges, so none of them gets the warning.
@@ -55,12 +56,7 @@ def _unusual_observations(buffer: ReplayBuffer) -> str | None:
 
 def _unusual_returns(buffer: ReplayBuffer, gamma: float) -> str | None:
     """Describe the size of the discounted returns, if it is unusual."""
-    size = buffer.size()
-    scale = Scale(buffer.observation_space)
-    scale.expect_any_reward()
-    terminated = buffer.dones[:size] > buffer.timeouts[:size]
-    add_rewards(buffer.rewards[:size], terminated, gamma, np.zeros((buffer.n_envs, 2)), scale.returns.numpy())
-    largest = scale.largest_return()
+    largest = abs(RewardHistory(buffer, gamma).returns).max()
     if _is_outside(largest, _USUAL_LARGEST_RETURN):
         return f"Discounted returns reach a size of {largest:.3g}"
     return None

@@ -191,7 +191,7 @@ class TransitionActor(RemoteActor[OffPolicy]):
         """List the tensors of the network that acts, and the statistics of ``auto_scale``."""
         network = model._trainer.rule().networks[0].online
         tensors = [*network.parameters(), *network.buffers()]
-        scale = model._trainer.scaling.scale
+        scale = model._trainer.observation_scaling.scale
         if scale is not None:
             tensors += scale.buffers()
         return tensors

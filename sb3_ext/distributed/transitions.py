@@ -171,7 +171,7 @@ def _learn_from(
 
     def add_to_buffer(step: Any) -> None:
         model.replay_buffer.add(*step.transition)
-        trainer.scaling.add_step(step.transition, first_env=step.worker)
+        trainer.observation_scaling.add_step(step.transition)
 
     action_noise = None  # Each actor resets its own.
     finish_step = partial(model._finish_step_through_hooks, add_to_buffer, action_noise, log_interval)

@@ -129,8 +129,8 @@ class ParameterNoise(Explorer):
             perturbed = behaviour.outputs(observations, self._perturbation(draw))
             if self.settings.param_noise_metric is not None:
                 if self.discrete:  # The user's metric gets values in the environment's units.
-                    clean = behaviour.scaling.in_env_units(clean)
-                    perturbed = behaviour.scaling.in_env_units(perturbed)
+                    clean = behaviour.return_scaling.in_env_units(clean)
+                    perturbed = behaviour.return_scaling.in_env_units(perturbed)
                 return float(self.settings.param_noise_metric(raw_observations, clean, perturbed))
             if not self.discrete:
                 return action_distance(clean, perturbed)

@@ -59,7 +59,7 @@ class PredictModule(nn.Module):
             self.head = head.cpu()
             # With `auto_scale`, a Q-value in the environment's units is `centre + unit * output`.
             scale = getattr(self.policy, "auto_scale", None)
-            self.centre_and_unit: list[float] = [0.0, 1.0] if scale is None else scale.centre_and_unit()
+            self.centre_and_unit: list[float] = [0.0, 1.0] if scale is None else scale.returns.centre_and_unit()
 
         # The masks are either a key of the observation, or an input of their own.
         uses_masks = getattr(model, "use_masking", False)

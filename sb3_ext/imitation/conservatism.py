@@ -13,10 +13,11 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_ext.auto_scale.value_range import RewardHistory, whole_range
 from sb3_ext.envs.actions import BoxActions, action_vectors, actions_for, observation_vectors
 from sb3_ext.envs.observations import select_rows
 from sb3_ext.imitation.logged_actions import LoggedActions
-from sb3_ext.policies.scale import Scale, add_rewards
+from sb3_ext.policies.return_scale import HALF_RANGE
 from sb3_ext.replay.batch import Batch
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.settings import Settings
@@ -107,10 +108,8 @@ class Conservatism(Stateful):
         if self.settings.auto_scale:
             return  # The values are in that unit already.
         rewards = logs.rewards if normalizer is None else normalizer.normalize_reward(logs.rewards)
-        terminated = logs.dones > logs.timeouts
-        scale = Scale(logs.observation_space)
-        add_rewards(rewards, terminated, self.settings.discount, np.zeros((1, 2)), scale.returns.numpy())
-        self.value_unit = scale.fitting()[1]
+        reach = whole_range([RewardHistory(logs, self.settings.discount, rewards)]).reach
+        self.value_unit = reach / HALF_RANGE if reach > 0 else 1.0
 
     def mark(self, batch: Batch, n_updates: int) -> None:
         """Set ``batch.conservatism`` and ``batch.value_unit``, if the penalty applies at this update."""

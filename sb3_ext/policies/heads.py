@@ -45,9 +45,10 @@ class Head(nn.Module, ABC):
     :param n_outputs: ``K``, the number of outputs for each action.
     """
 
-    # A model sets these two as it makes the head, and makes a new head if they change.
+    # A model sets these as it makes the head, and makes a new head if they change.
     cvar_alpha = 1.0  # Actions are chosen by the mean of this worst share of their returns.
     uses_kernels = False  # Whether the loss calls the compiled `operators` in place of `losses`.
+    lowest_target: float | None = None  # Under `auto_scale`, the bottom of the range of values.
 
     def __new__(cls, *args: object, **kwargs: object) -> "Head":
         # Torch's constructor runs here, so that it also runs for a subclass that calls `__init__` late or never, and
@@ -112,6 +113,10 @@ class Head(nn.Module, ABC):
         """
         return 2 * error
 
+    def _clipped(self, targets: th.Tensor) -> th.Tensor:
+        """Raise targets to ``lowest_target``, so that the errors in hopeless states do not swamp all others."""
+        return targets if self.lowest_target is None else targets.clamp(min=self.lowest_target)
+
     def distribution(self, outputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """Give the possible returns and their probabilities. ``(B, A, K) -> (B, A, K), (B, A, K)``."""
         raise TypeError(
@@ -160,7 +165,7 @@ class ScalarHead(Head):
     def learn(self, outputs: th.Tensor, next_outputs: th.Tensor, rewards: th.Tensor, discounts: th.Tensor) -> Learned:
         """Compute the TD loss. The priority is the absolute TD error."""
         values = outputs.squeeze(1)
-        targets = rewards + discounts * next_outputs.squeeze(1)
+        targets = self._clipped(rewards + discounts * next_outputs.squeeze(1))
         loss = losses.td_loss(values, targets, self.huber_delta)
         return Learned(loss, (targets - values.detach()).abs())
 
@@ -243,7 +248,7 @@ class QuantileHead(Head):
         if fractions is None:
             fractions = self.midpoints
         fractions = fractions.to(outputs).expand_as(outputs)
-        targets = rewards[:, None] + discounts[:, None] * next_outputs
+        targets = self._clipped(rewards[:, None] + discounts[:, None] * next_outputs)
         quantile_loss = operators.quantile_loss if self.uses_kernels else losses.quantile_loss
         loss = quantile_loss(outputs, targets, fractions, self.kappa)
         return Learned(loss, loss.detach())

@@ -10,6 +10,7 @@ import torch as th
 from sb3_ext import losses
 from sb3_ext.fused import operators
 from sb3_ext.fused.engine import Loss
+from sb3_ext.policies.return_scale import V_MIN
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.base import Clock, Rule, Update, summary
 from sb3_ext.rules.cloning import cloning_loss
@@ -55,6 +56,8 @@ class NAFRule(Rule):
                 expert_advantages = advantage(batch.next_expert_actions - next_mu, next_entries)
                 next_values = next_values + batch.follows_expert * expert_advantages
             targets = batch.rewards + batch.discounts * next_values
+            if self.settings.auto_scale:
+                targets = targets.clamp(min=V_MIN)  # As a head does; see `Head.lowest_target`.
 
         # Fit the values of the actions that were taken.
         state_values, mu, entries = online(batch.observations, least_slope=least_slope)

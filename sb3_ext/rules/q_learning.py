@@ -24,7 +24,7 @@ from sb3_ext.envs.actions import DiscreteActions, actions_for
 from sb3_ext.fused.engine import Loss
 from sb3_ext.fused.tracing import is_tracing
 from sb3_ext.policies.discrete import ActionValueNetwork, best_columns
-from sb3_ext.policies.heads import Head
+from sb3_ext.policies.heads import Head, ScalarHead
 from sb3_ext.policies.layers import noise_on
 from sb3_ext.replay.batch import Batch
 from sb3_ext.rules.base import Clock, Rule, Update, summary
@@ -119,7 +119,11 @@ class DiscreteRule(Rule):
 
         # The TD loss, weighted for prioritised replay.
         learned = head.learn(taken_outputs, next_outputs, rewards, batch.discounts, **draws)
-        loss = (batch.weights * learned.loss).mean()
+        weights = batch.weights
+        # Logs are not centred on a policy's value, and their penalty is weighed against the plain loss.
+        if self.settings.auto_scale and type(head) is ScalarHead and penalty_weight is None:
+            weights = weights * losses.low_value_weights(head.q_values(taken_outputs))
+        loss = (weights * learned.loss).mean()
         with th.no_grad():
             values = head.q_values(taken_outputs)
             targets = rewards + batch.discounts * head.q_values(next_outputs)

@@ -49,7 +49,12 @@ PARTS = {
     # On-policy trainers.
     "open_rollout": Part("open_rollout", ("steps",)),
     # Off-policy trainers.
-    "scaling": Part("scaling", ("sums", "sizes", "demonstrations_seen", "has_warned", "next_check", "coarse_until")),
+    "scaling": Part(
+        "observation_scaling",
+        ("n_steps", "demonstrations_seen", "next_check"),
+        retired=("sums", "sizes", "has_warned", "coarse_until"),
+    ),
+    "return_scaling": Part("return_scaling", ("goal", "next_goal_at", "first_update", "has_warned")),
     "conservatism": Part(
         "conservatism",
         ("last_update", "unit", "tightness", "actions_seen"),

@@ -12,7 +12,7 @@ import torch as th
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 
-from sb3_ext.auto_scale.scaling import Scaling
+from sb3_ext.auto_scale.return_scaling import ReturnScaling
 from sb3_ext.envs import masking
 from sb3_ext.envs.actions import Actions, BoxActions, DiscreteActions
 from sb3_ext.exploration.explorer import EpsilonGreedy, Explorer, Step
@@ -43,11 +43,13 @@ class Behaviour(Stateful):
     state_names = ("had_noise_metric", "noise", "noise_uses")
     actions: DiscreteActions | BoxActions  # Assigned when the model is set up.
 
-    def __init__(self, settings: Settings, generators: Generators, backend: Backend[Rule], scaling: Scaling):
+    def __init__(
+        self, settings: Settings, generators: Generators, backend: Backend[Rule], return_scaling: ReturnScaling
+    ):
         self.settings = settings
         self.generators = generators
         self.backend = backend
-        self.scaling = scaling
+        self.return_scaling = return_scaling
         self.default_noise_std: Schedule | None = None  # Action noise for when no other exploration is set.
         self.explorer = Explorer()  # Until `choose_explorer` is called.
         self.is_epsilon_greedy = False  # Whether the explorer is the default one for discrete actions.
@@ -137,7 +139,7 @@ class Behaviour(Stateful):
     def q_values(self, observations: Observations) -> np.ndarray:
         """Return the values of discrete actions, ``(n_envs, A)``, in the units of the environment's rewards."""
         rule = self.backend.rule
-        return self.scaling.in_env_units(rule.engine.run(rule.q_values, observations))
+        return self.return_scaling.in_env_units(rule.engine.run(rule.q_values, observations))
 
     def greedy_actions(self, observations: Observations, masks: np.ndarray | None, n_envs: int) -> np.ndarray:
         """Return the policy's own choice among the allowed actions, with the noise of any noisy layers."""

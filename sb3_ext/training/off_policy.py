@@ -9,7 +9,7 @@ Subclasses say when the target networks move: ``DiscreteTrainer`` and ``Continuo
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -21,7 +21,8 @@ from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.auto_scale.input_penalty import InputPenalty
-from sb3_ext.auto_scale.scaling import Scaling
+from sb3_ext.auto_scale.observation_scaling import ObservationScaling
+from sb3_ext.auto_scale.return_scaling import ReturnScaling
 from sb3_ext.auto_scale.units_warning import UnitsWatch
 from sb3_ext.datasets.demonstrations import add_demonstrations
 from sb3_ext.envs.actions import branch_sizes
@@ -64,15 +65,16 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
         super().__init__(rule_class)
         settings = self.settings
         self.epsilon = 0.0  # SB3's `exploration_rate`.
-        self.scaling = Scaling(settings)
+        self.observation_scaling = ObservationScaling()
+        self.return_scaling = ReturnScaling(settings)
         self.conservatism = Conservatism(settings)
         self.warm_up = WarmUp()
-        self.behaviour = Behaviour(settings, self.generators, self.backend, self.scaling)
+        self.behaviour = Behaviour(settings, self.generators, self.backend, self.return_scaling)
         self.imitation = Imitation(settings, self.conservatism, self.memory)
         self.input_penalty = InputPenalty(settings)
         self.units_watch = UnitsWatch()
         self.clipping = ClippingWatch(settings)
-        self.update_log = UpdateLog(self.scaling.widen_if_clipped, self.clipping)
+        self.update_log = UpdateLog(self.clipping)
 
     def learn(self, rounds: Iterator[int], log_interval: int | None, dump_logs: Callable[[], None]) -> None:
         """Run the whole loop without callbacks or hooks. Nothing can then replace a part, so each is looked up once.
@@ -134,7 +136,7 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
         """Account for any new demonstrations, and call SB3's ``train`` for each of the ``pretrain_steps`` still due."""
         imitation = self.imitation
         demonstrations = self.demonstrations
-        self.scaling.catch_up(self.buffer)
+        self.observation_scaling.catch_up(self.buffer)
         imitation.start_run(demonstrations is not None, self.num_timesteps, self.settings.progress_remaining)
         if demonstrations is None or imitation.pretrained_steps >= self.settings.pretrain_steps:
             return
@@ -333,8 +335,8 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
         buffer.add(*transition)  # type: ignore[arg-type]
         if collector.autoresets is not None:
             buffer._mark_autoreset_steps(collector.autoresets)  # type: ignore[attr-defined]
-        if self.scaling.scale is not None:
-            self.scaling.add_step(transition, gaps=collector.autoresets)
+        if self.observation_scaling.scale is not None:
+            self.observation_scaling.add_step(transition, gaps=collector.autoresets)
         self.observations = outcome.observations
         self.original_observations = raw_after
 
@@ -390,7 +392,7 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
     def update(self, sampler: Sampler, gradient_steps: int, batch_size: int) -> None:
         """Sample a batch, take a gradient step, and update priorities and targets, ``gradient_steps`` times."""
         settings = self.settings
-        scaling = self.scaling
+        return_scaling = self.return_scaling
         imitation = self.imitation
         conservatism = self.conservatism
         rule = self.rule()
@@ -409,10 +411,7 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
 
         # Follow the scale of the data, or without `auto_scale`, warn if that is far from 1.
         if settings.auto_scale:
-            scaling.check_observations(self.buffer)
-            sample = partial(sampler.sample, only_demonstrations=is_from_logs)
-            value_network = rule.networks[-1]
-            scaling.follow_returns(value_network, self.backend.head, sample, self.n_updates, gradient_steps)
+            self.observation_scaling.check_observations(self.buffer)
         elif self.normalization.vec_normalize is None:
             source = sampler.demonstrations if conservatism.is_offline else self.buffer
             self.units_watch.warn_if_far_from_unit_scale(source, settings)
@@ -421,7 +420,8 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
             # Sample a batch, and add to it what the conservative and cloning losses need.
             batch = sampler.sample(batch_size, is_from_logs)
             if settings.auto_scale:
-                scaling.rescale(batch)
+                return_scaling.follow_returns(rule, self.buffer, is_from_logs, self.n_updates)
+                return_scaling.scale_rewards(batch)
             conservatism.mark(batch, self.n_updates)
             if imitates:
                 imitation.mark(batch, progress, rng)
@@ -437,7 +437,7 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
                 self.input_penalty.after_update(self.n_updates, rule.networks, self.buffer, self.memory.filter)
             if self.are_targets_due(is_from_logs):
                 rule.update_targets()
-            log.unread.append(scaling.logs_in_env_units(logged) if settings.auto_scale else logged)
+            log.unread.append(return_scaling.logs_in_env_units(logged) if settings.auto_scale else logged)
 
         log.unrecorded["train/n_updates"] = self.n_updates
         # Reading results waits for a GPU, so during a run that is done only now and then.

@@ -156,7 +156,7 @@ def start_run(trainer: OffPolicyTrainer, n_updates: int, resets: bool) -> None:
         trainer.num_timesteps = 0
     trainer.total_timesteps = trainer.num_timesteps + n_updates
     trainer.generators.start_run(not resets, is_seeded=trainer.settings.seed is not None)
-    trainer.scaling.catch_up(trainer.buffer)
+    trainer.observation_scaling.catch_up(trainer.buffer)
     trainer.fit_normalizer(logs)
     trainer.conservatism.measure(logs, trainer.normalization.vec_normalize)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext.policies.scale import V_MAX, V_MIN
+from sb3_ext.policies.return_scale import V_MAX, V_MIN
 from sb3_ext.settings import Settings
 from sb3_ext.utils.stateful import Stateful
 
@@ -38,11 +38,11 @@ def check_converging(loss: float, num_timesteps: int) -> None:
 class UpdateLog:
     """Collects what the updates report, until it goes to the logger.
 
-    :param clipping_watchers: Each is called with the means of a categorical head's updates, and their number.
+    :param watch_clipping: Is called with the means of a categorical head's updates, and their number.
     """
 
-    def __init__(self, *clipping_watchers: Callable[[dict[str, float], int], None]):
-        self.clipping_watchers = clipping_watchers
+    def __init__(self, watch_clipping: Callable[[dict[str, float], int], None]):
+        self.watch_clipping = watch_clipping
         self.unread: list[dict[str, float]] = []  # The results of each update since the last `read`.
         self.unrecorded: dict[str, float] = {}  # Other values for the next `record`, under the logger's full names.
         self._means: dict[str, float] = {}  # The latest mean of each result, for the next `record`.
@@ -67,8 +67,7 @@ class UpdateLog:
         self._means.update(means)
         check_converging(means.get("loss", 0.0), num_timesteps)
         if "clipped_mass" in means:
-            for watcher in self.clipping_watchers:
-                watcher(means, len(updates))
+            self.watch_clipping(means, len(updates))
 
     def record(self, logger: Logger) -> None:
         """Hand the means and the other waiting values to ``logger``."""

@@ -41,12 +41,12 @@ def test_a_schedule_is_the_same_as_assigning_its_values(algorithm):
 
 
 def test_auto_scale_fits_the_returns_of_the_current_discount():
-    def largest_return(gamma):
+    def usual_return(gamma):
         model = small(DQN, Counter(), gamma=gamma, auto_scale=True, learning_starts=1000).learn(200)
         model.train(gradient_steps=1)  # The range moves with the updates.
-        return model._trainer.scaling.in_env_units(7.5)
+        return model._trainer.return_scaling.in_env_units(0)
 
-    assert largest_return(linear(0.5, 0.9, until=0.1)) == pytest.approx(1 / (1 - 0.9), rel=0.01)
+    assert usual_return(linear(0.5, 0.9, until=0.1)) == pytest.approx(1 / (1 - 0.9), rel=0.01)
 
 
 def test_a_loaded_model_has_the_schedule_and_its_place_in_it():

@@ -16,17 +16,17 @@ from tests.helpers import Counter, Each, box, small, weights
 def test_the_statistics_follow_their_memory(duplicate):
     scale = Scale(box())
     scale.add_observations(np.float32([[1]]))
-    scale.use(3, 4)
+    scale.returns.use(3, 4)
     scale = duplicate(scale)
     scale.add_observations(np.float32([[2]]))
     for tensor in scale.state_dict().values():
         tensor.share_memory_()  # What `multiprocessing` does to each tensor that it sends.
-    assert scale.centre_and_unit() == [3, 4]
+    assert scale.returns.centre_and_unit() == [3, 4]
 
     scale.add_observations(np.float32([[6]]))
-    scale.use(5, 6)
+    scale.returns.use(5, 6)
     assert scale.moments[0, :3].tolist() == pytest.approx([3, 3, 14 / 3])  # The count, the mean and the variance.
-    assert scale.returns[:2].tolist() == [5, 6]
+    assert scale.returns.numbers.tolist() == [5, 6]
 
 
 @pytest.mark.parametrize("algorithm", [DQN, SAC])

@@ -1,19 +1,13 @@
-"""`auto_scale` survives wild readings, large offsets and late rewards."""
-
-import copy
+"""`auto_scale` survives wild readings and large offsets."""
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from hypothesis import given
-from hypothesis import strategies as st
 
-from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow
-from sb3_ext.auto_scale import rescaling
-from sb3_ext.policies.heads import ScalarHead
-from tests.helpers import BRANCHES, CONTINUOUS, Noise, action_space_for, box, reopened, small, stop_at, weights
+from sb3_ext import DQN
+from tests.helpers import small, weights
 
 
 class Readings(gym.Env):
@@ -94,122 +88,3 @@ def test_a_large_offset_changes_nothing(dtype, backend):
     )
     chosen = moved.predict(rows + 1_700_000_000, deterministic=True)[0]
     assert 0.4 < chosen.mean() < 0.6 and (chosen == moved.q_values(rows + 1_700_000_000).argmax(1)).mean() > 0.98
-
-
-def values_of(model, networks=(0, 1)):
-    """Of the online and the target network, for the same inputs each time."""
-    rng, results = np.random.default_rng(0), []
-    inputs = [rng.uniform(-1, 1, (30, 3)), *[rng.uniform(-2, 3, (30, 2))] * isinstance(model, tuple(CONTINUOUS))]
-    for index in networks:
-        other = copy.deepcopy(model)
-        other._trained_networks()[-1].online.load_state_dict(model._trained_networks()[-1][index].state_dict())
-        results.append(other.q_values(*inputs))
-    return np.array(results)
-
-
-def widen(model, low, high):
-    """As a reward would. The update that follows moves no weight."""
-    model.policy.auto_scale.expect_any_reward()
-    model.policy.auto_scale.returns[2:4] += th.tensor([-low, high])
-    model.learning_rate, model.tau = 0, 0
-    model.train(1, 8)
-
-
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-@pytest.mark.parametrize(
-    "algorithm, options",
-    [
-        (DQN, {}),
-        (DQN, {"dueling": "max", "noisy": True}),
-        (DQN, {"dueling": "naive", "env": Noise(action_space=BRANCHES)}),
-        (QRDQN, {"dueling": "avg"}),
-        (IQN, {"dueling": "avg"}),
-        (NAF, {}),
-        (NAF, {"covariance": "diag"}),
-        (DDPG, {}),
-        (TD3, {}),
-    ],
-)
-def test_a_wider_range_leaves_means_and_quantiles_exactly_as_they_were(algorithm, options, backend):
-    model = small(algorithm, auto_scale=True, backend=backend, **options).learn(70)
-    before, unit = values_of(model), model.policy.auto_scale.centre_and_unit()[1]
-    widen(model, 100, 900)
-    assert model.policy.auto_scale.centre_and_unit()[1] > 10 * unit
-    np.testing.assert_allclose(values_of(model), before, rtol=1e-3, atol=1e-3)
-
-
-@given(st.floats(0.01, 2), st.floats(-7, 7))
-def test_every_quantile_and_critic_is_rewritten(ratio, shift):
-    observations, actions = th.linspace(-1, 1, 12).view(4, 3), th.linspace(-1, 1, 8).view(4, 2)
-    network, critic = small(QRDQN, dueling="max").policy.quantile_net, small(TD3).policy.critic
-    before = [network(observations), *critic(observations, actions)]
-    for each in (network, critic):
-        rescaling.rewrite(each, ratio, shift)
-    for new, old in zip([network(observations), *critic(observations, actions)], before, strict=True):
-        th.testing.assert_close(new, ratio * old + shift, atol=1e-5, rtol=1e-5)
-
-
-@pytest.mark.parametrize("high", [20, 300])
-@pytest.mark.parametrize("algorithm", [C51, Rainbow, D4PG])
-def test_a_wider_range_leaves_the_values_of_a_categorical_head_nearly_as_they_were(algorithm, high):
-    model = small(algorithm, auto_scale=True, n_atoms=51, learning_rate=0.01).learn(200)
-    before, (_, unit) = values_of(model), model.policy.auto_scale.centre_and_unit()
-    widen(model, 0, high)
-    assert model.policy.auto_scale.centre_and_unit() == list(model.policy.auto_scale.fitting())
-    assert abs(values_of(model) - before).mean() < 0.15 * unit  # Under half of the former gap between two atoms.
-
-
-def test_the_scale_of_a_head_of_the_users_moves_no_faster_than_it_learns():
-    class Own(DQN):
-        def make_head(self):
-            return type("Mine", (ScalarHead,), {})()
-
-    model = small(Own, auto_scale=True, learning_rate=1e-3).learn(70)
-    scale = model.policy.auto_scale
-    scale.returns[3] += 1000
-    unit = scale.centre_and_unit()[1]
-    model.train(10, 8)
-    assert scale.centre_and_unit()[1] == pytest.approx(1.01 * unit)
-
-
-class Jackpot(gym.Env):
-    """One step, in which the action is the reward. From the 600th on, one in twenty shows a 1 and pays 300."""
-
-    observation_space, steps = box(), 0
-
-    def __init__(self, action_space):
-        self.action_space = action_space
-
-    def reset(self, seed=None, options=None):
-        self.steps += 1
-        self.is_due = self.steps >= 600 and self.steps % 20 == 0
-        return np.float32([self.is_due]), {}
-
-    def step(self, action):
-        return np.float32([0]), 300.0 if self.is_due else float(np.sum(action)), True, False, {}
-
-
-@pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, TD3, D4PG])
-def test_a_late_large_reward_is_learnt_and_spoils_no_other_value(algorithm):
-    def values(state):
-        return model.q_values([[state]] * 2, [[0], [1]]) if algorithm in CONTINUOUS else model.q_values([state])
-
-    env = Jackpot(box(1, 0, 1) if algorithm in CONTINUOUS else spaces.Discrete(2))
-    model = algorithm.auto(env, train_freq=1, seed=0).learn(2000, stop_at(602))
-    np.testing.assert_allclose(values(0), [0, 1], atol=3)
-    model.learn(1398, reset_num_timesteps=False)
-    np.testing.assert_allclose(values(0), [0, 1], atol=0.5)
-    assert values(1).max() == pytest.approx(300, rel=0.05)
-
-
-@pytest.mark.parametrize("algorithm", [DQN, C51, NAF, D4PG])
-def test_a_run_resumes_exactly_across_a_change_of_scale(algorithm):
-    def build():
-        env = gym.Wrapper(Noise(action_space=action_space_for(algorithm)))
-        env.count = iter(range(999))
-        return small(
-            algorithm, gym.wrappers.TransformReward(env, lambda r: r + 99 * (next(env.count) == 80)), auto_scale=True
-        )
-
-    resumed = reopened(build().learn(100, stop_at(70)))
-    np.testing.assert_array_equal(weights(resumed.learn(30, reset_num_timesteps=False)), weights(build().learn(100)))

@@ -235,7 +235,7 @@ def test_an_evaluation_on_the_training_environment_is_noticed():
 
 def test_gaps_stay_out_of_statistics_files_and_demonstrations(tmp_path):
     model = DQN.auto(vector(), learning_starts=10, batch_size=8, prioritized=True, seed=0).learn(160, stop_at(80))
-    assert model.use_masking and model._trainer.scaling.sizes[3] == model.num_timesteps
+    assert model.use_masking and model._trainer.observation_scaling.n_steps == model.num_timesteps
     model.save(tmp_path / "model")
     model.save_replay_buffer(tmp_path / "buffer")
     resumed = load(tmp_path / "model", copy.deepcopy(model.get_env()), force_reset=False)
