@@ -15,7 +15,7 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_ext import A2C, A3C, C51, DDPG, DQN, NAF, QRDQN, SAC, TD3, TQC, distributed, load
 from sb3_ext.experts import record
-from sb3_ext.policies.scale import Scale
+from sb3_ext.policies.observation_scale import ObservationScale
 from sb3_ext.utils.devices import pickle_for_cpu, to_device
 from tests import stand_in_device
 from tests.distributed.conftest import in_process  # noqa: F401
@@ -169,7 +169,7 @@ def test_a_model_that_auto_put_on_the_cpu_is_loaded_there(monkeypatch):
 def test_integers_are_standardised_exactly_without_float64(dtype):
     offset = 2**30  # Float32 cannot tell the four readings apart.
     rows = offset + np.array([[0], [1], [2], [3]], dtype)
-    scale = Scale(spaces.Box(0, 2**31 - 1, (1,), dtype))
+    scale = ObservationScale(spaces.Box(0, 2**31 - 1, (1,), dtype))
     scale.add_observations(rows)
     with stand_in_device.without_float64():
         found = scale(th.as_tensor(rows, device=DEVICE)).cpu()

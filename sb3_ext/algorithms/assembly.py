@@ -368,7 +368,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         input_space = self._trainer.input_space
         if self.auto_scale:
             scale = Scale(input_space)
-            self._trainer.observation_scaling.scale = scale
+            self._trainer.observation_scaling.scale = scale.observations
             self._trainer.return_scaling.scale = scale.returns
             options["auto_scale"] = scale
 

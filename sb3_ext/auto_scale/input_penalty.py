@@ -27,7 +27,7 @@ from torch import nn
 from sb3_ext.envs.actions import action_vectors, actions_for, observation_vectors
 from sb3_ext.memory.traces import KEY, Filter
 from sb3_ext.policies.layers import NoisyLinear
-from sb3_ext.policies.scale import is_measurement
+from sb3_ext.policies.observation_scale import is_measurement
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.rules.base import Trained
 from sb3_ext.settings import Settings

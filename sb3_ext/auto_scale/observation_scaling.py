@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_ext.policies.scale import Scale
+from sb3_ext.policies.observation_scale import ObservationScale
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.batch import Transition
 from sb3_ext.utils.stateful import Stateful
@@ -28,12 +28,12 @@ _checksums: WeakKeyDictionary[ReplayBuffer, int] = WeakKeyDictionary()
 
 
 class ObservationScaling(Stateful):
-    """Keeps a policy's ``Scale`` up to date. Without ``auto_scale`` there is none, and nothing is done."""
+    """Keeps a policy's ``ObservationScale`` up to date. Without ``auto_scale`` there is none, and nothing is done."""
 
     state_names = ("n_steps", "demonstrations_seen", "next_check")
 
     def __init__(self) -> None:
-        self.scale: Scale | None = None
+        self.scale: ObservationScale | None = None
         self.n_steps = 0  # Those whose observations have been counted.
         self.demonstrations_seen = 0  # The checksum of the demonstrations that were counted last.
         self.next_check = 0.0  # A value of `n_steps`.
@@ -69,7 +69,7 @@ class ObservationScaling(Stateful):
             self.demonstrations_seen = checksum
             self._add_buffer(self.scale, demonstrations)
 
-    def _add_buffer(self, scale: Scale, buffer: ReplayBuffer) -> None:
+    def _add_buffer(self, scale: ObservationScale, buffer: ReplayBuffer) -> None:
         rows = oldest_first(buffer)[0]
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             for env in range(buffer.n_envs):
@@ -109,7 +109,7 @@ def _sample(buffer: ReplayBuffer, key: str | None, share: float) -> np.ndarray:
     return _stored(buffer, key)[np.divmod(slots, buffer.n_envs)]
 
 
-def _checksum(demonstrations: ReplayBuffer, scale: Scale) -> int:
+def _checksum(demonstrations: ReplayBuffer, scale: ObservationScale) -> int:
     """Return a checksum that tells these demonstrations from others. A saved model keeps it."""
     if demonstrations not in _checksums:
         columns = [_stored(demonstrations, key) for key in scale.spans]

@@ -6,7 +6,7 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_ext.auto_scale.value_range import RewardHistory
-from sb3_ext.policies.scale import Scale
+from sb3_ext.policies.observation_scale import ObservationScale
 from sb3_ext.settings import Settings
 
 # Gymnasium's own tasks lie within these ranges, so none of them gets the warning.
@@ -44,7 +44,7 @@ def _unusual_observations(buffer: ReplayBuffer) -> str | None:
     """Describe the first part of the observations with an unusual size, of those that ``auto_scale`` would scale."""
     stride = max(buffer.size() // _SAMPLE_SIZE, 1)
     rows = np.arange(0, buffer.size(), stride)
-    for key in Scale(buffer.observation_space).spans:  # The key is None unless the space is a Dict.
+    for key in ObservationScale(buffer.observation_space).spans:  # The key is None unless the space is a Dict.
         stored = buffer.observations if key is None else buffer.observations[key]
         # Only the largest entry counts. Beside one of a usual size, a tiny one is more often rounding than a reading.
         largest = abs(stored[rows, 0].astype(float)).max()

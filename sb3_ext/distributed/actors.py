@@ -188,10 +188,10 @@ class TransitionActor(RemoteActor[OffPolicy]):
 
     @staticmethod
     def weights_of(model: OffPolicy) -> list[th.Tensor]:
-        """List the tensors of the network that acts, and the statistics of ``auto_scale``."""
+        """List the tensors of the network that acts, which include its observation scale, and the return scale."""
         network = model._trainer.rule().networks[0].online
         tensors = [*network.parameters(), *network.buffers()]
-        scale = model._trainer.observation_scaling.scale
+        scale = model._trainer.return_scaling.scale
         if scale is not None:
             tensors += scale.buffers()
         return tensors

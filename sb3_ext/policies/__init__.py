@@ -3,7 +3,7 @@
 Start with ``base.py``, which shows how an option gets from a policy to its networks. Then read one family:
 ``discrete.py`` (DQN, C51, QR-DQN, IQN), ``continuous.py`` (DDPG, TD3, NAF), ``soft.py`` (SAC, TQC) or
 ``actor_critic.py`` (A2C). ``heads.py`` says what a value network's outputs mean and how they learn. ``layers.py`` and
-``extractors.py`` have the building blocks.
+``extractors.py`` have the building blocks, and ``scale.py`` has the statistics of ``auto_scale``.
 """
 
 from sb3_ext.policies.extractors import A3CCNN, GridCNN, ImpalaCNN

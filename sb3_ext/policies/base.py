@@ -21,7 +21,8 @@ from stable_baselines3.common.utils import get_device
 from sb3_ext.envs.observations import map_observations
 from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, add_layer_norm_to_cnns
 from sb3_ext.policies.layers import modules_in
-from sb3_ext.policies.scale import Scale
+from sb3_ext.policies.observation_scale import ObservationScale
+from sb3_ext.policies.scale import Scale, observation_scales_in, upgrade_weights
 from sb3_ext.utils.devices import in_supported_precision
 from sb3_ext.utils.type_aliases import Observations, Tensors
 
@@ -56,9 +57,16 @@ class LoadsAsData(BaseModel):
         :param allow_pickle: Unpickle the file as SB3 does, which can run any code. Only for a file that you trust.
         """
         if allow_pickle:
-            return super().load(path, device)  # type: ignore[arg-type]
-        arguments, weights = cls.read_file(path)
+            saved = th.load(path, map_location="cpu", weights_only=False)
+            arguments = saved["data"]
+            weights = saved["state_dict"]
+        else:
+            arguments, weights = cls.read_file(path)
         module = cls(**arguments)
+        # Earlier releases saved a network's observation scale only among its arguments.
+        for name, layer in observation_scales_in(module).items():
+            for key, tensor in layer.state_dict(prefix=f"{name}.").items():
+                weights.setdefault(key, tensor)
         module.load_state_dict(weights)
         return module.to(get_device(device))
 
@@ -88,13 +96,29 @@ class HasOptions(LoadsAsData):
 class Network(HasOptions):
     """A network that reads observations: an actor, a critic or a Q-network.
 
-    :param auto_scale: Standardises the observations. All the networks of a policy share this module.
+    :param auto_scale: The policy's statistics. Those of the observations become the network's first layer,
+        ``observation_scale``, so its ``state_dict`` has them. All the networks of a policy share that layer.
     """
+
+    observation_scale: ObservationScale | None
 
     def __init__(self, *args: Any, auto_scale: Scale | None = None, **kwargs: Any):
         super().__init__(*args, **kwargs)
-        # In a dict, it does not become a submodule: its statistics belong to the policy's `state_dict` alone.
         self.options = {"auto_scale": auto_scale}
+        self._set_first_layer(auto_scale)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "observation_scale"):  # An earlier release's pickle.
+            self._set_first_layer(self.options.get("auto_scale"))
+
+    def _set_first_layer(self, scale: Scale | None) -> None:
+        """Set ``observation_scale``, and list it ahead of SB3's layers, in the order in which they run."""
+        if scale is None:
+            self.observation_scale = None
+        else:
+            vars(self).pop("observation_scale", None)
+            self._modules = {"observation_scale": scale.observations, **self._modules}
 
     @cached_property
     def _is_image(self) -> bool:
@@ -119,7 +143,7 @@ class Network(HasOptions):
             images = obs.contiguous(memory_format=th.channels_last)
             return features_extractor(images.float().div_(255.0))
 
-        scale = self.options.get("auto_scale")
+        scale = self.observation_scale
         if scale is not None:
             obs = scale(obs)
         if self._starts is not None:
@@ -145,6 +169,12 @@ class Policy(HasOptions):
         super().__init__(*args, **kwargs)
         if "auto_scale" in self.options:
             self.auto_scale = self.options["auto_scale"]  # As a submodule, it is saved and moved with the weights.
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Accept the keys under which earlier releases kept the statistics of ``auto_scale``."""
+        if "auto_scale" in self.options:
+            upgrade_weights(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _network_arguments(
         self, arguments: dict[str, Any], extractor: BaseFeaturesExtractor | None = None

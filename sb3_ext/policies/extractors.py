@@ -11,7 +11,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import nn
 
 from sb3_ext.policies.layers import with_norm_layers
-from sb3_ext.policies.scale import is_measurement
+from sb3_ext.policies.observation_scale import is_measurement
 
 # The three convolutions of SB3's `NatureCNN` leave nothing of an image with a shorter side than this, in pixels.
 _SMALLEST_NATURE_CNN_SIDE = 36

@@ -1,206 +1,55 @@
-"""The statistics with which ``auto_scale`` standardises observations.
+"""The statistics of ``auto_scale`` as one module of a policy: those of the observations, and those of the returns.
 
-Each entry has a running mean and variance. Wild readings, such as a sensor's code for a fault, are kept out of them in
-two ways: a reading far from all earlier ones is not counted, and ``Scale.refit`` corrects what that test got wrong.
+Release 0.2.0 and earlier kept both in plain tensors of this module, ``moments`` and ``returns``. The pickles and state
+dicts of those releases are converted as they are loaded.
 """
 
-import math
-from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
+from torch import nn
 
-from sb3_ext.policies.cpu_statistics import CpuStatistics
+from sb3_ext.policies.observation_scale import ObservationScale
 from sb3_ext.policies.return_scale import ReturnScale
-from sb3_ext.utils.jit import kernel
-from sb3_ext.utils.type_aliases import Observations, Tensors
-
-# A standardised observation is clipped at this many standard deviations.
-_CLIP = 10.0
-# The columns of `Scale.moments`. The last is 1 over the standard deviation, or 0 for an entry that is constant.
-_COUNT, _MEAN, _VARIANCE, _INVERSE = range(4)
-# A reading this many standard deviations from the mean is not counted, unless `refit` finds it usual.
-_FAR = 50.0
-# Until an entry has this many readings, all are counted.
-_FEWEST_READINGS = 100
-# In a sample, wild readings are at most this share of those that differ from the median.
-_WILD_SHARE = 0.05
-# They also lie this many times as far from the median as all others.
-_WILD_GAP = 10.0
-# An entry that is mostly constant must have changed this often before a change can be told from a wild reading.
-_FEWEST_CHANGES = 5
-# A running standard deviation that is off by this factor is replaced by the sample's.
-_MISFIT = 4.0
-# Relative changes below these are rounding errors.
-_ROUNDING = {np.float32: 2e-7, np.float64: 1e-12}
 
 
-@kernel
-def _add_observations(rows: np.ndarray, moments: np.ndarray, rounding: float) -> None:
-    """Update ``moments`` by ``(n, entries)`` readings with Welford's method, skipping those that are far out."""
-    for entry in range(len(moments)):
-        count = moments[entry, _COUNT]
-        mean = moments[entry, _MEAN]
-        variance = moments[entry, _VARIANCE]
-        for value in rows[:, entry]:
-            deviation = value - mean
-            if count < _FEWEST_READINGS or variance == 0 or deviation**2 <= _FAR**2 * variance:
-                count += 1
-                mean += deviation / count
-                variance += (deviation * (value - mean) - variance) / count
-        moments[entry, _COUNT] = count
-        moments[entry, _MEAN] = mean
-        moments[entry, _VARIANCE] = variance
-        # An entry that is constant, or varies only by rounding, tells the network nothing.
-        std = math.sqrt(max(variance, 0.0))
-        moments[entry, _INVERSE] = 1 / std if std > max(rounding * abs(mean), 1e-30) else 0.0
-
-
-def _usual_readings(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return which of ``(n, entries)`` readings are not wild, and for each entry whether enough of them vary to tell.
-
-    Only readings that differ from the median are compared, so a flag that is rarely set is not wild. Nor is the far
-    end of a transient, since no gap parts it from the rest.
-    """
-    distances = abs(rows - np.median(rows, axis=0))
-    ordered = np.sort(distances, axis=0)
-    n_changes = np.count_nonzero(distances, axis=0)
-    # For each place between two sorted distances: are the readings beyond it few, and is there a gap?
-    n_beyond = np.arange(len(rows) - 1, 0, -1)[:, None]
-    is_few = (n_beyond <= np.maximum(_WILD_SHARE * n_changes, 2)) & (n_changes - n_beyond >= _FEWEST_CHANGES)
-    is_gap = is_few & (ordered[1:] > _WILD_GAP * ordered[:-1])
-    largest_usual = np.where(is_gap, ordered[:-1], np.inf).min(axis=0, initial=np.inf)
-    return distances <= largest_usual, n_changes > _FEWEST_CHANGES
-
-
-def is_measurement(space: spaces.Space) -> bool:
-    """Whether a space is standardised. Pixels and grids are not: a convolution needs them all on the same scale."""
-    if not isinstance(space, spaces.Box) or is_image_space(space):
-        return False
-    is_grid = len(space.shape) == 3 and (space.low == 0).all() and (space.high == 1).all()
-    return not is_grid
-
-
-class Scale(CpuStatistics):
-    """Standardises observations for all of a policy's networks. It also carries the policy's ``ReturnScale``."""
-
-    cache_names = ("_views", "_uploads")
-    moments: th.Tensor  # A row for each entry that is standardised.
-    # The keys of observations that float32 would round. They are standardised first. Absent in format 1's pickles.
-    wide: tuple[str | None, ...] = ()
+class Scale(nn.Module):
+    """Holds a policy's ``ObservationScale``, which is also the first layer of each network, and its ``ReturnScale``."""
 
     def __init__(self, space: spaces.Space):
         super().__init__()
-        # The rows of `moments` for each key of a Dict, or under None for a plain Box.
-        self.spans: dict[str | None, slice] = {}
-        parts: Any = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-        size = 0
-        for key, part in parts.items():
-            if not is_measurement(part):
-                continue
-            self.spans[key] = slice(size, size + spaces.flatdim(part))
-            size = self.spans[key].stop
-            if not np.can_cast(np.dtype(part.dtype), np.float32):
-                self.wide += (key,)
-        self.register_buffer("moments", th.zeros(size, 4, dtype=th.float64))
-        self.moments[:, _INVERSE] = 1
+        self.observations = ObservationScale(space)
         self.returns = ReturnScale()
-        self._uploads: dict[Hashable, tuple[object, th.Tensor]] = {}
-
-    # ---- Files of earlier releases, in which `returns` is a tensor that starts with the centre and the unit
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        old_returns = self._buffers.pop("returns", None)
-        if old_returns is not None:
-            self.returns = ReturnScale()
-            self.returns.use(*old_returns[:2].tolist())
+        if "moments" not in state["_buffers"]:
+            super().__setstate__(state)
+            return
+        # An earlier release's pickle. Its `returns` start with the centre and the unit. Format 1 has no `wide`.
+        super().__init__()
+        old_tensors = state["_buffers"]
+        self.observations = ObservationScale.from_moments(old_tensors["moments"], state["spans"], state.get("wide", ()))
+        self.returns = ReturnScale()
+        self.returns.use(*old_tensors["returns"][:2].tolist())
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        if f"{prefix}returns" in state_dict:
-            state_dict[f"{prefix}returns.numbers"] = state_dict.pop(f"{prefix}returns")[:2]
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
-    # ---- Standardising
+def upgrade_weights(policy: nn.Module, weights: dict[str, th.Tensor], prefix: str) -> None:
+    """Convert an earlier release's state dict of a policy in place. A newer one stays as it is.
 
-    def forward(self, observations: Tensors) -> Any:
-        """Standardise and clip a batch of observations. The parts that are no measurements stay as they are."""
-        parts: dict[Any, Any] = dict(observations) if isinstance(observations, dict) else {None: observations}
-        for key in self.spans:
-            standardize = self._standardize_on_cpu if parts[key].is_cpu else self._standardize_on_device
-            parts[key] = standardize(key, parts[key]).clamp(-_CLIP, _CLIP).float()
-        return parts.get(None, parts)
+    :param prefix: What the policy's keys start with.
+    """
+    old_returns = weights.pop(f"{prefix}auto_scale.returns", None)
+    if old_returns is not None:
+        weights[f"{prefix}auto_scale.returns.numbers"] = old_returns[:2]
+    old_moments = weights.pop(f"{prefix}auto_scale.moments", None)
+    if old_moments is not None:
+        for name, layer in observation_scales_in(policy).items():
+            saved = ObservationScale.from_moments(old_moments, layer.spans, layer.wide)
+            weights.update(saved.state_dict(prefix=f"{prefix}{name}."))
 
-    def _standardize_on_cpu(self, key: str | None, values: th.Tensor) -> th.Tensor:
-        values = values.double() if key in self.wide else values.float()
-        moments = self.moments[self.spans[key]].to(values.dtype)
-        mean = moments[:, _MEAN].reshape(values.shape[1:])
-        inverse = moments[:, _INVERSE].reshape(values.shape[1:])
-        return (values - mean) * inverse
 
-    def _standardize_on_device(self, key: str | None, values: th.Tensor) -> th.Tensor:
-        """Use float64 only for values that come in it, since some devices lack it."""
-        precision = np.float64 if key in self.wide and values.dtype == th.float64 else np.float32
-        moments = self.array("moments")[self.spans[key]]
-        mean = moments[:, _MEAN]
-        if key in self.wide and not values.is_floating_point():
-            # Float32 would round large integers, so the whole part of the mean is subtracted from them first.
-            whole_mean = np.rint(mean)
-            values = values.long() - self._upload((key, "whole mean"), whole_mean.astype(np.int64), values)
-            mean = mean - whole_mean
-        factors = self._upload((key, "factors"), np.array([mean, moments[:, _INVERSE]], precision), values)
-        return (values.to(factors.dtype) - factors[0]) * factors[1]
-
-    def _upload(self, name: Hashable, array: np.ndarray, like: th.Tensor) -> th.Tensor:
-        """Return statistics on the device of the batch ``like``, shaped as its rows. Only changed ones are copied."""
-        array = array.reshape(*array.shape[:-1], *like.shape[1:])
-        # A tensor that was made in inference mode cannot be used in training.
-        contents = (like.device, th.is_inference_mode_enabled(), array.shape, array.tobytes())
-        uploaded = self._uploads.get(name)
-        if uploaded is None or uploaded[0] != contents:
-            uploaded = (contents, th.as_tensor(array, device=like.device))
-            self._uploads[name] = uploaded
-        return uploaded[1]
-
-    # ---- Updating the statistics
-
-    def _precision(self, key: str | None) -> type[np.floating]:
-        return np.float64 if key in self.wide else np.float32
-
-    def add_observations(self, observations: Observations) -> None:
-        """Count a batch of raw observations."""
-        for key, span in self.spans.items():
-            precision = self._precision(key)
-            values = np.asarray(observations if key is None else observations[key], precision)
-            # This runs at every step, so it skips the reshape and the slice where they would change nothing.
-            rows = values if values.ndim == 2 else values.reshape(len(values), -1)
-            moments = self.array("moments")
-            _add_observations(rows, moments if key is None else moments[span], _ROUNDING[precision])
-
-    def refit(self, key: str | None, sample: np.ndarray, n_stored: int) -> None:
-        """Correct the entries that have counted a wild reading, or have taken usual readings for wild.
-
-        :param key: The part of a Dict, or None.
-        :param sample: Observations of that part, drawn from those that are stored.
-        :param n_stored: How many are stored.
-        """
-        rows = sample.reshape(len(sample), -1).astype(float)
-        moments = self.array("moments")[self.spans[key]]
-        is_usual, can_tell = _usual_readings(rows)
-        mean = rows.mean(axis=0, where=is_usual)
-        variance = rows.var(axis=0, where=is_usual)
-
-        # Once most readings are overwritten, a narrower sample may only show a better policy.
-        is_mostly_stored = moments[:, _COUNT] <= 2 * n_stored
-        is_too_wide = can_tell & is_mostly_stored & (moments[:, _VARIANCE] > _MISFIT**2 * variance)
-        is_far = np.square(rows - moments[:, _MEAN]) > _FAR**2 * moments[:, _VARIANCE]
-        is_too_narrow = (is_usual & is_far).any(axis=0) & (variance > _MISFIT**2 * moments[:, _VARIANCE])
-
-        is_wrong = is_too_wide | is_too_narrow
-        moments[is_wrong, _MEAN] = mean[is_wrong]
-        moments[is_wrong, _VARIANCE] = variance[is_wrong]
-        # Adding no rows brings the inverse standard deviations up to date.
-        _add_observations(rows[:0], moments, _ROUNDING[self._precision(key)])
+def observation_scales_in(owner: nn.Module) -> dict[str, ObservationScale]:
+    """Find each place at which a policy or a network holds an ``ObservationScale``, by its dotted name."""
+    modules = owner.named_modules(remove_duplicate=False)
+    return {name: module for name, module in modules if isinstance(module, ObservationScale)}

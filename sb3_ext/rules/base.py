@@ -229,7 +229,7 @@ class Rule(BaseRule):
         statistics: dict[th.Tensor, th.Tensor] = {}
         for online, target, _ in self.networks:
             weights.update(zip(target.parameters(), online.parameters(), strict=True))
-            if next(online.buffers(), None) is not None:
+            if any("running_" in name for name, _ in online.named_buffers()):
                 target_statistics = get_parameters_by_name(target, ["running_"])
                 online_statistics = get_parameters_by_name(online, ["running_"])
                 statistics.update(zip(target_statistics, online_statistics, strict=True))

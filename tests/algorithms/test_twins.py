@@ -66,7 +66,7 @@ def test_the_copy_follows_the_schedules_and_the_statistics_of_auto_scale():
     learner = callback._model
     assert learner.actor.optimizer.param_groups[0]["lr"] == pytest.approx(1e-4)
     collected = model.replay_buffer.observations[:40, 0]
-    scaled = learner.policy.auto_scale(learner.policy.obs_to_tensor(collected)[0]).numpy()
+    scaled = learner.policy.auto_scale.observations(learner.policy.obs_to_tensor(collected)[0]).numpy()
     np.testing.assert_allclose(scaled.mean(axis=0), 0, atol=1e-4)
 
 

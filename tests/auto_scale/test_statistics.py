@@ -15,17 +15,17 @@ from tests.helpers import Counter, Each, box, small, weights
 @pytest.mark.parametrize("duplicate", [lambda scale: scale, copy.deepcopy], ids=["original", "copy"])
 def test_the_statistics_follow_their_memory(duplicate):
     scale = Scale(box())
-    scale.add_observations(np.float32([[1]]))
+    scale.observations.add_observations(np.float32([[1]]))
     scale.returns.use(3, 4)
     scale = duplicate(scale)
-    scale.add_observations(np.float32([[2]]))
+    scale.observations.add_observations(np.float32([[2]]))
     for tensor in scale.state_dict().values():
         tensor.share_memory_()  # What `multiprocessing` does to each tensor that it sends.
     assert scale.returns.centre_and_unit() == [3, 4]
 
-    scale.add_observations(np.float32([[6]]))
+    scale.observations.add_observations(np.float32([[6]]))
     scale.returns.use(5, 6)
-    assert scale.moments[0, :3].tolist() == pytest.approx([3, 3, 14 / 3])  # The count, the mean and the variance.
+    assert scale.observations.moments[0, :3].tolist() == pytest.approx([3, 3, 14 / 3])  # Count, mean and variance.
     assert scale.returns.numbers.tolist() == [5, 6]
 
 
@@ -51,9 +51,9 @@ def test_new_demonstrations_count_although_their_rewards_are_the_same(way):
     else:
         model.save(file := io.BytesIO())
         model = load(file, Counter(), demonstrations=second)
-    count, mean = model.learn(0).policy.auto_scale.moments[0, :2].tolist()
+    count, mean = model.learn(0).policy.auto_scale.observations.moments[0, :2].tolist()
     assert (count, mean) == pytest.approx((10, 52))  # 0 to 4, and 100 to 104.
 
     model.save(file := io.BytesIO())
     resumed = load(file, Counter(), demonstrations=second).learn(0)
-    assert resumed.policy.auto_scale.moments[0, 0] == 10
+    assert resumed.policy.auto_scale.observations.moments[0, 0] == 10

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, evaluate, load, plots
 from sb3_ext.experts import record
 from sb3_ext.exploration import Explorer
-from sb3_ext.policies.scale import Scale
+from sb3_ext.policies.observation_scale import ObservationScale
 from tests.helpers import (
     CONTINUOUS,
     DISCRETE,
@@ -129,7 +129,7 @@ def test_before_any_reward_the_scale_is_one():
 @given(st.integers(0, 999), st.sampled_from([1e-6, 1.0, 1e6]), st.integers(2, 40))
 def test_the_statistics_are_numpys(seed, unit, n_rows):
     space = spaces.Dict(a=box(2), b=spaces.Box(0, 9, (2, 2), int), image=spaces.Box(0, 255, (1, 2, 2), np.uint8))
-    rng, scale = np.random.default_rng(seed), Scale(space)
+    rng, scale = np.random.default_rng(seed), ObservationScale(space)
     rows = {"a": rng.normal(50, [1, 0], (n_rows, 2)) * unit, "b": rng.normal(size=(n_rows, 2, 2))}
     rows = {key: array.astype(np.float32) for key, array in rows.items()} | {"image": np.ones((n_rows, 1, 2, 2))}
     for part in np.array_split(np.arange(n_rows), 2):
@@ -166,14 +166,14 @@ def test_predicting_changes_nothing_and_every_way_of_copying_keeps_the_statistic
 def test_demonstrations_and_a_given_buffer_count_once():
     shown = record(lambda o: o[:, 0] > 2, Counter(length=5), 2)
     model = scaled(DQN, Counter(), demonstrations=shown, pretrain_steps=2, gamma=0.5).learn(0).learn(0)
-    assert model.policy.auto_scale.moments.tolist() == [[10, 2, 2, pytest.approx(2**-0.5)]]
+    assert model.policy.auto_scale.observations.moments[:, :4].tolist() == [[10, 2, 2, pytest.approx(2**-0.5)]]
     assert model.policy.auto_scale.returns.centre_and_unit() == pytest.approx([1.9375 / 2, 1.9375 / 15])
     played, fresh = (scaled(DQN, make_vec_env(Noise, 2)) for _ in range(2))
     played.learn(60).save_replay_buffer(file := io.BytesIO())
     fresh.load_replay_buffer(io.BytesIO(file.getvalue()))
     fresh.train(1)
     fresh.train(1)
-    th.testing.assert_close(fresh.policy.auto_scale.moments, played.policy.auto_scale.moments)
+    th.testing.assert_close(fresh.policy.auto_scale.observations.moments, played.policy.auto_scale.observations.moments)
 
 
 def test_experts_explorers_and_metrics_get_the_environments_units():

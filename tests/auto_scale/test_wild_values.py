@@ -33,7 +33,7 @@ def after(rows, **options):
 
 
 def seen(model, values):
-    return model.policy.auto_scale(th.tensor(np.reshape(values, (-1, 1)), dtype=th.float64)).ravel().numpy()
+    return model.q_net.observation_scale(th.tensor(np.reshape(values, (-1, 1)), dtype=th.float64)).ravel().numpy()
 
 
 @pytest.mark.parametrize("wild", [1e9, -9999, 0])
@@ -68,7 +68,8 @@ def test_a_flag_stays_visible_after_a_wild_reading_came_first():
     ids=["another regime", "transients", "rare amounts"],
 )
 def test_what_is_not_wild_is_counted(rows):
-    assert after(rows.astype(np.float32)).policy.auto_scale.moments[0, 2].sqrt() == pytest.approx(rows.std(), rel=0.25)
+    variance = after(rows.astype(np.float32)).q_net.observation_scale.moments[0, 2]
+    assert variance.sqrt() == pytest.approx(rows.std(), rel=0.25)
 
 
 def test_a_policy_that_narrows_the_readings_does_not_rescale_them():

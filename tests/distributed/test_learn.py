@@ -64,8 +64,8 @@ def test_the_learner_keeps_the_statistics_of_auto_scale_and_the_actors_act_on_th
     model = DQN("MlpPolicy", make_env(), auto_scale=True, gamma=0.5, **SMALL)
     scale = distributed.learn(model, make_env, 72, 2, chunk_size=3).policy.auto_scale
     assert scale.returns.centre_and_unit()[0] == pytest.approx(1 / (1 - 0.5))
-    assert scale.moments[0, :3].tolist() == pytest.approx([72, 1.5, 1.25])
-    assert all(worker.model.policy.auto_scale.moments[0, 0] > 60 for worker in in_process)
+    assert scale.observations.moments[0, :3].tolist() == pytest.approx([72, 1.5, 1.25])
+    assert all(worker.model.policy.auto_scale.observations.moments[0, 0] > 60 for worker in in_process)
 
 
 @pytest.mark.parametrize("cls", [DQN, C51, QRDQN, IQN, Rainbow, NAF, DDPG, TD3, D4PG, SAC, TQC])
