@@ -15,7 +15,8 @@ from sb3_ext.datasets import demonstrations
 from sb3_ext.envs import masking
 from sb3_ext.envs.any_env import check_is_env, has_attr
 from sb3_ext.envs.flattening import flat_space
-from sb3_ext.policies.extractors import GridCNN, SmallImagesFlat, is_board, is_small_image
+from sb3_ext.policies.byte_images import LogGridCNN, LogSmallImagesFlat
+from sb3_ext.policies.extractors import GridCNN, is_board, is_small_image
 from sb3_ext.registry import Candidates
 from sb3_ext.training.offline import AbsentEnv
 from sb3_ext.utils.checks import Keywords, keywords
@@ -92,9 +93,10 @@ def _choose_networks(settings: Keywords, space: spaces.Space, overrides: Keyword
         settings["policy"] = "MlpPolicy"
 
     if any(is_small_image(part) for part in dict_parts):
-        settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": SmallImagesFlat}
+        settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": LogSmallImagesFlat}
     elif is_board(space) and "policy" not in overrides:
-        settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": GridCNN}
+        extractor = LogGridCNN if is_small_image(space) else GridCNN
+        settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": extractor}
 
     if not any(_is_large_image(part) for part in [space, *dict_parts]):
         settings["device"] = "cpu"  # The fused backend runs only there.

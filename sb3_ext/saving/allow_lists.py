@@ -19,7 +19,7 @@ from stable_baselines3.her import HerReplayBuffer
 from torch import nn
 
 from sb3_ext.exploration.explorer import Explorer
-from sb3_ext.policies import actor_critic, continuous, discrete, extractors, soft
+from sb3_ext.policies import actor_critic, byte_images, continuous, discrete, extractors, soft
 from sb3_ext.policies.base import Policy
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.utils.user_code import Origin, origin_of
@@ -84,6 +84,7 @@ def known_classes() -> dict[str, type]:
     listed += [RMSpropTFLike]
     listed += [torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor]
     listed += [extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN, extractors.SmallImagesFlat]
+    listed += [byte_images.LogGridCNN, byte_images.LogSmallImagesFlat]
     listed += _off_policy_policies()
     listed += [
         actor_critic.ActorCriticPolicy,
