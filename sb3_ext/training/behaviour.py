@@ -162,9 +162,12 @@ class Behaviour(Stateful):
         return self.noise
 
     def epsilon_greedy(
-        self, observations: Observations, masks: np.ndarray | None, n_envs: int, epsilon: float
+        self, observations: Observations, masks: np.ndarray | None, n_envs: int, epsilon: float | np.ndarray
     ) -> np.ndarray:
-        """Act at random with probability ``epsilon``, and else greedily. Each environment and branch decides apart."""
+        """Act at random with probability ``epsilon``, and else greedily. Each environment and branch decides apart.
+
+        :param epsilon: One for all environments, or ``(n_envs,)``.
+        """
         coin_rng = self.generators.sb3
         action_rng = self.generators.own
         branches = getattr(self.actions, "shape", ())
@@ -173,6 +176,8 @@ class Behaviour(Stateful):
                 return self.actions.random(action_rng, 1, masks)
             return self.greedy_actions(observations, masks, 1)
 
+        if branches and isinstance(epsilon, np.ndarray):
+            epsilon = epsilon.reshape(n_envs, *(1 for _ in branches))
         explores = coin_rng.random((n_envs, *branches)) < epsilon
         n_exploring = np.count_nonzero(explores)
         if n_exploring == 0:
