@@ -36,7 +36,7 @@ _TOLERANCE = 0.1
 _SHRINKING_SPEED = 0.003
 _WIDENING_SPEED = 0.01
 # Below this learning rate a network follows more slowly, and the speeds fall in proportion.
-_FULL_SPEED_LEARNING_RATE = 1e-3
+_FULL_SPEED_LEARNING_RATE = 3e-4
 # The values from fewer updates than this are not worth keeping, so the scale may still jump.
 _UPDATES_WORTH_KEEPING = 10
 # A scaled reward is clipped to the width of the support, so that a stray one cannot swamp its batch.
@@ -84,13 +84,13 @@ class ReturnScaling(Stateful):
         if scale is None:
             return
         if n_updates >= self.next_goal_at:
-            self._set_goal(scale, self._needed_range(rule, buffer, is_from_logs), n_updates)
+            self._set_goal(scale, self._needed_range(scale, rule, buffer, is_from_logs), n_updates)
             self.next_goal_at = n_updates + self._updates_until_next_goal(buffer, n_updates)
         if self.goal is not None:
             learning_rate = float(rule.networks[-1].optimizer.param_groups[0]["lr"])
             self._slide(scale, self.goal, learning_rate, n_updates)
 
-    def _needed_range(self, rule: Rule, buffer: ReplayBuffer, is_from_logs: bool) -> ValueRange:
+    def _needed_range(self, scale: ReturnScale, rule: Rule, buffer: ReplayBuffer, is_from_logs: bool) -> ValueRange:
         sources = [buffer, getattr(buffer, "demonstrations", None)]
         histories = [RewardHistory(source, self.settings.discount) for source in sources if source and source.size()]
         if not histories:
@@ -107,15 +107,21 @@ class ReturnScaling(Stateful):
             # The user's loss may not clip its targets, and would then be swamped by those far below the range.
             needed = whole_range(histories, has_headroom)
         else:
-            needed = range_around_policy(histories[0], histories[1:], has_headroom)
+            centre, unit = scale.centre_and_unit()
+            in_use = ValueRange(centre, unit * HALF_RANGE) if self._has_scale(scale) else None
+            needed = range_around_policy(histories[0], histories[1:], has_headroom, in_use)
         self._warn_of_stray_reward(histories, needed)
         return needed
+
+    def _has_scale(self, scale: ReturnScale) -> bool:
+        """Whether a scale has been chosen, by this model or by the one that its weights came from."""
+        return self.first_update is not None or scale.centre_and_unit() != [0, 1]
 
     def _set_goal(self, scale: ReturnScale, needed: ValueRange, n_updates: int) -> None:
         if needed.reach == 0:
             return
         goal = [needed.centre, needed.reach / HALF_RANGE]
-        if self.first_update is None and scale.centre_and_unit() == [0, 1]:
+        if not self._has_scale(scale):
             # This is the first scale. The networks are new, or have only learnt that all values are 0.
             self.first_update = n_updates
             scale.use(*goal)

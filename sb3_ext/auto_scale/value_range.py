@@ -30,6 +30,8 @@ _BET_ODDS = 100.0
 _STRAY_COST = 10.0
 # A single gain gets far more trust, because a first success may never come again unless it is learnt.
 _STRAY_GAIN = 1e4
+# A range still serves if it is this many times too wide, or too narrow. The support has a margin for the latter.
+_SLACK = 1.2
 # Returns that differ by less than this share of their size count as equal.
 _EQUAL_RETURNS = 1e-3
 
@@ -82,11 +84,11 @@ class RewardHistory:
 
     def __init__(self, buffer: ReplayBuffer, gamma: float, rewards: np.ndarray | None = None):
         rows = oldest_first(buffer)[0]
-        self.gamma = gamma
         self.rewards = (buffer.rewards if rewards is None else rewards)[rows].astype(np.float64)
         self.discounts = np.where(buffer.dones[rows] > buffer.timeouts[rows], 0.0, gamma)
         self.starts = np.roll(buffer.dones[rows] > 0, 1, axis=0)
         self.starts[0] = not buffer.full
+        self.largest_discount = float(self.discounts.max())  # It is 0 if every episode has a single step.
 
         # An autoreset step is no step of the task, so a return passes through it unchanged.
         self.is_step = np.ones(self.rewards.shape, bool)
@@ -125,13 +127,19 @@ class RewardHistory:
 
 
 def range_around_policy(
-    own: RewardHistory, others: Sequence[RewardHistory] = (), has_headroom: bool = False
+    own: RewardHistory,
+    others: Sequence[RewardHistory] = (),
+    has_headroom: bool = False,
+    in_use: ValueRange | None = None,
 ) -> ValueRange:
     """Return the range that the present policy needs, centred on the median of its recent returns.
+
+    The range is symmetric, so that the policy's usual value keeps its place while the range widens or shrinks.
 
     :param own: The steps that the policy and its forerunners took.
     :param others: Further steps that it learns from, such as demonstrations.
     :param has_headroom: Also leave room for a policy that is far better than the recent steps.
+    :param in_use: The present range. It is returned as long as it serves.
     """
     histories = [own, *others]
     recent_returns = own.returns[own.recent]
@@ -139,7 +147,8 @@ def range_around_policy(
     centre = float(np.median(recent_returns))
     lowest, highest = _extreme_returns(histories)
     if has_headroom:
-        hoped_for = _hoped_for_return(recent_returns.min(), recent_returns.max(), recent_rewards.max(), own.gamma)
+        best_reward = recent_rewards.max()
+        hoped_for = _hoped_for_return(recent_returns.min(), recent_returns.max(), best_reward, own.largest_discount)
         highest = max(highest, hoped_for)
 
     # Cover the best that was ever reached, and all places where the policy now goes.
@@ -150,7 +159,14 @@ def range_around_policy(
     # Leave enough room below that a slow disaster outweighs what tempts the policy to risk it.
     temptation = recent_rewards.max() - recent_rewards.mean()
     reach = max(reach, min(_BET_ODDS * temptation, centre - lowest))
-    return _with_some_reach(centre, reach)
+    needed = _with_some_reach(centre, reach)
+
+    # With a sparse reward, the median can jump between failure and success, although one range serves both.
+    if in_use is not None and in_use.reach <= _SLACK * needed.reach:
+        bottom = max(centre - reach, lowest)
+        if max(in_use.centre - bottom, highest - in_use.centre) <= _SLACK * in_use.reach:
+            return in_use
+    return needed
 
 
 def whole_range(
@@ -168,7 +184,7 @@ def whole_range(
         highest = max(highest, 0.0)
     if has_headroom:
         best_reward = max(history.rewards[history.is_step].max() for history in histories)
-        highest = max(highest, _hoped_for_return(lowest, highest, best_reward, histories[0].gamma))
+        highest = max(highest, _hoped_for_return(lowest, highest, best_reward, histories[0].largest_discount))
     return _with_some_reach((lowest + highest) / 2, (highest - lowest) / 2)
 
 

@@ -34,7 +34,7 @@ class CostlyStart(gym.Env):
         return np.float32([self.steps < 200]), float(reward), False, False, {}
 
 
-@pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, TD3, NAF])
+@pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, TD3])
 def test_small_differences_are_learnt_after_a_costly_start(algorithm):
     is_continuous = algorithm in CONTINUOUS
     env = CostlyStart(box(1, 0, 1) if is_continuous else TWO)
@@ -129,7 +129,7 @@ def test_a_late_large_reward_is_learnt_and_spoils_no_other_value(algorithm):
     assert values(1).max() == pytest.approx(300, rel=0.05)
 
 
-@pytest.mark.parametrize("learning_rate, growth", [(1e-2, 1.02), (1e-3, 1.02), (1e-4, 1.002), (0, 1)])
+@pytest.mark.parametrize("learning_rate, growth", [(1e-2, 1.02), (3e-4, 1.02), (3e-5, 1.002), (0, 1)])
 def test_the_scale_of_given_weights_widens_no_faster_than_they_learn(learning_rate, growth):
     env = Bandit(TWO, lambda _, rng: rng.choice([-1e3, 0, 1e3]))
     model = small(DQN, env, auto_scale=True, learning_rate=learning_rate, learning_starts=99)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_ext.auto_scale.value_range import RewardHistory, range_around_policy, whole_range
+from sb3_ext.auto_scale.value_range import RewardHistory, ValueRange, range_around_policy, whole_range
 from sb3_ext.replay import ReplayBuffer
 from tests.helpers import box
 
@@ -92,6 +92,24 @@ def test_a_first_success_is_not_stray(usual):
 @pytest.mark.parametrize("reward", [0, -3, 3])
 def test_with_a_constant_reward_the_range_reaches_to_zero(reward):
     assert range_around_policy(history(np.full(20, reward))) == pytest.approx((10 * reward, 10 * abs(reward)))
+
+
+def test_a_range_stays_while_it_holds_what_is_needed_and_little_more():
+    successes = history(np.resize([0.0, 1.0], 2000), terminations=range(1, 2000, 2))
+    assert range_around_policy(successes, in_use=ValueRange(0.97, 0.11)) == (0.97, 0.11)
+    for unfit in (ValueRange(0.95, 3), ValueRange(0.5, 0.1), ValueRange(1.1, 0.1)):
+        assert range_around_policy(successes, in_use=unfit) == pytest.approx(
+            (0.95, 0.095)
+        )  # The first step loses 0.095.
+
+
+def test_a_range_stays_when_failures_give_way_to_successes():
+    failures = np.zeros(3000)
+    failures[9] = 1
+    in_use = range_around_policy(history(failures, terminations=[9]))
+    successes = history(np.r_[failures, np.resize([0, 1], 1000)], terminations=[9, *range(3001, 4000, 2)])
+    assert range_around_policy(successes).centre == pytest.approx(0.95)
+    assert range_around_policy(successes, in_use=in_use) == (0, 1)
 
 
 def test_headroom_ends_at_the_best_possible_return():
