@@ -17,7 +17,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext.algorithms import presets
+from sb3_ext.algorithms import conservatism_trial, presets
 from sb3_ext.algorithms.hooks import OffPolicyHooks
 from sb3_ext.datasets.table_history import predict_along_history
 from sb3_ext.envs.actions import BoxActions
@@ -212,6 +212,8 @@ class OffPolicy(OffPolicyHooks):
             model._auto_chose_cpu = True
         if "learning_starts" not in overrides:
             model._trainer.warm_up.chosen_by_auto = model.learning_starts
+        if "n_steps" not in overrides:
+            model._trainer.conservatism.auto_n_steps = model.n_steps
         return model
 
     # ---- Training
@@ -266,7 +268,11 @@ class OffPolicy(OffPolicyHooks):
         For schedules and callbacks, each update counts as a step. A later ``learn`` starts from the learnt policy: it
         has no random warm-up, and an ``exploration_initial_eps`` of 1 becomes 0.1.
 
-        :param n_updates: How many gradient steps to take.
+        On broad logs, a long run ends with a trial: half as many updates again, under a looser or a tighter
+        penalty, which are kept only if ``estimate_return`` favours them. They do not count as steps, and
+        callbacks see only their result, in ``on_training_end``. On such logs, ``auto``'s ``n_steps`` counts as 1.
+
+        :param n_updates: How many gradient steps to take, apart from the trial.
         :param callback: Called after every update.
         :param log_interval: The number of updates between two logs.
         :param tb_log_name: The run's name in TensorBoard.
@@ -287,7 +293,9 @@ class OffPolicy(OffPolicyHooks):
                 n_updates, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar, self._setup_offline
             )
             with run as (callback, rounds):
-                offline.learn(trainer, callback, rounds, update_once, log_interval, self.dump_logs)
+                is_complete = offline.learn(trainer, callback, rounds, update_once, log_interval, self.dump_logs)
+                if is_complete:
+                    conservatism_trial.try_other_penalty(self)
         return self
 
     def _setup_offline(

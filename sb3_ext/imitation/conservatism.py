@@ -1,13 +1,17 @@
 """The strength of the penalty that keeps a policy near the logged actions, during ``learn_offline`` and after it.
 
 The update rules apply the penalty: CQL's for discrete actions, and TD3+BC's for continuous ones. Its weight is the
-``conservatism`` setting, times two factors from here:
+``conservatism`` setting, times three factors from here:
 
 - The *tightness* of the logs. Logs that vary little say little about other actions, and need a stronger penalty.
+- On broad logs, the factor that a trial has chosen (``algorithms/conservatism_trial.py``).
 - A decay, once the model goes on to learn from an environment.
+
+The breadth of the logs also decides how many of their rewards a target may sum.
 """
 
 import zlib
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -45,6 +49,10 @@ _USUAL_EXCEPTIONS = 0.03
 # A smaller share counts as this one, which bounds the tightness.
 _MIN_EXCEPTIONS = 1e-3
 
+# Logs are *broad* if at least this share of their discrete actions are not the usual one, or if the noise on every
+# entry of a continuous action reaches the usual range. Narrower logs seldom support another policy's estimate.
+_BROAD_EXCEPTIONS = 0.1
+
 # To bound its time and RAM, measuring samples at most this many rows,
 _MAX_ROWS = 20_000
 # and fewer if their observations would have more entries than this in all,
@@ -53,8 +61,15 @@ _MAX_ENTRIES = 2**22
 _MIN_ROWS = 200
 
 
-def tightness_for(logs: ReplayBuffer) -> list[float]:
-    """Return how many times the usual penalty these logs need: for each entry of a continuous action, or one value."""
+class Spread(NamedTuple):
+    """What follows from how much the logged actions vary."""
+
+    tightness: list[float]  # How many times the usual penalty: for each entry of a continuous action, or one value.
+    is_broad: bool
+
+
+def spread_of(logs: ReplayBuffer) -> Spread:
+    """Measure how much the logged actions vary within a state."""
     space = actions_for(logs.action_space)
     rng = np.random.default_rng(0)
 
@@ -72,15 +87,25 @@ def tightness_for(logs: ReplayBuffer) -> list[float]:
     if isinstance(space, BoxActions):
         deviations = model.deviations.clip(*_DEVIATION_LIMITS)
         nearest_usual = deviations.clip(*_USUAL_DEVIATIONS)
-        return np.square(nearest_usual / deviations).tolist()
+        is_broad = bool(deviations.min() >= min(_USUAL_DEVIATIONS))
+        return Spread(np.square(nearest_usual / deviations).tolist(), is_broad)
     exceptions = max(model.exceptions(), _MIN_EXCEPTIONS)
-    return [max(_USUAL_EXCEPTIONS / exceptions, 1.0)]
+    return Spread([max(_USUAL_EXCEPTIONS / exceptions, 1.0)], exceptions >= _BROAD_EXCEPTIONS)
 
 
 class Conservatism(Stateful):
     """Measures the logs, and gives each batch the weight of the conservative penalty."""
 
-    state_names = ("last_offline_update", "value_unit", "tightness", "actions_checksum")
+    state_names = (
+        "last_offline_update",
+        "value_unit",
+        "tightness",
+        "actions_checksum",
+        "are_logs_broad",
+        "trial_factor",
+        "updates_since_trial",
+        "auto_n_steps",
+    )
 
     def __init__(self, settings: Settings):
         self.settings = settings
@@ -89,22 +114,39 @@ class Conservatism(Stateful):
         self.value_unit = 1.0  # The networks' value that `auto_scale` would make 1.
         self.tightness = [1.0]
         self.actions_checksum = 0  # Identifies the logs whose tightness that is.
+        self.are_logs_broad = False
+        self.trial_factor = 1.0  # The factor that the latest trial on these logs chose.
+        self.updates_since_trial = 0  # Counts only the updates of `learn_offline` on these logs.
+        self.auto_n_steps: int | None = None  # The `n_steps` that `auto` chose, if it chose them.
 
     @property
     def has_learned(self) -> bool:
         """Whether ``learn_offline`` has ever updated this model."""
         return self.last_offline_update is not None
 
+    def n_steps_in_logs(self) -> int:
+        """Return how many rewards a target from the logs sums.
+
+        The later rewards of a sum follow from the logged actions. In broad logs many of those are random, and their
+        cost would be charged to the first action. An ``n_steps`` of the user's own is kept all the same.
+        """
+        n_steps = self.settings.n_steps
+        if self.is_offline and self.are_logs_broad and n_steps == self.auto_n_steps:
+            return 1
+        return n_steps
+
     def get_state(self) -> State:
-        """Return the state, or nothing for a model that has never learnt offline."""
-        return super().get_state() if self.has_learned else {}
+        """Return the state. A model that has never learnt offline has measured nothing."""
+        return super().get_state() if self.has_learned else {"auto_n_steps": self.auto_n_steps}
 
     def measure(self, logs: ReplayBuffer, normalizer: VecNormalize | None) -> None:
         """Find the tightness of logs that are new, and the unit that ``auto_scale`` would give their returns."""
         checksum = zlib.crc32(logs.actions.tobytes(), logs.size())
         if checksum != self.actions_checksum:
-            self.tightness = tightness_for(logs)
+            self.tightness, self.are_logs_broad = spread_of(logs)
             self.actions_checksum = checksum
+            self.trial_factor = 1.0
+            self.updates_since_trial = 0
         if self.settings.auto_scale:
             return  # The values are in that unit already.
         rewards = logs.rewards if normalizer is None else normalizer.normalize_reward(logs.rewards)
@@ -120,6 +162,7 @@ class Conservatism(Stateful):
         share = 0.5 ** ((n_updates - self.last_offline_update) / _HALF_LIFE)
         if share > _NEGLIGIBLE_SHARE:
             # The tightness decays towards 1 as well, or fine-tuning after tight logs would take many half-lives.
-            weights = [share * self.settings.conservatism * tightness**share for tightness in self.tightness]
+            weight = share * self.settings.conservatism * self.trial_factor
+            weights = [weight * tightness**share for tightness in self.tightness]
             batch.conservatism = np.array(weights, np.float32)
             batch.value_unit = np.array(self.value_unit, np.float32)

@@ -5,19 +5,20 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.datasets.transitions import Transitions
 from sb3_ext.envs.actions import action_vectors, actions_for, observation_vectors
 from sb3_ext.envs.observations import select_rows, to_tensors
 from sb3_ext.normalization.statistics import already_normalized, normalization_of
+from sb3_ext.training.off_policy import OffPolicyTrainer
 from sb3_ext.utils.checks import Keywords
 from sb3_ext.utils.type_aliases import Observations
 
 # The size of the batches given to `predict`, which bounds the RAM that images need.
 _BATCH_SIZE = 4096
 # An observation with more entries is taken for an image, and the critic sees its extracted features instead.
-_MAX_RAW_ENTRIES = 1024
+MAX_RAW_ENTRIES = 1024
 
 
 class Decisions(NamedTuple):
@@ -45,7 +46,15 @@ class LoggedStates(NamedTuple):
     episode_starts: np.ndarray
 
 
-def logged_states(model: OffPolicy, logs: Transitions, is_first: np.ndarray) -> tuple[LoggedStates, LoggedStates]:
+def trainer_of(model: object) -> OffPolicyTrainer:
+    """Return the trainer of an off-policy model of this package. Raise a ``TypeError`` for any other object."""
+    trainer = getattr(model, "_trainer", None)
+    if not isinstance(trainer, OffPolicyTrainer):
+        raise TypeError(f"`estimate_return` needs an off-policy model of sb3_ext, not {type(model).__name__}")
+    return trainer
+
+
+def logged_states(model: BaseAlgorithm, logs: Transitions, is_first: np.ndarray) -> tuple[LoggedStates, LoggedStates]:
     """Return the states before each logged step, and those after. ``is_first`` marks the episodes' first steps."""
     before = LoggedStates(logs.observations, None, None, is_first)
     after = LoggedStates(logs.next_observations, None, None, np.zeros_like(is_first))
@@ -53,7 +62,7 @@ def logged_states(model: OffPolicy, logs: Transitions, is_first: np.ndarray) -> 
         before = before._replace(masks=logs.masks[:, 0])
         # After a termination the action does not count, but `predict` needs some action to be allowed.
         after = after._replace(masks=logs.masks[:, 1] | logs.terminated[:, None])
-    memory = model._trainer.memory.filter
+    memory = trainer_of(model).memory.filter
     if memory is not None:
         memory_states = memory.along(logs.observations, logs.actions, is_first)
         before = before._replace(memory_states=memory_states[:-1])
@@ -61,7 +70,7 @@ def logged_states(model: OffPolicy, logs: Transitions, is_first: np.ndarray) -> 
     return before, after
 
 
-def decide(model: OffPolicy, logged: LoggedStates, rows: np.ndarray) -> Decisions:
+def decide(model: BaseAlgorithm, logged: LoggedStates, rows: np.ndarray) -> Decisions:
     """Get the model's deterministic actions at these rows of the logs."""
     batches = [
         _decide_batch(model, logged, batch) for batch in np.split(rows, range(_BATCH_SIZE, len(rows), _BATCH_SIZE))
@@ -75,7 +84,7 @@ def decide(model: OffPolicy, logged: LoggedStates, rows: np.ndarray) -> Decision
 
 
 @th.no_grad()
-def _decide_batch(model: OffPolicy, logged: LoggedStates, rows: np.ndarray) -> Decisions:
+def _decide_batch(model: BaseAlgorithm, logged: LoggedStates, rows: np.ndarray) -> Decisions:
     """Do the work of ``decide`` for one batch. The states have no masks yet."""
     raw = select_rows(logged.observations, rows)
     normalized = normalization_of(model).normalize(raw)
@@ -90,22 +99,22 @@ def _decide_batch(model: OffPolicy, logged: LoggedStates, rows: np.ndarray) -> D
     action_format = actions_for(model.action_space)
     actions = action_vectors(action_format, action_format.from_env(env_actions, len(rows), "`predict`"))
 
-    memory = model._trainer.memory.filter
+    memory = trainer_of(model).memory.filter
     if memory is not None and memory_state is not None:
         traces = memory_state[0][:, memory.traces]
     else:
         traces = np.zeros((len(rows), 0), np.float32)
 
     # The model's features may lose much that the returns depend on, so only images go through its extractor.
-    if memory is not None or spaces.flatdim(model.observation_space) <= _MAX_RAW_ENTRIES:
+    if memory is not None or spaces.flatdim(model.observation_space) <= MAX_RAW_ENTRIES:
         states = observation_vectors(model.observation_space, raw)
     else:
         states = _extracted_features(model, normalized)
     return Decisions(states, traces, actions)
 
 
-def _extracted_features(model: OffPolicy, observations: Observations) -> np.ndarray:
+def _extracted_features(model: BaseAlgorithm, observations: Observations) -> np.ndarray:
     """Pass normalised observations through the first feature extractor of the model's policy."""
     network = next(module for module in model.policy.modules() if getattr(module, "features_extractor", None))
-    features = network.extract_features(to_tensors(observations, model.device), network.features_extractor)
+    features = network.extract_features(to_tensors(observations, model.device), network.features_extractor)  # type: ignore[operator]
     return features.numpy(force=True)

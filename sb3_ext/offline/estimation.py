@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.datasets.transitions import Transitions, checked_transitions
 from sb3_ext.envs.actions import action_vectors, actions_for
 from sb3_ext.imitation.logged_actions import LoggedActions
 from sb3_ext.offline.critic import PolicyValue, Probes, Steps, fit_policy_value
-from sb3_ext.offline.decisions import Decisions, decide, logged_states
+from sb3_ext.offline.decisions import Decisions, LoggedStates, decide, logged_states, trainer_of
 from sb3_ext.offline.traces import trace_counts, traces_predict_errors
 from sb3_ext.registry import discount_of
 from sb3_ext.utils.regression import at_most
@@ -96,6 +96,17 @@ class _CriticData(NamedTuple):
     first: Decisions  # At the first states of the episodes.
 
 
+class _Sample(NamedTuple):
+    """The part of the logs that an estimate rests on."""
+
+    rows: np.ndarray  # The sampled rows of the logs: steps and first states.
+    decisions: Decisions  # The model's, at those rows.
+    step_indices: np.ndarray  # Which of those rows are the steps.
+    first_indices: np.ndarray  # Which of them are the first states.
+    data: _CriticData
+    before: LoggedStates  # The states at all rows of the logs.
+
+
 class _Verdict(NamedTuple):
     """The fields of an ``Estimate`` that the checks decide."""
 
@@ -104,7 +115,7 @@ class _Verdict(NamedTuple):
     reason: str | None
 
 
-def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
+def estimate_return(model: BaseAlgorithm, demonstrations: object) -> Estimate:
     """Estimate a model's discounted return from logs alone, without an environment.
 
     The method is fitted Q evaluation (Le et al. 2019) with a new critic, so the model's own values play no part. If
@@ -116,66 +127,86 @@ def estimate_return(model: OffPolicy, demonstrations: object) -> Estimate:
         together and in order.
     :return: The model's estimated return, beside that of the policy that made the logs.
     """
-    if not isinstance(model, OffPolicy):
-        raise TypeError(f"`estimate_return` needs an off-policy model of sb3_ext, not {type(model).__name__}")
-    demonstrations = model._trainer.names.aligned(demonstrations, model.action_space)
-    logs = checked_transitions(demonstrations, model.observation_space, model.action_space, model.use_masking)
-    action_format = actions_for(model.action_space)
-    counts_to_try = trace_counts(model._trainer.memory.filter)
-    rng = np.random.default_rng(0)  # The same model and logs always give the same estimate.
+    trainer = trainer_of(model)
+    demonstrations = trainer.names.aligned(demonstrations, model.action_space)
+    logs = checked_transitions(
+        demonstrations, model.observation_space, model.action_space, trainer.settings.use_masking
+    )
+    return estimate_on(model, logs)
 
-    # Sample the steps and the first states, and get the model's decisions there.
+
+def estimate_on(
+    model: BaseAlgorithm, logs: Transitions, max_steps: int = _MAX_STEPS, earlier: Estimate | None = None
+) -> Estimate:
+    """Do the work of ``estimate_return``, on logs that have been checked.
+
+    :param max_steps: The most steps to fit the critic to. It can only reduce the usual limit.
+    :param earlier: An estimate on the same logs. Its figures for the policy that made them are reused.
+    """
+    rng = np.random.default_rng(0)  # The same model and logs always give the same estimate.
+    sample = _sample_logs(model, logs, min(max_steps, _MAX_STEPS), rng)
+    if earlier is None:
+        value, _ = _fit_critic(sample.data, trace_counts(trainer_of(model).memory.filter), rng)
+        logged = value.mean
+        logged_interval = (value.mean - value.margin, value.mean + value.margin)
+    else:
+        logged = earlier.logged
+        logged_interval = earlier.logged_interval
+    unsupported, verdict = _evaluate_model(model, logs, sample, rng)
+    return Estimate(verdict.estimated, verdict.interval, logged, logged_interval, unsupported, verdict.reason)
+
+
+def _sample_logs(model: BaseAlgorithm, logs: Transitions, max_steps: int, rng: np.random.Generator) -> _Sample:
+    """Sample the steps and the first states, and get the model's decisions there."""
     is_first = logs.starts()
-    step_rows, steps = _sample_steps(logs, is_first, discount_of(model), rng)
+    step_rows, steps = _sample_steps(logs, is_first, discount_of(model), max_steps, rng)
     first_rows = at_most(_MAX_FIRST_STATES, np.flatnonzero(is_first), rng)
-    sampled_rows = np.union1d(step_rows, first_rows)
-    step_indices = sampled_rows.searchsorted(step_rows)  # These two index `sampled_rows`, and so `decisions`.
-    first_indices = sampled_rows.searchsorted(first_rows)
+    rows = np.union1d(step_rows, first_rows)
+    step_indices = rows.searchsorted(step_rows)
+    first_indices = rows.searchsorted(first_rows)
     before, after = logged_states(model, logs, is_first)
-    decisions = decide(model, before, sampled_rows)
+    decisions = decide(model, before, rows)
     data = _CriticData(
         steps=steps,
         current=decisions.take(step_indices),
         following=decide(model, after, step_rows),
         first=decisions.take(first_indices),
     )
+    return _Sample(rows, decisions, step_indices, first_indices, data, before)
 
-    # Evaluate the policy that made the logs.
-    logged, _ = _fit_critic(data, counts_to_try, rng)
 
-    # Evaluate the model, if the logs support its actions.
-    logged_actions = action_vectors(action_format, logs.actions[sampled_rows])
+def _evaluate_model(
+    model: BaseAlgorithm, logs: Transitions, sample: _Sample, rng: np.random.Generator
+) -> tuple[float, _Verdict]:
+    """Return the share of states in which the model's action is unsupported, and the verdict of the four checks."""
+    action_format = actions_for(model.action_space)
+    decisions = sample.decisions
+    logged_actions = action_vectors(action_format, logs.actions[sample.rows])
     behaviour = LoggedActions(action_format, decisions.states_with_traces(), logged_actions, rng)
-    unsupported, reason = _check_support(behaviour, decisions.actions, step_indices, first_indices, rng)
+    unsupported, reason = _check_support(behaviour, decisions.actions, sample.step_indices, sample.first_indices, rng)
     if reason is not None:
-        verdict = _Verdict(math.nan, _NO_INTERVAL, reason)
-    else:
-        taken = behaviour.as_copied(decisions.actions)[step_indices]
-        chosen_before = decide(model, before, (step_rows - 1).clip(0)).actions
-        taken_before = action_vectors(action_format, logs.actions[step_rows - 1])
-        probes = _make_probes(
-            differences=taken - data.current.actions,
-            differences_before=(taken_before - chosen_before) * ~is_first[step_rows, None],
-            action_scale=np.maximum(behaviour.actions.std(axis=0), behaviour.tolerance),
-        )
-        value, n_traces = _fit_critic(data, counts_to_try, rng, taken, probes)
-        verdict = _check_value(value, data, n_traces)
+        return unsupported, _Verdict(math.nan, _NO_INTERVAL, reason)
 
-    return Estimate(
-        estimated=verdict.estimated,
-        interval=verdict.interval,
-        logged=logged.mean,
-        logged_interval=(logged.mean - logged.margin, logged.mean + logged.margin),
-        unsupported=unsupported,
-        reason=verdict.reason,
+    step_rows = sample.rows[sample.step_indices]
+    is_first = sample.before.episode_starts[step_rows]
+    taken = behaviour.as_copied(decisions.actions)[sample.step_indices]
+    chosen_before = decide(model, sample.before, (step_rows - 1).clip(0)).actions
+    taken_before = action_vectors(action_format, logs.actions[step_rows - 1])
+    probes = _make_probes(
+        differences=taken - sample.data.current.actions,
+        differences_before=(taken_before - chosen_before) * ~is_first[:, None],
+        action_scale=np.maximum(behaviour.actions.std(axis=0), behaviour.tolerance),
     )
+    counts_to_try = trace_counts(trainer_of(model).memory.filter)
+    value, n_traces = _fit_critic(sample.data, counts_to_try, rng, taken, probes)
+    return unsupported, _check_value(value, sample.data, n_traces)
 
 
 # ---- Fitting the critic
 
 
 def _sample_steps(
-    logs: Transitions, is_first: np.ndarray, gamma: float, rng: np.random.Generator
+    logs: Transitions, is_first: np.ndarray, gamma: float, max_steps: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, Steps]:
     """Choose the steps to fit the critic to. Return their rows in ``logs``, and the steps."""
     terminated = logs.terminated
@@ -203,7 +234,7 @@ def _sample_steps(
         # The number rises at the start of each episode, and at even intervals besides.
         segments=is_first.cumsum() + np.arange(n_rows) * _MIN_SEGMENTS // n_rows,
     )
-    rows = at_most(_MAX_STEPS, np.flatnonzero(is_usable), rng)
+    rows = at_most(max_steps, np.flatnonzero(is_usable), rng)
     return rows, all_steps.take(rows)
 
 

@@ -22,13 +22,22 @@ class Sampler:
 
     :param buffer: Any SB3 replay buffer. A ``ValueError`` is raised if it cannot do what ``settings`` ask for.
     :param normalizer: The wrapper whose statistics normalise each batch, if there is one.
+    :param demo_n_steps: How many rewards a target from the demonstrations sums. By default it is ``n_steps``.
     """
 
-    def __init__(self, buffer: Any, normalizer: VecNormalize | None, settings: Settings, rng: Random):
+    def __init__(
+        self,
+        buffer: Any,
+        normalizer: VecNormalize | None,
+        settings: Settings,
+        rng: Random,
+        demo_n_steps: int | None = None,
+    ):
         self.buffer = buffer
         self.normalizer = normalizer
         self.settings = settings
         self.rng = rng
+        self.demo_n_steps = demo_n_steps or settings.n_steps
         self.demonstrations: Any = getattr(buffer, "demonstrations", None)
         self._has_built_in_sampling = any_buffer.has_built_in_sampling(buffer)
 
@@ -91,7 +100,7 @@ class Sampler:
         if not demo_share:
             return buffer._sample_batch(size, self.normalizer, self.rng, buffer.beta)
 
-        demonstrations.n_steps = settings.n_steps
+        demonstrations.n_steps = self.demo_n_steps
         demonstrations.gamma = settings.discount
         n_demonstrated = max(round(demo_share * size), 1)
         demonstrated = demonstrations._sample_batch(n_demonstrated, self.normalizer, self.rng, buffer.beta)

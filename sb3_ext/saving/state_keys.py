@@ -57,7 +57,16 @@ PARTS = {
     "return_scaling": Part("return_scaling", ("goal", "next_goal_at", "first_update", "has_warned")),
     "conservatism": Part(
         "conservatism",
-        ("last_update", "unit", "tightness", "actions_seen"),
+        (
+            "last_update",
+            "unit",
+            "tightness",
+            "actions_seen",
+            "are_logs_broad",
+            "trial_factor",
+            "updates_since_trial",
+            "auto_n_steps",
+        ),
         renamed={"last_update": "last_offline_update", "unit": "value_unit", "actions_seen": "actions_checksum"},
     ),
     "warm_up": Part("warm_up", ("head_start", "chosen_by_auto", "added")),

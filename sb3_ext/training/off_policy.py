@@ -375,7 +375,8 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
 
     def sampler(self) -> Sampler:
         """Build a sampler for the current replay buffer and ``VecNormalize``."""
-        return Sampler(self.buffer, self.normalization.vec_normalize, self.settings, self.generators.sb3)
+        normalizer = self.normalization.vec_normalize
+        return Sampler(self.buffer, normalizer, self.settings, self.generators.sb3, self.conservatism.n_steps_in_logs())
 
     def optimizers(self) -> list[th.optim.Optimizer]:
         """List the optimisers that follow the schedule of ``learning_rate``."""

@@ -168,15 +168,17 @@ def learn(
     train: Callable[[], None],
     log_interval: int | None,
     dump_logs: Callable[[], None],
-) -> None:
+) -> bool:
     """Call ``train`` once in each round. Callbacks see each call as a rollout of one step, without reward.
 
     :param log_interval: The number of updates between calls to ``dump_logs``, or None for no calls.
+    :return: Whether the run reached its end, and no callback stopped it.
     """
 
     def update() -> int:
         train()
         trainer.num_timesteps += 1
+        trainer.conservatism.updates_since_trial += 1
         return trainer.num_timesteps
 
     def as_locals(step: int) -> dict[str, object]:
@@ -186,12 +188,15 @@ def learn(
         if log_interval is not None and step % log_interval == 0:
             dump_logs()
 
+    is_complete = True
     for _ in rounds:
         rollout = trainer.driver.rollout(callback, _ONE_STEP, 1, update, as_locals, log_if_due)
         trainer.driver.drop_rollout()
         if not rollout.continue_training:
+            is_complete = False
             break
     trainer.record_logs()
+    return is_complete
 
 
 class UpdatesBar(ProgressBarCallback):

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import C51, D4PG, DDPG, DQN, IQN, NAF, QRDQN, TD3, Rainbow, load, losses
 from sb3_ext.experts import record
-from sb3_ext.imitation.conservatism import tightness_for
+from sb3_ext.imitation.conservatism import spread_of
 from tests.fused.test_matches_torch import options_for
 from tests.helpers import BRANCHES, DISCRETE, Bandit, Each, Noise, action_space_for, box, small, stop_at, weights
 
@@ -138,9 +138,9 @@ def test_corrected_logs_of_the_same_length_are_measured_anew():
 def tightness(space, act, size=3000, seed=1):
     states = np.random.default_rng(seed).normal(50, 1, (size, 6)).astype(np.float32)
     logs = one_step_logs(act(states - 50), np.zeros(size)) | {"observations": states, "next_observations": states}
-    return tightness_for(
+    return spread_of(
         without_env(TD3 if isinstance(space, spaces.Box) else DQN, logs, space).replay_buffer.demonstrations
-    )
+    ).tightness
 
 
 def test_each_entry_is_held_by_the_inverse_of_its_own_noise():
