@@ -52,6 +52,8 @@ _SAMPLE_ROWS = 4096
 _MIN_ROWS_PER_INPUT = 4
 # An effect counts if it is this many standard errors from 0. The bar is high because many pairs are tested.
 _SIGNIFICANCE = 5.0
+# A reading this many standard deviations from the mean is a rare event, or a wild reading that hides all the others.
+_OUTLIER_DEVIATIONS = 10.0
 # The test of pairs asks whether this many stretches of the run agree. Its statistic is at most the root of this.
 _STRETCHES = 64
 # That test makes at most about this many multiplications, which bounds its time where there are hundreds of inputs.
@@ -170,13 +172,14 @@ def _find_suspects(sources: list[ReplayBuffer], n_stored: int, memory: Filter | 
     traces, states, changes, actions, outcomes = _sample(sources, n_rows / n_stored, is_trace)
     is_linked = linked_entries(states, changes, actions, outcomes)
 
-    # Suspect only measurements that vary. A category or a flag may matter in one state out of thousands, and a
-    # constant may yet begin to vary.
+    # Suspect only measurements that vary. A category, a flag or an outlier may matter in one state out of thousands,
+    # which no regression would show. A constant may yet begin to vary.
     is_measured = np.repeat([is_measurement(part) for part in parts.values()], sizes)[~is_trace]
     varies = np.ptp(states, axis=0) > 0
     is_flag = np.isin(states, (0, 1)).all(axis=0)
+    has_outliers = abs(standardised(states)).max(axis=0) > _OUTLIER_DEVIATIONS
     suspects = np.zeros_like(is_trace)
-    suspects[~is_trace] = is_measured & varies & ~is_flag & ~is_linked
+    suspects[~is_trace] = is_measured & varies & ~is_flag & ~has_outliers & ~is_linked
     suspects[is_trace] = ~predictive_features(traces, np.hstack([states, actions]), changes[:, is_linked])
     return suspects
 
@@ -216,7 +219,7 @@ def linked_entries(states: np.ndarray, changes: np.ndarray, actions: np.ndarray,
     is_moved_by_action = affects[size:, :size].any(axis=0)
     affects_outcome = affects[:size, size:].any(axis=1)
     are_neighbours = affects[:size, :size] | affects[:size, :size].T
-    is_linked = _with_all_neighbours(is_moved_by_action | affects_outcome, are_neighbours)
+    is_linked = _with_all_neighbours(np.asarray(is_moved_by_action | affects_outcome), are_neighbours)
 
     # Two entries may matter only together. Were both their columns 0, neither would have a gradient to grow back by.
     unexplained = np.hstack([residuals[:, size:], residuals[:, :size][:, is_linked]])

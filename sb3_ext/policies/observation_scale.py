@@ -39,7 +39,7 @@ _AS_FAR = 0.8
 _FAR = 50.0
 # Until an entry has this many readings, all are counted.
 _FEWEST_READINGS = 100
-# In a sample, wild readings are at most this share of those that differ from the median.
+# In a sample, wild readings are at most this share of all, and at most half of those that differ from the median.
 _WILD_SHARE = 0.05
 # They also lie this many times as far from the median as all others.
 _WILD_GAP = 10.0
@@ -111,7 +111,8 @@ def _usual_readings(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     n_changes = np.count_nonzero(distances, axis=0)
     # For each place between two sorted distances: are the readings beyond it few, and is there a gap?
     n_beyond = np.arange(len(rows) - 1, 0, -1)[:, None]
-    is_few = (n_beyond <= np.maximum(_WILD_SHARE * n_changes, 2)) & (n_changes - n_beyond >= _FEWEST_CHANGES)
+    max_wild = np.minimum(_WILD_SHARE * len(rows), n_changes / 2).clip(min=2)
+    is_few = (n_beyond <= max_wild) & (n_changes - n_beyond >= _FEWEST_CHANGES)
     is_gap = is_few & (ordered[1:] > _WILD_GAP * ordered[:-1])
     largest_usual = np.where(is_gap, ordered[:-1], np.inf).min(axis=0, initial=np.inf)
     return distances <= largest_usual, n_changes > _FEWEST_CHANGES

@@ -83,6 +83,17 @@ def test_a_pair_that_matters_only_together_is_learnt_and_the_others_are_suspects
     assert (model.predict(rows, deterministic=True)[0] == (rows[:, 0] * rows[:, 1] > 0)).mean() > 0.85
 
 
+def test_an_entry_with_rare_events_is_no_suspect():
+    rng = np.random.default_rng(0)
+
+    def add_events(observation):
+        return observation + np.float32([0, 0, 100 * (rng.random() < 0.005), 0])
+
+    env = gym.wrappers.TransformObservation(Regime(), add_events, box(4, -200, 200))
+    model = small(DQN, env, auto_scale=True, learning_starts=1000, buffer_size=2000, train_freq=1).learn(1020)
+    assert model._trainer.input_penalty.suspects.tolist() == [0, 0, 0, 1]
+
+
 class Cluttered(gym.Env):
     """Entry 0 pays, entry 1 by its size alone, 2 and 3 by their product, and the others do nothing."""
 

@@ -52,6 +52,12 @@ def test_a_rare_flag_stays_visible(share, noise):
     assert abs(off) < 0.3 and on > 4
 
 
+def test_rare_amounts_stay_visible_among_almost_as_many_wild_readings():
+    rows = np.random.default_rng(0).uniform(1, 9, 2000) * (np.arange(2000) % 50 == 49)
+    rows[10::200] = -9999
+    assert np.diff(seen(after(rows.astype(np.float32)), [0, 2, 4, 6])).min() > 1
+
+
 def test_a_flag_stays_visible_after_a_wild_reading_came_first():
     rows = (np.arange(2000) % 50 == 49).astype(np.float32)
     rows[20] = 1e9
