@@ -80,8 +80,10 @@ class OffPolicy(OffPolicyHooks):
         ``demonstrations``.
 
         Each entry of a ``Box``, also inside a Dict, is standardised by its running mean and standard deviation, and
-        clipped at 10 deviations; a constant entry becomes 0. The statistics ignore outliers: up to 5% of readings that
-        lie ten times as far out as all others. Images, and grids within [0, 1], stay as they are.
+        kept within [-10, 10]; a constant entry becomes 0. Where rare events recur beyond 10 deviations, all beyond 4 is
+        squeezed so that they fit. The statistics ignore outliers: up to 5% of readings that lie ten times as far out as
+        all others. Images, and grids within [0, 1], stay as they are. This is the first layer of each network,
+        ``observation_scale``.
 
         Values are centred on the median of the recent discounted returns. They are scaled so that three quarters of
         [-10, 10] hold all recent returns, the best return in the buffer, and its largest sudden loss. Targets below
@@ -98,9 +100,9 @@ class OffPolicy(OffPolicyHooks):
         The policy, the buffer and an explorer get one vector, which starts with the observation's entries, or for a
         Dict the further key ``memory``. Images, HER, ``VecNormalize`` and ``NormalizeObservation`` are refused.
     :param input_penalty: With ``auto_scale``, how strongly to shrink the weights of inputs that may be useless (1); 0
-        is off. Those are the entries that no chain of effects links to the actions or the rewards, and the memory
-        traces that predict little. The penalty is a group lasso on the first layer, and weakens as the buffer fills.
-        It needs the built-in buffer and MLPs, and Adam or RMSprop.
+        is off. Those are the entries without outliers that no chain of effects links to the actions or the rewards,
+        alone or in pairs, and the memory traces that predict little. The penalty is a group lasso on the first layer,
+        and weakens as the buffer fills. It needs the built-in buffer and MLPs, and Adam or RMSprop.
     :param prioritized: Prioritized replay: sample a transition more often the larger its last error was.
     :param priority_alpha: The exponent on the priorities (0.6); 0 samples uniformly.
     :param priority_beta: The exponent on the importance weights at the start (0.4), from which it rises to 1. A
