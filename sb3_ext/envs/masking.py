@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.envs.actions import DISCRETE_SPACES, DiscreteActions, branch_sizes, discrete_actions
 from sb3_ext.envs.any_env import has_attr
+from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.type_aliases import Infos
 
 KEY = "action_mask"
@@ -73,9 +74,8 @@ def as_masks(values: object, n: int, actions: DiscreteActions, source: str) -> n
     has_one_for_each = masks.size == n * n_columns
     masks = masks.reshape(n, n_columns) if has_one_for_each else np.tile(masks.ravel(), (n, 1))
 
-    allows_any = _allows_any(masks, actions)
-    if not allows_any.all():
-        env, branch = np.argwhere(~allows_any)[0]
+    env, branch = _first_branch_without_a_choice(masks, np.array(actions.sizes))
+    if env >= 0:
         where = f"for entry {branch} of the action " if actions.shape else ""
         raise ValueError(
             f"{source} allows no action at all {where}in environment {env}: every entry is false. Allow at least one "
@@ -84,10 +84,16 @@ def as_masks(values: object, n: int, actions: DiscreteActions, source: str) -> n
     return masks
 
 
-def _allows_any(masks: np.ndarray, actions: DiscreteActions) -> np.ndarray:
-    """Whether each mask allows some choice in each of the ``N`` branches. ``(B, A) -> (B, N)``."""
-    first_columns = actions.first if actions.shape else [0]
-    return np.logical_or.reduceat(masks, first_columns, axis=1)
+@kernel
+def _first_branch_without_a_choice(masks: np.ndarray, sizes: np.ndarray) -> tuple[int, int]:
+    """Return the row of ``masks`` ``(B, A)`` and the branch in which nothing is allowed, or -1 twice."""
+    for row in range(len(masks)):
+        start = 0
+        for branch, size in enumerate(sizes):
+            if not masks[row, start : start + size].any():
+                return row, branch
+            start += size
+    return -1, -1
 
 
 def check_allowed(columns: np.ndarray, masks: np.ndarray, source: str) -> None:
@@ -196,7 +202,8 @@ class MaskReader:
         for index in dones.nonzero()[0].tolist():
             if infos[index].get("TimeLimit.truncated"):
                 pairs[index, 1] = self._mask_at_time_limit(index, infos[index])
-                if not _allows_any(pairs[index, 1:], self.actions).all():
+                _, empty_branch = _first_branch_without_a_choice(pairs[index, 1:], np.array(self.actions.sizes))
+                if empty_branch >= 0:
                     raise ValueError(
                         f"{self.source} allows no action at the time limit of environment {index}. If the episode "
                         "cannot go on from there, report it as `terminated`."

@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from sb3_ext.fused.kernels.base import INDEX_OUT_OF_RANGE, OK, Kernel, Pointer, f32, floats, longs
+from sb3_ext.fused.kernels.base import INDEX_OUT_OF_RANGE, NOT_A_DISTRIBUTION, OK, Kernel, Pointer, f32, floats, longs
 from sb3_ext.fused.kernels.pointwise import ALL_BUT_SIGN_BIT, exp
 from sb3_ext.utils.jit import kernel
 
@@ -208,24 +208,25 @@ def indexing_kernel(operation: str) -> Kernel:
     return Kernel(move, operation)
 
 
-@kernel
-def sample_categories(probabilities: np.ndarray, noise: np.ndarray, samples: np.ndarray) -> bool:
-    """Draw one category for each row as torch does: the one with the largest ``probability / noise``.
+@Kernel
+def sample_categories(args: Pointer) -> int:
+    """Draw one category for each row as torch does: the one with the largest ``probability / noise``."""
+    samples = longs(args[0])  # (B, 1)
+    probabilities = floats(args[1])  # (B, K). They need not sum to 1.
+    noise = floats(args[2])  # (B, K), drawn from the standard exponential distribution.
+    n_rows = args[3]
+    n_categories = args[4]
 
-    :param probabilities: ``(B, K)``. They need not sum to 1.
-    :param noise: ``(B, K)``, drawn from the standard exponential distribution.
-    :param samples: ``(B, 1)``, for the results.
-    :return: False if a row is all zeros, or has a value that is negative or not finite.
-    """
-    for row in range(len(probabilities)):
+    for row in range(n_rows):
         best = np.float32(0)
-        for column in range(probabilities.shape[1]):
-            if not 0 <= probabilities[row, column] < math.inf:
-                return False
-            ratio = probabilities[row, column] / noise[row, column]
+        for category in range(n_categories):
+            at = row * n_categories + category
+            if not 0 <= probabilities[at] < math.inf:
+                return NOT_A_DISTRIBUTION
+            ratio = probabilities[at] / noise[at]
             if ratio > best:
-                samples[row, 0] = column
-            best = max(best, ratio)
+                samples[row] = category
+                best = ratio
         if best == 0:
-            return False
-    return True
+            return NOT_A_DISTRIBUTION
+    return OK

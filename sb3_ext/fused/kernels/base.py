@@ -33,12 +33,13 @@ WORD_BYTES = 8  # The size of an address, and of each argument of an instruction
 # What a kernel returns.
 OK = 0
 INDEX_OUT_OF_RANGE = 1
+NOT_A_DISTRIBUTION = 2
 
 
 class Kernel:
     """A function that executes one kind of instruction. It is compiled on first use, and can serve as a decorator.
 
-    :param function: Takes a pointer to the arguments, and returns ``OK`` or ``INDEX_OUT_OF_RANGE``.
+    :param function: Takes a pointer to the arguments, and returns ``OK`` or one of the error codes above.
     :param name: Tells apart the kernels that one factory function makes, in Numba's cache on disk.
     """
 

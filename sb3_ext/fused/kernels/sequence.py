@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch as th
 
-from sb3_ext.fused.kernels.base import WORD_BYTES, Kernel, call_kernel, longs
+from sb3_ext.fused.kernels.base import INDEX_OUT_OF_RANGE, NOT_A_DISTRIBUTION, WORD_BYTES, Kernel, call_kernel, longs
 from sb3_ext.utils.jit import kernel
 
 # How much of torch's C++ storage object is searched for its address and size. The object is longer than this.
@@ -84,7 +84,10 @@ def _run_instructions(words: np.ndarray) -> bool:
         kernel_address = words[at]
         n_arguments = words[at + 1]
         at += _WORDS_BEFORE_ARGUMENTS
-        if call_kernel(kernel_address, words_address + WORD_BYTES * at):
+        status = call_kernel(kernel_address, words_address + WORD_BYTES * at)
+        if status == NOT_A_DISTRIBUTION:
+            raise RuntimeError("The probabilities to draw from are all 0, or one is negative, NaN or infinite.")
+        if status == INDEX_OUT_OF_RANGE:
             raise IndexError(
                 "An index, such as an action or a discrete observation, is outside its range. Check that the "
                 "environment and any demonstrations keep to the spaces that they declare."

@@ -184,18 +184,6 @@ def _multinomial(emitter: Emitter, out: View, probabilities: View, n_samples: in
     """Lower the draw of one sample for each row. Torch spends far longer on checking the probabilities than on that."""
     require(n_samples == 1 and len(probabilities.shape) == 2)
     require(probabilities.dtype == th.float32 and is_contiguous(probabilities))
-    # `_sample_categories` takes a NumPy view, which is not safe for a tensor that others hold and may move.
-    if not probabilities.storage.is_intermediate:
-        private_copy = new_view(probabilities.shape)
-        emitter.copy(private_copy, probabilities)
-        probabilities = private_copy
     noise = new_view(probabilities.shape)
-    reads = [probabilities.storage]
-    writes = [noise.storage, out.storage]
-    emitter.instructions.append(Instruction(_sample_categories, [probabilities, noise, out], reads, writes))
-
-
-def _sample_categories(probabilities: th.Tensor, noise: th.Tensor, samples: th.Tensor) -> None:
-    noise.exponential_()
-    if not axes.sample_categories(probabilities.numpy(), noise.numpy(), samples.numpy()):
-        samples.copy_(th.multinomial(probabilities, 1))  # This raises torch's own error.
+    emitter.instructions.append(Instruction(th.Tensor.exponential_, [noise], reads=[], writes=[noise.storage]))
+    emitter.emit(axes.sample_categories, [out], probabilities, noise, *probabilities.shape)
