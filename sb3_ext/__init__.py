@@ -10,6 +10,7 @@ from sb3_ext.algorithms.c51 import C51, Rainbow
 from sb3_ext.algorithms.ddpg import DDPG
 from sb3_ext.algorithms.dqn import DQN
 from sb3_ext.algorithms.naf import NAF
+from sb3_ext.algorithms.ppo import PPO, MaskablePPO
 from sb3_ext.algorithms.qrdqn import IQN, QRDQN
 from sb3_ext.algorithms.sac import SAC, TQC
 from sb3_ext.algorithms.td3 import D4PG, TD3
@@ -18,5 +19,6 @@ from sb3_ext.evaluation import evaluate
 from sb3_ext.loading.load_model import load
 from sb3_ext.registry import register
 
-__all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "QRDQN", "SAC", "TD3", "TQC", "Rainbow"]
+__all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "PPO", "QRDQN", "SAC", "TD3", "TQC"]
+__all__ += ["MaskablePPO", "Rainbow"]
 __all__ += ["__version__", "callbacks", "distributed", "evaluate", "load", "offline", "register"]

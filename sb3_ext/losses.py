@@ -185,3 +185,18 @@ def without_largest(values: th.Tensor, count: int) -> th.Tensor:
     """Each row, in any order, less its ``count`` largest entries. ``(B, K) -> (B, K - count)``."""
     check_shapes(values=(values, "BK"))
     return values.sort(dim=1).values[:, : values.shape[1] - count]
+
+
+def clipped_surrogate(ratios: th.Tensor, advantages: th.Tensor, clip_range: th.Tensor) -> th.Tensor:
+    """Compute PPO's objective (Schulman et al. 2017, eq. 7), which is to be maximised.
+
+    It is ``min(ratio * advantage, clip(ratio, 1 - clip_range, 1 + clip_range) * advantage)``. Where the clipped term
+    is the smaller one, there is no gradient.
+
+    :param ratios: ``(B,)``: each action's probability under the new policy, over that under the old one.
+    :param advantages: ``(B,)``.
+    :param clip_range: A scalar, or ``(1,)``.
+    """
+    unclipped = advantages * ratios
+    clipped = advantages * ratios.detach().maximum(1 - clip_range).minimum(1 + clip_range)
+    return th.where(unclipped <= clipped, unclipped, clipped)

@@ -126,6 +126,15 @@ class DiscreteOptions:
     use_masking: bool = _setting(flag, False, fixed_once=BUFFER)
 
 
+class OnPolicyOptions:
+    """The settings that every on-policy class takes as ``**options``. They mean what they do in the other classes."""
+
+    auto_scale = OffPolicyOptions.auto_scale
+    memory = OffPolicyOptions.memory
+    use_masking = DiscreteOptions.use_masking
+    backend = OffPolicyOptions.backend
+
+
 class Settings(OffPolicyOptions, DiscreteOptions):
     """The checked values that are in effect in one model. The trainer's parts share this object, and read it.
 
@@ -198,6 +207,12 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     rollout_buffer_kwargs: Keywords = _setting(keywords, fixed_once=SET_UP)
     exploration_eps: float | list[float] | None = _setting(optional(checks.one_or_each(_SHARE)))
     exploration_eps_jitter: float = _setting(number(0))
+
+    # PPO, which also has `batch_size`
+    n_epochs: int = _setting(integer(1))
+    clip_range: Schedule = _setting(schedule(0))
+    clip_range_vf: Schedule | None = _setting(optional(schedule(0)))
+    target_kl: float | None = _setting(optional(number(0)))
 
     # A3C
     n_workers: int = _setting(integer(1, MAX_ENVS))

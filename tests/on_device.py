@@ -13,7 +13,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.logger import Logger
 
-from sb3_ext import A2C, A3C, C51, DDPG, DQN, NAF, QRDQN, SAC, TD3, TQC, distributed, load
+from sb3_ext import A2C, A3C, C51, DDPG, DQN, NAF, PPO, QRDQN, SAC, TD3, TQC, distributed, evaluate, load
 from sb3_ext.experts import record
 from sb3_ext.policies.observation_scale import ObservationScale
 from sb3_ext.utils.devices import pickle_for_cpu, to_device
@@ -146,6 +146,21 @@ def test_actor_critics(algorithm, options, request):
     for device in ("cpu", NAME):
         loaded = load(saved(model), device=device)
         np.testing.assert_array_equal(loaded.predict(OBSERVATIONS, deterministic=True)[0], actions)
+
+
+@pytest.mark.parametrize("options", [{"target_kl": 1.0}, {"use_masking": True, "memory": True, "clip_range_vf": 1.0}])
+def test_ppo(options):
+    model = PPO("MlpPolicy", Noise(), n_steps=8, batch_size=4, n_epochs=1, seed=0, device=NAME, **options)
+    assert_trains_on_the_device(model, partial(model.learn, 16))
+    assert len(evaluate(load(saved(model), device=NAME), Noise(), 1)) == 1
+
+
+def test_ppo_copies_no_more_often_than_in_sb3():
+    counts = {}
+    for algorithm in (PPO, sb3.PPO):
+        model = algorithm("MlpPolicy", Noise(), n_steps=8, batch_size=4, n_epochs=2, seed=0, device=NAME).learn(8)
+        counts[algorithm] = count_copies(partial(model.learn, 8))
+    assert counts[PPO] <= counts[sb3.PPO], counts
 
 
 def test_a_model_that_auto_put_on_the_cpu_is_loaded_there(monkeypatch):

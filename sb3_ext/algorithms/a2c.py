@@ -1,7 +1,7 @@
 """Advantage actor-critic: one gradient step on each short rollout. The update is in ``rules/a2c.py``."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import stable_baselines3 as sb3
@@ -17,7 +17,6 @@ from sb3_ext.algorithms.on_policy import OnPolicy
 from sb3_ext.registry import register
 from sb3_ext.rules import a2c
 from sb3_ext.schedules import ScheduleLike
-from sb3_ext.settings import cleaned
 from sb3_ext.training.update_log import check_converging
 from sb3_ext.utils.checks import Keywords
 
@@ -68,8 +67,7 @@ class A2C(OnPolicy, sb3.A2C):
     :param exploration_eps: Each environment's probability of a uniformly random action: a list, or a number to spread
         them evenly from 0 up to it. A single environment gets the number itself. For a Discrete action space.
     :param exploration_eps_jitter: The standard deviation of Gaussian noise on each epsilon, drawn for each rollout.
-    :param backend: ``"auto"`` replays torch's work in compiled code where it can, ``"fused"`` insists on that, and
-        ``"torch"`` never does.
+    :param options: Those of ``OnPolicy``.
     """
 
     rule_class = a2c.A2CRule
@@ -102,19 +100,12 @@ class A2C(OnPolicy, sb3.A2C):
         *,
         exploration_eps: float | Sequence[float] | None = None,
         exploration_eps_jitter: float = 0.0,
-        backend: str = "auto",
+        **options: Any,
     ):
-        sb3_arguments = arguments(locals())
-        for name in ("exploration_eps", "exploration_eps_jitter", "backend"):
-            del sb3_arguments[name]
-        for name in ("policy_kwargs", "rms_prop_eps", "use_rms_prop", "use_sde"):  # SB3's constructor uses these.
-            sb3_arguments[name] = cleaned(name, sb3_arguments[name])
-        super().__init__(**{**sb3_arguments, "_init_setup_model": False})
-        self.exploration_eps = exploration_eps
-        self.exploration_eps_jitter = exploration_eps_jitter
-        self.backend = backend
-        if _init_setup_model:
-            self._set_up_new_model()
+        options = arguments(locals())
+        self.exploration_eps = options.pop("exploration_eps")
+        self.exploration_eps_jitter = options.pop("exploration_eps_jitter")
+        super().__init__(**options)
 
     def _apply_override(self, name: str) -> None:
         super()._apply_override(name)
@@ -136,6 +127,8 @@ class A2C(OnPolicy, sb3.A2C):
         if settings.exploration_eps is None:
             if settings.exploration_eps_jitter:
                 raise ValueError("`exploration_eps_jitter` has no effect without `exploration_eps=`")
+        elif settings.use_masking:
+            raise ValueError("`exploration_eps` and `use_masking` exclude each other: use one")
         elif not isinstance(self.action_space, spaces.Discrete):
             raise ValueError(f"`exploration_eps` needs a Discrete action space, not {self.action_space}")
         elif not self.num_timesteps:  # A trained model may be loaded with any number of environments, to predict.
@@ -177,11 +170,12 @@ class A2C(OnPolicy, sb3.A2C):
         if epsilons is not None:
             a2c.correct_for_epsilon(self.rollout_buffer, self.policy, epsilons, normalizes)
             normalizes = False  # The correction has done that.
+        trainer.prepare_update(self.rollout_buffer)
         self._update_learning_rate(self.policy.optimizer)
         rule = trainer.rule()
         assert isinstance(rule, a2c.A2CRule)
-        for samples in self.rollout_buffer.get(batch_size=None):  # One batch, which is the whole rollout.
-            logged = {name: float(value) for name, value in rule.update(samples, normalizes).items()}
+        for batch in trainer.minibatches(self.rollout_buffer, batch_size=None):  # One, which is the whole rollout.
+            logged = {name: float(value) for name, value in rule.update(batch, normalizes).items()}
         check_converging(sum(logged.values()), self.num_timesteps)
         self._n_updates += 1
         self._record_update(logged)

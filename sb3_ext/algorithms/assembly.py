@@ -19,7 +19,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, TrainFrequencyUnit
 from stable_baselines3.common.utils import get_parameters_by_name
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.algorithms.base import Algorithm
@@ -27,7 +27,6 @@ from sb3_ext.envs.actions import actions_for
 from sb3_ext.envs.space_checks import UnsupportedSpaceError
 from sb3_ext.exploration.explorer import Explorer
 from sb3_ext.loading.experts import make_expert
-from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers
 from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
 from sb3_ext.policies.return_scale import V_MAX, V_MIN
@@ -249,13 +248,9 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             raise ValueError("`train_freq` in episodes needs a single environment. Give it in steps.")
 
     def _check_scaling(self, env: GymEnv | None) -> None:
-        """Raise if ``memory`` or ``auto_scale`` clashes with the normalising wrappers in ``env``, or with a support."""
+        """Also raise if ``auto_scale`` is on beside a support that the user gave."""
+        super()._check_scaling(env)
         settings = self._trainer.settings
-        has_vec_normalize = isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None
-        if settings.memory and isinstance(env, VecEnv) and (has_vec_normalize or GymnasiumWrappers(env)):
-            raise ValueError("`memory` does not work under VecNormalize or NormalizeObservation. Use `auto_scale`.")
-        if settings.auto_scale and has_vec_normalize:
-            raise ValueError("`auto_scale=True` does the work of VecNormalize: pass the environment without it")
         # The support is (None, None) in the classes that have no such settings.
         if settings.auto_scale and (settings.v_min, settings.v_max) not in ((None, None), (V_MIN, V_MAX)):
             raise ValueError(_SUPPORT_GIVEN_WITH_AUTO_SCALE)

@@ -20,18 +20,24 @@ import numpy as np
 from gymnasium.spaces import Dict, Tuple
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.with_files import WithFiles
 from sb3_ext.algorithms.with_runs import WithRuns
-from sb3_ext.envs import space_checks
+from sb3_ext.envs import masking, space_checks
+from sb3_ext.envs.actions import BoxActions
 from sb3_ext.envs.flattening import flat_space, flatten_observation
+from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.envs.observation_checks import check_observation
+from sb3_ext.envs.observations import all_finite, as_batch, count_rows, select_rows
 from sb3_ext.envs.vec_envs import as_vec_env, make_if_id, observation_space_of
+from sb3_ext.normalization.gymnasium_wrappers import GymnasiumWrappers
+from sb3_ext.registry import option_names
 from sb3_ext.training.base import BaseTrainer
 from sb3_ext.training.views import views
 from sb3_ext.utils.checks import Keywords
-from sb3_ext.utils.type_aliases import Observations
+from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="Algorithm")
 
@@ -96,6 +102,17 @@ class Algorithm(WithRuns, WithFiles):
             policy = "MultiInputPolicy" if isinstance(flat_space(space), Dict) else "MlpPolicy"
         super().__init__(policy, env, **sb3_arguments)
 
+    @classmethod
+    def _build_with_presets(
+        cls: type[SelfAlgorithm], env: GymEnv | None, env_to_inspect: object, overrides: Keywords
+    ) -> SelfAlgorithm:
+        """Build a model as ``auto`` does: with the class's presets, fitted to an environment, and the user's values."""
+        settings = presets.settings_for(cls.registration.auto, option_names(cls), env_to_inspect, overrides)
+        model = cls(env=env, **settings)
+        if "device" not in overrides and settings.get("device") == "cpu":
+            model._auto_chose_cpu = True  # So that `load` puts it there too.
+        return model
+
     # ---- The trainer
 
     @cached_property
@@ -131,6 +148,15 @@ class Algorithm(WithRuns, WithFiles):
         env = make_if_id(env)
         space_checks.check_storable(observation_space_of(env))
         return as_vec_env(env, verbose, monitor_wrapper)
+
+    def _check_scaling(self, env: GymEnv | None) -> None:
+        """Raise if ``memory`` or ``auto_scale`` clashes with the normalising wrappers in ``env``."""
+        settings = self._trainer.settings
+        has_vec_normalize = isinstance(env, VecEnv) and unwrap_vec_normalize(env) is not None
+        if settings.memory and isinstance(env, VecEnv) and (has_vec_normalize or GymnasiumWrappers(env)):
+            raise ValueError("`memory` does not work under VecNormalize or NormalizeObservation. Use `auto_scale`.")
+        if settings.auto_scale and has_vec_normalize:
+            raise ValueError("`auto_scale=True` does the work of VecNormalize: pass the environment without it")
 
     def get_env(self) -> VecEnv | None:
         """Return the model's environment, inside the wrappers that apply its normalisation statistics, if it has any.
@@ -196,3 +222,48 @@ class Algorithm(WithRuns, WithFiles):
         """Check and normalise a table's observations. They are always raw, however the model was trained or loaded."""
         check_observation(observations, self.observation_space)
         return self._trainer.normalization.normalize(observations)
+
+    def _network_inputs(
+        self, observation: Observations, state: MemoryState, episode_start: Starts
+    ) -> tuple[Observations, np.ndarray | None]:
+        """Turn the arguments of ``predict`` into the networks' inputs: normalised, and with any memory traces.
+
+        Also returns the memory's new states, ``(B, state size)``, which ``_next_state`` completes once the actions are
+        known. Without ``memory`` they are ``None``.
+        """
+        observation = self._prepare_observations(observation)
+        memory = self._trainer.memory.filter
+        if memory is None:
+            return observation, None
+
+        batch, is_batch = as_batch(observation, self.observation_space)
+        earlier_states, starts = memory.checked(state, episode_start, count_rows(batch))
+        if not all_finite(earlier_states):
+            raise ValueError("`state` has a NaN or infinite value. Pass what `predict` last gave, or None at a start.")
+
+        # SB3's loops over `get_env()` take an episode's end for the next one's start. In a Gymnasium vector
+        # environment, that start comes only after the autoreset step.
+        env = self.env and self.env.unwrapped
+        if isinstance(env, FromVectorEnv) and observation is env.latest and env.gaps is not None:
+            starts |= env.gaps
+
+        states = memory.advanced(earlier_states, starts, batch)
+        inputs = memory.inputs(batch, states)
+        return select_rows(inputs, slice(None) if is_batch else 0), states
+
+    def _next_state(self, states: np.ndarray, actions: np.ndarray) -> MemoryState:
+        """Write the chosen actions into the memory's states, and return those as ``predict``'s ``state``."""
+        memory = self._trainer.memory.filter
+        assert memory is not None
+        stored = memory.actions.scale(actions) if isinstance(memory.actions, BoxActions) else np.asarray(actions)
+        return (memory.with_actions(states, stored.reshape(len(states), -1)),)
+
+    def _masks_in_observation(self, observation: Observations) -> np.ndarray | None:
+        """Take the masks from the observation's ``action_mask``, or raise if the observation space has none."""
+        if not masking.is_observed(self.observation_space, self.action_space):
+            raise ValueError(
+                "This model was trained with masks, so it has not learnt to avoid forbidden actions. Pass "
+                "`action_masks=env.action_masks()` or `=info['action_mask']`, or play it with `sb3_ext.evaluate` "
+                "or sb3-contrib's `evaluate_policy`."
+            )
+        return masking.masks_in_observations(observation) if isinstance(observation, dict) else None

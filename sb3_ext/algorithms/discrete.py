@@ -269,16 +269,6 @@ class DiscreteAlgorithm(OffPolicy):
             state = self._next_state(memory_states, actions)
         return space.to_env(actions), state
 
-    def _masks_in_observation(self, observation: Observations) -> np.ndarray | None:
-        """Take the masks from the observation's ``action_mask``, or raise if the observation space has none."""
-        if not masking.is_observed(self.observation_space, self.action_space):
-            raise ValueError(
-                "This model was trained with masks, so it has not learnt the values of forbidden actions. Pass "
-                "`action_masks=env.action_masks()` or `=info['action_mask']`, or play it with `sb3_ext.evaluate` "
-                "or sb3-contrib's `evaluate_policy`."
-            )
-        return masking.masks_in_observations(observation) if isinstance(observation, dict) else None
-
     def q_values(
         self, observation: Observations, *, state: MemoryState = None, episode_start: Starts = None
     ) -> np.ndarray:

@@ -20,12 +20,10 @@ from stable_baselines3.her import HerReplayBuffer
 from sb3_ext.algorithms import conservatism_trial, presets
 from sb3_ext.algorithms.hooks import OffPolicyHooks
 from sb3_ext.datasets.table_history import predict_along_history
-from sb3_ext.envs.actions import BoxActions
-from sb3_ext.envs.gymnasium_vector import FromVectorEnv
-from sb3_ext.envs.observations import all_finite, as_batch, count_rows, select_rows
+from sb3_ext.envs.observations import select_rows
 from sb3_ext.envs.vec_envs import make_if_id
 from sb3_ext.normalization.statistics import already_normalized
-from sb3_ext.registry import Registration, option_names
+from sb3_ext.registry import Registration
 from sb3_ext.replay import any_buffer, building
 from sb3_ext.saving import buffer_files
 from sb3_ext.saving.archive import Source
@@ -206,13 +204,8 @@ class OffPolicy(OffPolicyHooks):
         if not hasattr(env_to_inspect, "observation_space"):
             raise ValueError(f"`env` must be an environment or the id of one, not {env!r:.200}")
 
-        settings = presets.settings_for(cls.registration.auto, option_names(cls), env_to_inspect, overrides)
-        model = cls(env=env, **settings)
-
-        # Note which choices were not the user's, since only those may be revised later.
-        if "device" not in overrides and settings.get("device") == "cpu":
-            model._auto_chose_cpu = True
-        if "learning_starts" not in overrides:
+        model = cls._build_with_presets(env, env_to_inspect, overrides)
+        if "learning_starts" not in overrides:  # Only a choice that was not the user's may be revised later.
             model._trainer.warm_up.chosen_by_auto = model.learning_starts
         if "n_steps" not in overrides:
             model._trainer.conservatism.auto_n_steps = model.n_steps
@@ -353,41 +346,6 @@ class OffPolicy(OffPolicyHooks):
             else:
                 actions = predict_along_history(predict_rows, memory, observations, rows.history)
             return rows.with_actions(actions)
-
-    def _network_inputs(
-        self, observation: Observations, state: MemoryState, episode_start: Starts
-    ) -> tuple[Observations, np.ndarray | None]:
-        """Turn the arguments of ``predict`` into the networks' inputs: normalised, and with any memory traces.
-
-        Also returns the memory's new states, ``(B, state size)``, which ``_next_state`` completes once the actions are
-        known. Without ``memory`` they are ``None``.
-        """
-        observation = self._prepare_observations(observation)
-        memory = self._trainer.memory.filter
-        if memory is None:
-            return observation, None
-
-        batch, is_batch = as_batch(observation, self.observation_space)
-        earlier_states, starts = memory.checked(state, episode_start, count_rows(batch))
-        if not all_finite(earlier_states):
-            raise ValueError("`state` has a NaN or infinite value. Pass what `predict` last gave, or None at a start.")
-
-        # SB3's loops over `get_env()` take an episode's end for the next one's start. In a Gymnasium vector
-        # environment, that start comes only after the autoreset step.
-        env = self.env and self.env.unwrapped
-        if isinstance(env, FromVectorEnv) and observation is env.latest and env.gaps is not None:
-            starts |= env.gaps
-
-        states = memory.advanced(earlier_states, starts, batch)
-        inputs = memory.inputs(batch, states)
-        return select_rows(inputs, slice(None) if is_batch else 0), states
-
-    def _next_state(self, states: np.ndarray, actions: np.ndarray) -> MemoryState:
-        """Write the chosen actions into the memory's states, and return those as ``predict``'s ``state``."""
-        memory = self._trainer.memory.filter
-        assert memory is not None
-        stored = memory.actions.scale(actions) if isinstance(memory.actions, BoxActions) else np.asarray(actions)
-        return (memory.with_actions(states, stored.reshape(len(states), -1)),)
 
     def _input_tensors(
         self, observation: Observations, state: MemoryState, episode_start: Starts

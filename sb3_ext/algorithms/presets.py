@@ -27,6 +27,8 @@ SEARCHED_IN_ALL: dict[str, Candidates] = {
     "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
     "net_arch": ["64,64", "128,128", "256,256"],
 }
+# However many environments there are, each takes this many steps in a rollout, so that advantages can look ahead.
+_SHORTEST_ROLLOUT = 32
 # When the user turns on a key, the preset's settings that would be refused together with it get these values.
 _DISPLACES: dict[str, dict[str, object]] = {
     "n_atoms": {"huber_delta": None},
@@ -51,14 +53,17 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
     :param overrides: The user's arguments, which always win.
     """
     check_is_env(env)
-    settings = keywords(dict(preset))
+    settings = keywords({"policy_kwargs": {}, **preset})
     settings["auto_scale"] = None  # On wherever it is possible.
 
     _choose_networks(settings, flat_space(env.observation_space), overrides)
     if "use_masking" in options:
         settings["use_masking"] = _has_masks(env, overrides)
-    if "train_freq" not in overrides and "gradient_steps" not in overrides:
-        _keep_updates_per_transition(settings, getattr(env, "num_envs", 1))
+    n_envs = getattr(env, "num_envs", 1)
+    if "train_freq" not in options:  # On-policy: the environments share a rollout.
+        settings["n_steps"] = max(settings["n_steps"] // n_envs, _SHORTEST_ROLLOUT)
+    elif "train_freq" not in overrides and "gradient_steps" not in overrides:
+        _keep_updates_per_transition(settings, n_envs)
 
     # Take back whatever would clash with the user's arguments.
     settings.update({name: value for name, value in displaced_by(overrides).items() if name in options})

@@ -6,8 +6,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 
+from sb3_ext.envs.observations import map_observations
 from sb3_ext.policies.observation_scale import ObservationScale
 from sb3_ext.replay.any_buffer import oldest_first
 from sb3_ext.replay.batch import Transition
@@ -55,6 +56,15 @@ class ObservationScaling(Stateful):
         if gaps is not None:
             self.n_steps -= int(np.count_nonzero(gaps))
 
+    def add_rollout(self, buffer: RolloutBuffer) -> None:
+        """Count the observations of an on-policy algorithm's full buffer."""
+        if self.scale is None:
+            return
+        observations = map_observations(lambda column: column.reshape(-1, *column.shape[2:]), buffer.observations)
+        self.scale.add_observations(observations)
+        self.n_steps += buffer.size() * buffer.n_envs
+        self.check_observations(buffer)
+
     def catch_up(self, buffer: ReplayBuffer) -> None:
         """Count what came by another way than collection: demonstrations, or a buffer that a new model was given."""
         if self.scale is None:
@@ -81,7 +91,7 @@ class ObservationScaling(Stateful):
         if gaps is not None:
             self.n_steps -= int(np.count_nonzero(gaps[rows]))
 
-    def check_observations(self, buffer: ReplayBuffer) -> None:
+    def check_observations(self, buffer: ReplayBuffer | RolloutBuffer) -> None:
         """Correct the statistics by a sample of the stored observations, if a check is due."""
         if self.scale is None or self.n_steps < self.next_check:
             return
@@ -96,12 +106,12 @@ class ObservationScaling(Stateful):
             self.scale.refit(key, sample, n_stored)
 
 
-def _stored(buffer: ReplayBuffer, key: str | None) -> np.ndarray:
+def _stored(buffer: ReplayBuffer | RolloutBuffer, key: str | None) -> np.ndarray:
     """Return a buffer's observations under a Dict's key, or all of them for None."""
     return buffer.observations if key is None else buffer.observations[key]
 
 
-def _sample(buffer: ReplayBuffer, key: str | None, share: float) -> np.ndarray:
+def _sample(buffer: ReplayBuffer | RolloutBuffer, key: str | None, share: float) -> np.ndarray:
     """Draw a share of a buffer's observations at random, since evenly spaced ones could keep time with the episodes."""
     n_stored = buffer.size() * buffer.n_envs
     size = min(math.ceil(share * n_stored), n_stored)

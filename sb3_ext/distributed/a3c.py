@@ -68,6 +68,11 @@ class A3C(A2C):
         if self.env is not None:
             environments.check_reproducible(self)
 
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if self._trainer.settings.auto_scale:
+            raise ValueError("A3C's workers cannot share the statistics of `auto_scale`. Pass `auto_scale=False`.")
+
     def _n_explorers(self) -> int:
         return self._trainer.settings.n_workers
 

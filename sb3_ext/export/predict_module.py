@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
+from stable_baselines3.common.policies import BaseModel
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
@@ -22,6 +22,7 @@ from sb3_ext.envs import masking
 from sb3_ext.envs.actions import BoxActions, actions_for, branch_sizes
 from sb3_ext.memory.traces import DECAYS, KEY, Filter
 from sb3_ext.normalization.statistics import normalization_of
+from sb3_ext.policies.actor_critic import ScalesObservations, is_actor_critic, is_maskable
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
 from sb3_ext.utils.type_aliases import Tensors
@@ -53,7 +54,7 @@ class PredictModule(nn.Module):
         self.policy.set_training_mode(False)
 
         self.head = None  # Only a Q-learning model has one.
-        if not isinstance(self.policy, ActorCriticPolicy) and not isinstance(self.actions, BoxActions):
+        if not is_actor_critic(type(self.policy)) and not isinstance(self.actions, BoxActions):
             self.network = self.policy.quantile_net if hasattr(self.policy, "quantile_net") else self.policy.q_net
             head = self.network.options["head"] if isinstance(self.network, Network) else model.make_head()
             self.head = head.cpu()
@@ -165,8 +166,8 @@ class PredictModule(nn.Module):
         """
         if self.head is not None:
             return self._act_on_q_values(self.head, observations, masks)
-        if isinstance(self.policy, ActorCriticPolicy):
-            return self._act_as_actor_critic(observations)
+        if is_actor_critic(type(self.policy)):
+            return self._act_as_actor_critic(observations, masks)
         squashed, is_finite = _finite_or_zero(self.policy._predict(observations, deterministic=True))
         return [self._scale_to_bounds(squashed)], is_finite
 
@@ -180,21 +181,25 @@ class PredictModule(nn.Module):
         q_values, has_q_values = _finite_or_zero(centre + unit * head.q_values(outputs))
         return [self._best_actions(scores, masks), q_values], has_scores & has_q_values
 
-    def _act_as_actor_critic(self, observations: Tensors) -> tuple[list[th.Tensor], th.Tensor]:
+    def _act_as_actor_critic(self, observations: Tensors, masks: th.Tensor | None) -> tuple[list[th.Tensor], th.Tensor]:
         """Do ``_act`` for SB3's ``ActorCriticPolicy``: take the mode of its distribution.
 
         The distribution itself is not built, because its checks branch on the values.
         """
         policy = self.policy
-        features = BaseModel.extract_features(policy, observations, policy.pi_features_extractor)
+        # The policy's own method would also run the critic's extractor.
+        base: Any = ScalesObservations if isinstance(policy, ScalesObservations) else BaseModel
+        features = base.extract_features(policy, observations, policy.pi_features_extractor)
         latent = policy.mlp_extractor.forward_actor(features)
         outputs, is_finite = _finite_or_zero(policy.action_net(latent))
-        if isinstance(self.actions.space, spaces.MultiBinary):
+        # A maskable policy has two logits for each binary entry, and SB3's has one.
+        if isinstance(self.actions.space, spaces.MultiBinary) and not is_maskable(type(policy)):
             actions = (outputs > 0).long()
         elif not isinstance(self.actions.space, spaces.Box):
-            actions = self._best_actions(outputs, None)
+            actions = self._best_actions(outputs, masks)
         elif policy.squash_output:
-            actions = self._scale_to_bounds(outputs.tanh())
+            has_tanh = getattr(policy.action_dist, "bijector", None) is not None  # Only gSDE squashes.
+            actions = self._scale_to_bounds(outputs.tanh() if has_tanh else outputs)
         else:
             actions = self._clip_to_bounds(outputs)
         return [actions], is_finite

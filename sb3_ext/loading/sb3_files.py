@@ -109,7 +109,7 @@ class Importer:
                 return {name: self._read_policy_class(entry)}
             if name == "policy_kwargs":
                 return {name: self._read_policy_kwargs(entry)}
-            if name == "learning_rate":
+            if name in ("learning_rate", "clip_range", "clip_range_vf"):
                 return {name: sb3_text.read_schedule(entry)}
 
         # 3. The pickle, read as data.
@@ -210,7 +210,7 @@ def shows_vec_normalize(file: ModelFile, space: Any) -> bool:
 
     :param space: The model's observation space.
     """
-    if file.algorithm == "A2C":
+    if file.algorithm in sb3_settings.ON_POLICY:
         return file.entries.get("_last_original_obs") is not None
 
     # An off-policy model has that entry either way: without VecNormalize, it holds the observation before the last.

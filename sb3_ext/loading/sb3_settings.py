@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext.policies.actor_critic import is_maskable
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS
 from sb3_ext.saving.archive import FileError
 from sb3_ext.saving.model_files import ModelFile
@@ -28,7 +29,10 @@ _POLICY_MODULES = {
     "SAC": "stable_baselines3.sac.policies",
     "TQC": "sb3_contrib.tqc.policies",
     "A2C": "stable_baselines3.common.policies",
+    "PPO": "stable_baselines3.common.policies",
+    "MaskablePPO": "sb3_contrib.common.maskable.policies",
 }
+ON_POLICY = ("A2C", "PPO", "MaskablePPO")
 _WITH_CRITICS = ("DDPG", "TD3", "SAC", "TQC")
 # A last learning rate below this is not reused: a decaying schedule ends near 0, or even below it.
 _SMALLEST_USEFUL_RATE = 1e-6
@@ -52,7 +56,11 @@ def convert(
     if "learning_rate" not in given and not attributes.get("learning_rate"):
         attributes["learning_rate"] = _last_learning_rate(file, defaults.learning_rate)
         lost.append(f"`learning_rate` ({attributes['learning_rate']} is used)")
-    if file.algorithm == "A2C":
+    if file.algorithm in ON_POLICY:
+        if attributes.get("batch_size", 0) is None:  # MaskablePPO's way to say the whole rollout.
+            attributes["batch_size"] = file.entries["n_steps"] * file.entries["n_envs"]
+        if "policy_class" in attributes:
+            attributes["use_masking"] = is_maskable(attributes["policy_class"])
         return
 
     _convert_rollout_length(attributes, given, lost)
@@ -68,7 +76,7 @@ def _convert_policy(policy_kwargs: Keywords, weights: Weights, file: ModelFile) 
     for obsolete in ("device", "sde_net_arch"):
         policy_kwargs.pop(obsolete, None)
 
-    if file.algorithm == "A2C":
+    if file.algorithm in ON_POLICY:
         actor = _layer_widths(weights, "mlp_extractor.policy_net")
         critic = _layer_widths(weights, "mlp_extractor.value_net")
         net_arch = actor if actor == critic else {"pi": actor, "vf": critic}

@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium import Space
 
-from sb3_ext.envs.observations import count_rows
+from sb3_ext.envs.observations import count_rows, map_observations, select_rows
 from sb3_ext.memory.traces import DEFAULT_STEPS, Filter
 from sb3_ext.replay.batch import Transition
 from sb3_ext.utils.stateful import Stateful
@@ -54,20 +54,35 @@ class Memory(Stateful):
         """Strip the memory traces from a batch of the networks' inputs."""
         return inputs if self.filter is None else self.filter.plain(inputs)
 
-    def add_step(self, transition: Transition, autoresets: np.ndarray | None) -> Transition:
-        """Move on by one vector step, and return its transition with memory traces in both observations.
+    def advance(
+        self, observations: Observations, actions: np.ndarray, dones: np.ndarray, autoresets: np.ndarray | None
+    ) -> None:
+        """Move on by one vector step, in which these actions were taken at these observations.
 
+        :param actions: As a replay buffer stores them.
         :param autoresets: ``(n_envs,)``, true where this was an autoreset step; or None.
         """
+        assert self.filter is not None
+        earlier_states, starts = self.position(len(dones))
+        states = self.filter.advanced(earlier_states, starts, observations)
+        self.states = self.filter.with_actions(states, actions)
+        self.starts = np.array(dones if autoresets is None else dones | autoresets, bool)
+
+    def final_inputs(self, env_index: int, observation: Observations) -> Observations:
+        """Add the memory traces to the last observation of an episode that the latest ``advance`` has ended."""
+        if self.filter is None:
+            return observation
+        batch = map_observations(lambda part: np.asarray(part)[None], observation)
+        states = self.filter.advanced(self.states[[env_index]], np.zeros(1, bool), batch)
+        return select_rows(self.filter.inputs(batch, states), 0)
+
+    def add_step(self, transition: Transition, autoresets: np.ndarray | None) -> Transition:
+        """Call ``advance`` for a transition, and return that with memory traces in both observations."""
         trace_filter = self.filter
         assert trace_filter is not None
         observations, next_observations, actions, rewards, dones, infos = transition
         n_envs = len(dones)
-
-        earlier_states, starts = self.position(n_envs)
-        states = trace_filter.advanced(earlier_states, starts, observations)
-        self.states = trace_filter.with_actions(states, actions)
-        self.starts = np.array(dones if autoresets is None else dones | autoresets, bool)
+        self.advance(observations, actions, dones, autoresets)
 
         # A transition's next observation is always from the same episode, even if that has ended.
         next_states = trace_filter.advanced(self.states, np.zeros(n_envs, bool), next_observations)

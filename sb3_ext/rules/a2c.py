@@ -7,12 +7,12 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_ext import losses
-from sb3_ext.envs.observations import count_rows, map_observations
+from sb3_ext.envs.observations import map_observations
 from sb3_ext.fused.engine import Loss
+from sb3_ext.replay.rollouts import RolloutBatch
 from sb3_ext.rules.on_policy import OnPolicyRule, standardized
 from sb3_ext.utils.type_aliases import Observations, Tensors
 
@@ -20,28 +20,31 @@ from sb3_ext.utils.type_aliases import Observations, Tensors
 class A2CRule(OnPolicyRule):
     """One gradient step on a whole rollout."""
 
-    def update(self, samples: RolloutBufferSamples, normalizes: bool) -> dict[str, float]:
+    def update(self, batch: RolloutBatch, normalizes: bool) -> dict[str, float]:
         """Take the step, and return the terms of the loss by name.
 
         :param normalizes: Whether to standardise the advantages first.
         """
-        inputs = samples.observations, samples.actions, samples.advantages, samples.returns, normalizes
+        inputs = batch.observations, batch.actions, batch.action_masks, batch.advantages, batch.returns, normalizes
         logged, _ = self.engine.descend(
             self.loss, self.loss, inputs, self.policy.optimizer, self.settings.max_grad_norm
         )
         return logged
 
     def try_update(self, observations: Observations, rng: np.random.Generator) -> None:
-        actions, *_ = self.engine.run(self.act, observations, may_fuse=False)
-        numbers = rng.random(count_rows(observations), np.float32)
-        samples = RolloutBufferSamples(observations, actions.astype(np.float32), numbers, numbers, numbers, numbers)  # type: ignore[arg-type]
-        self.update(samples, normalizes=False)
+        self.update(self.made_up_batch(observations, rng), normalizes=False)
 
     def loss(
-        self, observations: Tensors, actions: th.Tensor, advantages: th.Tensor, returns: th.Tensor, normalizes: bool
+        self,
+        observations: Tensors,
+        actions: th.Tensor,
+        masks: th.Tensor | None,
+        advantages: th.Tensor,
+        returns: th.Tensor,
+        normalizes: bool,
     ) -> Loss:
         """Compute the loss of a batch. ``advantages`` and ``returns`` are ``(B,)``."""
-        values, log_probs, entropy_loss = self.evaluate(observations, actions)
+        values, log_probs, entropy_loss = self.evaluate(observations, actions, masks)
         if normalizes:
             advantages = standardized(advantages)
         # The policy gradient: make each action likelier in proportion to its advantage.

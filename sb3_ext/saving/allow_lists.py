@@ -11,6 +11,7 @@ from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common import buffers, noise, torch_layers, utils
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -86,13 +87,9 @@ def known_classes() -> dict[str, type]:
     listed += [extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN, extractors.SmallImagesFlat]
     listed += [byte_images.LogGridCNN, byte_images.LogSmallImagesFlat]
     listed += _off_policy_policies()
-    listed += [
-        actor_critic.ActorCriticPolicy,
-        actor_critic.ActorCriticCnnPolicy,
-        actor_critic.MultiInputActorCriticPolicy,
-    ]
+    listed += [*actor_critic.POLICIES.values(), *actor_critic.MASKABLE_POLICIES.values()]
     listed += [buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer, HerReplayBuffer]
-    listed += [buffers.RolloutBuffer, buffers.DictRolloutBuffer]
+    listed += [buffers.RolloutBuffer, buffers.DictRolloutBuffer, MaskableRolloutBuffer, MaskableDictRolloutBuffer]
     listed += [np.float16, np.float32, np.float64]
 
     known = {cls.__name__: cls for cls in listed}

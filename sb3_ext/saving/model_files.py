@@ -36,11 +36,10 @@ _ABOUT_THE_MACHINE = ("OS", "GPU Enabled")
 # What `torch.compile` puts into the names of a module's weights.
 _COMPILED_PREFIX = "_orig_mod."
 # An attribute that tells each of these algorithms in a file of SB3's. The first that is present counts, since TQC also
-# has SAC's attribute, and PPO and TRPO also have A2C's.
+# has SAC's attribute, and TRPO also has A2C's.
 _SB3_ALGORITHM_BY_ATTRIBUTE = {
     "top_quantiles_to_drop_per_net": "TQC",
     "target_entropy": "SAC",
-    "clip_range": "PPO",
     "cg_max_steps": "TRPO",
     "gae_lambda": "A2C",
 }
@@ -242,6 +241,15 @@ class ModelFile(Archive):
         return self.read("system_info.txt", archive.MAX_JSON_BYTES).decode(errors="replace")
 
 
+def _infer_ppo_variant(entries: Mapping[str, object]) -> str:
+    """Tell PPO from sb3-contrib's two variants, which have the same settings."""
+    # The text beside a pickled class names its module. A policy of the user's may not show it, but a buffer may.
+    described = str([entries.get("policy_class"), entries.get("rollout_buffer_class")])
+    if "sb3_contrib.common.recurrent" in described:
+        return "RecurrentPPO"
+    return "MaskablePPO" if "sb3_contrib.common.maskable" in described else "PPO"
+
+
 def _infer_sb3_algorithm(entries: Mapping[str, object]) -> str:
     """Tell the algorithm of a file of SB3's by its attributes, since SB3 does not store the name."""
     policy_class = entries.get("policy_class")
@@ -255,6 +263,8 @@ def _infer_sb3_algorithm(entries: Mapping[str, object]) -> str:
             return "CrossQ"
         is_ddpg = entries["policy_delay"] == 1 and entries.get("target_noise_clip") == 0
         return "DDPG" if is_ddpg else "TD3"
+    if "clip_range" in entries:
+        return _infer_ppo_variant(entries)
     for attribute, algorithm in _SB3_ALGORITHM_BY_ATTRIBUTE.items():
         if attribute in entries:
             return algorithm

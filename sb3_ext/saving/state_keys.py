@@ -48,6 +48,7 @@ PARTS = {
     "memory": Part("memory", ("states", "starts")),
     # On-policy trainers.
     "open_rollout": Part("open_rollout", ("steps",)),
+    "rollout_scaling": Part("rollout_scaling", ("n_steps",)),
     # Off-policy trainers.
     "scaling": Part(
         "observation_scaling",

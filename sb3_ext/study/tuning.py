@@ -16,6 +16,7 @@ import numpy as np
 
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.off_policy import OffPolicy
+from sb3_ext.algorithms.ppo import PPO
 from sb3_ext.registry import Candidates
 from sb3_ext.schedules import linear
 from sb3_ext.study import running, tables
@@ -72,7 +73,7 @@ class Tuning:
 
 
 def tune(
-    algorithm: type[OffPolicy],
+    algorithm: type[OffPolicy | PPO],
     make_env: MakeEnv | str,
     steps: int,
     *,
@@ -96,7 +97,7 @@ def tune(
     :param fixed: Settings for every run, which are not searched.
     """
     require("study", "tune", "optuna", *running.REQUIRED_MODULES)
-    if not (isinstance(algorithm, type) and issubclass(algorithm, OffPolicy)):
+    if not (isinstance(algorithm, type) and issubclass(algorithm, OffPolicy | PPO)):
         raise TypeError(f"`tune` needs a class of sb3_ext that has `auto`, such as DQN or SAC, not {algorithm!r:.200}")
     if "seed" in fixed:
         raise ValueError("`seed` cannot be fixed: `tune` needs several, and chooses them")
@@ -240,7 +241,7 @@ def _quiet_optimizer() -> Iterator["optuna.Study"]:
 # ---- The search space
 
 
-def _search_space(model: OffPolicy, fixed: Mapping[str, object]) -> SearchSpace:
+def _search_space(model: OffPolicy | PPO, fixed: Mapping[str, object]) -> SearchSpace:
     """List values near a model's own, for each positive number that its class offers for a search.
 
     :param fixed: Settings that are not searched. Nor are those that they rule out.
@@ -249,7 +250,7 @@ def _search_space(model: OffPolicy, fixed: Mapping[str, object]) -> SearchSpace:
     not_searched = {*presets.displaced_by(fixed), *fixed}
     for parameter, offered in model.registration.search.items():
         name = _SETTING_OF_PARAMETER.get(parameter, parameter)
-        has_no_effect = name == "priority_alpha" and not model.prioritized  # type: ignore[attr-defined]
+        has_no_effect = name == "priority_alpha" and not model.prioritized  # type: ignore[union-attr]
         if name in not_searched or has_no_effect:
             continue
         setting = getattr(model, name, None)

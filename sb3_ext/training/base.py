@@ -89,6 +89,11 @@ class BaseTrainer(Generic[AnyRule]):
         """Restore the parts that ``states`` has. Raise a ``ValueError`` for a key that no release has written."""
         state_keys.restore_states(self, states)
 
+    @property
+    def input_space(self) -> Space:
+        """The observation space of the networks and the replay buffer, which includes any memory traces."""
+        return self.observation_space if self.memory.filter is None else self.memory.filter.space
+
     def plain_policy(self) -> BasePolicy:
         """Return the policy without the wrapper of ``torch.compile``, which the update rules have no use for."""
         return self.policy._modules.get("_orig_mod", self.policy)  # type: ignore[return-value]

@@ -91,6 +91,7 @@ class Collector(Stateful):
 
         # With `use_masking`: the allowed actions now, and those before and after the latest step.
         self.masks: np.ndarray | None = None
+        self.reads_final_masks = True  # Whether the masks after a step are needed even where it ended an episode.
         self._transition_masks = np.zeros(0, bool)
         self._mask_reader: masking.MaskReader
 
@@ -104,7 +105,12 @@ class Collector(Stateful):
     def __getstate__(self) -> dict[str, object]:
         """Keep only the masks in a copy or a pickle. The rest refers to live environments, and ``join`` renews it."""
         state = vars(Collector(self.settings))
-        return {**state, "masks": self.masks, "_transition_masks": self._transition_masks}
+        return {
+            **state,
+            "masks": self.masks,
+            "reads_final_masks": self.reads_final_masks,
+            "_transition_masks": self._transition_masks,
+        }
 
     def get_state(self) -> State:
         """Return the current masks, since an environment that gives them in ``info`` cannot be asked again."""
@@ -137,7 +143,8 @@ class Collector(Stateful):
     def _start_reading_masks(self, env: VecEnv, observations: Observations | None, num_timesteps: int) -> None:
         reader = masking.MaskReader(env)
         self._mask_reader = reader
-        masking.keep_final_masks(reader)
+        if self.reads_final_masks:
+            masking.keep_final_masks(reader)
         if reader.is_offered() or self.masks is None:
             self.masks = reader.read(observations, num_timesteps)
         else:  # A loaded model goes on in mid-episode, and the last `info` is gone.
@@ -223,7 +230,8 @@ class Collector(Stateful):
                 reader = self._mask_reader if env is self.env else masking.MaskReader(env)
                 masks_before = self.masks
                 self.masks = reader.read(observations, num_timesteps)
-                self._transition_masks = reader.of_transitions(masks_before, self.masks, dones, infos)
+                if self.reads_final_masks:
+                    self._transition_masks = reader.of_transitions(masks_before, self.masks, dones, infos)
         except BaseException:
             vec_normalize.roll_back(statistics)
             raise

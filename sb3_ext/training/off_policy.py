@@ -14,7 +14,6 @@ from statistics import fmean
 
 import numpy as np
 import torch as th
-from gymnasium import Space
 from stable_baselines3.common import buffers
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
@@ -274,11 +273,6 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
     def demonstrations(self) -> ReplayBuffer | None:
         """The demonstrations, which the replay buffer keeps in a buffer of their own, or None."""
         return getattr(self.buffer, "demonstrations", None)
-
-    @property
-    def input_space(self) -> Space:
-        """The observation space of the networks and the replay buffer, which includes any memory traces."""
-        return self.observation_space if self.memory.filter is None else self.memory.filter.space
 
     def empty_buffer(self) -> ReplayBuffer:
         """Build a replay buffer for the current settings and spaces."""

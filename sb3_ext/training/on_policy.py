@@ -1,5 +1,7 @@
 """The steps of on-policy training: act, step the environments, store, and compute the advantages of a full rollout."""
 
+from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +12,22 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.auto_scale.observation_scaling import ObservationScaling
+from sb3_ext.auto_scale.rollout_scaling import RolloutScaling
+from sb3_ext.envs.actions import BoxActions
+from sb3_ext.replay import rollouts
 from sb3_ext.rules.on_policy import OnPolicyRule
 from sb3_ext.training.base import BaseTrainer
 from sb3_ext.training.collector import Outcome
 from sb3_ext.training.open_rollout import OpenRollout
+from sb3_ext.utils.type_aliases import Observations
 
 
 class RolloutStep(NamedTuple):
     """One step of all environments. The names are those of SB3's ``collect_rollouts``."""
 
+    inputs: Observations  # What the policy saw: the observations, with any memory traces.
+    action_masks: np.ndarray | None
     actions: np.ndarray  # As the policy drew them, and as the buffer stores them.
     clipped_actions: np.ndarray  # Within the bounds of a Box.
     values: np.ndarray  # (n_envs, 1)
@@ -35,9 +44,16 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
     def __init__(self, rule_class: type[OnPolicyRule]):
         super().__init__(rule_class)
         self.open_rollout = OpenRollout()
+        self.observation_scaling = ObservationScaling()
+        self.rollout_scaling = RolloutScaling()
+        self.collector.reads_final_masks = False  # A state's value does not depend on its mask here.
 
-    def what_cannot_skip_autoresets(self) -> str:
-        return "A2C"
+    def begin_episodes(self) -> None:
+        self.memory.restart()
+        scaling = self.observation_scaling
+        if scaling.scale is not None and scaling.n_steps == 0 and self.observations is not None:
+            # Without any statistics, the first rollout would act on raw values, however large they are.
+            scaling.scale.add_observations(self.memory.inputs(self.observations))
 
     # ---- Acting
 
@@ -46,7 +62,11 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
         if self.settings.use_sde:
             self._draw_sde_noise_if_due(env.num_envs)
         rule = self.rule()
-        actions, values, log_probs = rule.engine.run(rule.act, self.observations)
+        assert self.observations is not None
+        inputs = self.memory.inputs(self.observations)
+        masks = self.collector.masks
+        actions, values, log_probs = rule.engine.run(rule.act, inputs, masks)
+        values = self.rollout_scaling.in_env_units(values)
         epsilons = self.open_rollout.epsilons
         if epsilons is not None:
             assert isinstance(self.action_space, spaces.Discrete)
@@ -54,7 +74,7 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
             actions[explores] = np.random.randint(self.action_space.n, size=explores.sum())
         clipped_actions = self.within_bounds(actions)
         outcome = self.step(env, self.from_start(clipped_actions))
-        return RolloutStep(actions, clipped_actions, values, log_probs, outcome)
+        return RolloutStep(inputs, masks, actions, clipped_actions, values, log_probs, outcome)
 
     def _draw_sde_noise_if_due(self, n_envs: int) -> None:
         """Draw gSDE's noise whenever SB3 does, even twice at a rollout's start, so that a seed gives SB3's run."""
@@ -72,38 +92,73 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
             return actions
         if self.policy.squash_output:
             return self.policy.unscale_action(actions)
-        return actions.clip(space.low, space.high)
+        return np.minimum(np.maximum(actions, space.low), space.high)  # Quicker than `clip`.
 
     def from_start(self, actions: np.ndarray) -> np.ndarray:
         """Count discrete actions from the space's ``start``. SB3's policies count them from 0."""
-        start = getattr(self.action_space, "start", None)
-        return actions if start is None else np.asarray(actions + start)
+        return actions if self._action_start is None else np.asarray(actions + self._action_start)
+
+    @cached_property
+    def _action_start(self) -> np.ndarray | None:
+        """The first value of each entry of a discrete action, or None if there is nothing to add."""
+        start = np.asarray(getattr(self.action_space, "start", 0))
+        return start if start.any() else None
 
     # ---- Storing
 
     def store(self, buffer: RolloutBuffer, step: RolloutStep) -> None:
         """Add a step to the buffer, and move on to where it led."""
         outcome = step.outcome
-        for index in outcome.dones.nonzero()[0].tolist():  # Not `outcome.ended`: a callback may have changed them.
-            info = outcome.infos[index]
+        autoresets = self.collector.autoresets
+        if self.memory.filter is not None:
+            self._remember(step)
+        for env_index in outcome.dones.nonzero()[0].tolist():  # Not `outcome.ended`: a callback may have changed them.
+            info = outcome.infos[env_index]
             final_observation = info.get("terminal_observation")
             if final_observation is not None and info.get("TimeLimit.truncated"):
                 # A time limit is no termination, so the return goes on with the value of where the episode was cut.
-                rule = self.rule()
-                final_value = rule.run_on(rule.values, final_observation)[0].item()
-                outcome.rewards[index] += self.settings.discount * final_value
-        values = th.from_numpy(step.values)
-        log_probs = th.from_numpy(step.log_probs)
-        buffer.add(self.observations, step.actions, outcome.rewards, self.episode_starts, values, log_probs)  # type: ignore[arg-type]
+                outcome.rewards[env_index] += self.settings.discount * self._final_value(env_index, final_observation)
+
+        episode_starts = self.episode_starts
         self.observations = outcome.observations
         self.episode_starts = outcome.dones
+        if autoresets is not None:  # Each such step becomes an episode of its own, which the update leaves out.
+            self.open_rollout.note_autoreset_steps(buffer.pos, autoresets)
+            self.episode_starts = outcome.dones | autoresets
+        rollouts.add_step(
+            buffer,
+            step.inputs,
+            step.actions,
+            outcome.rewards,
+            episode_starts,
+            step.values,
+            step.log_probs,
+            step.action_masks,
+        )
+
+    def _remember(self, step: RolloutStep) -> None:
+        """Move the memory on by the actions that the environments got."""
+        assert self.memory.filter is not None and self.observations is not None
+        actions = self.from_start(step.clipped_actions)
+        units = self.memory.filter.actions
+        stored_actions = units.scale(actions) if isinstance(units, BoxActions) else actions
+        self.memory.advance(self.observations, stored_actions, step.outcome.dones, self.collector.autoresets)
+
+    def _final_value(self, env_index: int, final_observation: Observations) -> float:
+        """Give the value of an episode's last observation."""
+        rule = self.rule()
+        inputs = self.memory.final_inputs(env_index, final_observation)
+        values, _ = rule.run_on(rule.values, inputs)
+        return self.rollout_scaling.in_env_units(values).item()
 
     def finish_rollout(self, buffer: RolloutBuffer) -> th.Tensor:
         """Compute the returns and advantages of a full buffer. Returns the values that they bootstrap from."""
-        last_values = th.from_numpy(self._current_values())
-        buffer.compute_returns_and_advantage(last_values=last_values, dones=self.episode_starts)
+        last_values = self._current_values()
+        rollouts.compute_advantages(buffer, last_values, self.episode_starts)
         self.open_rollout.close()
-        return last_values
+        # The statistics rest while a rollout is collected, so that all its steps come from one policy.
+        self.observation_scaling.add_rollout(buffer)
+        return th.from_numpy(last_values)
 
     def cut_episodes(self) -> None:
         if self.driver.steps:
@@ -116,4 +171,23 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
         if self.observations is None:
             return np.zeros((self.n_envs, 1), np.float32)
         rule = self.rule()
-        return rule.engine.run(rule.values, self.observations)
+        values = rule.engine.run(rule.values, self.memory.inputs(self.observations))
+        return self.rollout_scaling.in_env_units(values)
+
+    # ---- Updating
+
+    def leave_out_autoreset_steps(self, buffer: RolloutBuffer) -> None:
+        """Replace the autoreset steps in a full buffer, which are no transitions. This breaks up its episodes."""
+        if self.open_rollout.autoreset_slots:
+            rollouts.replace_steps(buffer, self.open_rollout.autoreset_slots)
+            self.open_rollout.autoreset_slots = []
+
+    def prepare_update(self, buffer: RolloutBuffer) -> None:
+        """Call this once before the minibatches of a rollout, when its returns are final."""
+        self.leave_out_autoreset_steps(buffer)
+        self.rollout_scaling.follow_returns(buffer.returns, self.policy.value_net)
+
+    def minibatches(self, buffer: RolloutBuffer, batch_size: int | None) -> Iterator[rollouts.RolloutBatch]:
+        """Go once through a full buffer, in the networks' units. A ``batch_size`` of None gives a single batch."""
+        batches = rollouts.minibatches(buffer, batch_size, with_masks=self.settings.use_masking)
+        return map(self.rollout_scaling.in_network_units, batches)

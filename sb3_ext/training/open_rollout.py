@@ -13,8 +13,8 @@ from sb3_ext.envs.observations import map_observations
 from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import State
 
-# The arrays of a `RolloutBuffer` that are filled step by step.
-_COLUMNS = ("observations", "actions", "rewards", "episode_starts", "values", "log_probs")
+# The arrays of a `RolloutBuffer` that are filled step by step. Only the maskable ones have the last.
+_COLUMNS = ("observations", "actions", "rewards", "episode_starts", "values", "log_probs", "action_masks")
 # The noise that gSDE holds for the length of a rollout, as attributes of the policy's distribution.
 _SDE_NOISE = ("exploration_mat", "exploration_matrices")
 
@@ -24,6 +24,7 @@ class OpenRollout(Stateful):
 
     def __init__(self) -> None:
         self.epsilons: np.ndarray | None = None  # Each environment's probability of a random action, in this rollout.
+        self.autoreset_slots: list[tuple[int, int]] = []  # The row and the environment of each autoreset step.
         self._buffer: RolloutBuffer | None = None
         self._distribution: object = None
         self._saved: State | None = None  # A file's steps, until `open` puts them into a buffer.
@@ -43,6 +44,7 @@ class OpenRollout(Stateful):
         if is_in_buffer:
             return True
         if saved is None or len(saved["rewards"]) != steps_taken:
+            self.autoreset_slots = []
             buffer.buffer_size = length
             buffer.reset()
             return False
@@ -53,13 +55,18 @@ class OpenRollout(Stateful):
 
     def _restore(self, saved: State, buffer: RolloutBuffer, device: th.device) -> None:
         n_steps = len(saved["rewards"])
-        for name in _COLUMNS:
+        for name in saved.keys() & _COLUMNS:
             map_observations(lambda column, rows: np.copyto(column[:n_steps], rows), getattr(buffer, name), saved[name])
         buffer.pos = n_steps
         buffer.full = n_steps == buffer.buffer_size
         self.epsilons = saved["epsilons"]
+        self.autoreset_slots = list(saved.get("autoreset_slots", ()))
         for name in saved.keys() & _SDE_NOISE:
             setattr(self._distribution, name, th.as_tensor(saved[name], device=device))
+
+    def note_autoreset_steps(self, row: int, autoresets: np.ndarray) -> None:
+        """Note the environments, ``(n_envs,)`` booleans, for which this row of the buffer is an autoreset step."""
+        self.autoreset_slots += [(row, env_index) for env_index in autoresets.nonzero()[0].tolist()]
 
     def close(self) -> None:
         """Note that the rollout is whole."""
@@ -75,13 +82,15 @@ class OpenRollout(Stateful):
         if buffer is None or not buffer.pos:
             return {"steps": self._saved}
         steps = {
-            name: map_observations(lambda column: column[: buffer.pos], getattr(buffer, name)) for name in _COLUMNS
+            name: map_observations(lambda column: column[: buffer.pos], getattr(buffer, name))
+            for name in _COLUMNS
+            if hasattr(buffer, name)
         }
         for name in _SDE_NOISE:
             noise = getattr(self._distribution, name, None)
             if noise is not None:
                 steps[name] = noise.detach().cpu().numpy()
-        return {"steps": {**steps, "epsilons": self.epsilons}}
+        return {"steps": {**steps, "epsilons": self.epsilons, "autoreset_slots": self.autoreset_slots}}
 
     def set_state(self, state: State) -> None:
         self._saved = state.get("steps")

@@ -15,7 +15,7 @@ from stable_baselines3.common.buffers import ReplayBuffer as StockBuffer
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_ext import A2C, DQN, TD3, evaluate, load
+from sb3_ext import DQN, TD3, evaluate, load
 from sb3_ext.envs.vec_envs import as_vec_env
 from sb3_ext.wrappers import FinalActionMask
 from tests.helpers import CONTINUOUS, DISCRETE, Each, Noise, action_space_for, box, small, stop_at, weights
@@ -289,10 +289,10 @@ def test_other_processes_and_gymnasiums_own_cartpole():
 
 
 def test_what_cannot_leave_a_step_out_names_the_mode_that_it_needs():
-    for make in (partial(A2C, "MlpPolicy"), partial(small, DQN, replay_buffer_class=StockBuffer)):
-        with pytest.raises(ValueError, match="SAME_STEP"):
-            make(vector()).learn(20)
-        assert make(vector(AutoresetMode.SAME_STEP)).learn(20).num_timesteps == 20
+    make = partial(small, DQN, replay_buffer_class=StockBuffer)
+    with pytest.raises(ValueError, match="SAME_STEP"):
+        make(vector()).learn(20)
+    assert make(vector(AutoresetMode.SAME_STEP)).learn(20).num_timesteps == 20
 
 
 @pytest.mark.parametrize("space", [box(2), gym.spaces.Discrete(4), gym.spaces.Dict(a=box(2))])

@@ -30,7 +30,9 @@ def train(cli, tmp_path):
     def run(algo="c51", flags="", entry="", env=None, fails=False):
         env = env or ("Pendulum-v1" if algo in CONTINUOUS_IDS else "CartPole-v1")
         lines = ["policy: MlpPolicy", "n_timesteps: 60", "policy_kwargs: dict(net_arch=[8])"]
-        if algo not in ("ext_a2c", "a3c"):
+        if algo == "ext_ppo":
+            lines += ["n_steps: 16", "batch_size: 8"]
+        elif algo not in ("ext_a2c", "a3c"):
             lines += ["learning_starts: 40", "buffer_size: 1000", "batch_size: 8"]
         (tmp_path / "tiny.yml").write_text("default:\n" + "".join(f"  {x}\n" for x in lines + entry.splitlines()))
         result = cli(f"train --algo {algo} --env {env} -conf tiny.yml --seed 1 --device cpu {flags}", fails)

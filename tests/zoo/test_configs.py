@@ -2,13 +2,15 @@
 
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch as th
+from stable_baselines3.common.utils import ConstantSchedule
 
 import sb3_ext
 from sb3_ext.registry import setting_names
-from sb3_ext.zoo import ZOO_IDS
+from sb3_ext.zoo import ZOO_IDS, register
 from tests.helpers import CONTINUOUS_IDS
 
 
@@ -95,7 +97,10 @@ def test_a_default_entry_is_auto(cli, algo):
     model = sb3_ext.load(f"logs/{algo}/{env}_1/{env}.zip")
     auto = type(model).auto(env, seed=0)
     for name in setting_names(type(model)):
-        assert vars(model).get(name) == vars(auto).get(name), name
+        own, expected = vars(model).get(name), vars(auto).get(name)
+        if isinstance(expected, ConstantSchedule):  # It has no `==`.
+            own, expected = own.val, expected.val
+        assert own == expected, name
 
 
 @pytest.mark.parametrize(
@@ -109,3 +114,20 @@ def test_scaling_by_hand_turns_a_default_entrys_off_and_a_loaded_model_keeps_its
         model = sb3_ext.C51.load(f"logs/c51/Stock-v0_{run}/Stock-v0.zip")
         assert (model.auto_scale, model.n_atoms, (model.v_min, model.v_max)) == (False, 7, support)
     assert "`auto_scale=True`" in cli(f"{command} --hyperparams auto_scale:true v_min:0", fails=True)
+
+
+def test_every_entry_of_the_zoos_own_ppo_config_is_valid_for_ours_and_one_trains(cli):
+    import rl_zoo3
+    import yaml
+
+    from sb3_ext.zoo import settings
+
+    config = Path(rl_zoo3.__file__).parent / "hyperparams" / "ppo.yml"
+    register()
+    for name, entry in yaml.safe_load(config.read_text()).items():
+        if "minigrid" not in str(entry).lower():  # Its wrappers need another package.
+            tidied = settings.tidied(settings.entry_for(str(config), name, False), sb3_ext.PPO)
+            assert settings.as_arguments(tidied)["n_timesteps"] > 0
+    cli(f"train --algo ext_ppo --env CartPole-v1 -conf {config} -n 256 --eval-freq -1")
+    model = sb3_ext.load("logs/ext_ppo/CartPole-v1_1/CartPole-v1.zip")
+    assert (model.n_envs, model.n_steps, model.clip_range(0.5), model._n_updates) == (8, 32, pytest.approx(0.1), 20)

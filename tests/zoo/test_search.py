@@ -26,7 +26,7 @@ def trials():
 def test_every_sample_builds_a_model_and_is_recovered_from_its_trial(algo):
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     env = gym.make("Pendulum-v1" if algo in CONTINUOUS_IDS else "CartPole-v1")
-    small = {} if algo in ("ext_a2c", "a3c") else {"buffer_size": 100, "backend": "torch"}
+    small = {} if algo in ("ext_a2c", "ext_ppo", "a3c") else {"buffer_size": 100, "backend": "torch"}
     for _ in range(12):
         trial = study.ask()
         options = search.sample(getattr(sb3_ext, zoo.ZOO_IDS[algo]).registration.search, trial)
