@@ -152,7 +152,9 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         settings = self._trainer.settings
         self._check_scaling(self.env)
         if settings.use_masking and not isinstance(self.action_space, DISCRETE_SPACES):
-            raise UnsupportedSpaceError(f"`use_masking` needs discrete actions, not {self.action_space}")
+            raise UnsupportedSpaceError(
+                f"The algorithm only supports discrete actions with `use_masking`, not {self.action_space}"
+            )
         if settings.use_masking and not policies.is_maskable(self.policy_class):
             raise ValueError(
                 f"`use_masking` needs a policy that takes masks, which {self.policy_class.__name__} does not. Pass the "

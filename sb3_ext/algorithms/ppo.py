@@ -11,7 +11,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import ConstantSchedule
+from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.base import arguments
@@ -134,7 +134,7 @@ class PPO(OnPolicy, sb3.PPO):
     def _apply_setting(self, name: str) -> None:
         super()._apply_setting(name)
         if name in _CLIP_RANGES and isinstance(getattr(self, name), float):
-            setattr(self, name, ConstantSchedule(getattr(self, name)))  # As in SB3, programs may call it.
+            setattr(self, name, FloatSchedule(getattr(self, name)))  # As in SB3, programs may call it.
 
     def _check_settings(self) -> None:
         super()._check_settings()

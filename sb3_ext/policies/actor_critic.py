@@ -119,8 +119,10 @@ def built_in_for(policy_class: type[BasePolicy], use_masking: bool) -> type[Base
     """
     for alias, plain in POLICIES.items():
         maskable = MASKABLE_POLICIES[alias]
+        if policy_class is plain and use_masking:
+            return maskable
         if policy_class in (plain, *plain.__bases__):
-            return maskable if use_masking else plain
+            return plain
         if policy_class in (maskable, *maskable.__bases__):
             return maskable
     return policy_class

@@ -59,6 +59,4 @@ class OnPolicyRule(BaseRule):
 
 def standardized(advantages: th.Tensor) -> th.Tensor:
     """Give a batch's advantages a mean of 0 and a standard deviation of 1."""
-    centred = advantages - advantages.mean()
-    std = (centred.square().sum() / (len(centred) - 1)).sqrt()  # The fused backend has no kernel for `std`.
-    return centred / (std + 1e-8)
+    return (advantages - advantages.mean()) / (advantages.std() + 1e-8)

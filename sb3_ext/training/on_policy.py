@@ -154,7 +154,10 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
     def finish_rollout(self, buffer: RolloutBuffer) -> th.Tensor:
         """Compute the returns and advantages of a full buffer. Returns the values that they bootstrap from."""
         last_values = self._current_values()
-        rollouts.compute_advantages(buffer, last_values, self.episode_starts)
+        if self.settings.backend == "torch":  # It gives SB3's numbers to the last bit.
+            buffer.compute_returns_and_advantage(th.from_numpy(last_values), self.episode_starts)
+        else:
+            rollouts.compute_advantages(buffer, last_values, self.episode_starts)
         self.open_rollout.close()
         # The statistics rest while a rollout is collected, so that all its steps come from one policy.
         self.observation_scaling.add_rollout(buffer)

@@ -56,7 +56,8 @@ def test_models_rules_and_wrapped_environments_play_the_same_episodes(monkeypatc
     assert np.random.random() == np.random.RandomState(0).random()
     scores = result.runs.pivot(index="seed", columns="name", values="score")
     for seed in range(2):
-        luck = np.mean([np.random.default_rng(own_cases._first_episode(seed) + k).random() for k in range(3)])
+        first_seed = own_cases._FIRST_SCORING_SEED + own_cases._SCORING_SEEDS_PER_RUN * seed
+        luck = np.mean([np.random.default_rng(first_seed + k).random() for k in range(3)])
         np.testing.assert_allclose(scores.loc[seed], [luck] * 5, atol=1e-5)
     assert str(result).count("Too few seeds") == 4
     (figure := result.plot()).savefig(io.BytesIO(), dpi=20)

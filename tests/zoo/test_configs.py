@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch as th
-from stable_baselines3.common.utils import ConstantSchedule
+from stable_baselines3.common.utils import FloatSchedule
 
 import sb3_ext
 from sb3_ext.registry import setting_names
@@ -98,8 +98,8 @@ def test_a_default_entry_is_auto(cli, algo):
     auto = type(model).auto(env, seed=0)
     for name in setting_names(type(model)):
         own, expected = vars(model).get(name), vars(auto).get(name)
-        if isinstance(expected, ConstantSchedule):  # It has no `==`.
-            own, expected = own.val, expected.val
+        if isinstance(expected, FloatSchedule):  # It has no `==`.
+            own, expected = repr(own), repr(expected)
         assert own == expected, name
 
 
