@@ -83,6 +83,7 @@ def tabular(probabilities, values, n_envs, **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gae_lambda", [1.0, 0.5])
 def test_the_gradient_with_epsilon_is_that_of_the_policys_own_return(gae_lambda):
     (p, q), (v0, v1), gamma, eps = (0.3, 0.8), (0.1, 0.3), 0.9, 0.6

@@ -18,6 +18,8 @@ from sb3_ext.registry import option_names, setting_names
 from sb3_ext.settings import DECLARED
 from tests.helpers import CONTINUOUS, DISCRETE, Counter, Each, Noise, action_space_for, box, logged, small, weights
 
+pytestmark = pytest.mark.slow
+
 
 class Wild(Explorer):
     def act(self, step):

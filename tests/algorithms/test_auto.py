@@ -19,6 +19,7 @@ def image(side):
     return spaces.Box(0, 255, (side, side, 3), np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [*DISCRETE, *CONTINUOUS])
 @pytest.mark.parametrize(
     "space, extractor",

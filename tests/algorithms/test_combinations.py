@@ -13,6 +13,8 @@ from sb3_ext import C51, DQN, IQN, QRDQN, Rainbow, load
 from sb3_ext.experts import record
 from tests.helpers import CONTINUOUS, Noise, action_space_for, small, stop_at, weights
 
+pytestmark = pytest.mark.slow
+
 SHARED = {
     "backend": ["auto", "torch"],
     "prioritized": [False, True],

@@ -11,6 +11,8 @@ from gymnasium import spaces
 from sb3_ext import C51, DQN
 from tests.helpers import Counter, Noise, small
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(th.__version__ < "2.13", reason="The stand-in device uses private API of torch 2.13")
 def test_every_class_on_the_stand_in_device(pytestconfig):

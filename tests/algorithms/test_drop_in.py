@@ -23,6 +23,8 @@ from sb3_ext.replay import ReplayBuffer
 from tests.helpers import CONTINUOUS, DISCRETE, FAMILIES, Counter, Each, Noise, action_space_for, logged, small, weights
 from tests.sampling import sample
 
+pytestmark = pytest.mark.slow
+
 TWINS = [(DQN, sb3.DQN, "CartPole-v1"), (QRDQN, sb3_contrib.QRDQN, "CartPole-v1"), (DDPG, sb3.DDPG, "Pendulum-v1")]
 TWINS += [(TD3, sb3.TD3, "Pendulum-v1"), (SAC, sb3.SAC, "Pendulum-v1"), (TQC, sb3_contrib.TQC, "Pendulum-v1")]
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)

@@ -48,6 +48,7 @@ def exact_values(gamma):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm, options",
     [

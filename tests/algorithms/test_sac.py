@@ -43,6 +43,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", OPTIONS)
 @pytest.mark.parametrize("ours, theirs, backend", [(*TWINS[0], "torch"), (*TWINS[0], "fused"), (*TWINS[1], "fused")])
 def test_updates_equal_theirs(ours, theirs, backend, case):
@@ -96,6 +97,7 @@ def test_a_learnt_temperature_brings_the_entropy_to_its_target():
     assert stats.differential_entropy(drawn(model)) == pytest.approx(-0.5, abs=0.12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm, options", [(TQC, {}), (SAC, {"n_atoms": 31, "v_min": -15, "v_max": 15})])
 def test_cvar_turns_down_a_gamble_that_the_mean_takes(algorithm, options):
     env = Bandit(box(1, 0, 1), lambda action, rng: action[0] * (12 if rng.random() < 0.85 else -12))

@@ -116,6 +116,7 @@ def lengths(network):
     return first.weight.detach().norm(dim=0).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, Rainbow, IQN, NAF, TD3, SAC])
 def test_useless_inputs_alone_lose_their_weights(algorithm):
     env = Cluttered(action_space_for(algorithm), as_dict := algorithm is Rainbow)

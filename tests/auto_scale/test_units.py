@@ -45,6 +45,7 @@ def scaled(algorithm, env=None, *args, **options):
     return small(algorithm, env, *args, auto_scale=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 @pytest.mark.parametrize("algorithm", [*DISCRETE, *CONTINUOUS])
 @pytest.mark.parametrize("factor, scale", [(1e4, [1e-6, 1, 1e5]), (1e-4, [1e3, 1e-2, 7])])
@@ -64,6 +65,7 @@ def test_other_units_give_the_same_run(algorithm, backend, factor, scale):
         assert logged(odd, f"train/{name}") / factor == pytest.approx(logged(plain, f"train/{name}"), abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1e4, -1e-4])
 @pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, Rainbow])
 def test_values_under_a_short_time_limit_are_exact_and_in_the_environments_units(algorithm, factor):
@@ -74,6 +76,7 @@ def test_values_under_a_short_time_limit_are_exact_and_in_the_environments_units
     np.testing.assert_allclose(model.q_values(STATE * 1e6) / factor, expected, atol=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", CONTINUOUS)
 def test_continuous_values_and_actions(algorithm):
     env = Loop(box(1, 0, 500), lambda action, _: 1e5 - (action[0] - 300) ** 2 / 10)

@@ -29,6 +29,8 @@ from sb3_ext import zoo
 from sb3_ext.cli import main, outputs, privacy
 from tests.helpers import CONTINUOUS, DISCRETE, Noise, action_space_for
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"buffer_size": 100, "policy_kwargs": {"net_arch": [8]}, "device": "cpu", "seed": 0}
 
 

@@ -68,6 +68,7 @@ def test_the_learner_keeps_the_statistics_of_auto_scale_and_the_actors_act_on_th
     assert all(worker.model.policy.auto_scale.observations.moments[0, 0] > 60 for worker in in_process)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cls", [DQN, C51, QRDQN, IQN, Rainbow, NAF, DDPG, TD3, D4PG, SAC, TQC])
 def test_every_algorithm_ends_as_an_ordinary_model(cls, in_process, tmp_path):
     make_env = continuous if cls in (NAF, DDPG, TD3, D4PG, SAC, TQC) else lambda: Tagged(spaces.Discrete(3, start=-1))
@@ -109,6 +110,7 @@ def test_actors_follow_the_learners_weights(backend, in_process):
     assert taken == [0] * 30 + [1] * 30  # Three requests were out when the learner saw its first step.
 
 
+@pytest.mark.slow
 def test_each_actor_has_its_own_epsilon(in_process):
     fixed = {"exploration_initial_eps": 0.36, "exploration_final_eps": 0.36, "learning_starts": 0, "gradient_steps": 0}
     model = DQN("MlpPolicy", Tagged(), **fixed, **SMALL)

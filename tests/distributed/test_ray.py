@@ -18,6 +18,8 @@ from sb3_ext.distributed import cluster
 from tests.distributed import envs
 from tests.distributed.envs import AtStep, Tagged, assert_returns_stay_in_their_episodes
 
+pytestmark = pytest.mark.slow
+
 ray = pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")  # Ray brings it.
 ray.cloudpickle.register_pickle_by_value(envs)

@@ -47,6 +47,7 @@ def test_no_barred_action_is_ever_taken(algorithm, options):
     assert set(chosen) == {1, 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm, options", [(DQN, {}), (DQN, {"double_q": True, "backend": "torch"}), (QRDQN, {})])
 def test_masked_values(algorithm, options):
     settings = {"gamma": 0.5, "learning_rate": "lin_0.02", "batch_size": 32, "target_update_interval": 20}

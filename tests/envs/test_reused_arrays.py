@@ -107,6 +107,7 @@ def outcome(name, kind, in_dict):
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENVS)
 @pytest.mark.parametrize("in_dict", [False, True])
 def test_all_is_as_with_new_objects(name, in_dict):

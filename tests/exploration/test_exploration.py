@@ -20,6 +20,7 @@ def test_distances_on_worked_numbers():
     assert softmax_distance(clean, perturbed) == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("initial_std", [1e-3, 3.0])
 @pytest.mark.parametrize(
     "algorithm, options, target",

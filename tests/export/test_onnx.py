@@ -24,6 +24,8 @@ from sb3_ext import A2C, D4PG, DQN, IQN, NAF, QRDQN, SAC, TQC, Rainbow, load
 from sb3_ext.cli import main
 from tests.helpers import BRANCHES, Noise, action_space_for, box, small
 
+pytestmark = pytest.mark.slow
+
 WIDE, IMAGE = box(3, 200, 900), spaces.Box(0, 255, (36, 40, 3), np.uint8)
 MIXED = spaces.Dict(linear=WIDE, mode=spaces.Discrete(4, start=-1), dials=spaces.MultiDiscrete([2, 3]))
 SCALED = {"auto_scale": True}

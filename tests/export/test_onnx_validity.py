@@ -18,6 +18,7 @@ def session_of(model):
     return onnxruntime.InferenceSession(file.getvalue())
 
 
+@pytest.mark.slow
 def test_each_kind_of_bad_entry_marks_only_its_own_row():
     space = spaces.Dict(
         level=spaces.Box(-1, 1, (2,), np.float64),

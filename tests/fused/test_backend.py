@@ -165,6 +165,7 @@ def test_kernels_compile_where_nothing_can_be_cached_and_that_is_said_once(caplo
     assert caplog.text.count("NUMBA_CACHE_DIR") == 1
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_even_from_a_read_only_install(tmp_path):
     package = shutil.copytree(
         Path(sb3_ext.__file__).parent, tmp_path / "sb3_ext", ignore=shutil.ignore_patterns("__pycache__")

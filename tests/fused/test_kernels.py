@@ -99,6 +99,7 @@ def operands(draw):
     return th.randn(800, generator=generator), one(), one()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FUNCTIONS, *LEFT_TO_TORCH])
 @settings(max_examples=15)
 @given(operands())

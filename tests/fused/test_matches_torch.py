@@ -16,6 +16,8 @@ from sb3_ext.replay.uniform import integers
 from tests.algorithms.test_combinations import continuous_expert, expert
 from tests.helpers import BRANCHES, CONTINUOUS, FAMILIES, Noise, action_space_for, box, small, weights
 
+pytestmark = pytest.mark.slow
+
 OBSERVATIONS = [
     spaces.Discrete(5),
     spaces.Box(0, 9, (2, 2), np.int32),

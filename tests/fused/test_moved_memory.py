@@ -85,6 +85,7 @@ def assert_same_training(model, reference):
     assert steps[0] == steps[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "move", [send_parameters, share_policy, replace_moments, reload_optimizer, convert_there_and_back]
 )

@@ -23,6 +23,7 @@ def assert_as_the_policy(model):
         assert type(ours) is np.ndarray
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm, options",
     [

@@ -14,6 +14,8 @@ from tests.helpers import CONTINUOUS, DISCRETE, Bandit, Counter, Loop, Noise, ac
 from tests.rules.test_closed_form import STATE, TWO, solve
 from tests.sampling import sample
 
+pytestmark = pytest.mark.slow
+
 
 def always(action):
     def constant(observations):

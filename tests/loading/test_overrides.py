@@ -15,6 +15,7 @@ def saved(model):
     return file
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm, trained_with, name, value",
     [
