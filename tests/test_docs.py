@@ -28,6 +28,8 @@ from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.off_policy import OffPolicy
 from tests.helpers import own_registrations
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [sb3_ext, distributed, experts, exploration, offline, plots, policies, replay, rules, schedules, wrappers]

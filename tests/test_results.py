@@ -51,6 +51,7 @@ def test_the_docs_give_the_ablation_and_the_figures_from_logs():
     assert offline.tables(offline.study())[0] in PAGE
 
 
+@pytest.mark.slow
 def test_the_docs_give_the_figures_of_continuous_control():
     assert continuous.study().missing() == []
     assert continuous.table(continuous.study()) in CONFIGS

@@ -58,6 +58,7 @@ def test_a_shallow_copy_has_attributes_of_its_own():
     assert model.num_timesteps == model.replay_buffer.size() == 5 and model.env is not None and twin.env is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [*DISCRETE, *CONTINUOUS, A2C])
 @pytest.mark.parametrize("stage", ["new", "trained", "trained with a callback", "loaded"])
 def test_a_dropped_model_frees_its_buffer_at_once(algorithm, stage, request):

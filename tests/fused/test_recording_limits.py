@@ -42,6 +42,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOSSES)
 def test_losses_are_told_apart_by_their_code_and_what_they_capture(name, monkeypatch):
     class Pulling(Rule):
@@ -79,6 +80,7 @@ def scaled(features):
     return features * getattr(scaled, "gain", 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["shadows the class", "had a default", "named training", "computed name", "slot"])
 def test_an_attribute_that_is_set_after_the_recording(case):
     holder = Slotted()
@@ -145,6 +147,7 @@ OUTSIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OUTSIDE)
 def test_a_forward_that_uses_state_outside_the_model_runs_on_torch(name, monkeypatch):
     def change(extractor, step):
@@ -227,6 +230,7 @@ def test_recordings_are_bounded_in_bytes_and_a_frequent_shape_gets_its_turn(monk
     assert len(kept.recordings[0].inputs[0]) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, SAC])
 def test_a_dropped_model_is_freed(algorithm):
     model = small(algorithm).learn(15)

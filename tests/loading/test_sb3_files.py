@@ -51,6 +51,7 @@ def as_published(path):
             file.writestr(name, content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stock, algorithm, env",
     [
@@ -77,6 +78,7 @@ def test_agents_like_the_published_ones_play_as_saved_and_train_on(stock, algori
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="the published agents are not beside the checkout")
 @pytest.mark.parametrize(
     "name, algorithm, expected",
@@ -161,6 +163,7 @@ def stock_file(case, path, **more):
     return model, make()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_todays_files_open_without_pickle(case, tmp_path, no_pickle):
     stock, env = stock_file(case, tmp_path / "stock")

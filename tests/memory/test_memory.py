@@ -26,6 +26,8 @@ from sb3_ext.offline import estimate_return, read_table
 from tests.envs.test_gymnasium_vector import drawn, stock, vector
 from tests.helpers import BRANCHES, CONTINUOUS, DISCRETE, Each, Noise, box, reopened, small, stop_at, weights
 
+pytestmark = pytest.mark.slow
+
 MIXED = spaces.Dict(x=box(2, 200, 900), mode=spaces.Discrete(3, start=-1), z=spaces.MultiBinary(2))
 SPACES = {
     "vector": (DQN, box(3), spaces.Discrete(3, start=5)),

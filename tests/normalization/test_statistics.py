@@ -21,6 +21,8 @@ from sb3_ext.experts import record
 from sb3_ext.normalization.statistics import normalization_of
 from tests.helpers import Each, Noise, action_space_for, box, small, weights
 
+pytestmark = pytest.mark.slow
+
 
 class Gauge(gym.Env):
     """Shows ``centre + spread * x`` for five steps, and pays 100 times the action. ``wild`` makes one x in ten."""

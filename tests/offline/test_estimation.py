@@ -15,6 +15,8 @@ from sb3_ext.offline import estimate_return, read_table
 from tests.helpers import Noise, box, small
 from tests.training.test_learn_offline import one_step_logs
 
+pytestmark = pytest.mark.slow
+
 GAMMA, LENGTH = 0.9, 5
 # By state and action. State 3 is the end.
 NEXT, PAY = np.array([[0, 1], [0, 2], [1, 3]]), np.array([[1.0, 0], [0, 2], [5, -4]])

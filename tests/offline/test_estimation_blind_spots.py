@@ -9,6 +9,8 @@ from sb3_ext.offline import estimate_return
 from tests.helpers import box
 from tests.offline.test_estimation import GAMMA, has_none, logs_in, playing
 
+pytestmark = pytest.mark.slow
+
 SEED = 0
 TWO_ACTIONS = spaces.Discrete(2)
 

@@ -48,6 +48,7 @@ class MakesAFolder:
         return os.mkdir, (self.path,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [Rainbow, IQN, NAF, TD3, D4PG, SAC, TQC])
 def test_each_network_computes_what_it_did(algorithm):
     space = spaces.Dict(a=box(2, 900, 1000), b=spaces.Discrete(2), image=spaces.Box(0, 255, (1, 36, 36), np.uint8))

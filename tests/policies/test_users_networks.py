@@ -84,6 +84,7 @@ def test_an_extractor_may_build_far_more_than_it_keeps(trusted):
     assert (weights(loaded) == weights(model)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm, part", [(DQN, None), (DQN, "q_net"), (NAF, "q_net"), (DDPG, None), (DDPG, "actor")]
 )

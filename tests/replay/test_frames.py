@@ -42,6 +42,7 @@ def collected(seed, n_envs, steps, side=16, ending=0.15, **options):
     return model.learn(steps * n_envs).learn(3 * n_envs).replay_buffer
 
 
+@pytest.mark.slow
 @given(st.integers(0, 1000), st.integers(1, 3), st.integers(1, 15), st.integers(1, 60), st.booleans())
 def test_every_stored_stack_is_exact(seed, n_envs, rows, steps, optimize):
     size = rows * n_envs
@@ -60,6 +61,7 @@ def test_every_stored_stack_is_exact(seed, n_envs, rows, steps, optimize):
     np.testing.assert_array_equal(samples.next_observations, plain.next_observations[np.divmod(last_slots, n_envs)])
 
 
+@pytest.mark.slow
 def test_an_atari_sized_transition_takes_under_8000_bytes():
     buffer = collected(0, 2, 1500, side=84, ending=0.01, buffer_size=1000, prioritized=True)
     holders = (buffer, buffer._stores, buffer._priorities)

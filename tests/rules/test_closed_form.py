@@ -8,6 +8,8 @@ from gymnasium import spaces
 from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow
 from tests.helpers import DISCRETE, Bandit, Counter, Loop, box, logged, small, weights
 
+pytestmark = pytest.mark.slow
+
 STATE = np.ones(1, np.float32)
 TWO = spaces.Discrete(2)
 

@@ -19,6 +19,7 @@ def gamble():
     return Bandit(box(1, 0, 1), lambda action, rng: action[0] * rng.choice([-1, 2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm, options", [(DDPG, SUPPORT), (TD3, SUPPORT), (D4PG, {})])
 def test_the_distribution_of_a_gamble_that_the_actor_takes(algorithm, options):
     model = solve(algorithm, gamble(), 2000, **options)
@@ -31,12 +32,14 @@ def test_the_distribution_of_a_gamble_that_the_actor_takes(algorithm, options):
     np.testing.assert_allclose(batch, np.stack([[values, probabilities]] * 3, axis=1), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alpha, stake", [(0.25, 0), (0.95, 1)])
 def test_a_risk_averse_actor_declines_it(alpha, stake):
     # The worst share alpha has the mean (2 * (alpha - 0.5) - 0.5) / alpha for each unit staked: 0 at 0.75.
     assert solve(D4PG, gamble(), 2000, cvar_alpha=alpha).predict(STATE)[0] == pytest.approx(stake, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_categorical_critic_bootstraps():
     model = solve(
         D4PG, Loop(box(1, 0, 4), lambda action, _: 100 - 25 * (action[0] - 3) ** 2), 2500, target_policy_noise=0

@@ -21,6 +21,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_model_and_its_buffer_open_whole_and_train_on(name):
     expected = EXPECTED[name]

@@ -32,6 +32,8 @@ from sb3_ext.saving import archive as archive_module
 from sb3_ext.saving import codec, state_keys
 from tests.helpers import CONTINUOUS, DISCRETE, Counter, Noise, box, small, weights
 
+pytestmark = pytest.mark.slow
+
 
 def members(source):
     with zipfile.ZipFile(source) as archive:

@@ -21,6 +21,8 @@ from sb3_ext.replay import ReplayBuffer
 from tests.helpers import CONTINUOUS, FAMILIES, Counter, Noise, action_space_for, box, small, stop_at, weights
 from tests.saving.test_model_files import Mark
 
+pytestmark = pytest.mark.slow
+
 RESUME = """
 import pathlib, pickle, sys, numpy, torch, sb3_ext
 torch.set_num_threads(1)

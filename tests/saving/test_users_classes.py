@@ -102,6 +102,7 @@ OWN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OWN)
 def test_it_resumes_bit_for_bit_without_pickle(name):
     whole, model = weights(OWN[name]().learn(47)), OWN[name]().learn(47, stop_at(23))

@@ -24,6 +24,8 @@ from sb3_ext.cli import main
 from sb3_ext.distributed import cluster
 from sb3_ext.study import workers
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 TINY = "default: {policy: MlpPolicy, n_timesteps: 20, learning_starts: 10, buffer_size: 100, batch_size: 4}"
 PAYS = "--env Pays-v0 --gym-packages compared_envs -conf tiny.yml --algo dqn --eval-episodes 2"

@@ -150,6 +150,7 @@ assert result.failures["error"].tolist() == ["Its process died with exit code 7"
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_whose_run_kills_its_process(tmp_path):
     (script := tmp_path / "script.py").write_text(
         f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}){SCRIPT}"

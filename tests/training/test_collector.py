@@ -35,6 +35,7 @@ class KeepsFinals(gym.Wrapper):
         return observation, *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.float32, np.float64, bool])
 @pytest.mark.parametrize("in_dict", [False, True])
 def test_an_episodes_last_observation_is_stored_exactly_under_vec_normalize(dtype, in_dict):
@@ -81,6 +82,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("use", ["evaluation", "reset", "step"])
 def test_a_callback_that_uses_the_training_environment(wrapper, use):

@@ -59,6 +59,7 @@ def assert_has(model, notes):
     np.testing.assert_allclose(history["return"], [total for total, _ in notes], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENVS)
 def test_it_has_every_episode_in_the_environments_units(name):
     model = small(DQN, ENVS[name](partial(Noted, notes := [])), learning_starts=999, stats_window_size=2).learn(100)

@@ -23,6 +23,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_callback_or_a_hook_that_does_nothing_changes_nothing(name):
     def summary(callback=None, has_hook=False):
@@ -37,6 +38,7 @@ def test_a_callback_or_a_hook_that_does_nothing_changes_nothing(name):
     assert summary() == summary(Each(lambda _: True)) == summary(has_hook=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["instance", "class", "subclass"])
 @pytest.mark.parametrize("name", HOOKS)
 def test_a_replaced_hook_runs_without_a_callback(name, where, monkeypatch):

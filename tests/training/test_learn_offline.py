@@ -23,6 +23,8 @@ from sb3_ext.imitation.conservatism import spread_of
 from tests.fused.test_matches_torch import options_for
 from tests.helpers import BRANCHES, DISCRETE, Bandit, Each, Noise, action_space_for, box, small, stop_at, weights
 
+pytestmark = pytest.mark.slow
+
 ALL = [*DISCRETE, DDPG, TD3, D4PG]
 STATE = np.ones(1, np.float32)
 

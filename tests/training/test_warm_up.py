@@ -16,6 +16,7 @@ class First(Explorer):
         return np.zeros(step.n_envs, int)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, NAF, TD3])
 @pytest.mark.parametrize("resets", [True, False])
 @pytest.mark.parametrize("buffer_size", [500, 16])
@@ -51,6 +52,7 @@ def test_the_steps_that_a_vector_environment_spends_on_resets_do_not_count():
     assert model._n_updates == build().learn(60)._n_updates > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm, every", [(DQN, 4), (TD3, 1)])
 def test_auto_spends_a_fifth_of_a_short_run_on_it_unless_it_is_given(algorithm, every):
     def build(**options):
@@ -66,6 +68,7 @@ def test_auto_spends_a_fifth_of_a_short_run_on_it_unless_it_is_given(algorithm, 
     np.testing.assert_array_equal(weights(resumed.learn(90, reset_num_timesteps=False)), weights(build().learn(100)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length", "given", "first"), [(3, {}, 41), (6, {}, 62), (99, {}, 81), (6, {"learning_starts": 40}, 41)]
 )

@@ -77,6 +77,7 @@ def with_a_mock(algorithm, monkeypatch):
     return small(algorithm, learning_starts=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, TD3])
 @pytest.mark.parametrize(
     "override", [in_a_subclass, under_a_decorator_of_torchs, by_patching_the_class, on_the_instance, with_a_mock]

@@ -14,6 +14,7 @@ from sb3_ext.zoo import ZOO_IDS, register
 from tests.helpers import CONTINUOUS_IDS
 
 
+@pytest.mark.slow
 def test_quoted_values_and_class_names_in_a_yaml_mapping(train):
     entry = (
         "policy_kwargs: {net_arch: ['8'], activation_fn: nn.ELU, optimizer_class: th.optim.AdamW,"

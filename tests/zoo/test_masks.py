@@ -43,6 +43,7 @@ def test_trials(train, cli, tmp_path):
     assert next(tmp_path.glob("logs/c51/report*.csv")).read_text().splitlines()[1].startswith("0,0,10.0,")
 
 
+@pytest.mark.slow
 def test_videos_and_gifs(cli, train, tmp_path):
     pytest.importorskip("moviepy")
     from sb3_ext import load, plots

@@ -32,6 +32,7 @@ def test_record_video_replaces_only_its_own(cli, train, frames):
     assert video.name in cli(line, fails=True) and video.read_text() == "edited"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "folder"), [("", "logs/c51/CartPole-v1_1/videos"), ("-o 'my $films;'", "my $films;")]
 )
@@ -61,6 +62,7 @@ def test_record_training_gives_no_shell_a_path_that_it_would_misread(cli, frames
     assert "to a shell" in cli("record_training --algo c51", fails=True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg")
 def test_plots(cli, train, tmp_path):
     pytest.importorskip("seaborn")

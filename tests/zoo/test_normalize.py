@@ -39,6 +39,7 @@ def test_rewards_are_normalised_with_the_last_value_of_a_scheduled_discount(cli,
     cli("enjoy --algo c51 --no-render -n 2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["enjoy", "record_video"])
 @pytest.mark.parametrize(("algo", "stack"), [("c51", ""), ("ext_a2c", "frame_stack: 2")])
 def test_a_checkpoint_is_played_with_the_statistics_of_its_own_step(cli, train, seen, verb, algo, stack):

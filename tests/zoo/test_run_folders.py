@@ -71,6 +71,7 @@ def test_what_a_verb_does_not_need_is_never_run(cli, run, verb):
     cli(verb)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
@@ -185,6 +186,7 @@ def test_a_stock_model_cannot_name_a_module_as_its_environment(cli, train):
     assert "Zen of Python" not in cli("enjoy --algo dqn -f logs --no-render -n 1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo", ["a2c", "ars", "crossq", "ddpg", "ppo", "ppo_lstm", "qrdqn", "sac", "td3", "tqc", "trpo"]
 )

@@ -35,6 +35,7 @@ def trained(cli, monkeypatch):
     return models
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", LOCAL_IDS)
 def test_train_then_enjoy(cli, train, algo, trained):
     run = train(algo)
@@ -90,6 +91,7 @@ def test_a_log_folder_is_not_read_as_a_pattern(cli, train, tmp_path):
     assert "v1_2/rl_model_4" in cli("enjoy --algo c51 -f 'logs[1]' --load-last-checkpoint --no-render -n 1")
 
 
+@pytest.mark.slow
 def test_a3c_workers_get_the_environment_its_arguments_and_its_wrappers(cli, train):
     pytest.importorskip("ray")
     entry = "n_workers: 1\nenv_wrapper: sb3_contrib.common.wrappers.TimeFeatureWrapper\nframe_stack: 2"
