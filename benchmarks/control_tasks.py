@@ -367,8 +367,8 @@ class Oven(ControlTask):
 
     action_space = amount(0, 100)
     steps = 300
-    bounds = ((0, 20), (0, 60), (0.2, 0.5))
-    constants = (4.454, 15.207, 0.337)
+    bounds = ((0, 30), (0, 60), (0.2, 0.5), (0, 2), (0, 2))
+    constants = (15.671, 21.244, 0.333, 1.418, 1.22)
 
     def start(self):
         self.wanted = self.np_random.uniform(160, 200)
@@ -392,10 +392,12 @@ class Oven(ControlTask):
 
     @staticmethod
     def rule(observation, constants):
-        """A PD controller, with feedforward from the set point."""
-        error, change, wanted, *_ = observation
-        proportional, derivative, feedforward = constants
-        return feedforward * (wanted - 20) + proportional * error - derivative * change
+        """A PD controller, with feedforward from the set point. It allows for the heat that is still on its way."""
+        error, change, wanted, older, newer = observation
+        proportional, derivative, feedforward, on_older, on_newer = constants
+        steady = feedforward * (wanted - 20)
+        on_its_way = on_older * (older - steady) + on_newer * (newer - steady)
+        return steady + proportional * error - derivative * change - on_its_way
 
 
 class ColdStore(ControlTask):
