@@ -231,3 +231,4 @@ def test_an_auto_model_acts_alike_after_loading_as_a_policy_alone_and_in_onnx(tm
 def test_auto_shares_a_rollout_among_the_environments_and_finds_masks():
     model = PPO.auto(DummyVecEnv([Noise] * 8))
     assert (model.n_steps, model.use_masking) == (256, True) and not PPO.auto("CartPole-v1").use_masking
+    assert not PPO.auto(Noise(action_space=box(2))).use_masking
