@@ -110,6 +110,11 @@ class ReturnScaling(Stateful):
             centre, unit = scale.centre_and_unit()
             in_use = ValueRange(centre, unit * HALF_RANGE) if self._has_scale(scale) else None
             needed = range_around_policy(histories[0], histories[1:], has_headroom, in_use)
+            if _pays_mostly_at_the_end(histories[0]):
+                # The median return is then near one end of all returns, and half of a range around it lies unused.
+                whole = whole_range(histories, has_headroom)
+                if whole.reach <= needed.reach:
+                    needed = whole
         self._warn_of_stray_reward(histories, needed)
         return needed
 
@@ -187,6 +192,12 @@ class ReturnScaling(Stateful):
                 logged["actor_loss"] = unit * logged["actor_loss"] - centre
             logged["value_unit"] = unit
         return logged
+
+
+def _pays_mostly_at_the_end(history: RewardHistory) -> bool:
+    """Return whether some episodes terminate and most steps pay nothing, as in a task with a goal."""
+    has_terminations = (history.discounts == 0).any()
+    return bool(has_terminations and np.count_nonzero(history.rewards) < np.count_nonzero(history.is_step) / 2)
 
 
 def _distance(current: list[float], goal: list[float]) -> float:
