@@ -19,6 +19,7 @@ from benchmarks import (
     memory,
     minatar,
     offline,
+    rare_rewards,
     runs,
     sac,
     speed,
@@ -64,6 +65,12 @@ def test_the_docs_give_the_figures_of_continuous_control():
 def test_the_docs_give_every_run_of(benchmark):
     study = benchmark.study()
     assert study.missing() == [] and benchmark.table(study) in PAGE
+
+
+def test_the_docs_give_every_run_with_rare_rewards():
+    study = rare_rewards.study()
+    assert study.missing() == []
+    assert rare_rewards.table(study) in (ROOT / "docs" / "exploration.md").read_text(encoding="utf-8")
 
 
 def test_the_docs_give_the_speed_of_every_case():

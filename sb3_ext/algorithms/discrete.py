@@ -8,7 +8,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -38,6 +38,8 @@ from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts, Tensor
 
 _EPSILON_SETTINGS = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
 _BUILT_IN_HEADS = (ScalarHead, CategoricalHead, QuantileHead, ImplicitQuantileHead)
+
+SelfDiscrete = TypeVar("SelfDiscrete", bound="DiscreteAlgorithm")
 
 
 @views(exploration_rate="epsilon", exploration_schedule="epsilon_schedule", _n_calls="n_vector_steps")
@@ -124,6 +126,20 @@ class DiscreteAlgorithm(OffPolicy):
         **options: object,
     ):
         super().__init__(**arguments(locals()))
+
+    @classmethod
+    def auto(cls: type[SelfDiscrete], env: GymEnv | str | None, **overrides: Any) -> SelfDiscrete:
+        """Build a model with settings that work on a small task without tuning, as ``OffPolicy.auto`` describes.
+
+        While nearly all rewards are 0, the model also acts at random wherever its episode repeats an observation.
+        ``explorer=EpsilonGreedy`` explores by epsilon alone.
+
+        :param env: The environment, or its id. ``None`` needs ``demonstrations`` and ``action_space``.
+        :param overrides: Any of the constructor's arguments. ``policy_kwargs`` are added to those chosen here.
+        """
+        model = super().auto(env, **overrides)
+        model._trainer.loop_breaker.is_on = True
+        return model
 
     # ---- The head and the networks
 

@@ -72,6 +72,7 @@ PARTS = {
     ),
     "warm_up": Part("warm_up", ("head_start", "chosen_by_auto", "added")),
     "behaviour": Part("behaviour", ("had_noise_metric", "noise", "noise_uses", "explorer_class", "explorer_state")),
+    "loop_breaker": Part("loop_breaker", ("is_on", "n_steps", "n_rewards", "seen")),
     "imitation": Part(
         "imitation", ("had_expert", "had_demonstrations", "pretrained_steps", "expert_choices", "all_choices")
     ),

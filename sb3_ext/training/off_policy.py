@@ -27,6 +27,7 @@ from sb3_ext.datasets.demonstrations import add_demonstrations
 from sb3_ext.envs.actions import branch_sizes
 from sb3_ext.envs.observations import select_rows
 from sb3_ext.exploration.explorer import Step
+from sb3_ext.exploration.loops import LoopBreaker
 from sb3_ext.exploration.param_noise import epsilon_distance
 from sb3_ext.imitation.conservatism import Conservatism
 from sb3_ext.imitation.guidance import Imitation
@@ -69,6 +70,7 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
         self.conservatism = Conservatism(settings)
         self.warm_up = WarmUp()
         self.behaviour = Behaviour(settings, self.generators, self.backend, self.return_scaling)
+        self.loop_breaker = LoopBreaker()
         self.imitation = Imitation(settings, self.conservatism, self.memory)
         self.input_penalty = InputPenalty(settings)
         self.units_watch = UnitsWatch()
@@ -178,6 +180,7 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
             self.settings.action_noise.reset()
         for env_index in range(self.n_envs):
             self.behaviour.begin_episode(env_index)
+            self.loop_breaker.begin_episode(env_index)
 
     # ---- Acting
 
@@ -204,7 +207,8 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
         inputs = self.observations if self.memory.filter is None else self.memory.inputs(self.observations)
         if behaviour.is_epsilon_greedy and not is_random and choose is None and self.imitation.expert is None:
             # The commonest case takes a short cut, which saves building a `Step`.
-            actions = behaviour.epsilon_greedy(inputs, masks, n_envs, self.epsilon)
+            epsilon = self._epsilons_against_loops(n_envs) if self.loop_breaker.is_on else self.epsilon
+            actions = behaviour.epsilon_greedy(inputs, masks, n_envs, epsilon)
             return behaviour.actions.to_env(actions), actions
 
         step = Step(
@@ -230,6 +234,16 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
         if self.imitation.expert is not None:
             actions = self.imitation.let_expert_act(actions, self.raw_observations(), step)
         return behaviour.actions.to_env(actions), actions
+
+    def _epsilons_against_loops(self, n_envs: int) -> float | np.ndarray:
+        """Return an epsilon for each environment that leads out of loops, or the usual one where that would harm."""
+        if (
+            self.epsilon == 0  # The model is meant to explore in another way, or not at all.
+            or self.memory.filter is not None  # The same observation need not be the same situation.
+            or self.has_policy_from_logs()  # It has learnt from rewards that were not counted.
+        ):
+            return self.epsilon
+        return self.loop_breaker.epsilons(self.raw_observations(), n_envs, self.epsilon)
 
     def warm_up_actions(self, step: Step) -> np.ndarray:
         """Choose the actions for a step of the warm-up."""
@@ -331,6 +345,8 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
             buffer._mark_autoreset_steps(collector.autoresets)  # type: ignore[attr-defined]
         if self.observation_scaling.scale is not None:
             self.observation_scaling.add_step(transition, gaps=collector.autoresets)
+        if self.loop_breaker.is_on:
+            self.loop_breaker.count_rewards(transition.rewards)
         self.observations = outcome.observations
         self.original_observations = raw_after
 
@@ -349,6 +365,7 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
             elif noise is not None:
                 noise.reset()
             self.behaviour.begin_episode(env_index)
+            self.loop_breaker.begin_episode(env_index)
             if log_interval is not None and self.n_episodes % log_interval == 0:
                 dump_logs()
 
