@@ -2,8 +2,8 @@
 
 SB3 divides every such image by 255. That suits pixels, but a grid world declares the same space and fills it with small
 codes: MiniGrid's are 0 to 10. A key and a door then differ by 0.004, and the network cannot tell them apart. The space
-does not say which kind it holds, so these extractors read each byte ``b`` as ``log(1 + b)``. That spreads the small
-codes out, keeps pixels below 6, and brings no two bytes noticeably closer than the division does.
+does not say which kind it holds, so these extractors look at each image. If all its bytes are small, they read each
+byte ``b`` as ``log(1 + b)``. Any other image stays as it is, since the logarithm would lower the contrast of pixels.
 """
 
 import torch as th
@@ -11,22 +11,28 @@ from gymnasium import spaces
 
 from sb3_ext.policies.extractors import GridCNN, SmallImagesFlat, is_small_image
 
+# An image holds codes if all its bytes are below this. As pixels, they would be nearly black.
+_CODE_LIMIT = 32
 
-def _log_of_bytes(images: th.Tensor) -> th.Tensor:
-    """Return ``log(1 + byte)`` for images that SB3 has divided by 255."""
-    return th.log(1 + 255 * images)
+
+def _spread_codes(images: th.Tensor) -> th.Tensor:
+    """Take a batch that SB3 has divided by 255, and replace each image of codes by ``log(1 + byte)``."""
+    image_bytes = 255 * images
+    largest = image_bytes.flatten(1).amax(dim=1).reshape(-1, 1, 1, 1)
+    holds_codes = largest < _CODE_LIMIT - 0.5  # The half allows for rounding.
+    return th.where(holds_codes, th.log(1 + image_bytes), images)
 
 
 class LogGridCNN(GridCNN):
-    """``GridCNN`` on the logarithms of a small image's bytes."""
+    """``GridCNN`` for a small image of bytes, which reads codes on a log scale."""
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         """Return the features ``(B, features_dim)`` of a batch of images."""
-        return super().forward(_log_of_bytes(observations))
+        return super().forward(_spread_codes(observations))
 
 
 class LogSmallImagesFlat(SmallImagesFlat):
-    """``SmallImagesFlat`` on the logarithms of the small images' bytes. The other parts are read as usual."""
+    """``SmallImagesFlat``, but codes in the small images are read on a log scale."""
 
     def __init__(self, observation_space: spaces.Dict, cnn_output_dim: int = 256):
         super().__init__(observation_space, cnn_output_dim)
@@ -34,5 +40,5 @@ class LogSmallImagesFlat(SmallImagesFlat):
 
     def forward(self, observations: dict[str, th.Tensor]) -> th.Tensor:
         """Return the features ``(B, features_dim)`` of a batch of observations."""
-        logarithms = {key: _log_of_bytes(observations[key]) for key in self.small_image_keys}
-        return super().forward({**observations, **logarithms})
+        small_images = {key: _spread_codes(observations[key]) for key in self.small_image_keys}
+        return super().forward({**observations, **small_images})

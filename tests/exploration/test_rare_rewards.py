@@ -106,7 +106,7 @@ def test_the_values_of_a_task_with_a_goal_fill_the_range():
 
 
 @pytest.mark.parametrize("space", [GRID, spaces.Dict(image=GRID)])
-def test_small_codes_reach_the_network_far_apart(space):
+def test_small_codes_reach_the_network_far_apart_and_pixels_as_usual(space):
     env = Bandit(spaces.Discrete(2), float)
     env.observation_space = space
     model = reopened(DQN.auto(env))
@@ -116,7 +116,7 @@ def test_small_codes_reach_the_network_far_apart(space):
     inputs = []
     first_layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
 
-    for byte in (0, 1, 255):
+    for byte in (0, 1, 31, 32, 255):
         image = th.full((1, 3, 7, 7), byte, dtype=th.uint8)
         model.q_net({"image": image} if is_dict else image)
-    assert [each.mean().item() for each in inputs] == pytest.approx([0, 0.693, 5.545], abs=1e-3)
+    assert [each.mean().item() for each in inputs] == pytest.approx([0, 0.693, 3.466, 0.125, 1], abs=1e-3)
