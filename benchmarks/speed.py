@@ -22,6 +22,7 @@ from benchmarks.speed_cases import CASES
 ROOT = Path(__file__).parents[1]
 RESULTS, CHART = ROOT / "benchmarks" / "results" / "speed.json", ROOT / "docs" / "images" / "speed.png"
 ROUNDS = 21
+PPO_ROUNDS = 7  # Each is a whole rollout, which takes SB3 seconds.
 
 
 def compare(name: str, beside: Path | None = None) -> dict:
@@ -43,7 +44,8 @@ def compare(name: str, beside: Path | None = None) -> dict:
             servers[library] = start(library)
     for library in servers:
         ask(library, "time")  # Answered once it has warmed up.
-    rounds = [{library: ask(library, "time") for library in servers} for _ in range(ROUNDS)]
+    n_rounds = PPO_ROUNDS if case.algorithm.endswith("PPO") else ROUNDS
+    rounds = [{library: ask(library, "time") for library in servers} for _ in range(n_rounds)]
     results = {
         library: {
             "us_per_step": round(statistics.median(times[library] for times in rounds), 2),
@@ -80,7 +82,7 @@ def chart(results: dict) -> None:
     ratios = {
         CASES[name].title.replace("`", ""): runs["sb3"]["ratio"] for name, runs in results.items() if "sb3" in runs
     }
-    figure, axes = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7.5, 6), layout="constrained")
     axes.bar_label(axes.barh(list(ratios), list(ratios.values())), fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()

@@ -36,7 +36,7 @@ class Case:
     rivals: tuple[str, ...] = ("sb3",)
     shared: dict = field(default_factory=dict)
     ours: dict = field(default_factory=dict)
-    kind: str = "learn"  # Or "callback", "full buffer", "vector" or "predict".
+    kind: str = "learn"  # Or "callback", "full buffer", "vector", "eight" or "predict".
     network: str = ""  # What `policy_kwargs` changes.
     # Untimed steps first. With Adam, speed changes until about a thousand updates have passed.
     warm_up: int = 4000
@@ -53,6 +53,12 @@ CASES = {
     "adamw": Case("The same with AdamW", "DQN", CART, 800, network="AdamW"),
     "extractor": Case("The same with a residual extractor", "DQN", CART, 800, network="extractor"),
     "a2c": Case("A2C CartPole, defaults", "A2C", CART, 400, warm_up=1000),
+    "ppo": Case("PPO CartPole, defaults", "PPO", CART, 2048, warm_up=8192),
+    "ppo-callback": Case("PPO with a callback", "PPO", CART, 2048, kind="callback", warm_up=8192),
+    "ppo-extractor": Case("PPO with a residual extractor", "PPO", CART, 2048, network="extractor", warm_up=8192),
+    "ppo-8": Case("PPO on 8 environments", "PPO", CART, 16_384, kind="eight", warm_up=16_384),
+    "ppo-pendulum": Case("PPO Pendulum, defaults", "PPO", PENDULUM, 2048, warm_up=8192),
+    "maskable-ppo": Case("MaskablePPO, defaults, 10 actions", "MaskablePPO", "Masked", 2048, warm_up=8192),
     "acrobot": Case("DQN Acrobot, zoo config", "DQN", ARM, 128, shared=ACROBOT, warm_up=1000),
     "qrdqn": Case("QR-DQN Acrobot, zoo's 170 quantiles", "QRDQN", ARM, 16, shared=QUANTILES, warm_up=100),
     "c51": Case("C51 CartPole, defaults", "C51", CART, 400, ()),
@@ -93,6 +99,27 @@ class Board(gym.Env):
         )
 
 
+class Masked(gym.Env):
+    """Random observations, in each of which about half of ten actions are allowed."""
+
+    observation_space, action_space = gym.spaces.Box(-1, 1, (10,)), gym.spaces.Discrete(10)
+    observations = np.random.default_rng(0).uniform(-1, 1, (1000, 10)).astype(np.float32)
+    masks = (observations > 0) | (np.arange(10) == 0)
+
+    def action_masks(self):
+        return self.masks[self.at]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at = int(self.np_random.integers(900))
+        return self.observations[self.at], {}
+
+    def step(self, action):
+        reward = float(self.observations[self.at, action])
+        self.at += 1
+        return self.observations[self.at], reward, self.at % 100 == 99, False, {}
+
+
 def policy_kwargs(network: str) -> dict:
     import torch as th
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -129,10 +156,12 @@ def policy_kwargs(network: str) -> dict:
 def build(case: Case, library: str):
     from stable_baselines3.common.env_util import make_vec_env
 
-    env = Board() if case.env == "Board" else case.env
+    env = {"Board": Board, "Masked": Masked}[case.env]() if case.env in ("Board", "Masked") else case.env
+    if case.kind == "eight":
+        env = make_vec_env(env, 8)
     if case.kind == "vector":
         env = gym.make_vec(env, 64) if library != "sb3" else make_vec_env(env, 64)
-    stock = "sb3_contrib" if case.algorithm in ("QRDQN", "TQC") else "stable_baselines3"
+    stock = "sb3_contrib" if case.algorithm in ("QRDQN", "TQC", "MaskablePPO") else "stable_baselines3"
     module = stock if library == "sb3" else "sb3_ext"
     settings = case.shared | (case.ours if library in ("ours", "other") else {})
     if case.network:
@@ -231,8 +260,9 @@ def unavoidable_seconds(run, model, steps: int) -> float:
     for recordings in model._trainer.rule().engine.recordings.values():
         for program in (recording.program for recording in recordings):
             program.steps.append(counting(sum(map(multiplications, program.instructions))))
-    env = getattr(model.env, "vector", None) or model.env.envs[0].env
-    env.step = timed(env.step)
+    vector = getattr(model.env, "vector", None)
+    for env in [vector] if vector else [monitor.env for monitor in model.env.envs]:
+        env.step = timed(env.step)
     taken, square, times = run(steps), th.ones(256, 256), []
     for _ in range(20):
         start = time.perf_counter()

@@ -291,7 +291,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
                 action_masks=step.action_masks,
                 use_masking=step.action_masks is not None,
                 n_steps=driver.steps - 1,
-                obs_tensor=obs_as_tensor(step.inputs, self.policy.device),
+                obs_tensor=obs_as_tensor(step.inputs, self.device),
                 actions=step.actions,
                 clipped_actions=step.clipped_actions,
                 values=th.from_numpy(step.values),
