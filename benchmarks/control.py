@@ -73,10 +73,10 @@ def cell(study: Study, case: Case, rule_cost: float) -> str:
     """The cost as a multiple of the rule's: the median, and in brackets the worst of several seeds."""
     ratios = -np.array(study.scores(case)) / rule_cost
     if len(ratios) == 0:
-        return ""
+        return "not run"
     if len(ratios) == 1:
         return f"{ratios[0]:,.2f}"
-    return f"{np.median(ratios):,.2f} ({ratios.max():,.2f})"
+    return f"{np.median(ratios):,.2f} ({ratios.max():,.2f}; {len(ratios)} seeds)"
 
 
 def table(study: Study, kind: type[spaces.Space]) -> str:

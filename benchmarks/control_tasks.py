@@ -443,8 +443,8 @@ class WaterTower(ControlTask):
     action_space = spaces.Discrete(4)
     steps = 336
     steps_per_hour = 2
-    bounds = ((50, 110), (20, 60), (0, 0.3), (0, 2), (-3, 4), (5, 8), (9, 14), (15, 18))
-    constants = (72.404, 34.132, 0.147, 0.851, -0.351, 5.341, 11.133, 15.0)
+    bounds = ((50, 110), (20, 60), (0, 0.3), (0, 2), (-3, 4), (5, 8), (9, 14), (14, 18))
+    constants = (72.404, 34.132, 0.147, 0.851, -0.351, 5.341, 11.133, 15.25)
 
     def start(self):
         self.level = self.np_random.uniform(40, 70)
