@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext import A2C, A3C, C51, D4PG, DQN, IQN, NAF, QRDQN, SAC, TD3, TQC, Rainbow, load
+from sb3_ext import A2C, A3C, C51, D4PG, DQN, IQN, NAF, PPO, QRDQN, SAC, TD3, TQC, Rainbow, load
 from sb3_ext.experts import record
 from sb3_ext.exploration import Explorer
 from sb3_ext.registry import option_names, setting_names
@@ -56,6 +56,7 @@ VALUES = {
     **dict.fromkeys(["auto_scale", "layer_norm", "optimize_memory_usage", "normalize_advantage", "use_sde"], True),
     **{name: {"x": 1} for name in ("replay_buffer_kwargs", "rollout_buffer_kwargs", "policy_kwargs", "ray_options")},
     **dict.fromkeys(["saturation_penalty", "target_policy_noise", "target_noise_clip"], 0.05),
+    **dict.fromkeys(["clip_range", "clip_range_vf", "target_kl"], 1e-4),
     "action_noise": NormalActionNoise(np.zeros(2), np.ones(2)),
     "backend": "torch",
     "conservatism": 5,
@@ -68,6 +69,7 @@ VALUES = {
     "explorer": Wild,
     "input_penalty": 0.5,
     "make_env": Noise,
+    "n_epochs": 2,
     "param_noise_factor": 30.0,
     "param_noise_metric": lambda *_: 1e9,
     "policy_delay": 3,
@@ -101,7 +103,7 @@ INERT = {(algorithm, "expert_margin") for algorithm in CONTINUOUS}
 
 
 def test_every_argument_is_declared_and_tried_here():
-    classes = (*DISCRETE, *CONTINUOUS, A2C, A3C)
+    classes = (*DISCRETE, *CONTINUOUS, A2C, A3C, PPO)
     arguments = set().union(*map(option_names, classes)) - {"policy", "env", "_init_setup_model"}
     arguments -= {"observation_space", "action_space"}  # They stand in for `env`.
     assert arguments == DECLARED.keys() == VALUES.keys()
@@ -110,6 +112,8 @@ def test_every_argument_is_declared_and_tried_here():
 def build(algorithm, backend, **options):
     if algorithm is A2C:
         return A2C("MlpPolicy", Noise(action_space=box() if options.get("use_sde") else None), **{"seed": 0, **options})
+    if algorithm is PPO:
+        return PPO("MlpPolicy", Noise(), **{"seed": 0, "n_steps": 8, "batch_size": 4, "backend": backend, **options})
     backend = "auto" if backend == "fused" else backend  # To insist would cost a trial update for each model.
     plain = {"backend": backend, "layer_norm": False, "learning_rate": 0.01, "target_update_interval": 5}
     plain["policy_kwargs"] = {"net_arch": [8], "optimizer_kwargs": {"eps": 1e-4}}  # QRDQN's follows the batch size.
@@ -133,6 +137,7 @@ CASES = [
     for name in setting_names(algorithm)
     if name not in {*WITHOUT_WEIGHT, "seed"}
 ]
+CASES += [(PPO, "fused", name) for name in ("batch_size", "n_epochs", "clip_range", "clip_range_vf", "target_kl")]
 
 
 def context_for(algorithm, start):
