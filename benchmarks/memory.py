@@ -13,7 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
-from benchmarks import hidden_tasks, runs  # noqa: F401  It registers them.
+from benchmarks import runs
 from benchmarks.untuned import number
 from sb3_ext import DQN, SAC, evaluate
 from sb3_ext.study.cases import Case, Study
@@ -32,8 +32,9 @@ DISCRETE = {"n_envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamm
 CONTINUOUS = {"n_envs": 4, "n_steps": 1024, "gamma": 0.9, "use_sde": True, "sde_sample_freq": 4}
 
 
-def make(env: str, frames: int = 1) -> VecEnv:
-    return make_vec_env(env) if frames == 1 else VecFrameStack(make_vec_env(env), frames)
+def make(env: str, frames: int = 1, n_envs: int = 1) -> VecEnv:
+    envs = make_vec_env(f"benchmarks.hidden_tasks:{env}", n_envs)  # A worker's process has not registered the tasks.
+    return envs if frames == 1 else VecFrameStack(envs, frames)
 
 
 def train(algorithm, env: str, steps: int, frames: int, memory: bool, seed: int) -> dict:
@@ -43,7 +44,7 @@ def train(algorithm, env: str, steps: int, frames: int, memory: bool, seed: int)
 
 def train_recurrent(env: str, seed: int, seconds: int, n_envs: int, **settings) -> dict:
     network = {"lstm_hidden_size": 64, "net_arch": [64], "activation_fn": nn.ReLU, "ortho_init": False}
-    normalized = VecNormalize(make_vec_env(env, n_envs), gamma=settings["gamma"])
+    normalized = VecNormalize(make(env, n_envs=n_envs), gamma=settings["gamma"])
     model = RecurrentPPO("MlpLstmPolicy", normalized, 1e-3, policy_kwargs=network, seed=seed, device="cpu", **settings)
     end = time.process_time() + seconds
     model.learn(10**7, lambda *_: time.process_time() < end)
