@@ -19,6 +19,7 @@ from benchmarks import (
     memory,
     minatar,
     offline,
+    ppo,
     rare_rewards,
     runs,
     sac,
@@ -71,6 +72,10 @@ def test_the_docs_give_every_run_with_rare_rewards():
     study = rare_rewards.study()
     assert study.missing() == []
     assert rare_rewards.table(study) in (ROOT / "docs" / "exploration.md").read_text(encoding="utf-8")
+
+
+def test_the_docs_give_the_runs_of_ppo():
+    assert ppo.table(ppo.study()) in (ROOT / "docs" / "actor-critic.md").read_text(encoding="utf-8")
 
 
 def test_the_docs_give_the_speed_of_every_case():
