@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import gymnasium as gym
 import numpy as np
 import pytest
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
@@ -149,7 +150,8 @@ def test_info_names_what_needs_pickle_and_runs_none_of_it(cli, model):
         (sb3.DQN, SMALL, "no with sb3_ext.load"),
         (sb3.DQN, {**SMALL, "policy_kwargs": {"activation_fn": OwnActivation}}, "no with sb3_ext.load"),
         (sb3.DQN, {**SMALL, "policy_kwargs": {"activation_fn": lambda: th.nn.ELU()}}, "yes, for policy_kwargs"),
-        (sb3.PPO, {"device": "cpu"}, "yes: sb3_ext.load does not open PPO"),
+        (sb3.PPO, {"device": "cpu"}, "no with sb3_ext.load"),
+        (sb3_contrib.TRPO, {"device": "cpu"}, "yes: sb3_ext.load does not open TRPO"),
     ],
 )
 def test_info_on_stock_files(cli, cls, options, verdict):

@@ -220,7 +220,7 @@ def test_the_environment_must_fit(env, message, tmp_path):
         load(tmp_path / "stock", env)
 
 
-@pytest.mark.parametrize("algorithm", [sb3_contrib.CrossQ, sb3.PPO])
+@pytest.mark.parametrize("algorithm", [sb3_contrib.CrossQ, sb3_contrib.TRPO])
 def test_other_algorithms_are_named(algorithm, tmp_path):
     algorithm("MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [2]}).save(tmp_path / "stock")
     with pytest.raises(ValueError, match=f"was saved by {algorithm.__name__}"):
