@@ -75,6 +75,7 @@ def test_the_docs_give_every_run_with_rare_rewards():
 
 
 def test_the_docs_give_the_runs_of_ppo():
+    assert ppo.study().missing() == []
     assert ppo.table(ppo.study()) in (ROOT / "docs" / "actor-critic.md").read_text(encoding="utf-8")
 
 
