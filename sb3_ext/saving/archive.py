@@ -326,15 +326,19 @@ class Archive:
             _check_names_only_tensors(start)
         self._count_text(start.tell())
 
+    def unpacked_limit(self) -> tuple[int, str]:
+        """Give the most bytes that the file may unpack to, and the reason for that limit. A subclass may differ."""
+        return MAX_EXPANSION * self.size + EXPANSION_ALLOWANCE, "for a file of its size"
+
     def _check_unpacked_size(self, archive: zipfile.ZipFile) -> None:
-        """Raise if this zip file, or one inside it, would unpack to far more than this file's size."""
+        """Raise if this zip file, or one inside it, would unpack to more than ``unpacked_limit``."""
         members = archive.infolist()
         if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
             raise ValueError("it uses a compression other than deflate")
         total = sum(member.file_size for member in members)
-        limit = MAX_EXPANSION * self.size + EXPANSION_ALLOWANCE
+        limit, reason = self.unpacked_limit()
         if total > limit:
-            raise ValueError(f"it would unpack to {total:,} bytes, past the limit of {limit:,} for a file of its size")
+            raise ValueError(f"it would unpack to {total:,} bytes, past the limit of {limit:,} {reason}")
 
     def _count_text(self, n_bytes: int) -> None:
         self._text_bytes_left -= n_bytes
