@@ -75,6 +75,7 @@ def test_mistakes_are_named():
         DDPG.auto("CartPole-v1")
 
 
+@pytest.mark.slow
 def test_it_beats_the_rule_on_a_task_in_its_own_units():
     model = DQN.auto("Stock-v0", seed=0).learn(10_000)
     assert evaluate(model, "Stock-v0", 10, seed=0).mean() > tasks.rule_score("Stock-v0", 10, seed=0)

@@ -20,6 +20,7 @@ from sb3_ext import C51, DDPG, DQN, IQN, NAF, QRDQN, Rainbow, load
 from tests.helpers import CONTINUOUS, DISCRETE, Counter, Each, Noise, action_space_for, box, small, stop_at, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, DDPG])
 @pytest.mark.parametrize("normalized", [False, True])
 @pytest.mark.parametrize("what, length", [("reward", 99), ("observation", 99), ("final observation", 15)])
@@ -77,6 +78,7 @@ BAD = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm, name, value", BAD)
 def test_bad_values_are_named_at_construction_and_at_load(algorithm, name, value, tmp_path):
     with pytest.raises(ValueError, match=f"`{name}`"):
@@ -144,6 +146,7 @@ def test_values_as_yaml_gives_them():
     np.testing.assert_array_equal(*(weights(small(DQN, **options).learn(40)) for options in (typed, clean)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", DISCRETE)
 def test_discrete_spaces_that_do_not_start_at_zero(algorithm):
     env = Noise(spaces.Discrete(4, start=10), spaces.Discrete(3, start=-1))
@@ -157,6 +160,7 @@ def test_discrete_spaces_that_do_not_start_at_zero(algorithm):
     assert set(model.predict(np.full(100, 10), deterministic=False)[0]) == {-1, 0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", CONTINUOUS)
 @pytest.mark.parametrize(
     "space",
@@ -266,6 +270,7 @@ def test_q_is_the_same_alone_or_in_a_batch(algorithm, dueling):
     np.testing.assert_allclose(model.q_values(observations), [model.q_values(o) for o in observations], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 18])
 @pytest.mark.parametrize("covariance", ["full", "diag"])
 @pytest.mark.parametrize("extreme", [0.0, 1e30, -1e30])
@@ -288,6 +293,7 @@ def test_divergence_is_an_error():
         small(DQN, learning_rate=1e30, huber_delta=None).learn(100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm, options", [(DDPG, {"param_noise": True}), (NAF, {"covariance": "diag"})])
 def test_ten_thousand_action_entries(algorithm, options):
     def expert(observations):

@@ -102,6 +102,7 @@ def test_epsilon_has_a_coin_for_each_branch():
         np.testing.assert_allclose(counts / 500, np.array([1, 4, 6, 4, 1]) / 16, atol=0.07)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", DISCRETE)
 @pytest.mark.parametrize(
     "space",

@@ -77,6 +77,7 @@ def drawn(model, count=4000):
     return model.predict(np.tile(STATE, (count, 1)), deterministic=False)[0][:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"batch_norm": True}, {"n_atoms": 41, "v_min": -12, "v_max": 2}])
 def test_the_policy_and_its_value_are_the_soft_optimum(options):
     """The best policy is in proportion to exp(reward / temperature), and its value is that of the normaliser."""

@@ -34,6 +34,7 @@ class CostlyStart(gym.Env):
         return np.float32([self.steps < 200]), float(reward), False, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, TD3])
 def test_small_differences_are_learnt_after_a_costly_start(algorithm):
     is_continuous = algorithm in CONTINUOUS
@@ -71,6 +72,7 @@ class Breakdown(gym.Env):
         return np.float32([self.steps_left / self.length]), reward, False, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 20])
 @pytest.mark.parametrize("algorithm", [DQN, C51])
 def test_a_bet_with_a_rare_disaster_is_declined(algorithm, length):
@@ -79,6 +81,7 @@ def test_a_bet_with_a_rare_disaster_is_declined(algorithm, length):
     assert taken < declined - 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, C51])
 def test_the_value_of_a_bet_is_its_mean(algorithm):
     bets = iter(range(1, 10**6))
@@ -88,6 +91,7 @@ def test_the_value_of_a_bet_is_its_mean(algorithm):
     np.testing.assert_allclose(model.q_values(STATE), [0, 0.99 - 4], atol=0.7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stray", [-1e6, 1e6])
 @pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN])
 def test_one_stray_reward_spoils_no_value_and_is_named_once(algorithm, stray):
@@ -116,6 +120,7 @@ class Jackpot(gym.Env):
         return np.float32([0]), 300.0 if self.is_due else float(np.sum(action)), True, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, TD3, D4PG])
 def test_a_late_large_reward_is_learnt_and_spoils_no_other_value(algorithm):
     def values(state):

@@ -112,6 +112,7 @@ class Corridor(gym.Env):
         return np.array([self.cell], np.float32), float(self.cell == 6), self.cell == 6, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("factor", [1e4, 1e-4])
 @pytest.mark.parametrize("algorithm", [DQN, C51])

@@ -36,6 +36,7 @@ def seen(model, values):
     return model.q_net.observation_scale(th.tensor(np.reshape(values, (-1, 1)), dtype=th.float64)).ravel().numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wild", [1e9, -9999, 0])
 @pytest.mark.parametrize("at", [[0], [0, 1], [30], [75], [500], [998], range(7, 1000, 50)], ids=str)
 def test_wild_readings_leave_the_statistics_of_the_others(at, wild):

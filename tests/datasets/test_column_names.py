@@ -83,6 +83,7 @@ def test_names_survive_files_and_copies(model):
         assert twin.decide(TODAY).equals(model.decide(TODAY))
 
 
+@pytest.mark.slow
 def test_info_and_onnx_list_the_columns(model, tmp_path, capsys):
     model.save(tmp_path / "model")
     main(["info", str(tmp_path / "model.zip")])

@@ -104,6 +104,7 @@ SAVED_AS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_a_file_however_it_was_saved(read, name):
     assert plain(read(SAVED_AS[name])) == EXPECTED
@@ -397,6 +398,7 @@ def test_masks():
     assert DQN.auto(None, action_space=spaces.Discrete(2), demonstrations=logs).use_masking
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 11), st.booleans()), min_size=13, max_size=60), st.randoms())
 def test_a_step_never_joins_two_episodes(rows, random):
     expected = set()

@@ -67,6 +67,7 @@ def drawn(model):
     return dict(zip(map(tuple, batch.observations.tolist()), np.column_stack(rest).tolist(), strict=True))
 
 
+@pytest.mark.slow
 @modes
 @pytest.mark.parametrize(
     "options", [{}, {"n_steps": 3, "use_masking": True}, {"prioritized": True, "priority_alpha": 0}]
@@ -135,6 +136,7 @@ WRAPPED = {
 }
 
 
+@pytest.mark.slow
 @modes
 @pytest.mark.parametrize("name", WRAPPED)
 def test_returns_and_transitions_are_true_under_gymnasiums_wrappers(mode, name):
@@ -249,6 +251,7 @@ def test_gaps_stay_out_of_statistics_files_and_demonstrations(tmp_path):
     assert len(drawn(resumed)) == resumed.num_timesteps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", DISCRETE + CONTINUOUS)
 def test_every_off_policy_class_takes_one(algorithm):
     env = SyncVectorEnv([partial(Noise, action_space=action_space_for(algorithm))] * 3)

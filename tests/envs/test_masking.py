@@ -38,6 +38,7 @@ class TwoRooms(Counter):
         return np.float32([self.steps % 2]), 10.0 if action else 1.0, False, self.steps == 3, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", DISCRETE)
 @pytest.mark.parametrize("options", [{}, {"param_noise": True, "noisy": False}, {"noisy": True, "backend": "torch"}])
 def test_no_barred_action_is_ever_taken(algorithm, options):

@@ -144,6 +144,7 @@ MASKED = VECTORS | {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["observation", "info"])
 @pytest.mark.parametrize("kind", MASKED)
 def test_masks_in_the_observation_or_in_info(kind, where):
@@ -177,6 +178,7 @@ def test_rules_recordings_and_delays_get_those_masks(where):
         assert DelayedStart(Turns(where), 2, policy, 2).reset(seed=0)[1]["start_delay"] == 2
 
 
+@pytest.mark.slow
 def test_predict_and_onnx_take_the_mask_from_the_observation():
     model = reloaded(DQN.auto(Turns("observation"), **SOON))
     batch = {"position": np.zeros((4, 1), np.float32), "action_mask": np.eye(4, dtype=np.int8)}

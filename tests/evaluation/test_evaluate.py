@@ -85,6 +85,7 @@ def test_an_id_gives_the_returns_of_deterministic_episodes():
     assert returns.tolist() == by_hand(model, np.asarray, gym.make("CartPole-v1"), 5, 3)
 
 
+@pytest.mark.slow
 def test_several_environments_share_the_episodes_as_in_sb3():
     model = sb3.PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
     expected = evaluate_policy(model, make_vec_env("CartPole-v1", 3, seed=1), 7, return_episode_rewards=True)[0]

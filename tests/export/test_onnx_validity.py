@@ -52,6 +52,7 @@ def test_a_finite_row_that_overflows_in_the_network_is_not_valid():
     np.testing.assert_allclose(actions, [[0], [0.3]], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_memory_skips_a_bad_row_and_takes_an_action_entry_with_one_value():
     locked = spaces.Box(np.float32([-1, 0.5]), np.float32([1, 0.5]))
     model = small(TD3, Noise(box(2), locked), memory=True)
@@ -71,6 +72,7 @@ def test_memory_skips_a_bad_row_and_takes_an_action_entry_with_one_value():
         state = next_state
 
 
+@pytest.mark.slow
 def test_an_export_keeps_no_model_alive():
     model = small(DQN)
     model.export_onnx(io.BytesIO())

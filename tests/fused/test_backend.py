@@ -22,6 +22,7 @@ from tests.algorithms.test_drop_in import Normalised
 from tests.helpers import FAMILIES, Each, small, stop_at, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", FAMILIES)
 def test_auto_is_fused_and_a_seed_repeats_exactly(algorithm):
     first, second, other = (small(algorithm, seed=seed, prioritized=True, param_noise=True) for seed in (1, 1, 2))
@@ -92,6 +93,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_from_a_callback_has_the_effect_that_it_has_in_torch(edit):
     ends_on, change = EDITS[edit]

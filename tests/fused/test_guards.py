@@ -85,6 +85,7 @@ READS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READS)
 def test_a_value_that_a_callback_changes_is_recorded_again(name):
     forward, change = READS[name]
@@ -175,6 +176,7 @@ UNRECORDABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNRECORDABLE)
 def test_what_cannot_be_recorded_runs_on_torch_exactly_once_for_each_call(name):
     reference, own = assert_as_torch(UNRECORDABLE[name], "torch")

@@ -147,6 +147,7 @@ def test_with_memory_training_gives_the_networks_the_traces_of_the_definition(al
     np.testing.assert_allclose(model.rollout_buffer.observations, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_with_masks_and_memory_a_run_resumes_exactly_and_exports():
     options = {"memory": True, "use_masking": True}
     whole = tiny(PPO, DummyVecEnv([Noise] * 2), **options).learn(96)
@@ -214,6 +215,7 @@ def test_with_auto_scale_the_critic_learns_the_true_value_and_a_moving_scale_kee
     assert trainer.rollout_scaling.unit() > 1e4 and trainer._current_values() == pytest.approx(before, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_auto_model_acts_alike_after_loading_as_a_policy_alone_and_in_onnx(tmp_path):
     model = PPO.auto(InUnits(100), n_steps=32, batch_size=16, learning_rate=0.05, seed=0).learn(96)
     seen = np.random.default_rng(0).normal(400, 300, (50, 3)).astype(np.float32)

@@ -117,6 +117,7 @@ def test_scaling_by_hand_turns_a_default_entrys_off_and_a_loaded_model_keeps_its
     assert "`auto_scale=True`" in cli(f"{command} --hyperparams auto_scale:true v_min:0", fails=True)
 
 
+@pytest.mark.slow
 def test_every_entry_of_the_zoos_own_ppo_config_is_valid_for_ours_and_one_trains(cli):
     import rl_zoo3
     import yaml

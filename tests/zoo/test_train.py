@@ -49,6 +49,7 @@ def test_train_then_enjoy(cli, train, algo, trained):
 AS_GRID = """'env_wrapper:[{"gymnasium.wrappers.ReshapeObservation": {"shape": (1, 2, 2)}}]'"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "flags", "device"),
     [
@@ -101,6 +102,7 @@ def test_a3c_workers_get_the_environment_its_arguments_and_its_wrappers(cli, tra
     assert "Mean episode length: 5.00" in cli("enjoy --algo a3c --no-render -n 20")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", zoo.ZOO_IDS)
 def test_the_shipped_config_is_found_and_every_entry_is_valid(cli, algo):
     import yaml
@@ -232,6 +234,7 @@ def test_noise_types(train, kind, param_noise, action_noise):
     assert model.param_noise_distance == (0.3 if param_noise else None)
 
 
+@pytest.mark.slow
 def test_dotted_names(train, tmp_path):
     (tmp_path / "my_zoo_parts.py").write_text(
         "import numpy as np\nfrom sb3_ext.exploration import Explorer\n"
@@ -332,6 +335,7 @@ def test_mistakes_get_a_short_error_and_leave_no_run(train, tmp_path, flags, ent
     assert not list(tmp_path.glob("logs/*/*"))
 
 
+@pytest.mark.slow
 def test_a_model_with_memory_is_evaluated_and_enjoyed(cli, train):
     run = train("ext_dqn", "--eval-freq 50 --eval-episodes 1", "memory: true")
     assert model_in(run).memory is True and (run / "best_model.zip").exists()
