@@ -111,9 +111,8 @@ def schedule(low: float, high: float = math.inf) -> Check:
             return in_range(value)
         # The user's function is asked only for its first value, as SB3 would ask it.
         in_range(value(1.0))
-        if isinstance(
-            value, schedules.BuiltInSchedule
-        ):  # The built-in schedules are monotonic, so their ends bound them.
+        # The built-in schedules are monotonic, so their ends bound them.
+        if isinstance(value, schedules.BuiltInSchedule):
             in_range(value(0.0))
         return value
 
