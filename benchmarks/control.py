@@ -24,9 +24,9 @@ SEEDS = range(1101, 1106)
 EPISODES = 20
 # The first class of each kind is the one that the manual recommends. It gets all seeds, and the others the first.
 ALGORITHMS = {spaces.Discrete: (DQN, C51, QRDQN), spaces.Box: (SAC, TD3, D4PG)}
-STEPS = {spaces.Discrete: 100_000, spaces.Box: 20_000}
+STEPS = {spaces.Discrete: 100_000, spaces.Box: 30_000}
 # A little over the CPU time that the recommended class takes.
-PPO_SECONDS = {spaces.Discrete: 22, spaces.Box: 38}
+PPO_SECONDS = {spaces.Discrete: 17, spaces.Box: 62}
 
 
 def score(model, task: type[ControlTask]) -> float:

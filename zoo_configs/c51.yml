@@ -83,6 +83,7 @@ default:
   learning_starts: 1000
   batch_size: 128
   n_steps: 3
+  recency: 3.0
   layer_norm: true
   policy_kwargs: "dict(net_arch=[64, 64])"
   learning_rate: linear(start=2e-3, end=2e-5)

@@ -13,7 +13,7 @@ default:
   n_steps: 1
   train_freq: 1
   tau: 0.03
-  recency: 1.0
+  recency: 5.0
   batch_norm: true
   policy_delay: 3
   target_entropy: auto_0.5

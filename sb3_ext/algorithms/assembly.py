@@ -242,8 +242,6 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
                 "`memory` does not work with HerReplayBuffer, which replaces the goals that the memory traces were "
                 "computed from. Use one of them."
             )
-        if settings.recency and settings.prioritized:
-            raise ValueError("`recency` and `prioritized` exclude each other: use one")
         if settings.train_freq.unit == TrainFrequencyUnit.EPISODE and self.n_envs > 1:
             raise ValueError("`train_freq` in episodes needs a single environment. Give it in steps.")
 

@@ -56,6 +56,7 @@ class C51(DiscreteAlgorithm):
 # Tuning leaves alone the switches that make it Rainbow.
 @register(
     "rainbow",
+    auto={"recency": 0.0},  # Its priorities choose what to replay.
     search={
         "prioritized": None,
         "target": None,

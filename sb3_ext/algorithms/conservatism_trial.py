@@ -19,11 +19,10 @@ from sb3_ext.training.off_policy import OffPolicyTrainer
 
 # The factors on the penalty, found by trial. A model starts at 1, and each trial may move it to a neighbour.
 _FACTORS = (0.3, 1.0, 3.0)
-# The updates since the last trial pay for the next, so that the whole takes under three times as long as they do.
-# This many pay for the fixed cost of the estimates, and each further one for a logged step in their sample.
-_FIXED_COST_IN_UPDATES = 2000
-# There is no trial until they pay for all the logged steps, or for this many. A smaller sample would say too little.
+# The estimates sample a logged step for each update since the last trial, and at least this many if there are.
 _MIN_SAMPLE_SIZE = 6000
+# A trial waits for this many updates since the last one. On short logs, values can run away in a few hundred more.
+_MIN_UPDATES = 300
 # The trial repeats this last share of those updates, and of the schedules.
 _REPEATED_SHARE = 0.5
 
@@ -36,7 +35,7 @@ def try_other_penalty(model: OffPolicyHooks) -> None:
         return
     logs = _logged_transitions(trainer)
     n_updates = conservatism.updates_since_trial
-    max_steps = n_updates - _FIXED_COST_IN_UPDATES
+    max_steps = max(n_updates, _MIN_SAMPLE_SIZE)
     try:
         before = estimate_on(model, logs, max_steps=max_steps)
     except ValueError:  # Some logs can be learnt from but give no estimate, such as endless ones with `gamma=1`.
@@ -93,9 +92,7 @@ def _is_trial_due(trainer: OffPolicyTrainer) -> bool:
         return False
     # The critic would see images through each policy's own features, so its two estimates would not compare.
     has_images = spaces.flatdim(trainer.observation_space) > MAX_RAW_ENTRIES
-    assert trainer.demonstrations is not None
-    min_updates = _FIXED_COST_IN_UPDATES + min(trainer.demonstrations.size(), _MIN_SAMPLE_SIZE)
-    return not has_images and conservatism.updates_since_trial >= min_updates
+    return not has_images and conservatism.updates_since_trial >= _MIN_UPDATES
 
 
 def _logged_transitions(trainer: OffPolicyTrainer) -> Transitions:

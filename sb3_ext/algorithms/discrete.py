@@ -83,6 +83,7 @@ class DiscreteAlgorithm(OffPolicy):
             "learning_rate": "linear(start=2e-3, end=2e-5)",
             "buffer_size": 100_000,
             "n_steps": 3,
+            "recency": 3.0,  # The large errors of the first, bad episodes would otherwise drown the small ones.
             "train_freq": 4,
             "target_update_interval": 100,
             "exploration_initial_eps": 1.0,

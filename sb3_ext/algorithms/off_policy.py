@@ -107,7 +107,8 @@ class OffPolicy(OffPolicyHooks):
         schedule is used as it is. It is logged as ``train/priority_beta``.
     :param priority_eps: Added to each priority, so that every transition can be sampled (1e-6).
     :param recency: Sample newer transitions more often (0). The ``i``-th oldest is drawn with a probability in
-        proportion to ``i ** recency``. Demonstrations are drawn uniformly.
+        proportion to ``i ** recency``. Demonstrations are drawn uniformly. With ``prioritized``, the priorities draw,
+        and a transition's loss is weighted in that proportion.
     :param param_noise: Explore with noisy weights that are drawn anew for each episode (Plappert et al. 2018), in place
         of epsilon-greedy. Try it if the agent never finds the reward. Normalisation layers get no noise. A draw is
         rescaled and repeated, ten times at most, until it moves the policy by between half and twice

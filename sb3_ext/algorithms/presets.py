@@ -30,7 +30,7 @@ SEARCHED_IN_ALL: dict[str, Candidates] = {
 }
 # However many environments there are, each takes this many steps in a rollout, so that advantages can look ahead.
 _SHORTEST_ROLLOUT = 32
-# When the user turns on a key, the preset's settings that would be refused together with it get these values.
+# When the user turns on a key, the preset's settings that would clash with it get these values.
 _DISPLACES: dict[str, dict[str, object]] = {
     "n_atoms": {"huber_delta": None},
     "huber_delta": {"n_atoms": None},

@@ -47,7 +47,7 @@ _DEFAULT_QUANTILES = 25
         "gamma": 0.99,
         "n_steps": 1,  # With 2, HalfCheetah levels off early.
         "tau": 0.03,
-        "recency": 1.0,
+        "recency": 5.0,
         "n_atoms": 51,
         "layer_norm": False,
         "batch_norm": True,
@@ -65,7 +65,7 @@ _DEFAULT_QUANTILES = 25
         "noise_scale": None,
         "prioritized": None,
         "priority_alpha": None,
-        "recency": [0.0, 1.0, 3.0],
+        "recency": [0.0, 1.0, 5.0],
         "policy_delay": [1, 2, 3],
         "target_entropy": ["auto_0.25", "auto_0.5", "auto"],
     },

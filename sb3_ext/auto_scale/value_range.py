@@ -25,6 +25,9 @@ _SUDDEN = 10.0
 # The range reaches this many times as far as a step's reward can exceed the mean. A loss that is clipped to the range
 # then still outweighs the gain of a bet that is lost once in this many steps, however slowly the loss comes in.
 _BET_ODDS = 100.0
+# The same for a sudden loss that the policy has learnt to avoid. With all of a plant's trip in the range, the network
+# could not resolve the small costs of running it well.
+_SUDDEN_BET_ODDS = 1000.0
 # A single cost is stray if it is this many times as far from the usual reward as all other rewards. Little is lost by
 # doubting it: if it is real, it comes again as long as the policy risks it.
 _STRAY_COST = 10.0
@@ -154,8 +157,7 @@ def range_around_policy(
     # Cover the best that was ever reached, and all places where the policy now goes.
     reach = max(highest - centre, centre - recent_returns.min())
     # Cover disasters that strike at once, even if the policy has avoided them for long.
-    for history in histories:
-        reach = max(reach, _largest_sudden_loss(history.rewards, history.discounts, history.starts, centre))
+    reach = max(reach, _sudden_loss_to_cover(histories, centre, recent_rewards.mean()))
     # Leave enough room below that a slow disaster outweighs what tempts the policy to risk it.
     temptation = recent_rewards.max() - recent_rewards.mean()
     reach = max(reach, min(_BET_ODDS * temptation, centre - lowest))
@@ -186,6 +188,13 @@ def whole_range(
         best_reward = max(history.rewards[history.is_step].max() for history in histories)
         highest = max(highest, _hoped_for_return(lowest, highest, best_reward, histories[0].largest_discount))
     return _with_some_reach((lowest + highest) / 2, (highest - lowest) / 2)
+
+
+def _sudden_loss_to_cover(histories: Sequence[RewardHistory], centre: float, mean_reward: float) -> float:
+    """Return the largest sudden loss, or as much of it as deters the policy from any gain that a step has offered."""
+    loss = max(_largest_sudden_loss(each.rewards, each.discounts, each.starts, centre) for each in histories)
+    largest_gain = max(each.rewards[each.is_step].max() for each in histories) - mean_reward
+    return min(loss, _SUDDEN_BET_ODDS * largest_gain) if largest_gain > 0 else loss
 
 
 def _extreme_returns(histories: Sequence[RewardHistory]) -> tuple[float, float]:

@@ -3,7 +3,8 @@
 The update rules apply the penalty: CQL's for discrete actions, and TD3+BC's for continuous ones. Its weight is the
 ``conservatism`` setting, times three factors from here:
 
-- The *tightness* of the logs. Logs that vary little say little about other actions, and need a stronger penalty.
+- The *tightness* of the logs. Logs that vary little, or are short, say little about other actions, and need a
+  stronger penalty.
 - On broad logs, the factor that a trial has chosen (``algorithms/conservatism_trial.py``).
 - A decay, once the model goes on to learn from an environment.
 
@@ -49,6 +50,11 @@ _USUAL_EXCEPTIONS = 0.03
 # A smaller share counts as this one, which bounds the tightness.
 _MIN_EXCEPTIONS = 1e-3
 
+# Logs with fewer rows than this are tighter by the square root of the shortfall, as the errors of their values are.
+_USUAL_ROWS = 5000
+# That factor is at most this. Any more would leave nothing but cloning.
+_MAX_SHORTNESS = 3.0
+
 # Logs are *broad* if at least this share of their discrete actions are not the usual one, or if the noise on every
 # entry of a continuous action reaches the usual range. Narrower logs seldom support another policy's estimate.
 _BROAD_EXCEPTIONS = 0.1
@@ -84,13 +90,14 @@ def spread_of(logs: ReplayBuffer) -> Spread:
         states = np.hstack([states, masks_before_step])
     model = LoggedActions(space, states, action_vectors(space, logs.actions[index]), rng)
 
+    shortness = float(np.clip(np.sqrt(_USUAL_ROWS / logs.size()), 1, _MAX_SHORTNESS))
     if isinstance(space, BoxActions):
         deviations = model.deviations.clip(*_DEVIATION_LIMITS)
         nearest_usual = deviations.clip(*_USUAL_DEVIATIONS)
         is_broad = bool(deviations.min() >= min(_USUAL_DEVIATIONS))
-        return Spread(np.square(nearest_usual / deviations).tolist(), is_broad)
+        return Spread((shortness * np.square(nearest_usual / deviations)).tolist(), is_broad)
     exceptions = max(model.exceptions(), _MIN_EXCEPTIONS)
-    return Spread([max(_USUAL_EXCEPTIONS / exceptions, 1.0)], exceptions >= _BROAD_EXCEPTIONS)
+    return Spread([shortness * max(_USUAL_EXCEPTIONS / exceptions, 1.0)], exceptions >= _BROAD_EXCEPTIONS)
 
 
 class Conservatism(Stateful):

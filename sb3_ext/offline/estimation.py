@@ -1,12 +1,13 @@
 """``estimate_return``: off-policy evaluation that gives a reason, and no figure, where the logs cannot support one.
 
 A critic (``critic.py``) is fitted once for the policy that made the logs, and once for the model's actions
-(``decisions.py``). The model's value is reported only if it passes four checks, in this order:
+(``decisions.py``). The model's value is reported only if it passes five checks, in this order:
 
 1. The logs hold actions like the model's, in states like those where it takes them.
 2. The model would not drift to the edge of the logged states.
-3. The critic agrees with the logged steps that are most like the model's.
-4. The interval is narrow enough to be of use.
+3. The value does not hang on the luck of a few logged steps.
+4. The critic agrees with the logged steps that are most like the model's.
+5. The interval is narrow enough to be of use.
 """
 
 import math
@@ -35,7 +36,7 @@ _MAX_SUPPORT_TESTS = 2000
 # The logs are cut into at least this many segments, so that even one long episode gives a standard error.
 _MIN_SEGMENTS = 40
 
-# The limits of the four checks were found by trial. docs/offline.md states them.
+# The limits of the five checks were found by trial. docs/offline.md states them.
 # The largest share of states in which the model's action may be unsupported.
 _MAX_UNSUPPORTED = 0.05
 # The same for first states, which are fewer, so that their share is noisier.
@@ -44,6 +45,12 @@ _MAX_UNSUPPORTED_FIRST = 0.1
 _MAX_TIME_AT_EDGE = 0.05
 # The share of the logged values of an entry, at each end of their range, that counts as the edge.
 _EDGE_QUANTILE = 0.005
+# The fewest steps that a value may rest on, by the effective sample size of their weights.
+_MIN_EFFECTIVE_STEPS = 100
+# Short logs need only this share of their steps.
+_MIN_EFFECTIVE_SHARE = 0.25
+# Any number will do if the TD errors' standard deviation is below this share of the rewards'.
+_NEGLIGIBLE_NOISE = 0.1
 # How far the probes may move the estimate, as a share of it.
 _MAX_PROBE_SHIFT = 0.08
 # The largest half-width of the interval, as a share of the estimate.
@@ -178,7 +185,7 @@ def _sample_logs(model: BaseAlgorithm, logs: Transitions, max_steps: int, rng: n
 def _evaluate_model(
     model: BaseAlgorithm, logs: Transitions, sample: _Sample, rng: np.random.Generator
 ) -> tuple[float, _Verdict]:
-    """Return the share of states in which the model's action is unsupported, and the verdict of the four checks."""
+    """Return the share of states in which the model's action is unsupported, and the verdict of the five checks."""
     action_format = actions_for(model.action_space)
     decisions = sample.decisions
     logged_actions = action_vectors(action_format, logs.actions[sample.rows])
@@ -317,7 +324,7 @@ def _check_support(
 
 
 def _check_value(value: PolicyValue, data: _CriticData, n_traces: int) -> _Verdict:
-    """Make checks 2 to 4 on the model's value, which a critic with ``n_traces`` memory traces has given."""
+    """Make checks 2 to 5 on the model's value, which a critic with ``n_traces`` memory traces has given."""
     time_at_edge = _time_at_edge(
         states=data.current.states_with_traces(n_traces),
         next_states=data.following.states_with_traces(n_traces),
@@ -327,6 +334,16 @@ def _check_value(value: PolicyValue, data: _CriticData, n_traces: int) -> _Verdi
         reason = (
             f"The policy drifts out of the logs' states: for {min(time_at_edge, 1):.0%} of its time, an entry of the "
             "observation is at or past the edge of what they hold. Log longer runs, or from more states."
+        )
+        return _Verdict(math.nan, _NO_INTERVAL, reason)
+
+    # The critic fits a few decisive steps almost exactly, so their luck would not even show in the interval.
+    has_luck = value.td_errors.std() > _NEGLIGIBLE_NOISE * data.steps.rewards.std() > 0
+    n_effective = 1 / np.square(value.visits).sum()
+    if has_luck and n_effective < min(_MIN_EFFECTIVE_STEPS, _MIN_EFFECTIVE_SHARE * len(value.visits)):
+        reason = (
+            f"The logs hold so few steps like the policy's that its return would rest on about {n_effective:.0f} of "
+            "them. Train with more `conservatism`, or log more steps."
         )
         return _Verdict(math.nan, _NO_INTERVAL, reason)
 

@@ -85,7 +85,7 @@ class ReplayBuffer(NStepReplayBuffer):
     action_space: Any
     # `(rows, n_envs)`: the slots of autoreset steps, which are never sampled. None until there is such a step.
     gaps: np.ndarray | None = None
-    # How strongly uniform draws favour new transitions. A model sets this to its own `recency`.
+    # How strongly samples favour new transitions. A model sets this to its own `recency`.
     recency = 0.0
 
     def __init__(
@@ -336,7 +336,10 @@ class ReplayBuffer(NStepReplayBuffer):
         if not n_filled:
             raise ValueError("The replay buffer is empty. Collect or add transitions before sampling from it.")
         if self._priorities is not None:
-            return self._priorities.draw(count, beta, rng)
+            slots, weights = self._priorities.draw(count, beta, rng)
+            if self.recency:
+                weights *= self._recency_weights(slots, n_filled)
+            return slots, weights
 
         slots = self._draw_without_priorities(count, n_filled, rng)
         while self.gaps is not None:  # Draw again for each autoreset step that was hit.
@@ -355,6 +358,13 @@ class ReplayBuffer(NStepReplayBuffer):
         # Rank the slots from the oldest. By inverse transform sampling, a rank's chance goes as `rank ** recency`.
         ranks = (n_filled * rng.random(count) ** (1 / (1 + self.recency))).astype(np.int64)
         return (np.minimum(ranks, n_filled - 1) + self.pos * self.n_envs) % n_filled
+
+    def _recency_weights(self, slots: np.ndarray, n_filled: int) -> np.ndarray:
+        """Return how many times as often ``recency`` alone would draw each of ``slots`` as uniform sampling would."""
+        ranks = (slots - self.pos * self.n_envs) % n_filled
+        power = 1 + self.recency
+        chances = ((ranks + 1) / n_filled) ** power - (ranks / n_filled) ** power
+        return (n_filled * chances).astype(np.float32)
 
     def _n_step_returns(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Sum the n-step return from each of ``slots`` on.

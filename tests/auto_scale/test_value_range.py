@@ -64,6 +64,14 @@ def test_an_old_sudden_disaster_stays_in_the_range(warning):
     assert range_around_policy(history(rewards)).reach == pytest.approx(400, abs=0.1)
 
 
+def test_an_avoided_disaster_counts_a_thousand_times_the_largest_gain_and_a_recent_one_in_full():
+    rewards = np.tile([-1.0, -3.0], 2500)
+    rewards[[100, 200]] = -1e6
+    assert range_around_policy(history(rewards)).reach == pytest.approx(1000)
+    rewards[-100] = -1e6
+    assert range_around_policy(history(rewards)).reach > 0.99e6
+
+
 def test_an_old_termination_stays_in_the_range():
     assert range_around_policy(history(np.ones(5000), terminations=[20])) == pytest.approx((10, 9))
 

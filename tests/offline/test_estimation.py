@@ -199,11 +199,13 @@ def test_the_interval_is_that_of_a_mean_and_too_wide_a_one_leaves_no_estimate():
     low, high = estimate_return(model := playing(lambda seen: [1] * len(seen), logs, spaces.Discrete(2)), logs).interval
     mean, error = rewards[actions].mean(), rewards[actions].std() / 1000**0.5
     assert (low, high) == pytest.approx((mean - 2 * error, mean + 2 * error), rel=1e-3)
-    is_rare = np.arange(2000) % 40 == 0
-    rewards[is_rare] = np.tile([0, 0, 0, 0, 5], 10)  # A mean of 1, and a standard deviation of 2.
+    is_rare = np.arange(2000) % 10 == 0
+    rewards[is_rare] = np.tile([0, 0, 0, 0, 5], 40)  # A mean of 1, and a standard deviation of 2.
     estimate = estimate_return(model, one_step_logs(is_rare, rewards))
     assert has_none(estimate, "so few steps")
     assert estimate.interval[0] < 1 < estimate.interval[1]
+    estimate = estimate_return(model, one_step_logs(np.arange(2000) % 40 == 0, rewards))
+    assert has_none(estimate, "rest on about 50 of them") and np.isnan(estimate.interval).all()
 
 
 @pytest.mark.parametrize("form", ["arrays", "table", "table with a closing row"])

@@ -206,8 +206,17 @@ def test_recency_draws_by_a_power_of_the_place_also_once_the_oldest_are_overwrit
     assert stats.chisquare(np.bincount(steps - oldest, minlength=kept), 20_000 * chances).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("options", [{"prioritized": True}, {"replay_buffer_class": buffers.ReplayBuffer}])
-def test_recency_is_refused_where_something_else_draws_and_gives_way_in_auto(options):
+@pytest.mark.parametrize("n_steps", [5, 11])
+def test_with_priorities_recency_weights_the_samples(n_steps):
+    model = small(DQN, Counter(), buffer_size=8, recency=1, prioritized=True, learning_starts=99).learn(n_steps)
+    oldest, kept = max(n_steps - 8, 0), min(n_steps, 8)
+    batch = sample(model, 100)
+    ranks = batch.observations[:, 0] - oldest
+    np.testing.assert_allclose(batch.weights, (2 * ranks + 1) / kept, rtol=1e-5)
+
+
+def test_recency_is_refused_where_another_buffer_draws_and_gives_way_in_auto():
+    options = {"replay_buffer_class": buffers.ReplayBuffer}
     with pytest.raises(ValueError, match="`recency`"):
         small(DQN, recency=1, **options)
     assert SAC.auto("Pendulum-v1", buffer_size=9, **options).recency == 0

@@ -4,14 +4,16 @@ import io
 import math
 import signal
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from sb3_ext import DQN, TD3, load
+from sb3_ext import DQN, TD3, evaluate, load
 from sb3_ext.algorithms import conservatism_trial
 from sb3_ext.algorithms.conservatism_trial import factor_to_try, wins
-from sb3_ext.offline import Estimate
+from sb3_ext.experts import record
+from sb3_ext.offline import Estimate, estimate_return
 from tests.helpers import Each, Noise, box, stop_at, weights
 from tests.training.test_learn_offline import STATE, noise_logs, one_step_logs, without_env
 
@@ -20,8 +22,8 @@ RANDOM_CHOICES = np.random.default_rng(0).integers(2, size=40)
 
 @pytest.fixture
 def early_trials(monkeypatch):
-    """Hold a trial as soon as there have been as many updates as the logs have rows."""
-    monkeypatch.setattr(conservatism_trial, "_FIXED_COST_IN_UPDATES", 0)
+    """Hold a trial after 40 updates."""
+    monkeypatch.setattr(conservatism_trial, "_MIN_UPDATES", 40)
 
 
 def estimate(low=math.nan, high=math.nan, reason=None):
@@ -67,7 +69,7 @@ def test_narrow_logs_and_fine_tuning_keep_n_steps():
 @pytest.mark.usefixtures("early_trials")
 def test_a_trial_finds_a_gain_that_the_usual_penalty_hides():
     actions = (np.random.default_rng(0).random(600) < 0.2).astype(int)
-    options = {"conservatism": 250, "learning_rate": "lin_0.02", "batch_size": 128}
+    options = {"conservatism": 85, "learning_rate": "lin_0.02", "batch_size": 128}
     model = without_env(DQN, one_step_logs(actions, 1 + actions), spaces.Discrete(2), **options)
     choices = []
 
@@ -163,7 +165,7 @@ def test_a_resumed_run_holds_the_same_trial_and_its_choice_lasts_until_the_logs_
 )
 def test_the_trial_reads_the_logs_back_from_their_buffer(build):
     model = build()
-    model.learn_offline(model.replay_buffer.demonstrations.size())
+    model.learn_offline(40)
     assert "train/conservatism_factor" in model.logger.name_to_value
 
 
@@ -171,3 +173,53 @@ def test_the_trial_reads_the_logs_back_from_their_buffer(build):
 def test_logs_that_give_no_estimate_have_no_trial():
     endless = one_step_logs(RANDOM_CHOICES, RANDOM_CHOICES) | {"terminations": np.zeros(40, bool)}
     assert without_env(DQN, endless, gamma=1).learn_offline(40)._n_updates == 40
+
+
+class Shop(gym.Env):
+    """Order 0 to 6 units a day. The rule fills the stock up to 6, so its logs seldom show a stock above 10."""
+
+    observation_space = spaces.Box(0, 25, (1,), np.float32)
+    action_space = spaces.Discrete(7)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.stock = self.np_random.integers(7)
+        self.day = 0
+        return np.float32([self.stock]), {}
+
+    def step(self, action):
+        sold = min(self.stock, self.np_random.poisson(2.5))
+        self.stock = min(self.stock - sold + int(action), 25)
+        self.day += 1
+        profit = 48 * sold - 20 * action - 4 * self.stock - 18 * (action > 0)
+        return np.float32([self.stock]), float(profit), False, self.day == 50, {}
+
+    @staticmethod
+    def rule(observations):
+        return np.clip(6 - observations[:, 0], 0, None).astype(int)
+
+
+def model_on_misleading_logs():
+    """In these 2,000 rows, the few with a large stock were lucky, and values rise without bound towards it."""
+    rng = np.random.default_rng(11)
+
+    def act(observations):
+        is_random = rng.random(len(observations)) < 0.3
+        return np.where(is_random, rng.integers(7, size=len(observations)), Shop.rule(observations))
+
+    logs = record(act, Shop(), n_episodes=40, seed=11)
+    return DQN.auto(None, action_space=Shop.action_space, demonstrations=logs, seed=11), logs
+
+
+@pytest.mark.slow
+def test_a_policy_that_follows_the_luck_of_short_logs_gets_no_estimate_and_is_not_kept():
+    rule_score = evaluate(Shop.rule, Shop(), 50, seed=0).mean()
+    unchecked, logs = model_on_misleading_logs()
+    unchecked.conservatism = 0.6
+    unchecked.learn_offline(3000, stop_at(3000))
+    assert evaluate(unchecked, Shop(), 50, seed=0).mean() < 0
+    assert math.isnan(estimate_return(unchecked, logs).interval[0])
+
+    checked, _ = model_on_misleading_logs()
+    checked.learn_offline(3000)
+    assert evaluate(checked, Shop(), 50, seed=0).mean() > 0.95 * rule_score

@@ -64,7 +64,7 @@ def test_the_conservative_loss_on_worked_numbers():
 @pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, IQN, Rainbow])
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
 def test_it_takes_the_better_of_the_logged_actions_and_never_an_untried_one(algorithm, unit):
-    actions = np.tile([0, 0, 0, 1], 50)
+    actions = np.tile([0, 0, 0, 1], 1250)
     logs = one_step_logs(actions, unit * (actions - 2))  # An untrained value would be above both.
     model = without_env(algorithm, logs, spaces.Discrete(6), learning_rate=0.02).learn_offline(300)
     values = model.q_values(STATE) / unit
@@ -177,9 +177,15 @@ def test_the_hold_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
 
 
 def test_choices_are_held_tighter_only_if_the_logs_make_no_exceptions():
-    is_exception = np.random.default_rng(0).random(3000) < 0.1
-    assert tightness(spaces.Discrete(2), lambda seen: seen[:, 0] > seen[:, 1]) == [30]
-    assert tightness(spaces.Discrete(2), lambda seen: (seen[:, 0] > seen[:, 1]) ^ is_exception) == [1]
+    is_exception = np.random.default_rng(0).random(5000) < 0.1
+    assert tightness(spaces.Discrete(2), lambda seen: seen[:, 0] > seen[:, 1], 5000) == [30]
+    assert tightness(spaces.Discrete(2), lambda seen: (seen[:, 0] > seen[:, 1]) ^ is_exception, 5000) == [1]
+
+
+@pytest.mark.parametrize("n_rows, expected", [(100, 3), (1250, 2), (8000, 1)])
+def test_short_logs_are_held_tighter(n_rows, expected):
+    coins = np.random.default_rng(0).random(n_rows) < 0.5
+    assert tightness(spaces.Discrete(2), lambda seen: coins, n_rows) == [expected]
 
 
 @pytest.mark.parametrize("algorithm, make", [(TD3, "auto"), (D4PG, "auto"), (DDPG, "plain")])
@@ -196,7 +202,7 @@ def test_a_rule_without_noise_is_copied_although_more_seems_better(algorithm, ma
 def test_a_tight_hold_is_saved_and_eases_sooner():
     without_env(TD3, one_step_logs(np.zeros(9), np.ones(9)), box()).learn_offline(1).save(file := io.BytesIO())
     load(file)._trainer.conservatism.mark(batch := SimpleNamespace(), 2000)
-    assert batch.conservatism == pytest.approx([1e4**0.5 / 2])
+    assert batch.conservatism == pytest.approx([(3 * 1e4) ** 0.5 / 2])
 
 
 def test_the_hold_fades_by_halves_once_steps_are_taken():
@@ -204,7 +210,7 @@ def test_the_hold_fades_by_halves_once_steps_are_taken():
     for n_updates in (2000, 6000, 20_000):
         part.mark(batch := SimpleNamespace(conservatism=None), n_updates)
         held.append(batch.conservatism)
-    assert held == [4, 1, None]
+    assert held == [pytest.approx(4 * 3**0.5), pytest.approx(3**0.125), None]  # The logs are short, so they start at 3.
 
 
 def test_imitation_settings_play_no_part():
@@ -236,7 +242,7 @@ def test_ctrl_c_stops_between_two_updates():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("resets", [True, False])
 def test_fine_tuning_starts_from_the_policy_and_clones_no_poor_logs(resets):
-    actions = np.tile([0, 0, 0, 1], 50)
+    actions = np.tile([0, 0, 0, 1], 1250)
     logs, chosen = one_step_logs(actions, actions), []
     without_env(DQN, logs, learning_rate=0.02, learning_starts=50).learn_offline(200).save(file := io.BytesIO())
     model = load(
