@@ -163,8 +163,7 @@ class PPO(OnPolicy, sb3.PPO):
         assert isinstance(rule, PPORule)
         trainer.prepare_update(self.rollout_buffer)
         self._update_learning_rate(self.policy.optimizer)
-        schedules = {name: getattr(self, name) for name in _CLIP_RANGES if getattr(self, name) is not None}
-        clip_ranges = {name: schedule(self._current_progress_remaining) for name, schedule in schedules.items()}
+        clip_ranges = self._current_clip_ranges()
         clip_range = np.full(1, clip_ranges["clip_range"], np.float32)
         value_clip_range = None
         if "clip_range_vf" in clip_ranges:
@@ -189,6 +188,11 @@ class PPO(OnPolicy, sb3.PPO):
         logged["approx_kl"] = _means(reports[epoch_start:])["approx_kl"]
         logged["loss"] = float(reports[-1]["loss"])
         self._record_update(logged | clip_ranges)
+
+    def _current_clip_ranges(self) -> dict[str, float]:
+        """Read the schedules of ``clip_range`` and, if it is set, ``clip_range_vf``."""
+        schedules = {name: getattr(self, name) for name in _CLIP_RANGES if getattr(self, name) is not None}
+        return {name: schedule(self._current_progress_remaining) for name, schedule in schedules.items()}
 
 
 def _means(reports: list[dict[str, float]]) -> dict[str, float]:

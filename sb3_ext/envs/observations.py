@@ -1,6 +1,5 @@
 """Helpers for observations, which are either an array or a dict of arrays. A batch has one observation in each row."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,13 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.utils import is_vectorized_observation
 
+from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.type_aliases import Observations, Tensors
 
-# Up to this many numbers, Python's `sum` is quicker than a call to NumPy.
-_LARGEST_SIZE_FOR_PYTHON = 16
+# Up to this many numbers, a kernel that tests one at a time is quicker than NumPy's two calls.
+_LARGEST_SIZE_FOR_KERNEL = 256
+_FLOAT32 = np.dtype(np.float32)
+_FLOAT64 = np.dtype(np.float64)
 # float32 is precise enough for an entry if its rounding error is at most this share of its standard deviation.
 _TOLERATED_ROUNDING = 1e-3
 
@@ -71,15 +73,22 @@ def as_batch(observation: Observations, space: spaces.Space) -> tuple[Observatio
 
 
 def all_finite(values: Observations) -> bool:
-    """Whether no value is NaN or infinite. This runs at every step, so small arrays have a quicker way."""
+    """Whether no value is NaN or infinite. This runs at every step, so small arrays have a kernel."""
     if isinstance(values, dict):
         return all(map(all_finite, values.values()))
-    if values.dtype.kind != "f":
-        return True
-    # A finite sum proves that all terms are finite. An infinite one may only have overflowed, so NumPy then decides.
-    if values.size <= _LARGEST_SIZE_FOR_PYTHON and math.isfinite(sum(values.ravel().tolist())):
-        return True
-    return np.count_nonzero(np.isfinite(values)) == values.size
+    dtype = values.dtype
+    is_usual = type(values) is np.ndarray and (dtype is _FLOAT32 or dtype is _FLOAT64)
+    if is_usual and values.size <= _LARGEST_SIZE_FOR_KERNEL:
+        return _is_each_finite(values)
+    return dtype.kind != "f" or bool(np.isfinite(values).all())
+
+
+@kernel
+def _is_each_finite(values: np.ndarray) -> bool:
+    for value in values.flat:  # noqa: SIM110  Numba cannot compile a generator.
+        if not np.isfinite(value):
+            return False
+    return True
 
 
 def as_narrowest_float(rows: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 from sb3_ext.envs.observations import map_observations
 from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import State
+from sb3_ext.utils.user_code import is_overridden
 
 # The arrays of a `RolloutBuffer` that are filled step by step. Only the maskable ones have the last.
 _COLUMNS = ("observations", "actions", "rewards", "episode_starts", "values", "log_probs", "action_masks")
@@ -25,6 +26,7 @@ class OpenRollout(Stateful):
     def __init__(self) -> None:
         self.epsilons: np.ndarray | None = None  # Each environment's probability of a random action, in this rollout.
         self.autoreset_slots: list[tuple[int, int]] = []  # The row and the environment of each autoreset step.
+        self.has_users_add = False  # Whether the user has replaced the buffer's `add`. Asking at every step is slow.
         self._buffer: RolloutBuffer | None = None
         self._distribution: object = None
         self._saved: State | None = None  # A file's steps, until `open` puts them into a buffer.
@@ -40,6 +42,7 @@ class OpenRollout(Stateful):
         self._saved = None
         is_in_buffer = buffer is self._buffer and 0 < steps_taken == buffer.pos
         self._buffer = buffer
+        self.has_users_add = is_overridden(buffer, "add")
         self._distribution = getattr(policy, "action_dist", None)
         if is_in_buffer:
             return True

@@ -70,6 +70,7 @@ FUNCTIONS = {
     "places": lambda a, b: th.stack([a.argmax(1), b.argmin(1)]),
     "softmax": lambda a, b: a.softmax(-1) + b.log_softmax(-1),
     "logsumexp": lambda a, b: a.logsumexp(1),
+    "variance": lambda a, b: a.detach().var(1, correction=0) + b.detach().std(correction=0.5),
     "layer norm": lambda a, b: F.layer_norm(a, a.shape[-1:], b[0, 0], b[-1, -1], 0.01),
     "gather": lambda a, b: a.gather(1, b.argmax(1, keepdim=True)) + a.gather(2, b.argmax(2, keepdim=True)).mean(),
     "joins": lambda a, b: th.cat([a[:, -1:], b[:, ::2]], 1).mean(1) + th.stack([a[:, 0], b[:, -1]], -1).sum(-1),

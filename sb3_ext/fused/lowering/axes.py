@@ -52,6 +52,39 @@ LOWERINGS["sum"] = partial(_sum, False)
 LOWERINGS["mean"] = partial(_sum, True)
 
 
+def _variance(
+    takes_root: bool,
+    emitter: Emitter,
+    out: View,
+    a: View,
+    reduced: Axes = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> None:
+    """Lower ``var``, or with ``takes_root`` ``std``. ``correction`` is subtracted from the count, and is 1 if None."""
+    shape = _sizes_around(a.shape, reduced)
+    n_outer, length, n_inner = shape
+    degrees_of_freedom = length - (1 if correction is None else correction)
+    require(is_contiguous(out) and out.dtype == a.dtype == th.float32 and degrees_of_freedom > 0)
+    values = emitter.contiguous(a)._replace(shape=shape, strides=dense_strides(shape))
+    means = new_view((n_outer, 1, n_inner))
+    deviations = new_view(shape)
+    squares = new_view(shape)
+
+    _sum(True, emitter, means, values, reduced=1)
+    emitter.apply("add", deviations, values, means, p=-1)
+    emitter.apply("mul", squares, deviations, deviations)
+    _sum(False, emitter, out, squares, reduced=1)
+    emitter.apply("div_by_number", out, out, p=degrees_of_freedom)
+    if takes_root:
+        emitter.apply("sqrt", out, out)
+
+
+LOWERINGS["var"] = partial(_variance, False)
+LOWERINGS["std"] = partial(_variance, True)
+
+
 def _extreme(
     sign: int, emitter: Emitter, out: View | tuple[View, ...], a: View, reduced: Axes = None, keepdim: bool = False
 ) -> None:
