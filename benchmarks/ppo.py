@@ -16,7 +16,7 @@ from sb3_ext import PPO, evaluate
 from sb3_ext.study.cases import Case, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
-SEEDS = [1201]
+SEEDS = range(1201, 1206)
 # The steps, the episodes that give the score, and further arguments.
 TASKS = {
     "MaskedCue-v0": (300_000, 200, {"memory": True}),

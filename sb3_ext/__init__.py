@@ -15,10 +15,10 @@ from sb3_ext.algorithms.qrdqn import IQN, QRDQN
 from sb3_ext.algorithms.sac import SAC, TQC
 from sb3_ext.algorithms.td3 import D4PG, TD3
 from sb3_ext.distributed.a3c import A3C
-from sb3_ext.evaluation import evaluate
+from sb3_ext.evaluation import evaluate, evaluate_episodes
 from sb3_ext.loading.load_model import load
 from sb3_ext.registry import register
 
 __all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "PPO", "QRDQN", "SAC", "TD3", "TQC"]
 __all__ += ["MaskablePPO", "Rainbow"]
-__all__ += ["__version__", "callbacks", "distributed", "evaluate", "load", "offline", "register"]
+__all__ += ["__version__", "callbacks", "distributed", "evaluate", "evaluate_episodes", "load", "offline", "register"]

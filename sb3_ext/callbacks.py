@@ -1,10 +1,12 @@
 """Callbacks for ``learn`` and ``learn_offline``."""
 
 import math
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -12,8 +14,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.envs.any_env import check_is_env
 from sb3_ext.envs.layers import layers_of
 from sb3_ext.evaluation.copying import CopyError, faithful_copy
-from sb3_ext.evaluation.episodes import checked_max_episode_steps
-from sb3_ext.evaluation.scoring import play_same_episodes, returns_of
+from sb3_ext.evaluation.episodes import Episode, checked_max_episode_steps
+from sb3_ext.evaluation.measures import checked_info_keys
+from sb3_ext.evaluation.scoring import as_columns, check_measured, play_same_episodes
 from sb3_ext.evaluation.snapshots import Snapshot
 from sb3_ext.utils import sb3_internals
 from sb3_ext.utils.checks import checked, integer
@@ -54,13 +57,16 @@ class KeepBest(BaseCallback):
     change the course of training. Each call of ``learn`` starts afresh, with the model as it is then as the first
     candidate.
 
-    Afterwards, ``scores`` maps the step of each check to its mean return, and ``best_step`` is the step that was kept.
+    Afterwards, ``scores`` maps the step of each check to its score, and ``best_step`` is the step that was kept.
 
     :param env: The environment to evaluate in, or its id, as for ``evaluate``. If you pass the training environment, a
         copy of it is used. That is an error if it cannot be copied exactly, as MuJoCo's environments cannot.
     :param n_episodes: How many episodes each check plays.
     :param n_checks: How many checks to spread evenly over the run, besides the one at its start.
     :param max_episode_steps: End an episode after this many steps, as for ``evaluate``.
+    :param info_keys: The entries of ``info`` that ``score`` needs, as for ``evaluate_episodes``. Each is logged.
+    :param score: Turns the dict that ``evaluate_episodes`` gives into a number, of which higher is better, as in
+        ``lambda episodes: -episodes["cost"].mean()``. The default is the mean return.
     """
 
     def __init__(
@@ -70,6 +76,8 @@ class KeepBest(BaseCallback):
         n_checks: int = 20,
         *,
         max_episode_steps: int | None = None,
+        info_keys: Sequence[str] = (),
+        score: Callable[[dict[str, np.ndarray]], float] | None = None,
     ):
         super().__init__()
         if not isinstance(env, str):
@@ -78,6 +86,10 @@ class KeepBest(BaseCallback):
         self.n_episodes = checked("n_episodes", n_episodes, integer(1))
         self.n_checks = checked("n_checks", n_checks, integer(1))
         self.max_episode_steps = checked_max_episode_steps(max_episode_steps)
+        self.info_keys = checked_info_keys(info_keys, taken=["score"])
+        if score is not None and not callable(score):
+            raise ValueError(f"`score` must be a function of the episodes' measures, not {score!r:.200}")
+        self.score = score
         self.scores: dict[int, float] = {}
         self.best_step: int | None = None
         self._eval_env = env  # `env`, or a copy of it.
@@ -138,7 +150,13 @@ class KeepBest(BaseCallback):
         self._next_check = step + self._steps_per_check
         if snapshot.has_nan():
             return None
-        score = self._mean_return(self.n_episodes, _CHECK_SEED)
+        episodes = self._play(self.n_episodes, _CHECK_SEED)
+        if not self.scores:  # Only at first, since a better policy may never meet an event again.
+            check_measured(episodes, self.info_keys)
+        columns = as_columns(episodes, self.info_keys)
+        for key in self.info_keys:
+            self.logger.record(f"keep_best/{key}", columns[key].mean())
+        score = self._score(columns)
         self.scores[step] = score
         self.logger.record("keep_best/score", score)
         candidate = _Candidate(score, step, snapshot)
@@ -148,14 +166,20 @@ class KeepBest(BaseCallback):
     def _play_final_round(self, candidate: _Candidate) -> _Candidate:
         """Load a candidate into the model, and return it with its score on the final round's episodes."""
         candidate.snapshot.restore(self.model)
-        score = self._mean_return(_FINAL_ROUND_FACTOR * self.n_episodes, _FINAL_ROUND_SEED)
-        return candidate._replace(score=score)
+        episodes = self._play(_FINAL_ROUND_FACTOR * self.n_episodes, _FINAL_ROUND_SEED)
+        return candidate._replace(score=self._score(as_columns(episodes, self.info_keys)))
 
-    def _mean_return(self, n_episodes: int, seed: int) -> float:
-        """Evaluate the model. NaN becomes minus infinity, so that it ranks last."""
-        episodes = play_same_episodes(self.model, self._eval_env, n_episodes, seed, self.max_episode_steps)
-        mean = float(returns_of(episodes).mean())
-        return -math.inf if math.isnan(mean) else mean
+    def _play(self, n_episodes: int, seed: int) -> list[Episode]:
+        return play_same_episodes(
+            self.model, self._eval_env, n_episodes, seed, self.max_episode_steps, info_keys=self.info_keys
+        )
+
+    def _score(self, columns: dict[str, np.ndarray]) -> float:
+        """Score the episodes of a check. NaN becomes minus infinity, so that it ranks last."""
+        value = np.asarray(columns["return"].mean() if self.score is None else self.score(columns))
+        if value.shape != () or value.dtype.kind not in "biuf":
+            raise ValueError(f"`score` must return one number for all the episodes, such as a mean, not {value!r:.200}")
+        return -math.inf if math.isnan(value) else float(value)
 
 
 def _separate_from_training(env: gym.Env | VecEnv | str, model: BaseAlgorithm) -> gym.Env | VecEnv | str:

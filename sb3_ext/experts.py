@@ -10,7 +10,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import DISCRETE_SPACES
+from sb3_ext.envs.action_structure import action_at, has_only_choices, stack_actions
+from sb3_ext.envs.actions import actions_for
 from sb3_ext.envs.any_env import check_is_env
 from sb3_ext.envs.observations import count_rows, map_observations, select_rows
 from sb3_ext.envs.vec_envs import as_vec_env, borrowed
@@ -26,20 +27,32 @@ from sb3_ext.utils.type_aliases import MemoryState, Observations
 __all__ = ["batched", "record"]
 
 
-def batched(function: Callable[[Any], object]) -> Callable[[Observations], np.ndarray]:
+def batched(function: Callable[[Any], object]) -> Callable[[Observations], Any]:
     """Turn a function of one observation into a function of a batch, as ``expert=`` and ``evaluate`` expect.
 
-    It can also be used as a decorator.
+    It can also be used as a decorator. A controller's method ``reset`` is passed on.
 
     :param function: Maps one observation, not normalised, to one action in the environment's units.
     :return: A function that calls ``function`` on each observation of a batch, and stacks the actions.
     """
+    return _Batched(function)
 
-    def expert(observations: Observations) -> np.ndarray:
-        return np.asarray([function(select_rows(observations, row)) for row in range(count_rows(observations))])
 
-    expert.__qualname__ = getattr(function, "__qualname__", type(function).__name__)  # Its name in errors.
-    return expert
+class _Batched:
+    """What ``batched`` returns. Unlike a function, it is copied together with the controller inside it."""
+
+    def __init__(self, function: Any):
+        self.function = function
+        self.__qualname__ = getattr(function, "__qualname__", type(function).__name__)  # Its name in errors.
+
+    def __call__(self, observations: Observations) -> Any:
+        rows = range(count_rows(observations))
+        return stack_actions([self.function(select_rows(observations, row)) for row in rows])
+
+    @property
+    def reset(self) -> Callable[[], object] | None:
+        """The controller's ``reset``, if it has one."""
+        return getattr(self.function, "reset", None)
 
 
 def record(
@@ -92,7 +105,7 @@ def record_episodes(
                 "`env` must be a single environment, without VecNormalize: demonstrations hold raw observations"
             )
 
-        teacher = make_expert(expert, venv.observation_space, venv.action_space)
+        teacher = make_expert(expert, venv.observation_space, actions_for(venv.action_space))
         check_action_space(teacher.source, venv)
         # If Gymnasium's wrappers normalise the observations, the expert still gets raw ones.
         normalization = Normalization()
@@ -135,7 +148,7 @@ class _Recorder:
 
     def _mask_reader(self) -> masking.MaskReader | None:
         """Return a reader of the environment's action masks, or None if it has no masks."""
-        if not isinstance(self._env.action_space, DISCRETE_SPACES):
+        if not has_only_choices(self._env.action_space):
             return None
         reader = masking.MaskReader(self._env)
         if not reader.is_offered():
@@ -150,7 +163,9 @@ class _Recorder:
         terminated = done and not info.get("TimeLimit.truncated")
         next_observation = info["terminal_observation"] if done else select_rows(step.next_observations, 0)
         transition = self._transitions[-1]
-        transition["actions"] = step.actions[0]
+        action = action_at(step.actions, 0)
+        structure = self._teacher.actions.structure
+        transition["actions"] = action if structure is None else structure.flat_dict(action, self._teacher.name)
         transition["rewards"] = np.float32(step.rewards[0])
         transition["next_observations"] = map_observations(np.array, next_observation)
         transition["terminations"] = terminated
@@ -162,7 +177,7 @@ class _Recorder:
             transition["next_action_masks"] = next_mask
 
     def arrays(self) -> dict[str, Any]:
-        """Stack the transitions. ``Dict`` observations give a dict of arrays."""
+        """Stack the transitions. ``Dict`` observations, and ``Dict`` or ``Tuple`` actions, give a dict of arrays."""
         arrays = {}
         for name in self._transitions[0]:
             values = [transition[name] for transition in self._transitions]

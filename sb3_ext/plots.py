@@ -8,11 +8,13 @@ from typing import NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.algorithms.continuous import ContinuousAlgorithm
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
-from sb3_ext.envs.actions import DISCRETE_SPACES, branch_sizes
+from sb3_ext.envs.action_structure import DISCRETE_SPACES
+from sb3_ext.envs.actions import branch_sizes
 from sb3_ext.envs.observations import as_batch, select_rows
 from sb3_ext.evaluation.episodes import episode_loop
 from sb3_ext.evaluation.scoring import playing
@@ -240,7 +242,7 @@ def _predict_distributions(
 
 def _action_labels(model: DiscreteAlgorithm, names: Sequence[str] | None) -> list[str]:
     """Return the legend's label for each action, or for each choice in each entry of a multi-discrete action."""
-    space = model.action_space
+    space = model.policy.action_space  # Without any structure.
     if not isinstance(space, DISCRETE_SPACES):
         raise TypeError(f"Return distributions need a C51, Rainbow, QRDQN or IQN model, not {type(model).__name__}")
     sizes = branch_sizes(space)
@@ -297,6 +299,8 @@ def advantage_surface(
     """
     if not isinstance(model, ContinuousAlgorithm):
         raise TypeError(f"`advantage_surface` needs a model such as SAC, TD3, NAF or DDPG, not {type(model).__name__}")
+    if not isinstance(model.action_space, spaces.Box):
+        raise TypeError(f"`advantage_surface` needs a Box of actions, not {model.action_space}")
     action_size = model.action_space.low.size
     entries = _checked_entries(entries, action_size)
     policy_action = model.predict(observation, episode_start=True, deterministic=True)[0].ravel()
@@ -334,8 +338,8 @@ def _advantages_on_grid(
     model: ContinuousAlgorithm, observation: Observations, policy_action: np.ndarray, entries: list[int]
 ) -> tuple[Sequence[np.ndarray], np.ndarray]:
     """Vary these entries of the action over their bounds. Return their ``meshgrid``, and the advantages on it."""
-    low = model.action_space.low.ravel()
-    high = model.action_space.high.ravel()
+    low = model.policy.action_space.low.ravel()
+    high = model.policy.action_space.high.ravel()
     grids = np.meshgrid(*(np.linspace(low[entry], high[entry], _GRID_POINTS) for entry in entries))
     actions = np.tile(policy_action, (grids[0].size, 1))
     actions[:, entries] = np.stack([grid.ravel() for grid in grids], axis=1)

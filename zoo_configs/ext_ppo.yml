@@ -8,6 +8,8 @@ default:
   learning_rate: linear(start=1e-3, end=2e-5)
   n_steps: 2048
   batch_size: 128
+  gamma: 0.995
+  gae_lambda: 0.85
 
 # Untuned: the settings of Schulman et al. (2017) for Atari.
 atari:

@@ -13,7 +13,7 @@ from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_ext.algorithms.base import arguments
-from sb3_ext.algorithms.on_policy import OnPolicy
+from sb3_ext.algorithms.on_policy import OnPolicy, TakesStructuredActions
 from sb3_ext.registry import register
 from sb3_ext.rules import a2c
 from sb3_ext.schedules import ScheduleLike
@@ -34,7 +34,7 @@ SelfA2C = TypeVar("SelfA2C", bound="A2C")
         "normalize_advantage": [False, True],
     },
 )
-class A2C(OnPolicy, sb3.A2C):
+class A2C(OnPolicy, sb3.A2C, TakesStructuredActions):
     """A2C (Mnih et al. 2016), with the arguments and defaults of SB3's.
 
     Random actions would bias the policy gradient, so with ``exploration_eps`` each step is weighted by

@@ -23,7 +23,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.algorithms.base import Algorithm
-from sb3_ext.envs.actions import actions_for
+from sb3_ext.envs.action_structure import STRUCTURED_SPACES
 from sb3_ext.envs.space_checks import UnsupportedSpaceError
 from sb3_ext.exploration.explorer import Explorer
 from sb3_ext.loading.experts import make_expert
@@ -164,7 +164,12 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
 
     def _check_action_space_class(self) -> None:
         """Raise if the model has an action space by now, and it is of a kind that this algorithm does not take."""
-        if hasattr(self, "action_space") and not isinstance(self.action_space, self._action_space_classes):
+        if not hasattr(self, "action_space"):
+            return
+        space = self.action_space
+        if isinstance(space, STRUCTURED_SPACES):
+            space = self._trainer.actions.space
+        if not isinstance(space, self._action_space_classes):
             kinds = " or ".join(kind.__name__ for kind in self._action_space_classes)
             raise UnsupportedSpaceError(
                 f"{type(self).__name__} needs a {kinds} action space, not {self.action_space}. "
@@ -183,13 +188,13 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
             # SB3's constructor assigned `replay_buffer = None`. Remove that, so that the buffer is built at first use.
             vars(trainer).pop("buffer", None)
         with self._setting_up():
-            trainer.memory.set_up(self.memory, self.observation_space, self.action_space)
+            trainer.memory.set_up(self.memory, self.observation_space, trainer.actions)
             self._apply_setting("expert")  # Before seeding, since building a saved expert draws random weights.
             self._setup_lr_schedule()
             self.set_random_seed(self.seed)
             self._build_policy()
             self._create_aliases()
-        trainer.behaviour.actions = actions_for(self.action_space)
+        trainer.behaviour.actions = trainer.actions
         self._apply_setting("explorer")
         self._check_backend()
 
@@ -305,7 +310,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if trainer.settings.expert is None:
             trainer.imitation.expert = None
             return
-        expert = make_expert(trainer.settings.expert, self.observation_space, self.action_space, self.device)
+        expert = make_expert(trainer.settings.expert, self.observation_space, trainer.actions, self.device)
         expert.check_is_stateless()
         expert.unnormalize = trainer.normalization.undo_gymnasium
         trainer.imitation.expert = expert
@@ -372,7 +377,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         if issubclass(self.policy_class, Policy):
             policy_kwargs.update(options)
 
-        policy = self.policy_class(input_space, self.action_space, self.lr_schedule, **policy_kwargs)
+        policy = self.policy_class(input_space, self._trainer.actions.space, self.lr_schedule, **policy_kwargs)
         self.policy = policy.to(self.device)
         self._check_networks_have(options)
 

@@ -136,7 +136,8 @@ class Algorithm(WithRuns, WithFiles):
 
         Each array has an entry for each episode. ``"step"`` is the number of training steps so far when the episode
         ended, and ``"length"`` is its own number of steps. ``"return"`` is in the environment's units, as in
-        ``evaluate``, but was earned while exploring.
+        ``evaluate``, but was earned while exploring. Each of a ``Monitor``'s ``info_keywords`` that is a number has an
+        array too, with its value at the episode's last step.
         """
         return self._trainer.history.arrays()
 

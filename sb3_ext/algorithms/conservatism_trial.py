@@ -98,7 +98,7 @@ def _is_trial_due(trainer: OffPolicyTrainer) -> bool:
 def _logged_transitions(trainer: OffPolicyTrainer) -> Transitions:
     """Read the demonstrations back from their buffer, without any memory traces."""
     logs = checked_transitions(
-        trainer.demonstrations, trainer.input_space, trainer.action_space, trainer.settings.use_masking
+        trainer.demonstrations, trainer.input_space, trainer.actions, trainer.settings.use_masking
     )
     return logs._replace(
         observations=trainer.memory.plain(logs.observations),

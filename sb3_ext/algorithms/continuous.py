@@ -4,11 +4,14 @@ Their networks work with actions that are scaled to [-1, 1]. The public methods 
 in the environment's units.
 """
 
+from typing import Any
+
 import numpy as np
 import torch as th
 from gymnasium import spaces
 
 from sb3_ext.algorithms.off_policy import OffPolicy
+from sb3_ext.envs.action_structure import stack_actions
 from sb3_ext.envs.actions import BoxActions
 from sb3_ext.envs.observations import all_finite, count_rows, to_tensors
 from sb3_ext.settings import cleaned
@@ -18,7 +21,7 @@ from sb3_ext.utils.type_aliases import MemoryState, Observations, Starts, Tensor
 
 
 class ContinuousAlgorithm(OffPolicy):
-    """The base of SAC, TQC, DDPG, TD3, D4PG and NAF, whose action space is a bounded ``Box`` of floats."""
+    """The base of SAC, TQC, DDPG, TD3, D4PG and NAF, whose networks give actions in a bounded ``Box`` of floats."""
 
     _action_space_classes = (spaces.Box,)
     _advice_for_other_spaces = "Use DQN, C51, QRDQN, IQN or Rainbow for discrete actions."
@@ -40,8 +43,6 @@ class ContinuousAlgorithm(OffPolicy):
         },
     )
 
-    action_space: spaces.Box
-
     def _settings_displaced_by(self, name: str, value: object) -> Keywords:
         # Scripts written for SB3 assign `action_noise`, and know nothing of the `action_noise_std` that `auto` sets.
         if name == "action_noise" and cleaned(name, value) is not None:
@@ -51,7 +52,7 @@ class ContinuousAlgorithm(OffPolicy):
     def _check_settings(self) -> None:
         super()._check_settings()
         settings = self._trainer.settings
-        if not np.issubdtype(self.action_space.dtype, np.floating):
+        if not np.issubdtype(self._trainer.actions.space.dtype, np.floating):
             raise ValueError(
                 f"{type(self).__name__} needs a Box of floats, not {self.action_space}. {self._advice_for_other_spaces}"
             )
@@ -64,7 +65,7 @@ class ContinuousAlgorithm(OffPolicy):
         state: MemoryState = None,
         episode_start: Starts = None,
         deterministic: bool = True,
-    ) -> tuple[np.ndarray, MemoryState]:
+    ) -> tuple[Any, MemoryState]:
         """Choose the action for one observation or a batch. Return it in the environment's units, with the next state.
 
         :param observation: If the model was trained on normalised observations, this must be normalised too, unless the
@@ -74,22 +75,23 @@ class ContinuousAlgorithm(OffPolicy):
         :param deterministic: With ``False``, SAC and TQC draw from their policy. The other classes add no noise.
         """
         inputs, memory_states = self._network_inputs(observation, state, episode_start)
+        converter = self._trainer.actions
         rule = self._trainer.rule()
         if rule.has_user_predict() or (rule.is_stochastic and not deterministic):
             # Go through the policy's own `predict`: the user has overridden part of it, or it has to draw a sample.
             actions, state = rule.policy_predict(inputs, state, episode_start, deterministic)
         else:
             scaled_actions, is_batch = rule.outputs_for(inputs)
-            shape = self.action_space.shape
+            shape = converter.space.shape
             scaled_actions = scaled_actions.reshape((-1, *shape) if is_batch else shape)
             actions = rule.policy.unscale_action(scaled_actions)
 
         if memory_states is not None:
             state = self._next_state(memory_states, actions)
-        return actions, state
+        return converter.nested(actions), state
 
     def q_values(
-        self, observation: Observations, actions: np.ndarray, *, state: MemoryState = None, episode_start: Starts = None
+        self, observation: Observations, actions: Any, *, state: MemoryState = None, episode_start: Starts = None
     ) -> np.ndarray:
         """Estimate the return of taking these actions: ``(B,)``, or a scalar array for a single observation.
 
@@ -105,15 +107,20 @@ class ContinuousAlgorithm(OffPolicy):
         values = self._trainer.return_scaling.in_env_units(values)
         return values if is_batch else values.reshape(())
 
-    def _action_tensor(self, actions: np.ndarray, inputs: Tensors, is_batch: bool) -> th.Tensor:
+    def _action_tensor(self, actions: Any, inputs: Tensors, is_batch: bool) -> th.Tensor:
         """Check that the caller gave one action for each of ``inputs``, and scale the actions to [-1, 1]."""
+        converter = self._trainer.actions
+        assert isinstance(converter, BoxActions)
+        if converter.structure is not None:
+            batch = actions if is_batch else stack_actions([converter.structure.flat_dict(actions, "`actions`")])
+            return to_tensors(converter.from_env(batch, count_rows(inputs), "`actions`"), self.policy.device)
         actions = np.asarray(actions)
-        batch_shape = (count_rows(inputs), *self.action_space.shape)
+        batch_shape = (count_rows(inputs), *converter.space.shape)
         if actions.size != np.prod(batch_shape):
-            needed = batch_shape if is_batch else self.action_space.shape
+            needed = batch_shape if is_batch else converter.space.shape
             raise ValueError(
                 f"`actions` has shape {actions.shape} where {needed} is needed. Give one action for each observation."
             )
         if not all_finite(actions):
             raise ValueError("`actions` has a NaN or infinite value")
-        return to_tensors(BoxActions(self.action_space).scale(actions), self.policy.device)
+        return to_tensors(converter.scale(actions), self.policy.device)

@@ -21,7 +21,7 @@ from stable_baselines3.dqn import policies as sb3_policies
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import DISCRETE_SPACES
+from sb3_ext.envs.action_structure import DISCRETE_SPACES
 from sb3_ext.envs.any_env import seed_next_reset
 from sb3_ext.policies import discrete as policies
 from sb3_ext.policies.base import Policy
@@ -75,7 +75,7 @@ class DiscreteAlgorithm(OffPolicy):
     }
     _sb3_policies: ClassVar[dict[type, str]] = {getattr(sb3_policies, name): name for name in policy_aliases}
     _action_space_classes = DISCRETE_SPACES
-    _advice_for_other_spaces = "Use SAC, TQC, D4PG, TD3, NAF or DDPG for a Box."
+    _advice_for_other_spaces = "Use SAC, TQC, D4PG, TD3, NAF, DDPG or PPO for a Box, also beside choices."
     _trainer_class = DiscreteTrainer
     rule_class: ClassVar[type[Rule]] = DiscreteRule
     registration = replace(OffPolicy.registration, options=(OffPolicyOptions, DiscreteOptions)).extended(
@@ -240,7 +240,7 @@ class DiscreteAlgorithm(OffPolicy):
         episode_start: Starts = None,
         deterministic: bool = True,
         action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, MemoryState]:
+    ) -> tuple[Any, MemoryState]:
         """Choose the best action for one observation or a batch. Return it with the next state.
 
         :param observation: If the model was trained on normalised observations, this must be normalised too, unless the

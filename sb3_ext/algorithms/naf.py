@@ -86,7 +86,7 @@ class NAF(ContinuousAlgorithm):
         settings = self._trainer.settings
         if settings.q_filter:
             raise ValueError("`q_filter` needs DDPG: NAF never rates another action above its own. Leave it out.")
-        if settings.covariance == "full" and get_action_dim(self.action_space) > _MAX_FULL_ACTIONS:
+        if settings.covariance == "full" and get_action_dim(self._trainer.actions.space) > _MAX_FULL_ACTIONS:
             raise ValueError(f"`covariance='full'` takes {_MAX_FULL_ACTIONS} action entries at most: use 'diag'")
 
     def learn_offline(self, *args: object, **kwargs: object) -> NoReturn:

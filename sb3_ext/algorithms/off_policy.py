@@ -339,7 +339,8 @@ class OffPolicy(OffPolicyHooks):
         def predict_rows(indices: slice | np.ndarray, **options: Any) -> tuple[np.ndarray, MemoryState]:
             if rows.masks is not None:
                 options["action_masks"] = rows.masks[indices]
-            return self.predict(select_rows(observations, indices), deterministic=True, **options)
+            actions, state = self.predict(select_rows(observations, indices), deterministic=True, **options)
+            return self._trainer.actions.to_table(actions), state
 
         with already_normalized(self):
             if memory is None or rows.history is None:

@@ -22,7 +22,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import DISCRETE_SPACES, discrete_actions
+from sb3_ext.envs.action_structure import STRUCTURED_SPACES, has_only_choices
+from sb3_ext.envs.actions import DiscreteActions, MixedActions
 from sb3_ext.envs.observations import count_rows
 from sb3_ext.envs.space_checks import UnsupportedSpaceError
 from sb3_ext.policies import actor_critic as policies
@@ -42,6 +43,14 @@ SelfOnPolicy = TypeVar("SelfOnPolicy", bound="OnPolicy")
 
 # SB3's constructors compute with these, so they need their clean values, such as 1000 for YAML's "1e3".
 _USED_BY_SB3_CONSTRUCTORS = ("policy_kwargs", "n_steps", "batch_size", "use_sde", "use_rms_prop", "rms_prop_eps")
+
+
+class TakesStructuredActions(OnPolicyAlgorithm):
+    """Lets ``Dict`` and ``Tuple`` actions pass SB3's check. It goes after SB3's PPO or A2C, which list other spaces."""
+
+    def __init__(self, *args: Any, supported_action_spaces: tuple[type, ...], **kwargs: Any):
+        kwargs["supported_action_spaces"] = (*supported_action_spaces, *STRUCTURED_SPACES)
+        super().__init__(*args, **kwargs)
 
 
 class OnPolicy(Algorithm, OnPolicyAlgorithm):
@@ -90,7 +99,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
     def _setup_model(self) -> None:
         """Build the buffer and the policy. SB3's method does not know masks, nor inputs other than observations."""
         with self._setting_up():
-            self._trainer.memory.set_up(self.memory, self.observation_space, self.action_space)
+            self._trainer.memory.set_up(self.memory, self.observation_space, self._trainer.actions)
             self._setup_lr_schedule()
             self.set_random_seed(self.seed)
             self._build_rollout_buffer()
@@ -105,7 +114,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         self.rollout_buffer = self.rollout_buffer_class(
             self.n_steps,
             input_space,
-            self.action_space,
+            self._trainer.actions.space,
             device=self.device,
             gamma=self.gamma,
             gae_lambda=self.gae_lambda,
@@ -127,10 +136,14 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             self._trainer.observation_scaling.scale = scale.observations
             self._trainer.rollout_scaling.scale = scale.returns
             policy_kwargs["auto_scale"] = scale
+        actions = self._trainer.actions
+        # Any other policy draws a choice's entries from a Gaussian. That is a valid policy too.
+        if isinstance(actions, MixedActions) and issubclass(self.policy_class, policies.Scalable):
+            policy_kwargs["choice_spans"] = actions.choice_spans
         # SB3 initialises every layer of an extractor anew, also a pretrained one that the user has passed in.
         given = [each for module in modules_in(policy_kwargs) for each in module.parameters(recurse=False)]
         given_values = [parameter.detach().clone() for parameter in given]
-        policy = self.policy_class(self._trainer.input_space, self.action_space, self.lr_schedule, **policy_kwargs)
+        policy = self.policy_class(self._trainer.input_space, actions.space, self.lr_schedule, **policy_kwargs)
         for parameter, values in zip(given, given_values, strict=True):
             parameter.data.copy_(values)
         self.policy = policy.to(self.device)  # type: ignore[assignment]
@@ -151,7 +164,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
     def _check_settings(self) -> None:
         settings = self._trainer.settings
         self._check_scaling(self.env)
-        if settings.use_masking and not isinstance(self.action_space, DISCRETE_SPACES):
+        if settings.use_masking and not has_only_choices(self.action_space):
             raise UnsupportedSpaceError(
                 f"The algorithm only supports discrete actions with `use_masking`, not {self.action_space}"
             )
@@ -186,7 +199,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         episode_start: Starts = None,
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, MemoryState]:
+    ) -> tuple[Any, MemoryState]:
         """Choose an action for one observation or a batch, as in SB3. Return it with the next state.
 
         :param observation: One observation or a batch.
@@ -207,13 +220,13 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
                 actions, state = rule.policy.predict(inputs, state, episode_start, deterministic, **options)
         else:
             actions, is_batch = rule.run_on(rule.choose, inputs, bool(deterministic), masks)
-            shape = self.action_space.shape or ()
+            shape = trainer.actions.space.shape
             actions = trainer.within_bounds(actions.reshape((-1, *shape) if is_batch else shape))
         actions = trainer.from_start(actions)
 
         if memory_states is not None:
             state = self._next_state(memory_states, actions)
-        return actions, state
+        return trainer.actions.nested(actions), state
 
     def _masks_for(self, inputs: Observations, given: np.ndarray | None) -> np.ndarray | None:
         """Check the masks that ``predict`` was given, or find them. Returns ``(B, choices)`` booleans, or None."""
@@ -228,7 +241,8 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
             raise ValueError("This model cannot take `action_masks`. Build it with `use_masking=True`.")
         is_batch = self.policy.is_vectorized_observation(inputs)
         n_rows = count_rows(inputs) if is_batch else 1
-        return masking.as_masks(given, n_rows, discrete_actions(self.action_space), "`action_masks`")
+        assert isinstance(self._trainer.actions, DiscreteActions)
+        return masking.as_masks(given, n_rows, self._trainer.actions, "`action_masks`")
 
     # ---- Training
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.base import arguments
-from sb3_ext.algorithms.on_policy import OnPolicy
+from sb3_ext.algorithms.on_policy import OnPolicy, TakesStructuredActions
 from sb3_ext.algorithms.twins import twin_of
 from sb3_ext.envs.vec_envs import make_if_id
 from sb3_ext.policies import actor_critic as policies
@@ -33,8 +33,15 @@ _CLIP_RANGES = ("clip_range", "clip_range_vf")
 
 @register(
     "ext_ppo",
-    # Twice SB3's batch takes half the time, and a learning rate that starts higher and falls makes up for it.
-    auto={"learning_rate": "linear(start=1e-3, end=2e-5)", "n_steps": 2048, "batch_size": 128},
+    auto={
+        # Twice SB3's batch takes half the time, and a learning rate that starts higher and falls makes up for it.
+        "learning_rate": "linear(start=1e-3, end=2e-5)",
+        "n_steps": 2048,
+        "batch_size": 128,
+        # A longer horizon than SB3's, and advantages that rely more on the critic and so have less noise.
+        "gamma": 0.995,
+        "gae_lambda": 0.85,
+    },
     search={
         "n_steps": [128, 256, 512, 1024, 2048],
         "batch_size": [32, 64, 128, 256],
@@ -44,7 +51,7 @@ _CLIP_RANGES = ("clip_range", "clip_range_vf")
         "ent_coef": (1e-6, 0.05),
     },
 )
-class PPO(OnPolicy, sb3.PPO):
+class PPO(OnPolicy, sb3.PPO, TakesStructuredActions):
     """PPO (Schulman et al. 2017), with the arguments and defaults of SB3's.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class.

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext.datasets import demonstrations
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import DISCRETE_SPACES
+from sb3_ext.envs.action_structure import has_only_choices
 from sb3_ext.envs.any_env import check_is_env, has_attr
 from sb3_ext.envs.flattening import flat_space
 from sb3_ext.policies.byte_images import LogGridCNN, LogSmallImagesFlat
@@ -59,7 +59,7 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
 
     _choose_networks(settings, flat_space(env.observation_space), overrides)
     if "use_masking" in options:
-        settings["use_masking"] = isinstance(env.action_space, DISCRETE_SPACES) and _has_masks(env, overrides)
+        settings["use_masking"] = has_only_choices(env.action_space) and _has_masks(env, overrides)
     n_envs = getattr(env, "num_envs", 1)
     if "train_freq" not in options:  # On-policy: the environments share a rollout.
         settings["n_steps"] = max(settings["n_steps"] // n_envs, _SHORTEST_ROLLOUT)

@@ -201,7 +201,7 @@ class SAC(WithCritics):
         if not isinstance(target_entropy, str):
             return target_entropy
         _, _, factor = target_entropy.partition("_")
-        return -float(factor or 1) * get_action_dim(self.action_space)
+        return -float(factor or 1) * get_action_dim(self._trainer.actions.space)
 
     def _check_settings(self) -> None:
         super()._check_settings()

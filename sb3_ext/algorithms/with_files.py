@@ -3,6 +3,7 @@
 This file decides what goes into a file. ``sb3_ext.saving`` has the format, and ``sb3_ext.loading`` rebuilds a model.
 """
 
+import os
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, NoReturn, TypeVar
@@ -13,7 +14,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import get_system_info
 
 from sb3_ext.algorithms.with_settings import WithSettings
-from sb3_ext.export import onnx_export
+from sb3_ext.export import c_export, onnx_export
 from sb3_ext.loading import building, weights
 from sb3_ext.loading.options import LoadOptions
 from sb3_ext.registry import registered_class, settings_of
@@ -117,9 +118,10 @@ class WithFiles(WithSettings):
         The input is a batch of raw observations, named ``observation``, or one input for each key of a Dict. With
         ``use_masking`` there is also a batch of ``action_masks``, unless the Dict has them.
 
-        The outputs are ``action``, in the environment's units; ``q_values``, for DQN, C51, QRDQN, IQN and Rainbow; and
-        last ``valid``. That is false for an observation that is not finite or is outside a discrete space. Do not act
-        on such a row.
+        The outputs are ``action``, in the environment's units, or ``action/<key>`` for each part of a ``Dict`` or
+        ``Tuple``; ``q_values``, for DQN, C51, QRDQN, IQN and Rainbow; and
+        last ``valid``. That is false for an observation that is not finite or is outside a discrete space, and for a
+        mask that allows nothing. Do not act on such a row.
 
         With ``memory``, the file also takes ``state`` and ``episode_start``, and gives ``next_state``. Start with a
         ``state`` of zeros. A row that is not valid keeps its state.
@@ -129,7 +131,19 @@ class WithFiles(WithSettings):
 
         :param path: A path (``.onnx`` is added if it has no suffix) or a binary file object.
         """
-        onnx_export.export(self, path, self._trainer.names.layout, self._trainer.memory.filter)
+        onnx_export.export(self, path)
+
+    def export_c(self, path: str | os.PathLike) -> None:
+        """Write the deterministic ``predict`` as a C99 file and its header. It needs the extra ``c``.
+
+        The code uses no heap and no library but libm. Scaling, normalisation statistics, masks and memory are inside.
+        For ``policy.c``, the call is ``policy(observation, action)``, on one observation. Masks and memory add
+        arguments. The function returns 0, or 1 for an input that is not finite, and then it writes no action. The
+        header says what each entry of each argument holds.
+
+        :param path: The path of the source file, whose name becomes the function's. The header is written beside it.
+        """
+        c_export.export(self, path)
 
     # ---- Loading
 

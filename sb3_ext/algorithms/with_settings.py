@@ -112,6 +112,7 @@ class WithSettings(BaseAlgorithm):
         trainer = self._trainer
         declared = settings_of(type(self))
         trainer.is_set_up = False
+        vars(trainer).pop("actions", None)  # The action space may have been assigned since they were first needed.
         self.n_envs = checked("n_envs", self.n_envs, integer(1, MAX_ENVS))
         self.num_timesteps = checked("num_timesteps", self.num_timesteps, integer(0))
 
@@ -125,7 +126,7 @@ class WithSettings(BaseAlgorithm):
             # SB3's networks need discrete spaces to start at 0. The built-in policies subtract the start.
             subtracts_start = issubclass(self.policy_class, Policy)
             space_checks.check_for_built_in_networks(
-                self.observation_space, self.action_space, counts_from_start=subtracts_start
+                self.observation_space, trainer.actions.space, counts_from_start=subtracts_start
             )
         if "stats_window_size" in vars(self):
             self._apply_setting("stats_window_size")

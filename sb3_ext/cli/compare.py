@@ -9,7 +9,7 @@ import io
 import re
 import socket
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import product
@@ -20,12 +20,11 @@ from sb3_ext import zoo
 from sb3_ext.cli import outputs, parsing, zoo_flags
 from sb3_ext.cli.parsing import UsageError
 from sb3_ext.study import code, running, tables
-from sb3_ext.study.cases import Case, Result, Study
+from sb3_ext.study.cases import RUNS_FILE, Case, Study
 from sb3_ext.utils.checks import checked, integer
 from sb3_ext.utils.extras import require
 from sb3_ext.zoo import imports
 
-_RUNS = "runs.jsonl"
 _RESULTS = "results.csv"
 _SUMMARY = "summary.md"
 _CURVES = "curves.png"
@@ -44,8 +43,8 @@ def run(verb: str, arguments: list[str]) -> None:
 
     imports.use_current_folder()
     args = _parse(arguments)
-    is_current = partial(_used_current_code, cache(code.fingerprint))
-    study = Study(args.log_folder / _RUNS, _cases(args), is_current)
+    is_current = partial(code.is_unchanged, fingerprint_of=cache(code.fingerprint))
+    study = Study(args.log_folder / RUNS_FILE, _cases(args), is_current)
     if args.jobs:
         for case in dict.fromkeys(case for case, _ in study.missing()):
             with _naming_case_in_errors(str(case)):
@@ -60,13 +59,6 @@ def run(verb: str, arguments: list[str]) -> None:
         raise ChildProcessError(f"{len(crashed)} of the runs crashed. The same command tries them again.")
 
 
-def _used_current_code(fingerprint: Callable[[str], str], result: Result) -> bool:
-    """Whether no module that a stored run used has changed since. A crash names none, and is tried again anyway."""
-    if "error" in result:
-        return True
-    return "code" in result and all(fingerprint(module) == stored for module, stored in result["code"].items())
-
-
 # ---- Training and reporting
 
 
@@ -74,7 +66,7 @@ def _train_and_report(study: Study, folder: Path, jobs: int, ray_address: str | 
     """Train the missing runs, or none if ``jobs`` is 0, and write the reports, even after an error or Ctrl-C."""
     outputs.check_replaceable([folder / _RESULTS, folder / _SUMMARY, folder / _CURVES], _ADVICE)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _RUNS).touch()
+    (folder / RUNS_FILE).touch()
     for name in (_SUMMARY, _CURVES):  # After a kill, they would describe other runs than results.csv does.
         (folder / name).unlink(missing_ok=True)
 

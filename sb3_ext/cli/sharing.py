@@ -21,6 +21,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_ext.cli import card, outputs, parsing, privacy
 from sb3_ext.cli.info import Summary, as_json, summarize
 from sb3_ext.cli.recipe import Recipe, WithheldText, scoring_code
+from sb3_ext.export import c_export
 from sb3_ext.loading import hub, separate_statistics
 from sb3_ext.loading.load_model import load
 from sb3_ext.normalization import states
@@ -38,7 +39,7 @@ _STATISTICS = "vec_normalize.json"  # Only for a model that was trained under no
 _RESULTS = "results.json"
 _CARD = "README.md"
 _EXPORTED_FILES = (_CONFIG, hub.MODEL, _STATISTICS, _RESULTS, _CARD)
-_UNUSED_WITH_ONNX = ("--episodes", "--seed", "--description", "--install-from", "--repo", "--overwrite", "--publish")
+_ONLY_FOR_A_FOLDER = ("--episodes", "--seed", "--description", "--install-from", "--repo", "--overwrite", "--publish")
 _ADVICE = "Choose another place, or pass --overwrite."
 
 
@@ -56,8 +57,11 @@ def run(verb: str, arguments: list[str]) -> None:
         if verb == "push":
             _push(Path(scratch), args)
         elif args.onnx:
-            parsing.reject_flags(parser, args, _UNUSED_WITH_ONNX, "does nothing with --onnx")
+            parsing.reject_flags(parser, args, _ONLY_FOR_A_FOLDER, "does nothing with --onnx")
             _export_onnx(Path(scratch), args)
+        elif args.c:
+            parsing.reject_flags(parser, args, _ONLY_FOR_A_FOLDER, "does nothing with --c")
+            _export_c(Path(scratch), args)
         else:
             _export(Path(scratch), args)
 
@@ -75,10 +79,16 @@ def _make_parser(verb: str) -> argparse.ArgumentParser:
         visibility.add_argument("--private", action="store_true", help="the default")
     else:
         parser.add_argument("-o", "--output", type=Path, required=True, help="the folder to write")
-        parser.add_argument(
+        formats = parser.add_mutually_exclusive_group()
+        formats.add_argument(
             "--onnx",
             action="store_true",
             help="write only an ONNX file, which needs no environment: -o FILE.onnx, or model.onnx in a folder",
+        )
+        formats.add_argument(
+            "--c",
+            action="store_true",
+            help="write only a C file and its header, which need no environment: -o FILE.c, or policy.c in a folder",
         )
         parser.add_argument("--repo", help="the owner/repo for the card to load from (default: the folder)")
     parsing.add_env_options(parser, required=False)
@@ -152,18 +162,32 @@ def _export_onnx(scratch: Path, args: argparse.Namespace) -> None:
     if path.suffix != ".onnx":
         path = path / "model.onnx"
     outputs.check_replaceable([path])
+    onnx_file = scratch / "model.onnx"
+    _model_to_convert(scratch, args).export_onnx(onnx_file)
+    outputs.write({path: onnx_file.read_bytes()})
+    print(f"Exported to {path}")
+
+
+def _export_c(scratch: Path, args: argparse.Namespace) -> None:
+    """Write only a C file and its header."""
+    path = args.output
+    if path.suffix != ".c":
+        path = path / "policy.c"
+    source_path, header_path = c_export.paths_for(path)
+    outputs.check_replaceable([source_path, header_path])
+    outputs.write(c_export.generate(_model_to_convert(scratch, args), path))
+    print(f"Exported to {source_path} and {header_path}")
+
+
+def _model_to_convert(scratch: Path, args: argparse.Namespace) -> Any:
+    """Load the model that is to be written in another format."""
     source, recipe = _find_model_and_recipe(scratch, args, for_scoring=False)
     with ModelFile(source) as file:
         if file.is_from_sb3 and recipe.env_id is not None:  # An SB3 file may need the environment for its spaces.
             parsing.env_spec(recipe.env_id, recipe.packages)
             program = recipe.loading_code(source, args.allow_pickle, summarize(file).normalization)
-            model = _execute(program)["model"]
-        else:
-            model = load(source, allow_pickle=args.allow_pickle, device="cpu")
-    onnx_file = scratch / "model.onnx"
-    model.export_onnx(onnx_file)
-    outputs.write({path: onnx_file.read_bytes()})
-    print(f"Exported to {path}")
+            return _execute(program)["model"]
+    return load(source, allow_pickle=args.allow_pickle, device="cpu")
 
 
 # ---- The files of an export

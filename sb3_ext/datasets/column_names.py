@@ -77,6 +77,7 @@ class ColumnNames(Stateful):
         try:
             if has_env and self.layout is None:
                 _require_ordered_categories(demonstrations)
+            wanted = wanted.in_order_of(action_space)
             wanted.check_labels(action_space)
             if wanted == found:
                 return demonstrations

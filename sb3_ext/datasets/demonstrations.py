@@ -11,6 +11,7 @@ from stable_baselines3.common import buffers
 from sb3_ext.datasets.sources import path_in_errors, read_arrays
 from sb3_ext.datasets.table_transitions import layout_of
 from sb3_ext.datasets.transitions import Transitions, checked_array, checked_transitions, require_arrays
+from sb3_ext.envs.actions import Actions
 from sb3_ext.envs.observations import as_narrowest_float, map_observations
 from sb3_ext.memory.traces import Filter
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -18,7 +19,7 @@ from sb3_ext.utils.nested import leaves
 from sb3_ext.utils.type_aliases import State
 
 
-def add_demonstrations(buffer: buffers.ReplayBuffer, source: object, memory: Filter | None = None) -> None:
+def add_demonstrations(buffer: buffers.ReplayBuffer, source: object, actions: Actions, memory: Filter | None) -> None:
     """Store ``source`` as the demonstrations of ``buffer``, unless it is None.
 
     If the buffer has the same transitions already, as after a load, it keeps them with their priorities.
@@ -26,21 +27,24 @@ def add_demonstrations(buffer: buffers.ReplayBuffer, source: object, memory: Fil
     if source is None:
         return
     assert isinstance(buffer, ReplayBuffer)  # The settings refuse demonstrations with any other class.
-    new = demonstration_buffer(source, buffer, memory)
+    new = demonstration_buffer(source, buffer, actions, memory)
     if buffer.demonstrations is None or not _have_same_transitions(new, buffer.demonstrations):
         buffer.demonstrations = new
 
 
-def demonstration_buffer(source: object, like: ReplayBuffer, memory: Filter | None = None) -> ReplayBuffer:
+def demonstration_buffer(
+    source: object, like: ReplayBuffer, actions: Actions, memory: Filter | None = None
+) -> ReplayBuffer:
     """Check ``source`` against the spaces of ``like``, and store it in a new buffer that samples in the same way.
 
+    :param actions: The converter for the environment's actions.
     :param memory: The model's memory, if it has one. Its traces are then added to the observations.
     """
     has_traces_already = getattr(source, "obs_shape", None) == like.obs_shape  # A buffer of a model with `memory`.
     if memory is None or has_traces_already:
-        transitions = checked_transitions(source, like.observation_space, like.action_space, like.use_masking)
+        transitions = checked_transitions(source, like.observation_space, actions, like.use_masking)
     else:
-        transitions = checked_transitions(source, memory.plain_space, like.action_space, like.use_masking)
+        transitions = checked_transitions(source, memory.plain_space, actions, like.use_masking)
         transitions = transitions.with_traces(memory)
     buffer = like._empty_demonstrations(len(transitions.rewards))
     buffer.set_state(_as_buffer_state(transitions, buffer))

@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 
+from sb3_ext.envs.action_structure import STRUCTURED_SPACES, ActionStructure
 from sb3_ext.envs.actions import actions_for
 from sb3_ext.envs.observations import map_observations, select_rows
 from sb3_ext.replay.any_buffer import oldest_first
@@ -207,8 +208,8 @@ def _open_minari(path: Path, dataset_id: str) -> "MinariDataset":
 
 def _from_minari(dataset: "MinariDataset") -> NamedArrays:
     """Join the episodes of a Minari dataset."""
-    _check_minari_spaces(dataset.observation_space, dataset.action_space)
-    episodes = [_from_minari_episode(episode) for episode in dataset.iterate_episodes()]
+    _check_minari_observations(dataset.observation_space)
+    episodes = [_from_minari_episode(episode, dataset.action_space) for episode in dataset.iterate_episodes()]
     if not episodes:
         raise ValueError("`demonstrations` holds no transitions")
     arrays: NamedArrays = {}
@@ -219,25 +220,28 @@ def _from_minari(dataset: "MinariDataset") -> NamedArrays:
     return arrays
 
 
-def _from_minari_episode(episode: "EpisodeData") -> NamedArrays:
+def _from_minari_episode(episode: "EpisodeData", action_space: spaces.Space) -> NamedArrays:
     """Read one episode, which has one more observation than it has steps."""
     is_last_step = np.arange(len(episode)) == len(episode) - 1
+    actions = episode.actions
+    if isinstance(action_space, STRUCTURED_SPACES):
+        actions = ActionStructure(action_space).flat_dict(actions, "The dataset")
     return {
         "observations": select_rows(episode.observations, slice(None, -1)),
         "next_observations": select_rows(episode.observations, slice(1, None)),
-        "actions": episode.actions,
+        "actions": actions,
         "rewards": episode.rewards,
         "terminations": episode.terminations,
         "truncations": is_last_step,
     }
 
 
-def _check_minari_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
-    """Raise a ``ValueError`` for spaces that Minari can hold and SB3 cannot."""
+def _check_minari_observations(observation_space: spaces.Space) -> None:
+    """Raise a ``ValueError`` for observations that Minari can hold and SB3 cannot."""
     parts = [observation_space]
     if isinstance(observation_space, spaces.Dict):
         parts = list(observation_space.values())
-    for space in (action_space, *parts):
+    for space in parts:
         if isinstance(space, spaces.Dict | spaces.Tuple | spaces.Text):
             raise ValueError(
                 f"`demonstrations`: the dataset holds a {type(space).__name__} space, and SB3 takes only arrays, "

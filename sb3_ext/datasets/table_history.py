@@ -14,6 +14,7 @@ from sb3_ext.memory.traces import Filter
 from sb3_ext.utils.type_aliases import MemoryState, Observations
 
 # A model's `predict` that takes the positions of rows in place of observations, with `state` and `episode_start`.
+# It gives the actions as an array, even those of a `Dict` or `Tuple`.
 PredictForRows: TypeAlias = Callable[..., tuple[np.ndarray, MemoryState]]
 
 
@@ -40,9 +41,8 @@ def predict_along_history(
     if history.logged_actions is None:
         actions = _predict_row_by_row(predict, history)
     else:
-        logged = memory.actions.from_env(
-            history.logged_actions, len(history.logged_actions), "The table", history.row_labels
-        )
+        env_actions = memory.actions.from_table(history.logged_actions)
+        logged = memory.actions.from_env(env_actions, len(history.logged_actions), "The table", history.row_labels)
         # No row depends on the action in an episode's last row, so any valid action can stand in for it.
         taken = np.repeat(logged[:1], len(history.order), axis=0)
         has_next_row = np.append(~history.starts[1:], False)

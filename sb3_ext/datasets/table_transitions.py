@@ -15,7 +15,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from sb3_ext.datasets.tables.layout import Column, Layout, RowOrder, as_label, as_name, find_column, total_size
+from sb3_ext.datasets.tables.layout import (
+    Column,
+    ColumnRoles,
+    Layout,
+    RowOrder,
+    as_label,
+    as_name,
+    find_column,
+    total_size,
+)
 from sb3_ext.envs.observations import as_narrowest_float
 from sb3_ext.utils import extras
 
@@ -71,22 +80,6 @@ def name_in_errors(source: object) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "The table"
 
 
-class _ColumnRoles(NamedTuple):
-    """The names of the columns that the user has given for each argument of ``read_table``."""
-
-    observations: list[Hashable]
-    actions: list[Hashable]
-    action_masks: list[Hashable]
-    reward: Hashable
-    episode: Hashable | None
-    terminated: Hashable | None
-    time: Hashable | None
-
-    def all_names(self) -> list[Hashable]:
-        optional = [name for name in (self.episode, self.terminated, self.time) if name is not None]
-        return [*self.observations, *self.actions, *self.action_masks, self.reward, *optional]
-
-
 class _Steps(NamedTuple):
     """The rows of a table that are steps, by episode and time. Each array has an entry for each step."""
 
@@ -110,6 +103,7 @@ def read_table(
     max_gap: float | str | timedelta | None = None,
     action_masks: OneOrMoreColumns | None = None,
     categories: OneOrMoreColumns | Categories | None = None,
+    missing: str = "error",
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> dict[str, np.ndarray]:
@@ -144,6 +138,8 @@ def read_table(
     :param categories: The columns to take as categories or labels even if they hold numbers. In these columns, case
         matters. Pass a dict, such as ``{"valve": ["shut", "open"]}``, to give the order of each column's values.
         Otherwise the values are sorted, and a column may have at most 1,000 different ones.
+    :param missing: What to do about a cell that is blank or unreadable. ``"error"`` refuses the table, and counts such
+        cells. ``"cut"`` leaves the cell's row out, and ends the episode there as a time limit would.
     :param sheet: The sheet to read, if several sheets of a workbook have the columns.
     :param encoding: The encoding of a text file, such as ``"cp1251"``. UTF-8, UTF-16 and Western Windows text are
         recognised without it.
@@ -156,7 +152,9 @@ def read_table(
     from sb3_ext.datasets.tables import files
     from sb3_ext.datasets.tables.cells import Cells
 
-    roles = _ColumnRoles(
+    if missing not in ("error", "cut"):
+        raise ValueError(f"`missing` must be 'error' or 'cut', not {missing!r:.200}")
+    roles = ColumnRoles(
         observations=_checked_names("observations", observations),
         actions=_checked_names("actions", actions),
         action_masks=[] if action_masks is None else _checked_names("action_masks", action_masks),
@@ -175,10 +173,48 @@ def read_table(
             source = source.dropna(how="all")
         names = roles.all_names()
         cells = Cells(files.read(source, names, encoding, sheet), numeric=set(names) - {episode, *declared})
-        steps = _find_steps(cells, roles, checked_gap)
-        return _encode_steps(cells, steps, roles, declared)
+        read = _read_around_holes if missing == "cut" else _read_whole
+        return read(cells, roles, declared, checked_gap)
     except ValueError as error:
         raise ValueError(f"{name_in_errors(source)}: {str(error).strip()}") from None
+
+
+def _read_whole(
+    cells: "Cells", roles: ColumnRoles, categories: Categories, max_gap: "float | Timedelta | None"
+) -> TableTransitions:
+    """Read a table that should have no holes. If the cell that stops it is a hole, the error counts them all."""
+    from sb3_ext.datasets.tables.cells import CellError
+    from sb3_ext.datasets.tables.holes import find_holes
+
+    try:
+        steps = _find_steps(cells, roles, cells.episodes_by(roles), max_gap)
+        return _encode_steps(cells, steps, roles, categories)
+    except CellError as error:
+        try:
+            holes = find_holes(cells, roles, categories, max_gap)
+        except ValueError:  # The table has another fault, which cutting would not cure.
+            raise error from None
+        if error.row not in cells.index[holes.by_column.get(error.column, [])]:
+            raise
+        raise ValueError(
+            f"{str(error).removesuffix('.')}. {holes.summary()} To leave those rows out, and end the episode at each, "
+            'pass `missing="cut"`.'
+        ) from None
+
+
+def _read_around_holes(
+    cells: "Cells", roles: ColumnRoles, categories: Categories, max_gap: "float | Timedelta | None"
+) -> TableTransitions:
+    """Read a table without the rows that have holes."""
+    from sb3_ext.datasets.tables.holes import find_holes
+
+    holes = find_holes(cells, roles, categories, max_gap)
+    is_kept = ~holes.rows()
+    if len(is_kept) > 0 and not is_kept.any():
+        raise ValueError(f"no row is left. {holes.summary()}")
+    cells = cells.take(is_kept)
+    steps = _find_steps(cells, roles, holes.episodes[is_kept], max_gap)
+    return _encode_steps(cells, steps, roles, categories)
 
 
 # ---- Checking the arguments
@@ -200,7 +236,7 @@ def _checked_names(argument: str, names: OneOrMoreColumns) -> list[Hashable]:
     return listed
 
 
-def _checked_categories(categories: OneOrMoreColumns | Categories | None, roles: _ColumnRoles) -> Categories:
+def _checked_categories(categories: OneOrMoreColumns | Categories | None, roles: ColumnRoles) -> Categories:
     """Check ``categories``, and return a dict whose keys are spelt as in ``observations`` and ``actions``."""
     if categories is None or (np.iterable(categories) and len(categories) == 0):
         return {}
@@ -245,15 +281,16 @@ def _checked_max_gap(max_gap: object, time: Hashable) -> "float | Timedelta | No
 # ---- Finding the steps
 
 
-def _find_steps(cells: "Cells", roles: _ColumnRoles, max_gap: "float | Timedelta | None") -> _Steps:
-    """Find the rows that are steps: those that have a next row, and those that terminate."""
+def _find_steps(
+    cells: "Cells", roles: ColumnRoles, episodes: np.ndarray, max_gap: "float | Timedelta | None"
+) -> _Steps:
+    """Find the rows that are steps: those that have a next row, and those that terminate.
+
+    :param episodes: The number of each row's episode.
+    """
     from sb3_ext.datasets.tables.times import link_rows
 
     n_rows = len(cells.index)
-    if roles.episode is None:
-        episodes = np.zeros(n_rows, int)
-    else:
-        episodes = cells.episode_numbers(roles.episode, sort_labels=roles.time is not None)
     links = link_rows(cells, roles.time, episodes, max_gap)
     next_row_of = np.full(n_rows, _NO_NEXT_ROW)
     next_row_of[links.order[:-1][links.is_linked]] = links.order[1:][links.is_linked]
@@ -295,7 +332,7 @@ def _warn_of_unused_rows(cells: "Cells", time: Hashable, is_unused: np.ndarray) 
         warnings.warn(
             f"Gaps in `{time}` leave {is_unused.sum():,} of {len(is_unused):,} rows unused, starting with row "
             f"{cells.index[is_unused.argmax()]}. If the process runs on through these gaps, pass a longer `max_gap`.",
-            stacklevel=4,  # The caller of `read_table`.
+            stacklevel=5,  # The caller of `read_table`.
         )
 
 
@@ -335,7 +372,7 @@ def _check_default_max_gap(
 # ---- Encoding the steps
 
 
-def _encode_steps(cells: "Cells", steps: _Steps, roles: _ColumnRoles, categories: Categories) -> TableTransitions:
+def _encode_steps(cells: "Cells", steps: _Steps, roles: ColumnRoles, categories: Categories) -> TableTransitions:
     """Build the arrays of the transitions, and the description of the table that goes with them."""
     # Actions and rewards are read only from the steps, since an episode's last row may leave them blank.
     step_cells = cells.take(steps.rows)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import maybe_transpose
 
 from sb3_ext.datasets.sources import NamedArrays, path_in_errors, read_arrays
-from sb3_ext.datasets.table_transitions import TableTransitions
+from sb3_ext.datasets.table_transitions import TableTransitions, layout_of
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import Actions, DiscreteActions, actions_for
+from sb3_ext.envs.actions import Actions, DiscreteActions
 from sb3_ext.envs.observations import all_finite, arrays_of, select_rows
 from sb3_ext.memory.traces import Filter
 from sb3_ext.utils.checks import nearest
@@ -66,7 +67,7 @@ class Transitions(NamedTuple):
 
 
 def checked_transitions(
-    source: object, observation_space: spaces.Space, action_space: spaces.Space, use_masking: bool
+    source: object, observation_space: spaces.Space, action_format: Actions, use_masking: bool
 ) -> Transitions:
     """Read anything that ``demonstrations=`` takes, and raise a ``ValueError`` unless it fits these spaces.
 
@@ -74,8 +75,12 @@ def checked_transitions(
     """
     arrays = read_arrays(source)
     row_labels = source.rows if isinstance(source, TableTransitions) else None
+    if isinstance(source, ReplayBuffer):  # It holds actions without any structure.
+        action_format = action_format.flat
+    elif layout_of(source) is not None:
+        arrays["actions"] = action_format.from_table(arrays["actions"])
     with path_in_errors(source):
-        transitions = _from_arrays(arrays, observation_space, actions_for(action_space), use_masking, row_labels)
+        transitions = _from_arrays(arrays, observation_space, action_format, use_masking, row_labels)
     if isinstance(source, TableTransitions):
         return transitions._replace(n_lost=source.n_lost)
     return transitions

@@ -9,6 +9,9 @@
 Each entry of a ``MultiDiscrete`` or ``MultiBinary`` action is a *branch*, and has columns of its own. For
 ``MultiDiscrete([2, 3])``, columns 0 and 1 are the choices of the first branch, and columns 2 to 4 those of the second.
 
+The stored form of a ``Dict`` or ``Tuple`` action is flat as well: that of a ``MultiDiscrete`` if the action has only
+choices, and otherwise that of a ``Box``. A converter's ``space`` is that flat space, which networks and buffers get.
+
 ``actions_for`` gives the converter for a space, and all converters have the same main methods. Shapes: ``B`` actions
 in a batch, ``A`` columns, ``N`` branches, ``D`` entries of a continuous action.
 """
@@ -20,16 +23,20 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ext.envs.action_structure import DISCRETE_SPACES, STRUCTURED_SPACES, ActionStructure, has_only_choices
+from sb3_ext.envs.flattening import parts_of
 from sb3_ext.envs.observations import all_finite
+from sb3_ext.envs.space_checks import UnsupportedSpaceError
 from sb3_ext.utils.type_aliases import Observations
 
-DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 # A continuous action may exceed its range by this share of the larger bound, which allows for rounding in float32.
 _BOUND_TOLERANCE = 1e-5
 
 
 def branch_sizes(space: Any) -> list[int]:
     """List how many choices each branch of a discrete action space has. ``Discrete`` has one branch."""
+    if isinstance(space, STRUCTURED_SPACES):
+        return [size for _, part in parts_of(space) for size in branch_sizes(part)]
     if isinstance(space, spaces.MultiBinary):
         return [2] * int(np.prod(space.shape))
     if isinstance(space, spaces.Discrete):
@@ -37,7 +44,31 @@ def branch_sizes(space: Any) -> list[int]:
     return space.nvec.ravel().tolist()
 
 
-class DiscreteActions:
+class _Converter:
+    """What all converters have. The defaults suit a space that is neither a ``Dict`` nor a ``Tuple``."""
+
+    space: Any
+    structure: ActionStructure | None = None
+
+    @property
+    def flat(self) -> Any:
+        """The converter for ``space``, which takes and gives actions without their structure, as a policy does."""
+        return self
+
+    def nested(self, actions: np.ndarray) -> Any:
+        """Give an action of ``space``, or a batch, the structure that the environment's actions have."""
+        return actions
+
+    def from_table(self, entries: np.ndarray) -> object:
+        """Turn the action columns of a table, ``(B, entries)``, into what ``from_env`` takes."""
+        return entries if self.structure is None else self.structure.by_key(entries)
+
+    def to_table(self, actions: Any) -> np.ndarray:
+        """Turn the environment's actions into numbers in the order of a table's action columns."""
+        return actions if self.structure is None else self.structure.entries(actions, "`predict`")
+
+
+class DiscreteActions(_Converter):
     """The converter for a ``Discrete`` space, and the base of that for several branches."""
 
     shape: tuple[int, ...] = ()  # Of one action: `()` here, and `(N,)` with branches.
@@ -137,7 +168,7 @@ class BranchedActions(DiscreteActions):
         return scores.take(self.table, axis=1).argmax(axis=2) + self.first
 
 
-class BoxActions:
+class BoxActions(_Converter):
     """The converter for a ``Box`` space."""
 
     def __init__(self, space: spaces.Box):
@@ -186,22 +217,152 @@ class BoxActions:
         return self.scale(array).clip(-1, 1)
 
 
+class StructuredChoices(BranchedActions):
+    """The converter for a ``Dict`` or ``Tuple`` that has only choices. Each entry of a part is a branch."""
+
+    structure: ActionStructure
+
+    def __init__(self, space: spaces.Space):
+        self.structure = ActionStructure(space)
+        starts = np.concatenate([_flat_part(part).start for part in self.structure.parts.values()])
+        super().__init__(spaces.MultiDiscrete(branch_sizes(space), start=starts))
+
+    @cached_property
+    def flat(self) -> BranchedActions:
+        return BranchedActions(self.space)
+
+    def nested(self, actions: np.ndarray) -> Any:
+        return self.structure.join(self.structure.cut(np.atleast_2d(actions)), is_batch=actions.ndim == 2)
+
+    def to_env(self, stored: np.ndarray) -> Any:
+        return self.nested(stored)
+
+    def from_env(self, actions: object, n: int, source: str, rows: Sequence[object] | None = None) -> np.ndarray:
+        return np.hstack(_stored_parts(self.structure, self._parts, actions, n, source, rows))
+
+    @cached_property
+    def _parts(self) -> list["Actions"]:
+        return _converters_of_parts(self.structure)
+
+
+class MixedActions(BoxActions):
+    """The converter for a ``Dict`` or ``Tuple`` whose actions the networks see as a ``Box``.
+
+    An amount keeps its entries and their bounds. A choice gets an entry from -1 to 1 for each of its options, and the
+    option with the largest entry is taken.
+    """
+
+    structure: ActionStructure
+
+    def __init__(self, space: spaces.Space):
+        self.structure = ActionStructure(space)
+        self._parts = _converters_of_parts(self.structure)
+        self.spans: list[slice] = []  # The entries of each part.
+        self.choice_spans: list[tuple[int, int]] = []  # The start and the end of each single choice's options.
+        lows = []
+        highs = []
+        end = 0
+        for part in self._parts:
+            start = end
+            if isinstance(part, BoxActions):
+                lows.append(part.low)
+                highs.append(part.high)
+                end += part.low.size
+            else:
+                lows.append(np.full(part.n, -1, np.float32))
+                highs.append(np.full(part.n, 1, np.float32))
+                for n_options in part.sizes:
+                    self.choice_spans.append((end, end + n_options))
+                    end += n_options
+            self.spans.append(slice(start, end))
+        low = np.concatenate(lows)
+        super().__init__(spaces.Box(low, np.concatenate(highs), dtype=low.dtype.type))
+
+    @cached_property
+    def flat(self) -> BoxActions:
+        return BoxActions(self.space)
+
+    def nested(self, actions: np.ndarray) -> Any:
+        rows = np.atleast_2d(actions)
+        values = []
+        for part, span in zip(self._parts, self.spans, strict=True):
+            values.append(part.choose(rows[:, span], None))  # An amount's converter returns what it is given.
+        return self.structure.join(values, is_batch=actions.ndim == 2)
+
+    def to_env(self, stored: np.ndarray) -> Any:
+        return self.nested(super().to_env(stored))
+
+    def from_env(self, actions: object, n: int, source: str, rows: Sequence[object] | None = None) -> np.ndarray:
+        stored_parts = _stored_parts(self.structure, self._parts, actions, n, source, rows)
+        columns = []
+        for part, stored in zip(self._parts, stored_parts, strict=True):
+            columns.append(stored if isinstance(part, BoxActions) else 2 * action_vectors(part, stored) - 1)
+        return np.hstack(columns, dtype=np.float32)
+
+    def as_taken(self, stored: np.ndarray) -> np.ndarray:
+        """Return stored actions ``(B, D)`` with 1 for each option that was taken, and -1 for the other options."""
+        taken = stored.copy()
+        for start, end in self.choice_spans:
+            is_taken = stored[:, start:end].argmax(axis=1)[:, None] == np.arange(end - start)
+            taken[:, start:end] = np.where(is_taken, 1, -1)
+        return taken
+
+
 Actions: TypeAlias = DiscreteActions | BoxActions
 
 
+def _flat_part(part: Any) -> Any:
+    """Return a space of one axis that has the entries of a part of a ``Dict`` or ``Tuple``."""
+    if isinstance(part, spaces.Box):
+        return spaces.Box(part.low.ravel(), part.high.ravel(), dtype=part.dtype.type)
+    sizes = branch_sizes(part)
+    return spaces.MultiDiscrete(sizes, start=np.resize(getattr(part, "start", 0), len(sizes)))
+
+
+def _converters_of_parts(structure: ActionStructure) -> list[Actions]:
+    return [actions_for(_flat_part(part)) for part in structure.parts.values()]
+
+
+def _stored_parts(
+    structure: ActionStructure,
+    converters: list[Actions],
+    actions: object,
+    n: int,
+    source: str,
+    rows: Sequence[object] | None,
+) -> list[np.ndarray]:
+    """Check each part of ``n`` structured actions, and convert it to its own stored form."""
+    stored = []
+    all_values = structure.split(actions, source)
+    for (key, part), converter, values in zip(structure.parts.items(), converters, all_values, strict=True):
+        source_of_part = f"{source}, in the part `{key}`,"
+        size = int(np.prod(part.shape))
+        shapes = [(n, *part.shape), (n, size), *([(n,)] if size == 1 else [])]
+        array = _as_finite_array(values, shapes, source_of_part).reshape(n, size)
+        stored.append(converter.from_env(array, n, source_of_part, rows))
+    return stored
+
+
 def discrete_actions(space: spaces.Space) -> DiscreteActions:
-    """Make the converter for an action space that is known to be one of ``DISCRETE_SPACES``."""
+    """Make the converter for an action space that is known to have only choices."""
+    if isinstance(space, STRUCTURED_SPACES):
+        return StructuredChoices(space)
     return DiscreteActions(space) if isinstance(space, spaces.Discrete) else BranchedActions(space)
 
 
-def actions_for(space: spaces.Space) -> Actions:
-    """Make the converter for an action space."""
+def actions_for(space: spaces.Space, needs_box: bool = False) -> Actions:
+    """Make the converter for an action space.
+
+    :param needs_box: Whether the networks must see a ``Dict`` or ``Tuple`` as a ``Box`` even if it has only choices.
+    """
+    if isinstance(space, STRUCTURED_SPACES):
+        return MixedActions(space) if needs_box or not has_only_choices(space) else StructuredChoices(space)
     if isinstance(space, DISCRETE_SPACES):
         return discrete_actions(space)
     if isinstance(space, spaces.Box):
         return BoxActions(space)
-    raise ValueError(
-        f"Only discrete and Box action spaces are supported, not {space}. Give the environment a "
+    raise UnsupportedSpaceError(
+        f"Only discrete, Box, Dict and Tuple action spaces are supported, not {space}. Give the environment a "
         "`gymnasium.ActionWrapper` that offers one of those."
     )
 
@@ -209,6 +370,8 @@ def actions_for(space: spaces.Space) -> Actions:
 def action_vectors(converter: Actions, stored: np.ndarray) -> np.ndarray:
     """Convert stored actions to vectors for regressions and distances: ``(B, D)`` in [-1, 1] or one-hot ``(B, A)``."""
     values = converter.for_networks(stored).reshape(len(stored), -1)
+    if isinstance(converter, MixedActions):
+        values = converter.as_taken(values)
     if isinstance(converter, BoxActions):
         return values.astype(float)
     one_hot = np.zeros((len(stored), converter.n))

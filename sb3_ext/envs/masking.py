@@ -17,7 +17,8 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.envs.actions import DISCRETE_SPACES, DiscreteActions, branch_sizes, discrete_actions
+from sb3_ext.envs.action_structure import action_at, has_only_choices
+from sb3_ext.envs.actions import DiscreteActions, branch_sizes, discrete_actions
 from sb3_ext.envs.any_env import has_attr
 from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.type_aliases import Infos
@@ -108,7 +109,7 @@ def check_allowed(columns: np.ndarray, masks: np.ndarray, source: str) -> None:
 
 def is_observed(observation_space: gym.Space, action_space: gym.Space) -> bool:
     """Whether the observations hold a mask of the right size for these actions."""
-    if not (isinstance(observation_space, gym.spaces.Dict) and isinstance(action_space, DISCRETE_SPACES)):
+    if not (isinstance(observation_space, gym.spaces.Dict) and has_only_choices(action_space)):
         return False
     mask_space = observation_space.spaces.get(KEY)
     return mask_space is not None and np.prod(mask_space.shape or ()) == sum(branch_sizes(action_space))
@@ -235,7 +236,7 @@ def keep_final_masks(reader: MaskReader) -> None:
 
 def mask_of_env(env: gym.Env, observation: object = None, info: Mapping[str, object] | None = None) -> object:
     """Return the mask of a single environment that has just given ``observation`` and ``info``. None if it has none."""
-    if not isinstance(env.action_space, DISCRETE_SPACES):
+    if not has_only_choices(env.action_space):
         return None
     if env.has_wrapper_attr("action_masks"):
         return env.get_wrapper_attr("action_masks")()
@@ -251,4 +252,4 @@ def random_action(space: gym.Space, mask: object) -> object:
     actions = discrete_actions(space)
     masks = as_masks(mask, 1, actions, "The environment's mask")
     stored = actions.random(space.np_random, 1, masks)
-    return actions.to_env(stored)[0]
+    return action_at(actions.to_env(stored), 0)

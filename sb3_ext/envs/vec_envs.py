@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_ext.envs import masking
+from sb3_ext.envs.action_structure import STRUCTURED_SPACES, action_at
 from sb3_ext.envs.actions import branch_sizes
 from sb3_ext.envs.any_env import check_is_env
 from sb3_ext.envs.flattening import with_flat_observations
@@ -141,6 +142,12 @@ class _ReadsEnds:
     # The `repr` of the latest `info["episode"]` of each environment.
     _scores: Mapping[int, str] = {}
 
+    def _action_of_each(self: Any, actions: Any) -> Any:
+        """Turn a batch of ``Dict`` or ``Tuple`` actions into a list of them. SB3 takes only that, or an array."""
+        if isinstance(self.action_space, STRUCTURED_SPACES) and isinstance(actions, Mapping | tuple):
+            return [action_at(actions, index) for index in range(self.num_envs)]
+        return actions
+
     def _drop_stale_score(self, index: int, info: Info, done: bool) -> None:
         """Remove ``info["episode"]`` if it only repeats an earlier episode's.
 
@@ -171,8 +178,11 @@ class InThisProcess(DummyVecEnv, _ReadsEnds):
         # SB3 keeps observations under the key None, unless they are dicts. Writing there directly is quicker.
         observation_array = self.buf_obs.get(None)  # type: ignore[call-overload]
         infos = self.buf_infos
+        actions = self.actions
+        if type(actions) is not np.ndarray:
+            actions = self._action_of_each(actions)
         for index, env in enumerate(self.envs):
-            observation, reward, terminated, truncated, info = env.step(self.actions[index])
+            observation, reward, terminated, truncated, info = env.step(actions[index])
             done = terminated or truncated
             self.buf_rews[index] = reward
             self.buf_dones[index] = done
@@ -215,7 +225,7 @@ class InOtherProcesses(SubprocVecEnv, _ReadsEnds):
 
     def step_async(self, actions: np.ndarray) -> None:
         """Send each worker its action."""
-        for remote, action in zip(self.remotes, actions, strict=True):
+        for remote, action in zip(self.remotes, self._action_of_each(actions), strict=True):
             remote.send(("env_method", ("step", (action,), {})))
         self.waiting = True
 

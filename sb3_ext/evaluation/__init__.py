@@ -6,6 +6,6 @@ training goes through that loop. ``scorekeepers.py`` tells the loop when an epis
 """
 
 from sb3_ext.evaluation.episodes import MAX_EPISODE_STEPS
-from sb3_ext.evaluation.scoring import evaluate
+from sb3_ext.evaluation.scoring import evaluate, evaluate_episodes
 
-__all__ = ["MAX_EPISODE_STEPS", "evaluate"]
+__all__ = ["MAX_EPISODE_STEPS", "evaluate", "evaluate_episodes"]

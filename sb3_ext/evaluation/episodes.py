@@ -4,7 +4,7 @@ It steps a vector environment with a ``predict`` function. A ``Scorekeeper`` for
 is really over, and what its return is.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,6 +17,7 @@ from sb3_ext.envs.any_env import seed_next_reset
 from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.envs.step_results import Info
 from sb3_ext.envs.vec_envs import borrowed
+from sb3_ext.evaluation.measures import add_measures
 from sb3_ext.evaluation.rewards import exact_rewards
 from sb3_ext.evaluation.scorekeepers import Scorekeeper, scorekeepers_for
 from sb3_ext.utils.checks import checked, integer
@@ -42,6 +43,8 @@ class Episode:
     total_reward: float
     length: int
     final_info: Info
+    #: The measure of each of the loop's ``info_keys`` that some step of the episode had.
+    measures: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class EpisodeLoop:
     :param scorekeepers: One for each environment.
     :param counted_rewards: Maps the rewards of the latest step to those that count. See ``exact_rewards``.
     :param max_episode_steps: Where to cut an episode. If None, an endless episode is an error.
+    :param info_keys: The entries of ``info`` to measure in each episode.
     """
 
     def __init__(
@@ -78,8 +82,10 @@ class EpisodeLoop:
         scorekeepers: list[Scorekeeper],
         counted_rewards: Callable[[np.ndarray], np.ndarray],
         max_episode_steps: int | None,
+        info_keys: Sequence[str],
     ):
         self.env = env
+        self._info_keys = info_keys
         self._scorekeepers = scorekeepers
         self._counted_rewards = counted_rewards
         self._max_episode_steps = max_episode_steps
@@ -125,6 +131,7 @@ class EpisodeLoop:
         state = None
         dones = np.ones(n_envs, bool)
         lengths = [0] * n_envs
+        measures: list[dict[str, float]] = [{} for _ in range(n_envs)]
         playing = remaining > 0
         # The last info of each environment that was done, until its scorekeeper says whether the episode is over.
         undecided: dict[int, Info] = {}
@@ -143,6 +150,7 @@ class EpisodeLoop:
                 if index not in took_autoreset_step:
                     scorekeeper.add(float(counted[index]))
                     lengths[index] += 1
+                    add_measures(measures[index], info, self._info_keys)
                 if dones[index]:
                     undecided[index] = info
                 if index in awaits_reset and scorekeeper.needs_the_reset():
@@ -161,10 +169,11 @@ class EpisodeLoop:
                     continue
 
                 # Report it, and go on only if this environment has begun another episode that is needed.
-                yield Episode(total, lengths[index], info)
+                yield Episode(total, lengths[index], info, measures[index])
                 remaining[index] -= 1
                 playing[index] = remaining[index] > 0 and scorekeeper.has_restarted and not is_cut[index]
                 lengths[index] = 0
+                measures[index] = {}
                 scorekeeper.begin_episode()
 
             if on_step is not None:
@@ -211,12 +220,13 @@ class EpisodeLoop:
 
 @contextmanager
 def episode_loop(
-    env: VecEnv, max_episode_steps: int | None = None, monitor: gym.Env | None = None
+    env: VecEnv, max_episode_steps: int | None = None, monitor: gym.Env | None = None, info_keys: Sequence[str] = ()
 ) -> Iterator[EpisodeLoop]:
     """Give a loop that plays in ``env``, and afterwards undo what it had to change there.
 
     :param max_episode_steps: Where to end an episode that is still going. By default an endless one is an error.
     :param monitor: The ``Monitor`` whose rewards count, if ``env`` is one environment that has several.
+    :param info_keys: The entries of ``info`` to measure in each episode.
     """
     max_episode_steps = checked_max_episode_steps(max_episode_steps)
     scorekeepers = scorekeepers_for(env, monitor)
@@ -230,7 +240,7 @@ def episode_loop(
         if scorekeepers[0].env is not None:
             stack.enter_context(replaced(env.unwrapped, episode_end_hook=before_reset))
         counted_rewards = stack.enter_context(exact_rewards(env))
-        yield EpisodeLoop(env, scorekeepers, counted_rewards, max_episode_steps)
+        yield EpisodeLoop(env, scorekeepers, counted_rewards, max_episode_steps, info_keys)
 
 
 def _endless_length(scorekeeper: Scorekeeper) -> int:

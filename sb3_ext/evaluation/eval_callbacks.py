@@ -11,6 +11,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 
+from sb3_ext.envs.action_structure import STRUCTURED_SPACES
 from sb3_ext.envs.vec_envs import borrowed
 from sb3_ext.evaluation.playing import Player, with_fixed_statistics
 from sb3_ext.normalization.statistics import normalization_of
@@ -25,6 +26,7 @@ def evaluating_as_trained(model: object, callback: BaseCallback) -> Iterator[Non
         getattr(model, "use_masking", False)
         or getattr(model, "memory", False)
         or normalization_of(model).state() is not None
+        or isinstance(getattr(model, "action_space", None), STRUCTURED_SPACES)  # SB3's environments cannot take those.
     )
     with ExitStack() as stack:
         if needs_player:

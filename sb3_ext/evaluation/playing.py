@@ -11,7 +11,8 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import DISCRETE_SPACES, BoxActions
+from sb3_ext.envs.action_structure import has_only_choices
+from sb3_ext.envs.actions import BoxActions
 from sb3_ext.envs.any_env import has_attr
 from sb3_ext.envs.flattening import flat_space
 from sb3_ext.envs.observations import count_rows
@@ -30,12 +31,10 @@ class ControllerAsModel:
         self.expert = expert
         self.env = env
         self.observation_space = expert.observation_space
-        wants_masks = expert.takes_masks and isinstance(env.action_space, DISCRETE_SPACES)
+        wants_masks = expert.takes_masks and has_only_choices(env.action_space)
         self.mask_reader = masking.MaskReader(env) if wants_masks else None
 
-    def predict(
-        self, observations: Observations, episode_start: np.ndarray, **unused: object
-    ) -> tuple[np.ndarray, None]:
+    def predict(self, observations: Observations, episode_start: np.ndarray, **unused: object) -> tuple[Any, None]:
         """Return the controller's checked actions for a batch, in the environment's units, and no state."""
         masks = None
         if self.mask_reader is not None and self.mask_reader.is_offered():
@@ -46,6 +45,9 @@ class ControllerAsModel:
         if not isinstance(action_format, BoxActions):
             return action_format.to_env(stored), None
         # Use the controller's own numbers, since scaling them to [-1, 1] and back would round them.
+        structure = action_format.structure
+        if structure is not None:
+            return structure.join(structure.cut(structure.entries(answer, self.expert.name))), None
         space = action_format.space
         actions = np.asarray(answer, space.dtype).reshape(-1, *space.shape)
         return actions.clip(space.low, space.high), None

@@ -5,7 +5,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.envs.flattening import as_plain
+from sb3_ext.envs.action_structure import STRUCTURED_SPACES
+from sb3_ext.envs.flattening import as_plain, parts_of
 from sb3_ext.normalization.gymnasium_wrappers import OBSERVATIONS, Wrappers
 from sb3_ext.normalization.statistics import normalization_of
 
@@ -56,6 +57,11 @@ def _may_differ_by_normalization(space: spaces.Space) -> bool:
 
 def _are_equal(first: spaces.Space, second: spaces.Space) -> bool:
     """Compare what two spaces hold. Their dtypes may differ, as they do between versions of one environment."""
+    if isinstance(first, STRUCTURED_SPACES) and isinstance(second, STRUCTURED_SPACES):
+        first_parts = dict(parts_of(first))
+        second_parts = dict(parts_of(second))
+        have_same_keys = first_parts.keys() == second_parts.keys()
+        return have_same_keys and all(_are_equal(part, second_parts[key]) for key, part in first_parts.items())
     first = _without_subclass(first)
     second = _without_subclass(second)
     if first.shape != second.shape or type(first) is not type(second):

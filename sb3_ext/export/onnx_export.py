@@ -9,18 +9,20 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext.datasets.tables.layout import Layout
 from sb3_ext.export.predict_module import PredictModule, has_two_layouts
-from sb3_ext.memory.traces import Filter
 from sb3_ext.saving.archive import Source, atomic_writer
 from sb3_ext.utils import extras
 from sb3_ext.utils.user_code import is_overridden
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 # The oldest opset that torch's exporter writes. `onnx_format` lowers it further.
 _EXPORTER_OPSET = 18
@@ -32,55 +34,72 @@ _IMAGE_AXES = (1, 2, 3)
 _CHOOSING_METHODS = ("predict", "_predict", "get_distribution", "_get_action_dist_from_latent")
 
 
-def export(model: BaseAlgorithm, path: Source, layout: Layout | None, memory: Filter | None) -> None:
-    """Write the ONNX file that ``model.export_onnx`` describes.
-
-    :param layout: The columns of the table that the model learnt from, if it did.
-    :param memory: What computes the memory traces, for a model with ``memory``.
-    """
+def export(model: Any, path: Source) -> None:
+    """Write the ONNX file that ``model.export_onnx`` describes."""
     extras.require("onnx", "Exporting to ONNX", "onnx", "onnxscript")
-    from sb3_ext.export import onnx_format
-
-    module = PredictModule(model, memory)
+    module = predict_module_of(model)
     space = deepcopy(model.observation_space)  # Sampling from the model's own would move its generator.
     observed = dict(space.items()) if isinstance(space, spaces.Dict) else {"observation": space}
-    other_inputs = _examples_of_other_inputs(module)
+    other_inputs = examples_of_other_inputs(module, _N_EXAMPLES)
     output_names = module.output_names()
     clashes = observed.keys() & {*output_names, *other_inputs}
     if clashes:
         raise ValueError(
             f"The observation's key {min(clashes)!r} is the name of another value in the ONNX file: rename it"
         )
-    _reject_overridden_methods(model)
 
     examples = {name: np.stack([part.sample() for _ in range(_N_EXAMPLES)]) for name, part in observed.items()}
     examples.update(other_inputs)
+    layout = model._trainer.names.layout  # The columns of the table that the model learnt from, if it did.
+    columns = {} if layout is None else layout.as_data()
+    metadata = {role: json.dumps(names, ensure_ascii=False) for role, names in columns.items() if names}
+    graph = trace(module, examples, output_names, _open_axes(list(examples), observed), metadata)
+    with atomic_writer(path, ".onnx") as file:
+        file.write(graph.SerializeToString())
+
+
+def predict_module_of(model: Any) -> PredictModule:
+    """Make the module to trace, unless the user has changed how the model predicts."""
+    _reject_overridden_methods(model)
+    return PredictModule(model, model._trainer.actions, model._trainer.memory.filter)
+
+
+def trace(
+    module: th.nn.Module,
+    examples: dict[str, np.ndarray],
+    output_names: list[str],
+    open_axes: tuple[dict[int, object], ...] | None = None,
+    metadata: dict[str, str] | None = None,
+) -> "ModelProto":
+    """Turn a module into an ONNX graph.
+
+    :param examples: An example of each input, by name and in order.
+    :param open_axes: For each input, the axes that may have another size than in the example. By default none may.
+    """
+    from sb3_ext.export import onnx_format
+
     with _silence_exporter(), th.no_grad():
         program = th.onnx.export(
             module.eval(),
             tuple(th.from_numpy(example) for example in examples.values()),
             output_names=output_names,
-            dynamic_shapes=(_open_axes(list(examples), observed),),
+            dynamic_shapes=None if open_axes is None else (open_axes,),
             opset_version=_EXPORTER_OPSET,
             dynamo=True,
             verbose=False,
         )
     assert program is not None
-
-    columns = {} if layout is None else layout.as_data()
-    metadata = {role: json.dumps(names, ensure_ascii=False) for role, names in columns.items() if names}
-    with atomic_writer(path, ".onnx") as file:
-        file.write(onnx_format.portable(program.model, list(examples), metadata).SerializeToString())
+    return onnx_format.portable(program.model, list(examples), metadata or {})
 
 
-def _examples_of_other_inputs(module: PredictModule) -> dict[str, np.ndarray]:
+def examples_of_other_inputs(module: PredictModule, n_rows: int) -> dict[str, np.ndarray]:
     """Return an example of each input that follows the observation, by name and in the module's order."""
     examples = {}
     if module.memory is not None:
-        examples["state"] = module.memory.blank(_N_EXAMPLES)
-        examples["episode_start"] = np.ones(_N_EXAMPLES, bool)
+        examples["state"] = module.memory.blank(n_rows)
+        examples["episode_start"] = np.ones(n_rows, bool)
     if module.takes_masks:
-        examples["action_masks"] = np.ones((_N_EXAMPLES, module.actions.n), bool)
+        examples["action_masks"] = np.ones((n_rows, module.actions.n), bool)
     return examples
 
 
@@ -125,6 +144,6 @@ def _reject_overridden_methods(model: BaseAlgorithm) -> None:
         for name in names:
             if is_overridden(owner, name):
                 raise ValueError(
-                    f"`{type(owner).__name__}.{name}` is code of your own, which an ONNX file would lack. Export the "
-                    "model without it, and run that code yourself around the file."
+                    f"`{type(owner).__name__}.{name}` is code of your own, which an exported file would lack. Export "
+                    "the model without it, and run that code yourself around the file."
                 )

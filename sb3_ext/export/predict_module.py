@@ -7,6 +7,7 @@ Shapes: ``B`` rows in the batch, ``A`` discrete actions.
 """
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import reduce
 from typing import Any
@@ -19,12 +20,13 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import BoxActions, actions_for, branch_sizes
+from sb3_ext.envs.actions import Actions, BoxActions, MixedActions, branch_sizes
 from sb3_ext.memory.traces import DECAYS, KEY, Filter
 from sb3_ext.normalization.statistics import normalization_of
 from sb3_ext.policies.actor_critic import ScalesObservations, is_actor_critic, is_maskable
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
+from sb3_ext.policies.mixed_distribution import MixedDistribution, marked_option
 from sb3_ext.utils.type_aliases import Tensors
 
 # The parts of an observation by key. Where the space is not a Dict, the only part has the key None.
@@ -39,14 +41,15 @@ class PredictModule(nn.Module):
 
     A file cannot raise an error, so the last output, ``valid``, is false for each row where ``predict`` would raise.
 
+    :param actions: The converter for the model's actions.
     :param memory: What computes the memory traces, for a model with ``memory``.
     """
 
-    def __init__(self, model: Any, memory: Filter | None):
+    def __init__(self, model: Any, actions: Actions, memory: Filter | None):
         super().__init__()
         self.memory = memory
         self.observed = _spaces_by_key(model.observation_space)
-        self.actions: Any = actions_for(model.action_space)
+        self.actions: Any = actions
         self.normalization = normalization_of(model).observation_state()
 
         uncompiled = getattr(model.policy, "_orig_mod", model.policy)
@@ -69,7 +72,8 @@ class PredictModule(nn.Module):
 
     def output_names(self) -> list[str]:
         """List the names of what ``forward`` returns, in order."""
-        names = ["action"]
+        structure = self.actions.structure
+        names = ["action"] if structure is None else [f"action/{key}" for key in structure.parts]
         if self.head is not None:
             names.append("q_values")
         if self.memory is not None:
@@ -87,14 +91,17 @@ class PredictModule(nn.Module):
             masks = inputs[-1]
         elif self.observes_masks:
             masks = raw_parts[masking.KEY].flatten(1).float() > 0
+        if masks is not None:
+            for options in masks.split(self.actions.sizes, 1):  # Each choice needs an option that is allowed.
+                valid = valid & ~_all_in_row(~options)
 
         if self.memory is not None:
             state = inputs[n_parts]
             episode_starts = inputs[n_parts + 1]
             return self._act_with_memory(self.memory, parts, masks, valid, state, episode_starts)
         observations = parts.get(None, parts)
-        outputs, is_finite = self._act(observations, masks)
-        return *outputs, valid & is_finite
+        (actions, *q_values), is_finite = self._act(observations, masks)
+        return *self._parts_of(actions), *q_values, valid & is_finite
 
     # ---- From raw observations to the networks' inputs
 
@@ -140,16 +147,18 @@ class PredictModule(nn.Module):
         traces = th.where(episode_starts[:, None], 0, _next_traces(memory, state, current))
 
         observations = th.cat([current, traces], 1) if None in parts else {**parts, KEY: traces}
-        outputs, is_finite = self._act(observations, masks)
+        (actions, *q_values), is_finite = self._act(observations, masks)
 
-        actions = self._encode_actions(outputs[0]).to(state.dtype)
-        next_state = th.cat([current, traces, actions], 1)
+        next_state = th.cat([current, traces, self._encode_actions(actions).to(state.dtype)], 1)
         valid = valid & is_finite & _all_in_row(_is_finite(next_state))
-        return *outputs, th.where(valid[:, None], next_state, state), valid  # An invalid row keeps its state.
+        next_state = th.where(valid[:, None], next_state, state)  # An invalid row keeps its state.
+        return *self._parts_of(actions), *q_values, next_state, valid
 
     def _encode_actions(self, actions: th.Tensor) -> th.Tensor:
         """Encode actions as the memory holds them: scaled to [-1, 1], or one-hot."""
         flat = _flatten(self.actions.space, actions)
+        if isinstance(self.actions, MixedActions):
+            flat = _mark_options(flat, self.actions.choice_spans)
         if isinstance(self.actions, BoxActions):
             # Not a division by the range, which is 0 for an entry with low == high.
             return (flat - th.tensor(self.actions.centre)) * th.tensor(self.actions.inverse)
@@ -158,6 +167,19 @@ class PredictModule(nn.Module):
         return flat
 
     # ---- Choosing the action
+
+    def _parts_of(self, actions: th.Tensor) -> list[th.Tensor]:
+        """Turn flat actions into one tensor for each part of a ``Dict`` or ``Tuple``. Any other action has one part."""
+        structure = self.actions.structure
+        if structure is None:
+            return [actions]
+        parts = list(structure.parts.values())
+        if isinstance(self.actions, MixedActions):
+            spans = zip(parts, self.actions.spans, strict=True)
+            columns = [_entries_of_part(part, actions[:, span]) for part, span in spans]
+        else:
+            columns = list(actions.split(structure.sizes, 1))
+        return [values.reshape(-1, *part.shape) for part, values in zip(parts, columns, strict=True)]
 
     def _act(self, observations: Tensors, masks: th.Tensor | None) -> tuple[list[th.Tensor], th.Tensor]:
         """Return the actions and any Q-values, and whether the network's outputs were finite in each row ``(B,)``.
@@ -168,7 +190,7 @@ class PredictModule(nn.Module):
             return self._act_on_q_values(self.head, observations, masks)
         if is_actor_critic(type(self.policy)):
             return self._act_as_actor_critic(observations, masks)
-        squashed, is_finite = _finite_or_zero(self.policy._predict(observations, deterministic=True))
+        squashed, is_finite = finite_or_zero(self.policy._predict(observations, deterministic=True))
         return [self._scale_to_bounds(squashed)], is_finite
 
     def _act_on_q_values(
@@ -176,9 +198,9 @@ class PredictModule(nn.Module):
     ) -> tuple[list[th.Tensor], th.Tensor]:
         """Do ``_act`` for Q-learning. The scores that decide may differ from the Q-values, as with a risk measure."""
         outputs = head.outputs(self.network, observations)
-        scores, has_scores = _finite_or_zero(head.network_scores(self.network, observations, outputs))
+        scores, has_scores = finite_or_zero(head.network_scores(self.network, observations, outputs))
         centre, unit = self.centre_and_unit
-        q_values, has_q_values = _finite_or_zero(centre + unit * head.q_values(outputs))
+        q_values, has_q_values = finite_or_zero(centre + unit * head.q_values(outputs))
         return [self._best_actions(scores, masks), q_values], has_scores & has_q_values
 
     def _act_as_actor_critic(self, observations: Tensors, masks: th.Tensor | None) -> tuple[list[th.Tensor], th.Tensor]:
@@ -191,7 +213,9 @@ class PredictModule(nn.Module):
         base: Any = ScalesObservations if isinstance(policy, ScalesObservations) else BaseModel
         features = base.extract_features(policy, observations, policy.pi_features_extractor)
         latent = policy.mlp_extractor.forward_actor(features)
-        outputs, is_finite = _finite_or_zero(policy.action_net(latent))
+        outputs, is_finite = finite_or_zero(policy.action_net(latent))
+        if isinstance(policy.action_dist, MixedDistribution):  # Clipping its logits to the bounds would make ties.
+            outputs = _mark_options(outputs, policy.action_dist.choice_spans)
         # A maskable policy has two logits for each binary entry, and SB3's has one.
         if isinstance(self.actions.space, spaces.MultiBinary) and not is_maskable(type(policy)):
             actions = (outputs > 0).long()
@@ -220,6 +244,26 @@ class PredictModule(nn.Module):
         return flat.reshape(-1, *space.shape).clamp(th.tensor(space.low).float(), th.tensor(space.high).float())
 
 
+def _mark_options(flat: th.Tensor, choice_spans: Sequence[tuple[int, int]]) -> th.Tensor:
+    """Give each choice's largest entry 1, and its others -1. The entries of amounts stay."""
+    pieces = []
+    previous_end = 0
+    for start, end in choice_spans:
+        pieces.append(flat[:, previous_end:start])
+        pieces.append(marked_option(flat[:, start:end].argmax(dim=1), end - start))
+        previous_end = end
+    pieces.append(flat[:, previous_end:])
+    return th.cat([piece for piece in pieces if piece.shape[1]], 1)
+
+
+def _entries_of_part(part: spaces.Space, columns: th.Tensor) -> th.Tensor:
+    """Read one part from its columns of flat actions, in which a choice has a column for each option."""
+    if isinstance(part, spaces.Box):
+        return columns
+    chosen = [options.argmax(dim=1) for options in columns.split(branch_sizes(part), 1)]
+    return th.stack(chosen, 1) + th.tensor(np.ravel(getattr(part, "start", 0))).long()
+
+
 def _spaces_by_key(space: spaces.Space) -> dict[Any, spaces.Space]:
     """Return the parts of a Dict by key, or any other space under the key None."""
     return dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
@@ -240,7 +284,7 @@ def _replace_invalid(values: th.Tensor, space: spaces.Space) -> tuple[th.Tensor,
         first = th.tensor(0)
         count = th.tensor(2)
     elif values.is_floating_point():
-        return _finite_or_zero(values)
+        return finite_or_zero(values)
     else:
         return values, th.ones(values.shape[0], dtype=th.bool)
     indices = values.long()
@@ -248,7 +292,7 @@ def _replace_invalid(values: th.Tensor, space: spaces.Space) -> tuple[th.Tensor,
     return th.where(is_inside, indices, first), _all_in_row(is_inside)
 
 
-def _finite_or_zero(values: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+def finite_or_zero(values: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     """Replace NaN and infinite entries with 0, and tell which rows had none."""
     is_finite = _is_finite(values)
     return th.where(is_finite, values, 0), _all_in_row(is_finite)

@@ -2,17 +2,23 @@
 
 import inspect
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
 
-from sb3_ext.envs.actions import actions_for
+from sb3_ext.envs.actions import Actions
 from sb3_ext.envs.masking import check_allowed
 from sb3_ext.envs.observations import count_rows, map_observations, select_rows
 from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.utils.type_aliases import Observations
+
+
+def has_reset(source: object) -> bool:
+    """Whether ``source`` is a controller with a state, which its method ``reset`` clears before each episode."""
+    return callable(getattr(source, "reset", None))
 
 
 class Expert:
@@ -20,7 +26,7 @@ class Expert:
 
     :param source: A function of a batch of observations, or anything with SB3's ``predict``.
     :param observation_space: The space of the observations that the expert is given.
-    :param action_space: The space that its answers must lie in.
+    :param actions: The converter for the space that its answers must lie in.
     :param name: What error messages call the expert.
     :param normalize: Applies the statistics that the expert itself was trained under.
     """
@@ -29,13 +35,13 @@ class Expert:
         self,
         source: Any,
         observation_space: spaces.Space,
-        action_space: spaces.Space,
+        actions: Actions,
         name: str,
         normalize: Callable[[Observations], Observations] | None = None,
     ):
         self.source = source
         self.observation_space = observation_space
-        self.actions = actions_for(action_space)
+        self.actions = actions
         self.name = f"The expert `{name}`"
         self.normalize = normalize
         # Undoes Gymnasium's `NormalizeObservation` in the environment of the model that learns, if that has one.
@@ -54,14 +60,18 @@ class Expert:
         self.takes_masks = "action_masks" in parameters
         self.takes_state = self.predicts and "episode_start" in parameters
         self._state: object = None  # What `predict` last gave as its state, while the expert plays episodes.
+        self.has_reset = has_reset(source)
+        self._copies = [source]  # A controller with `reset` has one for each environment.
+        self._states_of_copies: dict[int, object] = {}
 
     def check_is_stateless(self) -> None:
         """Raise if the expert depends on an episode's past, since training asks about single steps in any order."""
         is_our_model = hasattr(self.source, "registration")
         has_memory = is_our_model and getattr(self.source, "memory", False)
-        if has_memory or isinstance(self.source, RecurrentPPO):
+        if has_memory or self.has_reset or isinstance(self.source, RecurrentPPO):
+            what = "a `reset` method, and so a state" if self.has_reset else "a memory"
             raise ValueError(
-                f"{self.name} has a memory, so it cannot judge a step apart from its episode. Record its episodes "
+                f"{self.name} has {what}. It cannot judge a step apart from its episode. Record its episodes "
                 "with `sb3_ext.experts.record`, and pass them as `demonstrations`."
             )
 
@@ -88,16 +98,59 @@ class Expert:
                 f"{self.name} was trained with masks. It needs an environment with `action_masks()`, and the model "
                 "that learns from it needs `use_masking=True`."
             )
+        if self.has_reset and starts is not None:
+            return self._ask_each_copy(observations, masks, starts)
+        answer, self._state = self._call(self.source, observations, masks, self._state, starts)
+        return answer
+
+    def _call(
+        self, source: Any, observations: Observations, masks: np.ndarray | None, state: Any, starts: np.ndarray | None
+    ) -> tuple[object, object]:
+        """Call the expert, or a copy of it, in the way that it takes. Return its answer and its next state."""
         keywords = {"action_masks": masks} if masks is not None and self.takes_masks else {}
         if not self.predicts:
-            return self.source(observations, **keywords)
-        with already_normalized(self.source):
+            return source(observations, **keywords), state
+        with already_normalized(source):
             if starts is None or not self.takes_state:
-                return self.source.predict(observations, deterministic=True, **keywords)[0]
-            actions, self._state = self.source.predict(
-                observations, deterministic=True, state=self._state, episode_start=starts, **keywords
+                return source.predict(observations, deterministic=True, **keywords)[0], state
+            return source.predict(observations, deterministic=True, state=state, episode_start=starts, **keywords)
+
+    def _ask_each_copy(self, observations: Observations, masks: np.ndarray | None, starts: np.ndarray) -> object:
+        """Ask a controller with ``reset``. Each environment has a copy of its own, which gets batches of one row."""
+        while len(self._copies) < len(starts):
+            self._copies.append(self._independent_copy())
+        answers = []
+        for index, is_start in enumerate(starts):
+            controller = self._copies[index]
+            if is_start:
+                controller.reset()
+            row = slice(index, index + 1)
+            row_masks = None if masks is None else masks[row]
+            answer, self._states_of_copies[index] = self._call(
+                controller, select_rows(observations, row), row_masks, self._states_of_copies.get(index), starts[row]
             )
-            return actions
+            answers.append(self._as_one_row(answer))
+        return map_observations(lambda *rows: np.concatenate(rows), *answers)
+
+    def _independent_copy(self) -> object:
+        """Copy a controller with ``reset``, so that two environments share no state."""
+        advice = "Play it in a single environment, or make it an instance of a class that `copy.deepcopy` can copy."
+        try:
+            duplicate = deepcopy(self.source)
+        except Exception as error:
+            raise ValueError(f"{self.name} needs a copy for each environment: {error}. {advice}") from error
+        # `deepcopy` returns a function itself, with whatever it has captured.
+        if duplicate.reset is self.source.reset:
+            raise ValueError(f"{self.name} needs a copy for each environment, and a function has none. {advice}")
+        return duplicate
+
+    def _as_one_row(self, answer: object) -> Observations:
+        """Check the answer for a batch of one, and copy it into arrays that can be joined with others."""
+        self.actions.from_env(answer, 1, self.name)
+        structure = self.actions.structure
+        if structure is None:
+            return np.array(answer).reshape(1, -1)
+        return structure.by_key(structure.entries(answer, self.name))
 
     def __call__(self, observations: Observations, masks: np.ndarray | None = None) -> np.ndarray:
         """Return the expert's actions as the replay buffer stores them. Raise if one is invalid or not allowed."""

@@ -7,6 +7,7 @@ import gymnasium as gym
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext.envs.actions import Actions
 from sb3_ext.imitation.expert import Expert
 from sb3_ext.loading import hub
 from sb3_ext.loading.attributes import NOT_ARGUMENTS
@@ -21,7 +22,7 @@ _ONLY_FOR_TRAINING = ("explorer", "action_noise", "replay_buffer_class", "replay
 
 
 def make_expert(
-    source: object, observation_space: gym.Space, action_space: gym.Space, device: th.device | str = "auto"
+    source: object, observation_space: gym.Space, actions: Actions, device: th.device | str = "auto"
 ) -> Expert:
     """Make an ``Expert`` for these spaces from a function, an object with ``predict``, or a saved model's path.
 
@@ -29,10 +30,10 @@ def make_expert(
     """
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
-        source = _load_expert(source, observation_space, action_space, device)
+        source = _load_expert(source, observation_space, actions.space, device)
     else:
         name = getattr(source, "__qualname__", type(source).__name__)
-    return Expert(source, observation_space, action_space, name, normalization_of(source).normalizer())
+    return Expert(source, observation_space, actions, name, normalization_of(source).normalizer())
 
 
 def _load_expert(

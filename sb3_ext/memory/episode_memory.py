@@ -3,6 +3,7 @@
 import numpy as np
 from gymnasium import Space
 
+from sb3_ext.envs.actions import Actions
 from sb3_ext.envs.observations import count_rows, map_observations, select_rows
 from sb3_ext.memory.traces import DEFAULT_STEPS, Filter
 from sb3_ext.replay.batch import Transition
@@ -25,10 +26,10 @@ class Memory(Stateful):
         """Return the filter's state, or nothing for a model without ``memory``."""
         return {} if self.filter is None else super().get_state()
 
-    def set_up(self, setting: int, observation_space: Space, action_space: Space) -> None:
+    def set_up(self, setting: int, observation_space: Space, actions: Actions) -> None:
         """Build the filter for a value of ``memory``: the number of latest steps to keep, True, or False for none."""
         steps = DEFAULT_STEPS if setting is True else setting
-        self.filter = Filter(observation_space, action_space, steps) if steps else None
+        self.filter = Filter(observation_space, actions, steps) if steps else None
 
     def restart(self) -> None:
         """Forget the past, after all environments were reset."""

@@ -17,7 +17,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.envs import masking
-from sb3_ext.envs.actions import BoxActions, action_vectors, actions_for, observation_vectors
+from sb3_ext.envs.actions import Actions, BoxActions, action_vectors, actions_for, observation_vectors
 from sb3_ext.envs.observations import count_rows
 from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.type_aliases import Observations
@@ -71,13 +71,13 @@ class Filter:
     """Computes memory traces. It holds no state itself: the caller passes that in, in the layout shown above.
 
     :param observation_space: The environment's observation space.
-    :param action_space: The environment's action space.
+    :param actions: The converter for the environment's actions.
     :param steps: The number of latest steps to keep.
     """
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, steps: int):
+    def __init__(self, observation_space: spaces.Space, actions: Actions, steps: int):
         self.plain_space = observation_space
-        self.actions = actions_for(action_space)
+        self.actions = actions
         self.steps = steps
 
         # The part of the observation that the traces follow: all but an action mask.

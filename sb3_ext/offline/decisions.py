@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.datasets.transitions import Transitions
-from sb3_ext.envs.actions import action_vectors, actions_for, observation_vectors
+from sb3_ext.envs.actions import action_vectors, observation_vectors
 from sb3_ext.envs.observations import select_rows, to_tensors
 from sb3_ext.normalization.statistics import already_normalized, normalization_of
 from sb3_ext.training.off_policy import OffPolicyTrainer
@@ -96,7 +96,7 @@ def _decide_batch(model: BaseAlgorithm, logged: LoggedStates, rows: np.ndarray) 
         options["episode_start"] = logged.episode_starts[rows]
     with already_normalized(model):
         env_actions, memory_state = model.predict(normalized, deterministic=True, **options)
-    action_format = actions_for(model.action_space)
+    action_format = trainer_of(model).actions
     actions = action_vectors(action_format, action_format.from_env(env_actions, len(rows), "`predict`"))
 
     memory = trainer_of(model).memory.filter

@@ -18,7 +18,7 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_ext.datasets.transitions import Transitions, checked_transitions
-from sb3_ext.envs.actions import action_vectors, actions_for
+from sb3_ext.envs.actions import action_vectors
 from sb3_ext.imitation.logged_actions import LoggedActions
 from sb3_ext.offline.critic import PolicyValue, Probes, Steps, fit_policy_value
 from sb3_ext.offline.decisions import Decisions, LoggedStates, decide, logged_states, trainer_of
@@ -136,9 +136,7 @@ def estimate_return(model: BaseAlgorithm, demonstrations: object) -> Estimate:
     """
     trainer = trainer_of(model)
     demonstrations = trainer.names.aligned(demonstrations, model.action_space)
-    logs = checked_transitions(
-        demonstrations, model.observation_space, model.action_space, trainer.settings.use_masking
-    )
+    logs = checked_transitions(demonstrations, model.observation_space, trainer.actions, trainer.settings.use_masking)
     return estimate_on(model, logs)
 
 
@@ -186,7 +184,7 @@ def _evaluate_model(
     model: BaseAlgorithm, logs: Transitions, sample: _Sample, rng: np.random.Generator
 ) -> tuple[float, _Verdict]:
     """Return the share of states in which the model's action is unsupported, and the verdict of the five checks."""
-    action_format = actions_for(model.action_space)
+    action_format = trainer_of(model).actions
     decisions = sample.decisions
     logged_actions = action_vectors(action_format, logs.actions[sample.rows])
     behaviour = LoggedActions(action_format, decisions.states_with_traces(), logged_actions, rng)

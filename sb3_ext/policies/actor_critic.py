@@ -5,6 +5,7 @@ Each class has three bases. ``Scalable`` comes first, to take its keyword before
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable import policies as maskable_policies
 from stable_baselines3.common import policies as sb3_policies
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ext.policies.base import HasOptions
+from sb3_ext.policies.mixed_distribution import MixedDistribution
 from sb3_ext.policies.scale import Scale
 
 # With `auto_scale`, continuous actions are in [-1, 1], and their noise starts with this standard deviation. It is
@@ -36,6 +40,7 @@ class Scalable(BasePolicy):
     """Adds ``auto_scale`` to a policy. The critic's outputs are then in scaled units, and actions in [-1, 1].
 
     :param auto_scale: The statistics of the observations and the returns.
+    :param choice_spans: For an action with both choices and amounts, where each choice's options lie in the ``Box``.
     """
 
     value_net: th.nn.Linear
@@ -46,9 +51,10 @@ class Scalable(BasePolicy):
         action_space: spaces.Space,
         *args: Any,
         auto_scale: Scale | None = None,
+        choice_spans: Sequence[tuple[int, int]] = (),
         **kwargs: Any,
     ):
-        self.options = {"auto_scale": auto_scale}
+        self.options = {"auto_scale": auto_scale, "choice_spans": choice_spans}
         scales_actions = auto_scale is not None and isinstance(action_space, spaces.Box)
         if scales_actions:
             kwargs.setdefault("log_std_init", math.log(_INITIAL_ACTION_STD))
@@ -58,6 +64,13 @@ class Scalable(BasePolicy):
         if auto_scale is not None:
             self.auto_scale = auto_scale  # As a submodule, it is saved with the weights.
             th.nn.init.zeros_(self.value_net.weight)  # Random values would be large or small, depending on the units.
+
+    def _build(self, lr_schedule: Schedule) -> None:
+        """Build the networks as SB3 does, but for a mixed distribution if the action has choices beside amounts."""
+        choice_spans = self.options["choice_spans"]
+        if choice_spans:
+            self.action_dist = MixedDistribution(get_action_dim(self.action_space), choice_spans)
+        super()._build(lr_schedule)  # type: ignore[misc]
 
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
         """Map actions to the bounds of the ``Box``. A Gaussian draw may lie outside [-1, 1], so it is clipped first."""

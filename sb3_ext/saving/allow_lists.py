@@ -59,7 +59,8 @@ _OPTIMIZER_NAMES = "ASGD Adadelta Adafactor Adagrad Adam AdamW Adamax NAdam RAda
 PARTIAL_ACTIVATIONS = {name: getattr(nn, name) for name in _ACTIVATION_NAMES.split() if name != "PReLU"}
 
 SPACES = {
-    cls.__name__: cls for cls in (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Dict)
+    cls.__name__: cls
+    for cls in (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Dict, spaces.Tuple)
 }
 MAPPINGS = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 # What a `defaultdict` may make for a missing key.

@@ -21,7 +21,8 @@ from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
-from sb3_ext.envs.actions import DISCRETE_SPACES, actions_for
+from sb3_ext.envs.action_structure import DISCRETE_SPACES
+from sb3_ext.envs.actions import actions_for
 from sb3_ext.envs.observations import all_finite
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS
 from sb3_ext.replay.buffer import OPTIONS, ReplayBuffer

@@ -226,6 +226,8 @@ def _space_arguments(space: spaces.Space) -> dict[str, object]:
         return {"n": space.n}
     if type(space) is spaces.Dict:
         return {"spaces": list(space.spaces.items())}  # Pairs, since Gymnasium would sort a dict's keys.
+    if type(space) is spaces.Tuple:
+        return {"spaces": list(space.spaces)}
     raise NotData
 
 
@@ -371,7 +373,7 @@ class Decoder:
             self._n_space_entries += abs(np.array(arguments["shape"], float).prod())
         elif cls is spaces.MultiDiscrete:
             self._n_space_entries += abs(np.array(arguments["nvec"], float)).sum()
-        elif cls is not spaces.Dict:  # The parts of a Dict have been counted.
+        elif cls not in (spaces.Dict, spaces.Tuple):  # Their parts have been counted.
             self._n_space_entries += abs(np.array(arguments["n"], float).prod())
         if not self._n_space_entries <= MAX_SPACE_ENTRIES:  # Written so that NaN fails too.
             raise ValueError(f"its spaces are past the limit of {MAX_SPACE_ENTRIES:,} entries")

@@ -41,7 +41,7 @@ PARTS = {
     ),
     "collector": Part("collector", ("masks",)),
     "names": Part("names", ("observations", "actions", "action_masks", "order")),
-    "history": Part("history", ("steps", "step", "return", "length")),
+    "history": Part("history", ("steps", "step", "return", "length", "keywords")),
     "open_episodes": Part(
         "open_episodes", ("totals", "starts", "count"), renamed={"totals": "returns", "count": "n_vector_steps"}
     ),

@@ -6,7 +6,7 @@ at ``cases``, which defines them, and then read ``comparison`` or ``tuning``, wh
 - ``own_cases`` makes cases of a program's models and controllers, and ``zoo_cases`` of the zoo's configs.
 - ``running`` trains the runs, in the processes of ``workers``. ``curve`` records their learning curves.
 - ``tables`` and ``plot`` report the results, with ``statistics``.
-- ``code`` notices when the code of a stored run has changed.
+- ``code`` and ``definitions`` notice when the code of a stored run has changed.
 """
 
 from sb3_ext.study.comparison import Comparison, compare

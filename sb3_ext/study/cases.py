@@ -13,6 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypedDict
 
+# The name of a study's file in its folder.
+RUNS_FILE = "runs.jsonl"
 # How each line of a study's file begins.
 _LINE_START = b'{"env":'
 
@@ -25,6 +27,9 @@ class Result(TypedDict, total=False):
     seconds: float
     cpu_seconds: float
     curve: list[float | None]  # At evenly spaced steps. None before the first episode has ended.
+    evaluations: list[tuple[int, float, float]]  # The step, the seconds of training so far, and the score.
+    measures: dict[str, float]  # The mean of each of `info_keys` in the scored episodes.
+    model: str  # The saved model's path, from the study's folder.
     code: dict[str, str]  # A fingerprint for each module that the run used.
     error: str
     traceback: str

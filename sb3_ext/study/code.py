@@ -6,13 +6,14 @@ The fingerprint of an RL library is its version. That of any other module is a d
 import hashlib
 import importlib
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from weakref import WeakKeyDictionary
 
+from sb3_ext.study.cases import Result
 from sb3_ext.utils.user_code import Origin, origin_of
 
 _KNOWN_BY_VERSION = ("sb3_ext", "stable_baselines3", "sb3_contrib", "rl_zoo3", "gymnasium")
@@ -41,6 +42,16 @@ def in_use(packages: Collection[str]) -> dict[str, str]:
             _FIRST_DIGESTS[module] = _digest(file)
         fingerprints[name] = _FIRST_DIGESTS[module]
     return fingerprints
+
+
+def is_unchanged(result: Result, fingerprint_of: Callable[[str], str]) -> bool:
+    """Whether no module that a stored run used has changed since. A crash names none, and is tried again anyway.
+
+    :param fingerprint_of: ``fingerprint``, usually with a cache.
+    """
+    if "error" in result:
+        return True
+    return "code" in result and all(fingerprint_of(module) == stored for module, stored in result["code"].items())
 
 
 def fingerprint(name: str) -> str:

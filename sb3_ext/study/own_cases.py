@@ -5,11 +5,15 @@ candidate may add wrappers that change what its model sees or does. Such a model
 ``Monitor`` underneath them counts the rewards of the environment itself.
 """
 
+import hashlib
+import json
 import pickle
+import re
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, SupportsFloat
 
 import cloudpickle
@@ -25,11 +29,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext import wrappers
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.evaluation.episodes import checked_max_episode_steps
-from sb3_ext.evaluation.scoring import play_same_episodes, returns_of
-from sb3_ext.study import curve
+from sb3_ext.evaluation.episodes import Episode, checked_max_episode_steps
+from sb3_ext.evaluation.scoring import as_columns, check_measured, play_same_episodes
+from sb3_ext.study import code, curve, definitions
 from sb3_ext.study.cases import Case, Result
-from sb3_ext.utils.checks import checked, integer
+from sb3_ext.utils.global_generators import globals_kept
 from sb3_ext.utils.user_code import is_built_in
 
 MakeEnv = Callable[[], GymEnv]
@@ -42,34 +46,45 @@ EPISODES = 20
 _FIRST_SCORING_SEED = 2**29
 # How far apart the scoring seeds of two runs start. It is well above EPISODES, so that they share no episode.
 _SCORING_SEEDS_PER_RUN = 1000
+# In characters.
+_LONGEST_NAME_IN_A_PATH = 40
 # Scoring does without these wrappers, or applies them itself.
 _NEUTRAL_WRAPPERS = (Monitor, vec_env.VecMonitor, vec_env.VecNormalize, vec_env.VecTransposeImage, vec_env.VecCheckNan)
 
 
 @dataclass
 class Task:
-    """An environment and a number of steps, for which cases can be made. Create one with ``checked``."""
+    """An environment, and how to score and keep runs on it. Create one with ``checked``, and make cases with it.
+
+    :param info_keys: The entries of ``info`` to measure in the scored episodes.
+    :param n_evaluations: How often to score a model in the course of its run, the final score included.
+    :param folder: Where the models are saved. With one, a case's settings identify its definition.
+    """
 
     make_env: MakeEnv
-    steps: int
     max_episode_steps: int | None = None
+    info_keys: Sequence[str] = ()
+    n_evaluations: int = 0
+    folder: Path | None = None
     _pickled_specs: dict[str, bytes] = field(default_factory=dict)
+    _registered_as: object = None  # What Gymnasium's registry holds for the environment, if it came from there.
 
     @classmethod
-    def checked(cls, make_env: MakeEnv | str, steps: int, max_episode_steps: int | None = None) -> "Task":
+    def checked(cls, make_env: MakeEnv | str, max_episode_steps: int | None = None) -> "Task":
         """Make a task from the user's arguments. One environment is made and closed, so that mistakes show at once."""
         if isinstance(make_env, str):
             make_env = partial(gym.make, make_env)
         expectation = "`make_env` must be an id, or a function or class that makes a new environment"
         if not callable(make_env):
             raise ValueError(f"{expectation}, not {make_env!r:.200}")
-        steps = checked("steps", steps, integer(1))
         max_episode_steps = checked_max_episode_steps(max_episode_steps)
         env = make_env()
         if not isinstance(env, gym.Env | VecEnv | gym.vector.VectorEnv):
             raise ValueError(f"{expectation}, but it gave {env!r:.200}")
+        specs = [layer.spec for layer in layers_of(env) if isinstance(layer, gym.Env) and layer.unwrapped is layer]
+        registered_as = [_registration_of(spec.id) for spec in specs if spec is not None]
         env.close()
-        return cls(make_env, steps, max_episode_steps, _pickle_users_specs())
+        return cls(make_env, max_episode_steps, _pickled_specs=_pickle_users_specs(), _registered_as=registered_as)
 
     def new_env(self) -> GymEnv:
         """Make an environment. In a worker, first register the ids that the user's program had registered."""
@@ -78,44 +93,125 @@ class Task:
                 gym.registry.setdefault(env_id, pickle.loads(self._pickled_specs[env_id]))
         return self.make_env()
 
-    def model_case(self, name: str, make_model: MakeModel, seeds: Sequence[int]) -> Case:
+    # ---- Making cases
+
+    def model_case(self, name: str, make_model: MakeModel, steps: int, seeds: Sequence[int]) -> Case:
         """Make the case that trains and scores a new model for each seed."""
-        return Case(env="", algo=name, variant="", seeds=seeds, settings={}, train=partial(self._train, make_model))
+        settings = self._settings(name, make_model, steps=steps, n_evaluations=self.n_evaluations)
+        model_folder = None if self.folder is None else _model_folder(name, settings)
+        train = partial(self._train, make_model, steps, model_folder)
+        return Case(env="", algo=name, variant="", seeds=seeds, settings=settings, train=train)
 
     def controller_case(self, name: str, controller: object, seeds: Sequence[int]) -> Case:
         """Make the case that scores a controller, or anything else that ``evaluate`` takes, without training."""
         return Case(env="", algo=name, variant="", seeds=seeds, settings={}, train=partial(self._play, controller))
 
+    def _settings(self, name: str, make_model: MakeModel, **numbers: int) -> dict[str, object]:
+        """Describe all that decides a candidate's results, by which a folder's stored runs are found again."""
+        if self.folder is None:
+            return {}
+        try:
+            definition = definitions.fingerprint([make_model, self.make_env, self._registered_as])
+        except Exception as error:
+            raise ValueError(
+                f"With `folder`, {name!r} and `make_env` must be recognised in a later run, and pickle cannot describe "
+                f"them: {error}. Create what they need inside them."
+            ) from error
+        scoring = {"max_episode_steps": self.max_episode_steps, "info_keys": sorted(self.info_keys)}
+        return {"definition": definition, **numbers, **scoring}
+
+    # ---- Doing a run
+
     def _play(self, controller: object, seed: int) -> Result:
-        score = self._score_on_new_env(controller, seed)
-        return {"score": score, "steps": self.steps, "curve": [score] * curve.POINTS}
+        with closing(self.new_env()) as env:
+            episodes = self._episodes(controller, env, seed)
+        check_measured(episodes, self.info_keys)
+        # It has no entry `code`, so a folder never reuses it. Scoring costs little, and the rule may have changed.
+        return self._scored(episodes)
 
-    def _train(self, make_model: MakeModel, seed: int) -> Result:
+    def _train(self, make_model: MakeModel, steps: int, model_folder: str | None, seed: int) -> Result:
         set_random_seed(seed)
-        with closing(self.new_env()) as env:
-            model = make_model(env, seed=seed)
-            if not isinstance(model, BaseAlgorithm):
-                raise TypeError(
-                    f"A candidate must return a model, not {model!r:.200}. Pass a controller under `rules=`."
+        with closing(self.new_env()) as env, ExitStack() as envs_to_close:
+            model = _checked_model(make_model(env, seed=seed))
+            envs_to_close.enter_context(closing(model.env or env))
+            holder = _holder_under_candidates_wrappers(model, env)  # Before training, since it may raise.
+            if self.folder is not None:
+                code.in_use(())  # Takes the digests now, since a file may be edited during the run.
+
+            # Prepare to play during the run, in an environment that training does not use.
+            evaluations = None
+            if self.info_keys or self.n_evaluations:
+                side_env, monitor = self._side_env(make_model if holder else None, seed)
+                envs_to_close.enter_context(closing(side_env))
+                play = partial(self._episodes, model, side_env, seed, monitor)
+                if self.info_keys:  # A misspelt key must not cost a whole run.
+                    check_measured(play(n_episodes=1), self.info_keys)
+                if self.n_evaluations:
+                    evaluations = curve.Evaluations(steps, self.n_evaluations, lambda: self._scored(play())["score"])
+
+            points = curve.learn(model, steps, evaluations)
+            result: Result = {"steps": model.num_timesteps, "curve": points}
+            if self.folder is not None:  # Before scoring, which may use the training environment.
+                result["model"] = f"{model_folder}/seed_{seed}.zip"
+                model.save(self.folder / result["model"])
+                result["code"] = code.in_use(())
+
+            if holder is None:
+                result |= self._scored(
+                    self._episodes(model, envs_to_close.enter_context(closing(self.new_env())), seed)
                 )
-            with closing(model.env or env):
-                holder = _holder_under_candidates_wrappers(model, env)  # Before training, since it may raise.
-                points = curve.learn(model, self.steps)
-                if holder is None:
-                    score = self._score_on_new_env(model, seed)
-                else:
-                    score = self._mean_return(model, model.env or env, seed, _monitored(env, holder))
-        return {"score": score, "steps": model.num_timesteps, "curve": points}
+            else:
+                result |= self._scored(self._episodes(model, model.env or env, seed, _monitored(env, holder)))
+        if evaluations is not None:
+            result["evaluations"] = [*evaluations.points, (model.num_timesteps, evaluations.seconds, result["score"])]
+        return result
 
-    def _score_on_new_env(self, player: object, seed: int) -> float:
-        with closing(self.new_env()) as env:
-            return self._mean_return(player, env, seed)
+    def _side_env(self, make_model: MakeModel | None, seed: int) -> tuple[GymEnv, gym.Env | None]:
+        """Make an environment for scoring during a run. Return it, and any monitor whose rewards count.
 
-    def _mean_return(self, player: object, env: GymEnv, seed: int, monitor: gym.Env | None = None) -> float:
+        :param make_model: Pass it if it adds wrappers. Only it knows how, so it builds a second model for their sake.
+        """
+        with globals_kept():
+            env = self.new_env()
+            if make_model is None:
+                return env, None
+            twin = make_model(env, seed=seed)
+        return twin.env or env, _monitored(env, _holder_under_candidates_wrappers(twin, env))
+
+    def _episodes(
+        self, player: object, env: GymEnv, seed: int, monitor: gym.Env | None = None, n_episodes: int = EPISODES
+    ) -> list[Episode]:
         """Play the episodes that belong to a run's seed. With ``monitor``, the returns are those that it counts."""
         first_seed = _FIRST_SCORING_SEED + _SCORING_SEEDS_PER_RUN * seed
-        episodes = play_same_episodes(player, env, EPISODES, first_seed, self.max_episode_steps, monitor)
-        return float(returns_of(episodes).mean())
+        return play_same_episodes(player, env, n_episodes, first_seed, self.max_episode_steps, monitor, self.info_keys)
+
+    def _scored(self, episodes: list[Episode]) -> Result:
+        columns = as_columns(episodes, self.info_keys)
+        measures = {key: float(columns[key].mean()) for key in self.info_keys}
+        return {"score": float(columns["return"].mean()), "measures": measures}
+
+
+def _checked_model(model: object) -> BaseAlgorithm:
+    if not isinstance(model, BaseAlgorithm):
+        raise TypeError(f"A candidate must return a model, not {model!r:.200}. Pass a controller under `rules=`.")
+    return model
+
+
+def _model_folder(name: str, settings: dict[str, object]) -> str:
+    """Name the folder of a candidate's models. Other settings get another, so that no stored run loses its model."""
+    safe_name = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:_LONGEST_NAME_IN_A_PATH]
+    digest = hashlib.sha256(json.dumps([name, settings], sort_keys=True).encode()).hexdigest()
+    return f"models/{safe_name}_{digest[:8]}"
+
+
+def _registration_of(env_id: str) -> object:
+    """Return what decides the environment that an id makes, with the class itself if it is in the running script."""
+    spec = gym.registry.get(env_id)
+    if spec is None:
+        return None
+    is_in_script = str(spec.entry_point).startswith("__main__:")
+    creator = load_env_creator(str(spec.entry_point)) if is_in_script else spec.entry_point
+    return creator, spec.kwargs, spec.max_episode_steps
 
 
 def _pickle_users_specs() -> dict[str, bytes]:

@@ -10,6 +10,8 @@ import numpy as np
 
 # A verdict needs a p-value below this conventional level.
 SIGNIFICANCE = 0.05
+# Enough for a band's edges to be right to within a line's width.
+_BAND_RESAMPLES = 2000
 
 
 def interquartile_mean(scores: Sequence[float] | np.ndarray, axis: int = 0) -> np.ndarray:
@@ -24,6 +26,15 @@ def interval(scores: Sequence[float]) -> tuple[float, float]:
     from scipy import stats
 
     return stats.bootstrap((scores,), interquartile_mean, method="percentile", rng=0).confidence_interval
+
+
+def band(curves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give ``interval`` at each point of curves ``(points, seeds)``, from two seeds or more. NaN gives NaN."""
+    n_seeds = curves.shape[1]
+    resampled_seeds = np.random.default_rng(0).integers(n_seeds, size=(_BAND_RESAMPLES, n_seeds))
+    ends = [np.percentile(interquartile_mean(scores[resampled_seeds], axis=1), [2.5, 97.5]) for scores in curves]
+    low, high = np.reshape(ends, (-1, 2)).T
+    return low, high
 
 
 def chance_to_beat(scores: Sequence[float], rivals: Sequence[float]) -> float:

@@ -140,6 +140,12 @@ def _errors(study: Study, case: Case) -> dict[int, str]:
     return {seed: result["error"] for seed, result in study.results(case).items() if "error" in result}
 
 
+def _info_keys(study: Study, cases: list[Case]) -> list[str]:
+    """List the user's own measures that the runs have."""
+    results = [result for case in cases for result in study.finished(case).values()]
+    return list(results[0].get("measures", ())) if results else []
+
+
 def _row(study: Study, case: Case, cases: list[Case]) -> dict[str, str]:
     """Give the cells of a case's row, by column.
 
@@ -159,6 +165,9 @@ def _row(study: Study, case: Case, cases: list[Case]) -> dict[str, str]:
     if n_crashed:
         row["Seeds"] += f", {n_crashed} crashed"
     row["IQM"], row["95% interval"], row["Worst seed"] = figures(scores)
+    for key in _info_keys(study, cases):
+        values = [result["measures"][key] for result in study.finished(case).values()]
+        row[_code(key)] = number(float(statistics.interquartile_mean(values))) if values else ""
 
     # Only one thing differs from the rival. A variant is tested against its id's first variant, and that one
     # against the first row.
@@ -176,10 +185,10 @@ def _row(study: Study, case: Case, cases: list[Case]) -> dict[str, str]:
 def _table(rows: list[dict[str, str]]) -> str:
     """Lay out a Markdown table with its columns lined up, and its numbers to the right."""
     columns = []
-    for title in rows[0]:
-        cells = [row[title].replace("|", r"\|") for row in rows]
+    for name in rows[0]:
+        title, *cells = [text.replace("|", r"\|") for text in (name, *(row[name] for row in rows))]
         width = max(map(len, [title, *cells]))
-        if title in _NUMBER_COLUMNS:
+        if title in _NUMBER_COLUMNS or title.startswith("`"):  # Those in code spans are the user's measures.
             underline = ":".rjust(width, "-")  # The colon is Markdown's sign for "to the right".
             columns.append([text.rjust(width) for text in (title, underline, *cells)])
         else:

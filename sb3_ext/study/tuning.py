@@ -103,11 +103,12 @@ def tune(
         raise ValueError("`seed` cannot be fixed: `tune` needs several, and chooses them")
     trials = checked("trials", trials, integer(1))
     n_processes = checked_jobs(jobs)
-    task = Task.checked(make_env, steps, max_episode_steps)
+    steps = checked("steps", steps, integer(1))
+    task = Task.checked(make_env, max_episode_steps)
     with globals_kept(), closing(task.new_env()) as env:
         space = _search_space(algorithm.auto(env, **fixed), fixed)
 
-    tuner = _Tuner(task, algorithm.auto, space, fixed, n_processes)
+    tuner = _Tuner(task, steps, algorithm.auto, space, fixed, n_processes)
     try:
         tuner.search(trials)
         tuner.choose_winner(n_finalists=max(trials // _TRIALS_PER_FINALIST, 1))
@@ -120,8 +121,11 @@ def tune(
 class _Tuner:
     """The three rounds of ``tune``, each with a study of its own. ``result`` may be called at any point."""
 
-    def __init__(self, task: Task, auto: MakeModel, space: SearchSpace, fixed: Keywords, n_processes: int | None):
+    def __init__(
+        self, task: Task, steps: int, auto: MakeModel, space: SearchSpace, fixed: Keywords, n_processes: int | None
+    ):
         self._task = task
+        self._steps = steps
         self._auto = auto
         self._space = space
         self._fixed = fixed
@@ -173,7 +177,7 @@ class _Tuner:
 
     def _case(self, name: str, seeds: range) -> Case:
         make_model = partial(self._auto, **self._changes[name], **self._fixed)
-        return self._task.model_case(name, make_model, seeds)
+        return self._task.model_case(name, make_model, self._steps, seeds)
 
     def _train(self, study: Study, names: list[str], seeds: range) -> None:
         study.cases += [self._case(name, seeds) for name in names]

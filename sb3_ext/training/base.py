@@ -9,7 +9,8 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic
+from functools import cached_property
+from typing import Any, ClassVar, Generic
 
 import numpy as np
 from gymnasium import Space
@@ -19,6 +20,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.datasets.column_names import ColumnNames
+from sb3_ext.envs.actions import Actions, actions_for
 from sb3_ext.envs.observations import map_observations
 from sb3_ext.memory.episode_memory import Memory
 from sb3_ext.normalization.statistics import Normalization
@@ -40,6 +42,8 @@ class BaseTrainer(Generic[AnyRule]):
 
     :param rule_class: The update rule, which is built once there is a policy.
     """
+
+    needs_box_actions: ClassVar[bool] = False  # Whether the networks can give only continuous actions.
 
     # The model assigns these while it is built or loaded.
     policy: BasePolicy
@@ -88,6 +92,11 @@ class BaseTrainer(Generic[AnyRule]):
     def set_state(self, states: dict[str, State]) -> None:
         """Restore the parts that ``states`` has. Raise a ``ValueError`` for a key that no release has written."""
         state_keys.restore_states(self, states)
+
+    @cached_property
+    def actions(self) -> Actions:
+        """The converter between the environment's actions and the flat ones of the networks and the buffer."""
+        return actions_for(self.action_space, self.needs_box_actions)
 
     @property
     def input_space(self) -> Space:
@@ -204,7 +213,7 @@ class BaseTrainer(Generic[AnyRule]):
             self.join(env)
         return env
 
-    def step(self, env: VecEnv, actions: np.ndarray) -> Outcome:
+    def step(self, env: VecEnv, actions: Any) -> Outcome:
         """Step the environments, and count the steps and the finished episodes. The caller stores the outcome."""
         collector = self.collector
         normalizer = self.normalization.vec_normalize

@@ -102,7 +102,7 @@ class Behaviour(Stateful):
             return actions
         source = f"The explorer `{type(self.explorer).__name__}`"
         if isinstance(self.actions, DiscreteActions):
-            actions = self.actions.from_env(actions, step.n_envs, source)
+            actions = self.actions.flat.from_env(actions, step.n_envs, source)
             if step.action_masks is not None:
                 masking.check_allowed(self.actions.for_networks(actions), step.action_masks, source)
             return actions
@@ -146,7 +146,7 @@ class Behaviour(Stateful):
         rule = self.backend.rule
         if self._may_have_user_predict and masks is None and rule.has_user_predict():
             chosen, _ = rule.policy_predict(observations, deterministic=False)
-            return self.actions.from_env(chosen + action_offset(rule.policy, self.actions), n_envs, "The policy")
+            return self.actions.flat.from_env(chosen + action_offset(rule.policy, self.actions), n_envs, "The policy")
         noise = self._noise_for_layers() if self.settings.noisy else None
         return self.actions.choose(rule.outputs(observations, None, noise), masks)
 

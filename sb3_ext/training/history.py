@@ -4,8 +4,10 @@
 environment's own units, from before any normalisation, whether or not there is a ``Monitor``.
 """
 
+import math
 from array import array
 from collections.abc import Mapping
+from numbers import Real
 from operator import add
 
 import numpy as np
@@ -18,21 +20,32 @@ from sb3_ext.normalization.gymnasium_wrappers import REWARDS, Wrappers
 from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import Infos, State
 
-Episode = tuple[float, int]  # Its return and its length.
+Episode = tuple[float, int, dict[str, float]]  # Its return, its length, and a `Monitor`'s `info_keywords`.
+# What every monitor reports of an episode: the return, the length and the time.
+_USUAL_REPORT_KEYS = ("r", "l", "t")
 # The history's columns, with the type codes of `array`: "q" is int64, and "d" is float64.
 _TYPE_CODES = {"step": "q", "return": "d", "length": "q"}
 
 
 class History(Stateful):
-    """A table of the finished episodes: the step at which each ended, its return and its length, in 24 bytes."""
+    """A table of the finished episodes: the step at which each ended, its return and its length, in 24 bytes.
+
+    Each of a ``Monitor``'s ``info_keywords`` that is a number gets a further column, with NaN where it was not given.
+    """
 
     def __init__(self) -> None:
         self.steps = 0  # All steps of the model's life. Unlike `num_timesteps`, a new run does not reset it.
         self._columns: dict[str, array] = {name: array(code) for name, code in _TYPE_CODES.items()}
+        self._keywords: dict[str, array] = {}
 
     def add(self, episode: Episode) -> None:
         """Add an episode that has ended at the current step."""
-        episode_return, length = episode
+        episode_return, length, keywords = episode
+        for name in keywords:
+            if name not in self._keywords:
+                self._keywords[name] = array("d", [math.nan]) * len(self._columns["step"])
+        for name, column in self._keywords.items():
+            column.append(keywords.get(name, math.nan))
         self._columns["step"].append(self.steps)
         self._columns["return"].append(episode_return)
         self._columns["length"].append(length)
@@ -45,27 +58,31 @@ class History(Stateful):
 
     def by_step(self) -> dict[int, Episode]:
         """Return the episodes by their last step. This is for a single environment, where no two end at one step."""
-        rows = zip(*self._columns.values(), strict=True)
-        return {step: (episode_return, length) for step, episode_return, length in rows}
+        episodes = {}
+        for row, (step, episode_return, length) in enumerate(zip(*self._columns.values(), strict=True)):
+            episodes[step] = (episode_return, length, {name: column[row] for name, column in self._keywords.items()})
+        return episodes
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return copies of the columns ``step``, ``return`` and ``length``."""
-        return {name: np.array(column) for name, column in self._columns.items()}
+        """Return copies of the columns ``step``, ``return`` and ``length``, and of those for ``info_keywords``."""
+        return _as_arrays(self._columns | self._keywords)
 
     def get_state(self) -> State:
         """Return the count of steps, and the columns."""
-        return {"steps": self.steps, **self.arrays()}
+        return {"steps": self.steps, **_as_arrays(self._columns), "keywords": _as_arrays(self._keywords)}
 
     def set_state(self, state: State) -> None:
         """Replace the history with a saved one."""
         if not state:
             return
         n_episodes = len(state["step"])
-        columns = {}
-        for name, code in _TYPE_CODES.items():
-            values = np.asarray(state[name], code).reshape(n_episodes)  # Raises if a damaged file's lengths differ.
-            columns[name] = array(code, values.tobytes())
-        self._columns = columns
+
+        def as_column(values: np.ndarray, code: str) -> array:
+            values = np.asarray(values, code).reshape(n_episodes)  # Raises if a damaged file's lengths differ.
+            return array(code, values.tobytes())
+
+        self._columns = {name: as_column(state[name], code) for name, code in _TYPE_CODES.items()}
+        self._keywords = {name: as_column(values, "d") for name, values in state.get("keywords", {}).items()}
         self.steps = int(state["steps"])
 
 
@@ -134,8 +151,10 @@ class OpenEpisodes(Stateful):
         """End an environment's episode and return it. Return None where only a life was lost, and the game goes on."""
         episode_return = self.returns[index]
         length = self.n_vector_steps - self.starts[index]
+        keywords = {}
         report = info.get("episode")
         if isinstance(report, dict) and "r" in report and "l" in report:
+            keywords = _keywords_in(report)
             # A monitor that has seen more steps lies further in, and knows better. One that has seen fewer was
             # created in mid-episode, at a load.
             reported_length = _scalar(report["l"])
@@ -146,7 +165,23 @@ class OpenEpisodes(Stateful):
             return None
         self.returns[index] = 0.0
         self.starts[index] = self.n_vector_steps
-        return episode_return, length
+        return episode_return, length, keywords
+
+
+def _as_arrays(columns: dict[str, array]) -> dict[str, np.ndarray]:
+    return {name: np.array(column) for name, column in columns.items()}
+
+
+def _keywords_in(report: dict[str, object]) -> dict[str, float]:
+    """Pick out of a monitor's report the numbers that its ``info_keywords`` have added."""
+    keywords = {}
+    for name, value in report.items():
+        is_number = isinstance(value, Real | np.bool_ | np.ndarray) and np.size(value) == 1
+        if name not in _USUAL_REPORT_KEYS and name not in _TYPE_CODES and is_number:
+            number = np.asarray(value)
+            if number.dtype.kind in "biuf":
+                keywords[name] = float(number.item())
+    return keywords
 
 
 def _scalar(value: float | np.ndarray) -> float:

@@ -290,11 +290,11 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
 
     def empty_buffer(self) -> ReplayBuffer:
         """Build a replay buffer for the current settings and spaces."""
-        return building.empty_buffer(self.settings, self.input_space, self.action_space, self.n_envs, self.env)
+        return building.empty_buffer(self.settings, self.input_space, self.actions.space, self.n_envs, self.env)
 
     def add_demonstrations(self, buffer: buffers.ReplayBuffer, source: object) -> None:
         """Put ``source``, which is anything that ``demonstrations=`` takes, into ``buffer`` with its memory traces."""
-        add_demonstrations(buffer, source, self.memory.filter)
+        add_demonstrations(buffer, source, self.actions, self.memory.filter)
 
     def what_cannot_skip_autoresets(self) -> str | None:
         """Name the replay buffer if its own ``sample`` would return autoreset steps."""
@@ -518,6 +518,8 @@ class DiscreteTrainer(OffPolicyTrainer):
 
 class ContinuousTrainer(OffPolicyTrainer):
     """The trainer for continuous actions. The target networks follow the count of updates."""
+
+    needs_box_actions = True
 
     def are_targets_due(self, is_from_logs: bool) -> bool:
         """Return true once in ``target_update_interval`` updates of the actor."""

@@ -99,7 +99,7 @@ def fit_to_env(trainer: OffPolicyTrainer, env: VecEnv) -> VecEnv:
     if old_buffer is None or not old_buffer.size():
         trainer.observation_space = space
         trainer.n_envs = env.num_envs
-        trainer.memory.set_up(trainer.settings.memory, space, trainer.action_space)
+        trainer.memory.set_up(trainer.settings.memory, space, trainer.actions)
         vars(trainer).pop("buffer", None)
         if old_buffer is not None and trainer.settings.demonstrations is None:  # Only the old buffer has them.
             trainer.add_demonstrations(trainer.buffer, getattr(old_buffer, "demonstrations", None))

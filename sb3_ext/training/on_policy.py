@@ -73,7 +73,7 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
             explores = np.random.random(len(actions)) < epsilons
             actions[explores] = np.random.randint(self.action_space.n, size=explores.sum())
         clipped_actions = self.within_bounds(actions)
-        outcome = self.step(env, self.from_start(clipped_actions))
+        outcome = self.step(env, self.actions.nested(self.from_start(clipped_actions)))
         return RolloutStep(inputs, masks, actions, clipped_actions, values, log_probs, outcome)
 
     def _draw_sde_noise_if_due(self, n_envs: int) -> None:
@@ -87,7 +87,7 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
 
     def within_bounds(self, actions: np.ndarray) -> np.ndarray:
         """Bring a policy's continuous actions into the ``Box``: unscale squashed ones, and clip any others."""
-        space = self.action_space
+        space = self.actions.space
         if not isinstance(space, spaces.Box):
             return actions
         if self.policy.squash_output:
@@ -101,7 +101,7 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
     @cached_property
     def _action_start(self) -> np.ndarray | None:
         """The first value of each entry of a discrete action, or None if there is nothing to add."""
-        start = np.asarray(getattr(self.action_space, "start", 0))
+        start = np.asarray(getattr(self.actions.space, "start", 0))
         return start if start.any() else None
 
     # ---- Storing

@@ -149,7 +149,7 @@ class SACTrainer(ContinuousTrainer):
         # gSDE and the user's actors draw their noise themselves, so they go through SB3's `predict`.
         if self.settings.use_sde or not draws_as_sb3(rule.policy._modules["actor"]) or rule.has_user_predict():
             chosen, _ = rule.policy_predict(step.observations, deterministic=False)
-            return self.behaviour.actions.from_env(chosen, step.n_envs, "The policy")
+            return self.behaviour.actions.flat.from_env(chosen, step.n_envs, "The policy")
         noise = self.held_noise(rule.standard_normal(step.n_envs), self.settings.noise_repeat, step.rng)
         return rule.explore(step.observations, noise)
 

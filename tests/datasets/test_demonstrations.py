@@ -15,6 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_ext import DDPG, DQN, load
 from sb3_ext.datasets.demonstrations import demonstration_buffer
 from sb3_ext.datasets.transitions import checked_transitions
+from sb3_ext.envs.actions import actions_for
 from sb3_ext.experts import batched, record
 from sb3_ext.utils import system_memory
 from tests.helpers import Counter, Noise, box, small
@@ -137,7 +138,9 @@ def test_a_damaged_file_is_named_or_unharmed(tmp_path, save):
         for damaged in (content[:at], content[:at] + bytes([content[at] ^ 0x21]) + content[at + 1 :]):
             path.write_bytes(damaged)
             try:
-                assert demonstration_buffer(path, like).rewards.ravel().tolist() == list(counted()["rewards"])
+                assert demonstration_buffer(
+                    path, like, actions_for(like.action_space)
+                ).rewards.ravel().tolist() == list(counted()["rewards"])
             except ValueError as error:
                 assert str(path) in str(error)
                 refused += 1
@@ -211,7 +214,7 @@ def test_rows_without_next_observations_lead_to_the_row_below(tmp_path):
     with h5py.File(tmp_path / "d.hdf5", "w") as file:
         file.update({**arrays, "infos/goal": row})
     for source in (arrays, tmp_path / "d.hdf5"):
-        logs = checked_transitions(source, spaces.Box(0, 9, (1,)), spaces.Discrete(2), use_masking=True)
+        logs = checked_transitions(source, spaces.Box(0, 9, (1,)), actions_for(spaces.Discrete(2)), use_masking=True)
         assert logs.rewards.tolist() == logs.observations[:, 0].tolist() == [0, 1, 2, 3, 4, 6]
         assert logs.next_observations[:, 0].tolist() == [1, 2, 2, 4, 5, 7]
         assert (logs.terminated.nonzero()[0].tolist(), logs.truncated.nonzero()[0].tolist()) == ([2], [4, 5])

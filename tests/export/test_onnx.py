@@ -22,6 +22,7 @@ from torch.nn import functional
 import sb3_ext
 from sb3_ext import A2C, D4PG, DQN, IQN, NAF, QRDQN, SAC, TQC, Rainbow, load
 from sb3_ext.cli import main
+from tests.algorithms.test_structured_actions import PUMP, Plant
 from tests.helpers import BRANCHES, Noise, action_space_for, box, small
 
 pytestmark = pytest.mark.slow
@@ -169,3 +170,15 @@ def test_what_the_file_cannot_hold_is_refused(tmp_path):
     with pytest.raises(ValueError, match="'action'"):
         small(DQN, Noise(spaces.Dict(action=box())), "MultiInputPolicy").export_onnx(tmp_path / "model")
     assert not list(tmp_path.iterdir())
+
+
+def test_each_part_of_a_dict_action_is_an_output():
+    model = small(SAC, Plant(PUMP)).learn(20)
+    model.export_onnx(file := io.BytesIO())
+    session = onnxruntime.InferenceSession(file.getvalue())
+    assert [output.name for output in session.get_outputs()] == ["action/load", "action/on", "valid"]
+    observations = np.random.default_rng(0).uniform(-1, 1, (9, 2)).astype(np.float32)
+    loads, switches, _ = session.run(None, {"observation": observations})
+    expected, _ = model.predict(observations)
+    np.testing.assert_allclose(loads, expected["load"], rtol=1e-5)
+    np.testing.assert_array_equal(switches, expected["on"], strict=True)

@@ -19,7 +19,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DQN, NAF, SAC, TD3, Rainbow, evaluate, experts, load, plots
-from sb3_ext.envs.actions import observation_vectors
+from sb3_ext.envs.actions import actions_for, observation_vectors
 from sb3_ext.envs.observations import select_rows
 from sb3_ext.memory.traces import Filter
 from sb3_ext.offline import estimate_return, read_table
@@ -74,7 +74,7 @@ class Recall(gym.Env):
 def test_the_filter_is_its_definition(k, starts):
     rng, starts = np.random.default_rng(k), np.array([True, *starts])
     seen, done = rng.normal(size=(len(starts), 2)), rng.integers(3, size=(len(starts), 1))
-    memory = Filter(spaces.Box(-9, 9, (2,), np.float64), spaces.Discrete(3), k)
+    memory = Filter(spaces.Box(-9, 9, (2,), np.float64), actions_for(spaces.Discrete(3)), k)
     for row, inputs in enumerate(memory.inputs(seen, memory.along(seen, done, starts)[1:])):
         first = np.flatnonzero(starts[: row + 1])[-1]
         expected = by_definition(seen[first : row + 1], np.eye(3)[done[first:row, 0]], k)

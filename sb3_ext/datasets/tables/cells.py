@@ -16,6 +16,7 @@ from sb3_ext.datasets.tables.files import TEXT, Table
 from sb3_ext.datasets.tables.layout import (
     NO_LABEL,
     Column,
+    ColumnRoles,
     Label,
     as_label,
     as_name,
@@ -34,6 +35,8 @@ _BYTES_PER_ENTRY = 24
 _FALSE_TRUE = ("false", "true")
 # The pairs of words that stand for 0 and 1.
 _FLAG_PAIRS = (_FALSE_TRUE, ("no", "yes"), ("n", "y"), ("f", "t"))
+# As an action, this pair stands for 0 and 1 too.
+_OFF_ON = ("off", "on")
 _FLAG_VALUES = {word: float(value) for pair in _FLAG_PAIRS for value, word in enumerate(pair)}
 
 # 3,5 or 1.234,5
@@ -48,6 +51,19 @@ _SHORT_INTEGER = r"[-+]?\d{1,3}"
 _NOT_PRINTABLE_ASCII = r"[^ -~]"
 # "12 kg", "$5" or "#DIV/0!": more likely a number that went wrong than a category
 _BROKEN_NUMBER = r"(?i)[^\pL\d]*\d|#.*[!?]$|#n/a$|[-+]?(?:nan|inf)$"
+# "#N/A", "#DIV/0!" or "NaN": how spreadsheets and programs write that a value is missing
+_MISSING_VALUE = r"(?i)#.*[!?]|#n/a|nan"
+# A column holds vectors if any of its first so many filled cells does.
+_CELLS_THAT_SHOW_VECTORS = 10
+
+
+class CellError(ValueError):
+    """A cell cannot be used. ``row`` is its row's label, and ``column`` its column's name."""
+
+    def __init__(self, message: str, row: Hashable = None, column: Hashable = None):
+        super().__init__(message)
+        self.row = row
+        self.column = column
 
 
 class Cells:
@@ -100,7 +116,40 @@ class Cells:
         cell = self.columns[name].iloc[row]
         is_blank = pd.isna(cell) is True or not str(cell).strip()  # For a vector, `isna` gives an array.
         content = "is blank or NaN" if is_blank else f"holds {str(cell)!r:.100}"
-        raise ValueError(f"row {self.index[row]}, column `{name}` {content} where {needed} is needed{advice}")
+        label = self.index[row]
+        raise CellError(f"row {label}, column `{name}` {content} where {needed} is needed{advice}", label, name)
+
+    # ---- Finding holes. Each method gives a boolean for each row.
+
+    def blanks(self, name: Hashable) -> np.ndarray:
+        """Mark the cells that are blank, or hold a code for a missing value."""
+        text = _as_text(self.columns[name])
+        return ((text == "") | text.str.fullmatch(_MISSING_VALUE)).to_numpy(bool)
+
+    def lacks_digits(self, name: Hashable) -> np.ndarray:
+        """Mark the cells that can be neither a number nor a time."""
+        return self.blanks(name) | ~_as_text(self.columns[name]).str.contains(r"\d").to_numpy(bool)
+
+    def unreadable(self, name: Hashable, is_declared: bool, order: Sequence[object] | None) -> np.ndarray:
+        """Mark the cells that do not hold what most of their column does. The arguments are those of ``describe``."""
+        column = self.columns[name]
+        if order is not None:
+            return self._codes_or_no_label(name, self.describe(name, False, is_declared, order)) == NO_LABEL
+        if any(map(_is_vector, column.dropna().iloc[:_CELLS_THAT_SHOW_VECTORS])):
+            vectors = [_parse_vector(cell) for cell in column]
+            sizes = np.array([len(vector) if np.isfinite(vector).all() else 0 for vector in vectors])
+            return sizes != np.bincount(sizes, weights=sizes > 0).argmax()
+
+        is_blank = self.blanks(name)
+        if is_declared or isinstance(column.dtype, pd.CategoricalDtype):
+            return is_blank
+        is_number = np.isfinite(self.numbers_or_nan(name))
+        is_flag = np.isfinite(self.flags_or_nan(name))
+        # Among words, "maybe" beside yes and no is one more category. Among numbers, any word is a hole.
+        holds_numbers = is_number.sum() > np.count_nonzero(~is_blank) / 2
+        if not holds_numbers:
+            return is_blank
+        return ~is_flag if is_flag[is_number].all() else ~is_number
 
     # ---- Deciding what a column holds
 
@@ -141,6 +190,8 @@ class Cells:
         flag_pair = _flag_pair_of(values[: MAX_CATEGORIES + 1], allow_digits=may_be_flag)
         if flag_pair and may_be_flag:
             return Column(as_name(name), "flag")
+        if is_action and not is_declared and set(map(name_key, values)) == set(_OFF_ON):
+            flag_pair = _OFF_ON
 
         is_blank = text == ""
         if not is_declared and (column.dtype.kind == "f" or text.str.match(_BROKEN_NUMBER).any()):
@@ -173,7 +224,8 @@ class Cells:
 
     def is_alphabetical(self, name: Hashable, column: Column) -> bool:
         """Tell whether the labels that ``describe`` found are in no more meaningful order than the alphabet's."""
-        is_flag = tuple(map(name_key, column.labels)) in _FLAG_PAIRS
+        words = tuple(map(name_key, column.labels))
+        is_flag = words in _FLAG_PAIRS or (words == _OFF_ON and column.kind == "label")
         is_ordered_by_pandas = isinstance(self.columns[name].dtype, pd.CategoricalDtype)
         has_words = any(isinstance(label, str) for label in column.labels)
         return has_words and not is_flag and not is_ordered_by_pandas
@@ -214,11 +266,14 @@ class Cells:
 
     def _codes(self, name: Hashable, column: Column) -> np.ndarray:
         """Read each cell's index in ``column.labels``, as ``(N,)``."""
-        # Each distinct value is looked up once. pandas gives a blank cell the index -1, which picks the appended code.
-        value_of_row, distinct_values = pd.factorize(self.columns[name].astype(TEXT))
-        codes = np.append(column.codes(distinct_values), NO_LABEL)[value_of_row]
+        codes = self._codes_or_no_label(name, column)
         self.refuse(name, codes == NO_LABEL, f"one of {list(column.labels)!s:.1000}")
         return codes
+
+    def _codes_or_no_label(self, name: Hashable, column: Column) -> np.ndarray:
+        # Each distinct value is looked up once. pandas gives a blank cell the index -1, which picks the appended code.
+        value_of_row, distinct_values = pd.factorize(self.columns[name].astype(TEXT))
+        return np.append(column.codes(distinct_values), NO_LABEL)[value_of_row]
 
     def numbers_or_nan(self, name: Hashable) -> np.ndarray:
         """Read a column as floats ``(N,)``, with NaN where a cell holds no number."""
@@ -256,13 +311,18 @@ class Cells:
 
     def flags(self, name: Hashable) -> np.ndarray:
         """Read a column of true and false, yes and no, or 1 and 0, as booleans ``(N,)``."""
+        values = self.flags_or_nan(name)
+        self.refuse(name, np.isnan(values), "true or false, yes or no, or 1 or 0")
+        return values == 1
+
+    def flags_or_nan(self, name: Hashable) -> np.ndarray:
+        """Read a column as 0 or 1 ``(N,)``, with NaN where a cell holds no flag."""
         values = self.numbers_or_nan(name)
         if np.isnan(values).any():
             words = _as_text(self.columns[name]).str.lower()
             values_of_words = words.map(_FLAG_VALUES).to_numpy(float, na_value=np.nan)
             values = np.where(np.isnan(values), values_of_words, values)
-        self.refuse(name, (values != 0) & (values != 1), "true or false, yes or no, or 1 or 0")
-        return values == 1
+        return np.where((values == 0) | (values == 1), values, np.nan)
 
     def rewards(self, name: Hashable) -> np.ndarray:
         """Read a column of rewards as floats ``(N,)``. Yes and no, as for whether a sale was made, are 1 and 0."""
@@ -270,6 +330,12 @@ class Cells:
         if not _is_numeric(column) and _as_text(column).str.lower().isin(_FLAG_VALUES).all():
             return self.flags(name).astype(float)
         return self.numbers(name)
+
+    def episodes_by(self, roles: ColumnRoles) -> np.ndarray:
+        """Give the number of each row's episode, ``(N,)``. Without a column for it, all rows are one episode."""
+        if roles.episode is None:
+            return np.zeros(len(self.index), int)
+        return self.episode_numbers(roles.episode, sort_labels=roles.time is not None)
 
     def episode_numbers(self, name: Hashable, sort_labels: bool) -> np.ndarray:
         """Number the episodes from 0 by their labels in a column, and return each row's number ``(N,)``.

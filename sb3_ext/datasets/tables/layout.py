@@ -13,7 +13,9 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from sb3_ext.envs.actions import DISCRETE_SPACES, branch_sizes
+from sb3_ext.envs.action_structure import DISCRETE_SPACES, STRUCTURED_SPACES, ActionStructure
+from sb3_ext.envs.actions import branch_sizes
+from sb3_ext.envs.flattening import parts_of
 from sb3_ext.utils.checks import nearest
 from sb3_ext.utils.type_aliases import State
 
@@ -172,6 +174,23 @@ def _reencode_column(values: np.ndarray, found: Column, wanted: Column) -> np.nd
     return codes[:, None]
 
 
+class ColumnRoles(NamedTuple):
+    """The names of the columns that the user has given for each argument of ``read_table``."""
+
+    observations: list[Hashable]
+    actions: list[Hashable]
+    action_masks: list[Hashable]
+    reward: Hashable
+    episode: Hashable | None
+    terminated: Hashable | None
+    time: Hashable | None
+
+    def all_names(self) -> list[Hashable]:
+        """List every column that has a role."""
+        optional = [name for name in (self.episode, self.terminated, self.time) if name is not None]
+        return [*self.observations, *self.actions, *self.action_masks, self.reward, *optional]
+
+
 class RowOrder(NamedTuple):
     """The arguments of ``read_table`` that arrange rows into episodes. Files hold them in this order.
 
@@ -213,10 +232,34 @@ class Layout(NamedTuple):
             return spaces.Discrete(sizes[0])
         return spaces.MultiDiscrete(sizes)
 
+    def in_order_of(self, space: spaces.Space) -> "Layout":
+        """Put the action's columns in the order of the parts of ``space``, and check that they fill those.
+
+        A ``Dict`` sorts its keys, so its parts are found by name. The columns for any other space must be in order.
+        """
+        if not isinstance(space, STRUCTURED_SPACES):
+            return self
+        structure = ActionStructure(space)
+        columns = self.actions
+        has_names = not all(step.isdigit() for key in structure.parts for step in key.split("/"))
+        if has_names:
+            names = [column.name for column in columns]
+            try:
+                columns = [columns[find_column(key, names)] for key in structure.parts]
+            except MissingColumnError as error:
+                raise ValueError(f"each part of the action needs a column of its name, and {error}") from None
+        sizes_agree = [column.size for column in columns] == structure.sizes or not has_names
+        if not sizes_agree or not total_size(self.actions) == total_size(columns) == sum(structure.sizes):
+            described = ", ".join(map(str, self.actions))
+            raise ValueError(f"the action's columns ({described:.500}) do not have the entries of {space}")
+        return self._replace(actions=columns)
+
     def check_labels(self, space: spaces.Space) -> None:
         """Raise a ``ValueError`` unless each action column has as many labels as its entry of ``space`` has choices."""
-        counts_from_zero = isinstance(space, DISCRETE_SPACES) and not np.any(getattr(space, "start", 0))
-        n_choices = branch_sizes(space) if counts_from_zero else []
+        n_choices = []  # For each entry of an action. It is 0 where no label can stand.
+        for _, part in parts_of(space):
+            counts_from_zero = isinstance(part, DISCRETE_SPACES) and not np.any(getattr(part, "start", 0))
+            n_choices += branch_sizes(part) if counts_from_zero else [0] * int(np.prod(part.shape or ()))
         entry = 0
         for column in self.actions:
             fits = entry < len(n_choices) and n_choices[entry] == len(column.labels)
