@@ -24,6 +24,7 @@ nav:
   - index.md
   - Train:
       - your-environment.md
+      - plant.md
       - algorithms.md
       - discrete.md
       - continuous.md

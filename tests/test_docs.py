@@ -11,6 +11,7 @@ import sb3_ext
 from sb3_ext import (
     A2C,
     A3C,
+    PPO,
     callbacks,
     distributed,
     experts,
@@ -46,7 +47,7 @@ BLOCKS = {
 @pytest.fixture(autouse=True)
 def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    for cls in (OffPolicy, A2C, A3C):
+    for cls in (OffPolicy, A2C, A3C, PPO):
 
         def learn(self, total_timesteps, *args, learn=cls.learn, **kwargs):
             limit = getattr(self, "learning_starts", 0) + 40
@@ -60,7 +61,7 @@ def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
     # Another process would train in full.
     monkeypatch.setattr(study.workers, "on_this_machine", lambda runs, _: study.workers.in_this_process(runs))
     monkeypatch.setattr(study.own_cases, "EPISODES", 1)
-    monkeypatch.setattr(study.curve, "learn", lambda model, _, learn=study.curve.learn: learn(model, 3))
+    monkeypatch.setattr(study.curve, "learn", lambda model, _, callback, learn=study.curve.learn: learn(model, 3, callback))
 
 
 @pytest.mark.parametrize("name", BLOCKS)

@@ -44,6 +44,7 @@ class Scalable(BasePolicy):
     """
 
     value_net: th.nn.Linear
+    action_dist: Any
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class Scalable(BasePolicy):
         choice_spans: Sequence[tuple[int, int]] = (),
         **kwargs: Any,
     ):
-        self.options = {"auto_scale": auto_scale, "choice_spans": choice_spans}
+        self.options: dict[str, Any] = {"auto_scale": auto_scale, "choice_spans": choice_spans}
         scales_actions = auto_scale is not None and isinstance(action_space, spaces.Box)
         if scales_actions:
             kwargs.setdefault("log_std_init", math.log(_INITIAL_ACTION_STD))

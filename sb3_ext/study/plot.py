@@ -22,6 +22,8 @@ _LABEL_WIDTH = 40
 _X_LABELS = {"step": "steps", "seconds": "seconds of training"}
 # Curves are shown whole unless they reach this many times as far below their late scores as those are large.
 _MARGINS_SHOWN_WHOLE = 3
+# The room above the highest curve of an axis that is cut off, as a share of the room below the late scores.
+_HEADROOM = 0.05
 
 
 def curves(
@@ -88,7 +90,7 @@ def _cut_off_bad_start(axes: Axes) -> None:
     lowest = late_scores.min()
     margin = max(np.ptp(late_scores), abs(lowest))
     if margin > 0 and axes.get_ylim()[0] < lowest - _MARGINS_SHOWN_WHOLE * margin:
-        axes.set_ylim(lowest - margin, axes.dataLim.ymax + axes.margins()[1] * margin)
+        axes.set_ylim(lowest - margin, axes.dataLim.ymax + _HEADROOM * margin)
 
 
 def _add_legend(axes: Axes) -> None:

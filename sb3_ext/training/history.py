@@ -176,11 +176,11 @@ def _keywords_in(report: dict[str, object]) -> dict[str, float]:
     """Pick out of a monitor's report the numbers that its ``info_keywords`` have added."""
     keywords = {}
     for name, value in report.items():
-        is_number = isinstance(value, Real | np.bool_ | np.ndarray) and np.size(value) == 1
-        if name not in _USUAL_REPORT_KEYS and name not in _TYPE_CODES and is_number:
-            number = np.asarray(value)
-            if number.dtype.kind in "biuf":
-                keywords[name] = float(number.item())
+        if name in _USUAL_REPORT_KEYS or name in _TYPE_CODES or not isinstance(value, Real | np.bool_ | np.ndarray):
+            continue
+        number = np.asarray(value)
+        if number.size == 1 and number.dtype.kind in "biuf":
+            keywords[name] = float(number.item())
     return keywords
 
 
