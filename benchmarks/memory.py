@@ -19,7 +19,7 @@ from sb3_ext import DQN, SAC, evaluate
 from sb3_ext.study.cases import Case, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
-SEEDS, PEER_SEEDS, EPISODES, FRAMES = range(1101, 1106), range(1101, 1104), 100, 4
+SEEDS, EPISODES, FRAMES = range(1101, 1104), 100, 4
 # The class, the steps, and RecurrentPPO's seconds: the median of our runs on an AMD EPYC.
 TASKS = {
     "CartPoleNoVelocity-v1": (DQN, 60_000, 32),
@@ -63,15 +63,16 @@ def study() -> Study:
         peer = (CONTINUOUS if algorithm is SAC else DISCRETE) | {"seconds": seconds}
         cases += [
             case(env, "memory", SEEDS, algorithm, steps, memory=True),
-            case(env, "frames", PEER_SEEDS, algorithm, steps, frames=FRAMES),
-            Case(env, "ppo_lstm", "", PEER_SEEDS, peer, partial(train_recurrent, env, **peer)),
+            case(env, "frames", SEEDS[:1], algorithm, steps, frames=FRAMES),
+            Case(env, "ppo_lstm", "", SEEDS, peer, partial(train_recurrent, env, **peer)),
         ]
     return runs.study("memory", cases)
 
 
 def table(study: Study) -> str:
     def cell(case: Case) -> str:
-        return f"{number(np.median(scores := study.scores(case)))} ({number(min(scores))})"
+        scores = study.scores(case)
+        return number(scores[0]) if len(scores) == 1 else f"{number(np.median(scores))} ({number(min(scores))})"
 
     rows = [["Task", "Steps", "`memory=True`", f"{FRAMES} frames", "RecurrentPPO"], ["---", *["---:"] * 4]]
     for env, (_, steps, _) in TASKS.items():

@@ -15,9 +15,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import stable_baselines3 as sb3
 
-from benchmarks import offline, runs, tasks
+from benchmarks import runs, tasks
 from benchmarks.untuned import number
-from examples import epidemic_control
 from sb3_ext import D4PG, SAC, evaluate
 from sb3_ext.study import curve, zoo_cases
 from sb3_ext.study.cases import Case, Study
@@ -27,35 +26,20 @@ LOCOMOTION_SEEDS, SMALL_SEEDS, EPISODES, STEPS = range(1011, 1016), range(1001, 
 LOCOMOTION = {"Hopper-v5": 3, "Walker2d-v5": 3, "HalfCheetah-v5": 3, "Ant-v5": 3}
 # The steps and the seeds.
 SMALL = {
-    "OddPendulum-v1": (10_000, 5),
-    "MountainCarContinuous-v0": (15_000, 5),
-    "Thermostat-v0": (15_000, 3),
-    "Battery-v0": (15_000, 3),
-    "Tank-v0": (10_000, 3),
-    "Epidemic": (15_000, 3),
-    "InvertedPendulum-v5": (10_000, 3),
-    "Reacher-v5": (15_000, 3),
-    "LunarLanderContinuous-v3": (25_000, 3),
-    "BipedalWalker-v3": (40_000, 3),
+    "OddPendulum-v1": (10_000, 2),
+    "MountainCarContinuous-v0": (15_000, 2),
+    "LunarLanderContinuous-v3": (25_000, 2),
 }
 # A little over the medians of our runs, on an EPYC (Zen 5).
 PEER_SECONDS = {"Hopper-v5": 240, "Walker2d-v5": 240, "HalfCheetah-v5": 240, "Ant-v5": 400}
 
 
-def make(env: str) -> gym.Env:
-    if env == "Tank-v0":
-        return gym.wrappers.TimeLimit(offline.Tank(), offline.Tank.steps)
-    return epidemic_control.make_env() if env == "Epidemic" else gym.make(env)
-
-
 def score(model, env: str) -> float:
-    if env == "Epidemic":
-        return float(epidemic_control.play(lambda rows: model.predict(rows)[0])[0].sum())
-    return float(evaluate(model, make(env), EPISODES, seed=zoo_cases.EVALUATION_SEED).mean())
+    return float(evaluate(model, env, EPISODES, seed=zoo_cases.EVALUATION_SEED).mean())
 
 
 def train(algorithm, env: str, steps: int, seed: int) -> dict:
-    model = algorithm.auto(make(env), seed=seed)
+    model = algorithm.auto(gym.make(f"{tasks.__name__}:{env}"), seed=seed)
     points = curve.learn(model, steps)
     return {"score": score(model, env), "steps": steps, "curve": points}
 

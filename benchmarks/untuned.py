@@ -42,7 +42,8 @@ WITH_NEEDLESS = ("ext_dqn", "ext_ddpg")
 def case(env: str, algo: str, variant: str, config: str | None = None, **changes) -> Case:
     changes["n_timesteps"] = TASKS[env][0]
     seeds = OTHER_SEEDS.get((env, algo), SEEDS)
-    seeds = SEEDS[:3] if variant in NEEDLESS and TASKS[env][0] > 50_000 else seeds
+    if algo in ("c51", "ext_qrdqn") or (algo == "ext_dqn" and variant in NEEDLESS):
+        seeds = SEEDS[:1]
     return zoo_cases.from_config(env, algo, variant, seeds, changes, EPISODES, config, [tasks.__name__])
 
 

@@ -61,7 +61,9 @@ def short_runs_in_a_scratch_folder(monkeypatch, tmp_path):
     # Another process would train in full.
     monkeypatch.setattr(study.workers, "on_this_machine", lambda runs, _: study.workers.in_this_process(runs))
     monkeypatch.setattr(study.own_cases, "EPISODES", 1)
-    monkeypatch.setattr(study.curve, "learn", lambda model, _, callback, learn=study.curve.learn: learn(model, 3, callback))
+    monkeypatch.setattr(
+        study.curve, "learn", lambda model, _, callback, learn=study.curve.learn: learn(model, 3, callback)
+    )
 
 
 @pytest.mark.parametrize("name", BLOCKS)

@@ -26,6 +26,7 @@ from sb3_ext.algorithms import presets
 from sb3_ext.algorithms.with_files import WithFiles
 from sb3_ext.algorithms.with_runs import WithRuns
 from sb3_ext.envs import masking, space_checks
+from sb3_ext.envs.action_structure import check_same_order
 from sb3_ext.envs.actions import BoxActions
 from sb3_ext.envs.flattening import flat_space, flatten_observation
 from sb3_ext.envs.gymnasium_vector import FromVectorEnv
@@ -183,6 +184,7 @@ class Algorithm(WithRuns, WithFiles):
         normalization = trainer.normalization
 
         given = self._wrap_env(env, self.verbose)
+        check_same_order(self.action_space, given.action_space)
         if normalization.saved is not None:
             env = normalization.give_to(given, resets=force_reset)
         elif self.num_timesteps > 0:

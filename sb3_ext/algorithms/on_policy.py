@@ -307,7 +307,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
                 n_steps=driver.steps - 1,
                 obs_tensor=obs_as_tensor(step.inputs, self.device),
                 actions=step.actions,
-                clipped_actions=step.clipped_actions,
+                clipped_actions=trainer.actions.nested(step.clipped_actions),
                 values=th.from_numpy(step.values),
                 log_probs=th.from_numpy(step.log_probs),
                 new_obs=step.outcome.observations,

@@ -210,8 +210,9 @@ def _read_around_holes(
 
     holes = find_holes(cells, roles, categories, max_gap)
     is_kept = ~holes.rows()
-    if len(is_kept) > 0 and not is_kept.any():
-        raise ValueError(f"no row is left. {holes.summary()}")
+    has_two_rows = np.bincount(holes.episodes[is_kept], minlength=1).max() >= 2
+    if not is_kept.all() and (not is_kept.any() or (not has_two_rows and roles.terminated is None)):
+        raise ValueError(f"no step is left between the rows that are cut. {holes.summary()}")
     cells = cells.take(is_kept)
     steps = _find_steps(cells, roles, holes.episodes[is_kept], max_gap)
     return _encode_steps(cells, steps, roles, categories)

@@ -24,6 +24,22 @@ def has_only_choices(space: spaces.Space) -> bool:
     return all(isinstance(part, DISCRETE_SPACES) for _, part in parts_of(space))
 
 
+def check_same_order(models_space: object, other_space: object, other: str = "the environment") -> None:
+    """Raise if two ``Dict`` spaces have the same keys in another order, which Gymnasium would count as equal.
+
+    The order decides which of a network's outputs, and which entries of a mask, belong to each part.
+    """
+    if not (isinstance(models_space, STRUCTURED_SPACES) and isinstance(other_space, STRUCTURED_SPACES)):
+        return
+    models_keys = [key for key, _ in parts_of(models_space)]
+    other_keys = [key for key, _ in parts_of(other_space)]
+    if models_keys != other_keys and sorted(models_keys) == sorted(other_keys):
+        raise ValueError(
+            f"The model's action has its parts in the order {models_keys}, and that of {other} in {other_keys}. Give "
+            "both spaces one order. A `Dict` keeps that of a list of pairs."
+        )
+
+
 class DictBatch(dict):
     """A batch of ``Dict`` actions. ``batch[i]`` gives one of them, because SB3's own ``DummyVecEnv`` asks that way."""
 

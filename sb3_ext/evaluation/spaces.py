@@ -5,7 +5,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.envs.action_structure import STRUCTURED_SPACES
+from sb3_ext.envs.action_structure import STRUCTURED_SPACES, check_same_order
 from sb3_ext.envs.flattening import as_plain, parts_of
 from sb3_ext.normalization.gymnasium_wrappers import OBSERVATIONS, Wrappers
 from sb3_ext.normalization.statistics import normalization_of
@@ -28,6 +28,7 @@ def check_action_space(model: object, env: VecEnv) -> None:
     actions = getattr(model, "action_space", None)
     if isinstance(actions, spaces.Space) and not _are_equal(actions, env.action_space):
         raise ValueError(f"The model's action space is {actions}, and the environment's {env.action_space}. {_ADVICE}")
+    check_same_order(actions, env.action_space)
 
 
 def _can_observe(model: object, env: VecEnv, own: spaces.Space, offered: spaces.Space) -> bool:

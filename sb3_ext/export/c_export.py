@@ -4,6 +4,7 @@ The code comes from ``emx-onnx-cgen``, which compiles an ONNX graph. This module
 outputs for a single observation, makes the generated code private to its file, and adds the one public function.
 """
 
+import math
 import os
 import re
 from pathlib import Path
@@ -29,10 +30,11 @@ if TYPE_CHECKING:
 # The generated function, which the public one calls.
 _NETWORK = "sb3_ext_network"
 _FILE_STEM = re.compile(r"[A-Za-z][A-Za-z0-9_-]*")
+# C's keywords, and the functions of libm that Python's `math` lacks.
 _RESERVED_NAMES = re.compile(
     "auto|bool|break|case|char|const|continue|default|do|double|else|enum|extern|false|float|for|goto|if|inline|int|"
     "long|main|register|restrict|return|short|signed|sizeof|static|struct|switch|true|typedef|union|unsigned|void|"
-    "volatile|while"
+    "volatile|while|abs|fmax|fmin|rint|round"
 )
 # Takes the place of `string.h`, so that the file needs no library but libm.
 _COPY_BYTES = """\
@@ -90,10 +92,10 @@ def paths_for(path: str | os.PathLike) -> tuple[Path, Path]:
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"`path` must be the path of a .c file, since a header goes beside it, not {path!r:.200}")
     stem = Path(path).name.removesuffix(".c")
-    if not _FILE_STEM.fullmatch(stem) or _RESERVED_NAMES.fullmatch(stem):
+    if not _FILE_STEM.fullmatch(stem) or _RESERVED_NAMES.fullmatch(stem) or hasattr(math, stem):
         raise ValueError(
             f"The file's name becomes that of a C function, which {stem!r} cannot be. Use a name such as policy.c, of "
-            "ASCII letters, digits, _ and -, that starts with a letter and is no keyword of C."
+            "ASCII letters, digits, _ and -, that starts with a letter and is no name that C has."
         )
     return Path(path).with_name(f"{stem}.c"), Path(path).with_name(f"{stem}.h")
 
@@ -126,7 +128,7 @@ def _interface_of(model: Any, module: PredictModule, function: str) -> Interface
         observation_fields=c_interface.fields_of(model.observation_space, layout.observations),
         action_type=np.int32 if has_only_choices(model.action_space) else np.float32,
         action_fields=c_interface.fields_of(model.action_space, layout.actions),
-        n_masks=module.actions.n if module.takes_masks else 0,
+        mask_sizes=module.actions.sizes if module.takes_masks else [],
         state_type=None if memory is None else memory.dtype.type,
         state_size=0 if memory is None else memory.blank(1).size,
     )
@@ -195,7 +197,7 @@ def _public_function(interface: Interface) -> str:
         inputs += ["state", "&episode_start"]
         outputs.append("next_state")
         copies.append("sb3_ext_copy(state, next_state, sizeof next_state);")
-    if interface.n_masks:
+    if interface.mask_sizes:
         inputs.append("action_masks")
     arguments = ", ".join(f"(void *){name}" for name in (*inputs, *outputs, "&is_valid"))
     body = [

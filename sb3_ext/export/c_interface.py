@@ -35,14 +35,14 @@ class Field:
 
 @dataclass(frozen=True)
 class Interface:
-    """The function in a C file, and its arguments. A size of 0 means that the model does not take that argument."""
+    """The function in a C file, and its arguments. It takes masks and a state only if those have a size."""
 
     function: str
     observation_type: Any
     observation_fields: list[Field]
     action_type: Any
     action_fields: list[Field]
-    n_masks: int
+    mask_sizes: list[int]  # The options of each choice.
     state_type: Any
     state_size: int
 
@@ -57,7 +57,7 @@ class Interface:
             f"const {C_TYPES[self.observation_type]} observation[{self.prefix}_OBSERVATION_SIZE]",
             f"{C_TYPES[self.action_type]} action[{self.prefix}_ACTION_SIZE]",
         ]
-        if self.n_masks:
+        if self.mask_sizes:
             arguments.append(f"const bool action_masks[{self.prefix}_MASK_SIZE]")
         if self.state_size:
             arguments.append(f"{C_TYPES[self.state_type]} state[{self.prefix}_STATE_SIZE]")
@@ -99,7 +99,7 @@ def header(interface: Interface, algorithm: str) -> str:
     sizes = {
         "OBSERVATION": sum(field.size for field in interface.observation_fields),
         "ACTION": sum(field.size for field in interface.action_fields),
-        "MASK": interface.n_masks,
+        "MASK": sum(interface.mask_sizes),
         "STATE": interface.state_size,
     }
     taken = {f"{prefix}_{role}_SIZE" for role in sizes}
@@ -120,8 +120,11 @@ def header(interface: Interface, algorithm: str) -> str:
 
 def _usage(interface: Interface) -> str:
     sentences = ["Choose the action for one raw observation. Both are in the environment's units."]
-    if interface.n_masks:
-        sentences.append("`action_masks` is true for each option that is allowed, choice after choice.")
+    if interface.mask_sizes:
+        sentences.append(
+            "`action_masks` is true for each option that is allowed. It has the options of each entry of the action in "
+            f"turn, lowest first. The entries have {interface.mask_sizes} options."
+        )
     if interface.state_size:
         sentences.append(
             "`state` is the episode's memory: fill it with zeros once, and pass the same array at every step. "

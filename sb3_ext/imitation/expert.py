@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from sb3_contrib import RecurrentPPO
+from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext.envs.action_structure import check_same_order
 from sb3_ext.envs.actions import Actions
 from sb3_ext.envs.masking import check_allowed
 from sb3_ext.envs.observations import count_rows, map_observations, select_rows
@@ -53,6 +55,10 @@ class Expert:
                 "`expert` must be a function of a batch of observations, an object with `predict` or the path of a "
                 f"saved model, not {source!r:.200}"
             )
+        if isinstance(source, type) and has_reset(source):
+            raise ValueError(f"{self.name} is a class. Pass an instance of it, as in `{source.__name__}()`.")
+        if actions.structure is not None and isinstance(source, BaseAlgorithm):
+            check_same_order(source.action_space, actions.structure.space)
         try:
             parameters = set(inspect.signature(getattr(source, "predict", source)).parameters)
         except ValueError:  # Some of Python's own functions have no signature.

@@ -11,6 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import check_for_correct_spaces
 from stable_baselines3.common.vec_env import VecEnv, VecTransposeImage, unwrap_vec_normalize
 
+from sb3_ext.envs.action_structure import check_same_order
 from sb3_ext.envs.observations import map_observations
 from sb3_ext.loading import sb3_files
 from sb3_ext.loading.options import LoadOptions
@@ -54,6 +55,7 @@ def _use_env(trainer: BaseTrainer, given_env: VecEnv, force_reset: bool) -> None
     if isinstance(trainer, OffPolicyTrainer) and trainer.is_space_inferred is not None:  # The model learnt from logs.
         env = offline.fit_to_env(trainer, env)
     check_for_correct_spaces(env, trainer.observation_space, trainer.action_space)
+    check_same_order(trainer.action_space, env.action_space)
 
     trainer.env = env
     trainer.n_envs = env.num_envs

@@ -10,7 +10,9 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import recursive_getattr
 
+from sb3_ext.envs.action_structure import STRUCTURED_SPACES, check_same_order
 from sb3_ext.saving.archive import FileError, Source
+from sb3_ext.saving.codec import Decoder
 from sb3_ext.saving.model_files import VARIABLES, ModelFile, named_as_in, plain
 from sb3_ext.utils.checks import Keywords
 from sb3_ext.utils.type_aliases import State
@@ -86,6 +88,10 @@ def prepare_parameters(model: BaseAlgorithm, source: Source | dict[str, Any]) ->
         parameters = dict(source)
     else:
         with ModelFile(source) as file:
+            if isinstance(model.action_space, STRUCTURED_SPACES) and "action_space" not in file.pickled_entries:
+                with file.reading("action_space"):
+                    saved_space = Decoder(file.array).decode(file.entries.get("action_space"), "action_space")
+                check_same_order(model.action_space, saved_space, file.name)
             parameters = {name: file.state_dict(name) for name in file.state_dict_names()}
             _load_variables(model, file)
 

@@ -57,6 +57,9 @@ def _content_of(value: Any) -> object:
         return [value.func]
     if isinstance(value, MappingProxyType):
         return [dict(value)]
+    is_decorated = not isinstance(value, FunctionType | type) and "__wrapped__" in getattr(value, "__dict__", ())
+    if is_decorated:  # Such as by `functools.cache`, whose pickle holds only the function's name.
+        return [value.__wrapped__]
     if not isinstance(value, FunctionType | type) or _is_importable(value):
         return None
     if isinstance(value, type):

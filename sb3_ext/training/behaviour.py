@@ -122,6 +122,11 @@ class Behaviour(Stateful):
             action_dim = actions.shape[1]
             if noise.size % action_dim == 0:  # The noise may have the space's shape, and these actions are flat.
                 noise = noise.reshape(-1, action_dim)
+            elif noise.shape[-1:] not in ((), (1,)):
+                raise ValueError(
+                    f"`action_noise` has shape {noise.shape}, where {action_dim} entries are needed: one for each "
+                    "entry of an amount, and one for each option of a choice. `action_noise_std` needs no shape."
+                )
         elif std_schedule is not None:
             std = schedule_value(std_schedule, step.progress_remaining)
             step.log("action_noise_std", std)

@@ -29,7 +29,7 @@ class RolloutStep(NamedTuple):
     inputs: Observations  # What the policy saw: the observations, with any memory traces.
     action_masks: np.ndarray | None
     actions: np.ndarray  # As the policy drew them, and as the buffer stores them.
-    clipped_actions: np.ndarray  # Within the bounds of a Box.
+    clipped_actions: np.ndarray  # Within the bounds of a Box. Discrete ones count from the space's `start`.
     values: np.ndarray  # (n_envs, 1)
     log_probs: np.ndarray  # (n_envs,)
     outcome: Outcome
@@ -72,8 +72,8 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
             assert isinstance(self.action_space, spaces.Discrete)
             explores = np.random.random(len(actions)) < epsilons
             actions[explores] = np.random.randint(self.action_space.n, size=explores.sum())
-        clipped_actions = self.within_bounds(actions)
-        outcome = self.step(env, self.actions.nested(self.from_start(clipped_actions)))
+        clipped_actions = self.from_start(self.within_bounds(actions))
+        outcome = self.step(env, self.actions.nested(clipped_actions))
         return RolloutStep(inputs, masks, actions, clipped_actions, values, log_probs, outcome)
 
     def _draw_sde_noise_if_due(self, n_envs: int) -> None:
@@ -140,7 +140,7 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
     def _remember(self, step: RolloutStep) -> None:
         """Move the memory on by the actions that the environments got."""
         assert self.memory.filter is not None and self.observations is not None
-        actions = self.from_start(step.clipped_actions)
+        actions = step.clipped_actions
         units = self.memory.filter.actions
         stored_actions = units.scale(actions) if isinstance(units, BoxActions) else actions
         self.memory.advance(self.observations, stored_actions, step.outcome.dones, self.collector.autoresets)

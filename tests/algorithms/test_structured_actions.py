@@ -23,7 +23,7 @@ from sb3_ext.envs.actions import actions_for
 from sb3_ext.experts import batched, record
 from sb3_ext.offline import estimate_return, read_table
 from sb3_ext.policies.mixed_distribution import MixedDistribution
-from tests.helpers import Bandit, box, reopened, small, weights
+from tests.helpers import Bandit, Each, box, reopened, small, weights
 
 PUMP = spaces.Dict({"on": spaces.Discrete(2), "load": box(1, 30, 100)})
 NESTED = spaces.Tuple(
@@ -291,3 +291,28 @@ def test_a_wrong_answer_of_a_rule_is_named(answer, message):
 def test_a_space_that_cannot_work_is_named(algorithm, space, message):
     with pytest.raises(ValueError, match=message):
         tiny(algorithm, Plant(space))
+
+
+def test_the_same_parts_in_another_order_are_refused():
+    swapped = spaces.Dict([("on", PUMP["on"]), ("load", PUMP["load"])])
+    assert swapped == PUMP
+    model = small(SAC, Plant())
+    model.save(file := io.BytesIO())
+    for use in (
+        lambda: load(file, Plant(swapped)),
+        lambda: model.set_env(Plant(swapped)),
+        lambda: evaluate(model, Plant(swapped)),
+        lambda: small(SAC, Plant(swapped), expert=model),
+        lambda: small(SAC, Plant(swapped)).set_parameters(file),
+    ):
+        with pytest.raises(ValueError, match="Give both spaces one order"):
+            use()
+
+
+@pytest.mark.parametrize("algorithm, name", [(SAC, "actions"), (PPO, "clipped_actions")])
+def test_callbacks_see_what_the_environment_got(algorithm, name):
+    seen = []
+    tiny(algorithm, env := Plant(CHOICES)).learn(
+        8, Each(lambda callback: seen.append(callback.locals[name]["gear"][0]))
+    )
+    assert seen == [action["gear"] for action in env.actions]

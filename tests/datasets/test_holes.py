@@ -92,7 +92,7 @@ def test_a_clean_table_is_read_alike_either_way():
 
 @pytest.mark.parametrize(
     "options, message",
-    [({"missing": "drop"}, "'error' or 'cut'"), ({"missing": "cut"}, "no row is left.*12 in `level`")],
+    [({"missing": "drop"}, "'error' or 'cut'"), ({"missing": "cut"}, "no step is left.*12 in `level`")],
 )
 def test_what_cutting_cannot_cure_is_named(options, message):
     with pytest.raises(ValueError, match=message):

@@ -131,7 +131,7 @@ def test_the_command_names_the_tables_columns_and_two_policies_link_without_libc
     assert (tmp_path / "heat-pump.h").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["2nd.c", "int.c", 'a"b.c', "policy.h", "größe.c"])
+@pytest.mark.parametrize("name", ["2nd.c", "int.c", "round.c", 'a"b.c', "policy.h", "größe.c"])
 def test_a_name_that_c_cannot_have_is_refused(name, tmp_path):
     with pytest.raises(ValueError, match="C function"):
         small(DQN).export_c(tmp_path / name)

@@ -119,13 +119,15 @@ def test_a_folder_trains_only_what_is_missing_or_has_changed(tmp_path, capsys):
 
 SCRIPT = """
 from sb3_ext.study.definitions import fingerprint
-import gymnasium as gym, numpy as np, torch as th
+import functools, gymnasium as gym, numpy as np, torch as th
 {above}
 TAGS = {{"a", "b", "c", "d"}}
+@functools.cache
+def read_size(): return {size}
 class Plant(gym.Env):
     action_space = gym.spaces.Box(0, 1, (2,))
     @property
-    def size(self): return {size}
+    def size(self): return read_size()
     def reset(self, seed=None):
         super().reset(seed=seed)
         return [np.zeros(self.size) for tag in TAGS], WEIGHTS

@@ -190,7 +190,7 @@ class Cells:
         flag_pair = _flag_pair_of(values[: MAX_CATEGORIES + 1], allow_digits=may_be_flag)
         if flag_pair and may_be_flag:
             return Column(as_name(name), "flag")
-        if is_action and not is_declared and set(map(name_key, values)) == set(_OFF_ON):
+        if is_action and not is_declared and set(map(name_key, values)) <= set(_OFF_ON):
             flag_pair = _OFF_ON
 
         is_blank = text == ""

@@ -266,6 +266,7 @@ class Layout(NamedTuple):
             if column.labels and not fits:
                 raise ValueError(
                     f"the action {column!s:.300} does not fit {space}. Labels are numbered from 0. If some were never "
-                    f"logged, list them all for `read_table`, in `categories={{{column.name!r}: [...]}}`."
+                    f"logged, or one is a stray word, list the right ones for `read_table`, in "
+                    f"`categories={{{column.name!r}: [...]}}`."
                 )
             entry += column.size
