@@ -44,4 +44,8 @@ nav:
       - speed.md
   - migrating.md
   - extending.md
-  - reference.md
+  - Reference:
+      - reference.md
+      - training-details.md
+      - logs-details.md
+      - tools-details.md

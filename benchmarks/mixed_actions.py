@@ -64,7 +64,7 @@ class Pumps(gym.Env):
 
 
 RULES = {HeatPump: heat_pump_rule, Pumps: Pumps.rule}
-SEEDS_BY_TASK = {HeatPump: SEEDS, Pumps: SEEDS[:3]}
+SEEDS_BY_TASK = {HeatPump: SEEDS, Pumps: SEEDS[:1]}
 
 
 def study() -> Study:

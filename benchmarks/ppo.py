@@ -6,6 +6,7 @@
 It needs `gymnasium[box2d,mujoco]`.
 """
 
+import statistics
 from functools import partial
 
 import gymnasium as gym
@@ -17,6 +18,8 @@ from sb3_ext.study.cases import Case, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 SEEDS = range(1201, 1206)
+# These take the longest, and get only the first seed.
+LOCOMOTION = ("Hopper-v5", "HalfCheetah-v5", "Walker2d-v5")
 # The steps, the episodes that give the score, and further arguments.
 TASKS = {
     "MaskedCue-v0": (300_000, 200, {"memory": True}),
@@ -40,19 +43,21 @@ def study() -> Study:
     cases = []
     for env, (steps, _, options) in TASKS.items():
         settings = {**PPO.registration.auto, **options, "steps": steps}
-        cases.append(Case(env, "ext_ppo", "auto", SEEDS, settings, partial(train, env)))
+        seeds = SEEDS[:1] if env in LOCOMOTION else SEEDS
+        cases.append(Case(env, "ext_ppo", "auto", seeds, settings, partial(train, env)))
     return runs.study("ppo", cases)
 
 
 def table(study: Study) -> str:
-    rows = [["Task", "Steps", "CPU minutes", "Score"], ["---", "---:", "---:", "---:"]]
+    rows = [["Task", "Steps", "CPU minutes", "Median", "Each seed"], ["---", "---:", "---:", "---:", "---"]]
     for case in study.cases:
         results = study.finished(case).values()
         if results:
             unit = tasks.REWARD_FACTORS.get(case.env.removeprefix("Odd"), 1)
             minutes = max(result["cpu_seconds"] for result in results) / 60
-            scores = "; ".join(number(result["score"] / unit) for result in results)
-            rows.append([case.env, f"{TASKS[case.env][0]:,}", f"{minutes:.1f}", scores])
+            scores = sorted(result["score"] / unit for result in results)
+            cells = [number(statistics.median(scores)), "; ".join(map(number, scores))]
+            rows.append([case.env, f"{TASKS[case.env][0]:,}", f"{minutes:.1f}", *cells])
     return runs.markdown(rows)
 
 

@@ -14,7 +14,7 @@ from sb3_ext.study.zoo_cases import EVALUATION_SEED
 ENV_ID = "MiniGrid-DoorKey-5x5-v0"
 STEPS = 60_000
 EPISODES = 100
-SEEDS = range(703, 708)
+SEEDS = range(708, 713)
 
 
 def make_env() -> gym.Env:

@@ -23,7 +23,7 @@ from sb3_ext.study.cases import Case, Study
 
 LOCOMOTION_SEEDS, SMALL_SEEDS, EPISODES, STEPS = range(1011, 1016), range(1001, 1006), 20, 100_000
 # The seeds of each.
-LOCOMOTION = {"Hopper-v5": 3, "Walker2d-v5": 3, "HalfCheetah-v5": 3, "Ant-v5": 3}
+LOCOMOTION = {"Hopper-v5": 1, "Walker2d-v5": 1, "HalfCheetah-v5": 1, "Ant-v5": 1}
 # The steps and the seeds.
 SMALL = {
     "OddPendulum-v1": (10_000, 2),

@@ -36,13 +36,13 @@ NEEDLESS = {
     "30 noise entries": {"env_wrapper": [{"benchmarks.hidden_tasks.Cluttered": {"size": 30}}]},
     "`memory=True`": {"memory": True},
 }
-WITH_NEEDLESS = ("ext_dqn", "ext_ddpg")
+WITH_NEEDLESS = ("ext_ddpg",)
 
 
 def case(env: str, algo: str, variant: str, config: str | None = None, **changes) -> Case:
     changes["n_timesteps"] = TASKS[env][0]
     seeds = OTHER_SEEDS.get((env, algo), SEEDS)
-    if algo in ("c51", "ext_qrdqn") or (algo == "ext_dqn" and variant in NEEDLESS):
+    if algo in ("c51", "ext_qrdqn"):
         seeds = SEEDS[:1]
     return zoo_cases.from_config(env, algo, variant, seeds, changes, EPISODES, config, [tasks.__name__])
 
@@ -88,7 +88,7 @@ def table(study: Study, ids: list[str]) -> str:
 def needless_table(study: Study) -> str:
     """Medians over the same seeds, and the share of the score that is kept."""
     lines = [["Task", "As it is", *NEEDLESS], ["---", *["---:"] * 3]]
-    for env in TASKS:
+    for env in (env for env, (*_, algos) in TASKS.items() if algos == CONTINUOUS):
         plain, *others = (case for case in study.cases if case.env == env and case.algo in WITH_NEEDLESS)
         before = np.median([study.finished(plain)[seed]["score"] for seed in others[0].seeds])
         unit, medians = tasks.REWARD_FACTORS.get(env.removeprefix("Odd"), 1), map(np.median, map(study.scores, others))

@@ -1,7 +1,7 @@
 """From a plant's own actions and measures to a policy in C: python -m examples.heat_pump
 
 It scores today's PID controller, trains a policy, compares the two by cost and violations, and exports the policy.
-It takes about three minutes, and needs the extras `study` and `c`.
+It takes a few minutes, and needs the extras `study` and `c`.
 """
 
 import math

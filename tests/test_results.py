@@ -18,6 +18,7 @@ from benchmarks import (
     learning,
     memory,
     minatar,
+    mixed_actions,
     offline,
     ppo,
     rare_rewards,
@@ -62,7 +63,7 @@ def test_the_docs_give_the_figures_of_continuous_control():
     assert epidemic.table(epidemic.study()) in (ROOT / "docs" / "imitation.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("benchmark", [memory, minatar])
+@pytest.mark.parametrize("benchmark", [memory, minatar, mixed_actions])
 def test_the_docs_give_every_run_of(benchmark):
     study = benchmark.study()
     assert study.missing() == [] and benchmark.table(study) in PAGE

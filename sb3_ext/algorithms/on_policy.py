@@ -48,8 +48,8 @@ _USED_BY_SB3_CONSTRUCTORS = ("policy_kwargs", "n_steps", "batch_size", "use_sde"
 class TakesStructuredActions(OnPolicyAlgorithm):
     """Lets ``Dict`` and ``Tuple`` actions pass SB3's check. It goes after SB3's PPO or A2C, which list other spaces."""
 
-    def __init__(self, *args: Any, supported_action_spaces: tuple[type, ...], **kwargs: Any):
-        kwargs["supported_action_spaces"] = (*supported_action_spaces, *STRUCTURED_SPACES)
+    def __init__(self, *args: Any, **kwargs: Any):
+        kwargs["supported_action_spaces"] += STRUCTURED_SPACES
         super().__init__(*args, **kwargs)
 
 

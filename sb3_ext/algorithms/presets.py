@@ -15,7 +15,7 @@ from sb3_ext.datasets import demonstrations
 from sb3_ext.envs import masking
 from sb3_ext.envs.action_structure import has_only_choices
 from sb3_ext.envs.any_env import check_is_env, has_attr
-from sb3_ext.envs.flattening import flat_space
+from sb3_ext.envs.flattening import flat_space, parts_of
 from sb3_ext.policies.byte_images import LogGridCNN, LogSmallImagesFlat
 from sb3_ext.policies.extractors import GridCNN, is_board, is_small_image
 from sb3_ext.registry import Candidates
@@ -57,7 +57,10 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
     settings = keywords({"policy_kwargs": {}, **preset})
     settings["auto_scale"] = None  # On wherever it is possible.
 
-    _choose_networks(settings, flat_space(env.observation_space), overrides)
+    space = flat_space(env.observation_space)
+    _choose_networks(settings, space, overrides)
+    if "recency" in settings and any(is_image_space(part) or is_board(part) for _, part in parts_of(space)):
+        settings["recency"] = 0.0  # In games and mazes, an old and rare success must stay in view.
     if "use_masking" in options:
         settings["use_masking"] = has_only_choices(env.action_space) and _has_masks(env, overrides)
     n_envs = getattr(env, "num_envs", 1)

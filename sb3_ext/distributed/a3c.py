@@ -57,6 +57,7 @@ class A3C(A2C):
         **options: Any,
     ):
         check_names(type(self), options)
+        options.setdefault("auto_scale", False)  # `memory` would turn it on, and the workers cannot share it.
         self.n_workers = n_workers
         self.make_env = make_env
         self.ray_options = ray_options

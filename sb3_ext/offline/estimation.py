@@ -36,7 +36,7 @@ _MAX_SUPPORT_TESTS = 2000
 # The logs are cut into at least this many segments, so that even one long episode gives a standard error.
 _MIN_SEGMENTS = 40
 
-# The limits of the five checks were found by trial. docs/offline.md states them.
+# The limits of the five checks were found by trial. docs/logs-details.md states them.
 # The largest share of states in which the model's action may be unsupported.
 _MAX_UNSUPPORTED = 0.05
 # The same for first states, which are fewer, so that their share is noisier.

@@ -179,9 +179,10 @@ class Task:
         return twin.env or env, _monitored(env, _holder_under_candidates_wrappers(twin, env))
 
     def _episodes(
-        self, player: object, env: GymEnv, seed: int, monitor: gym.Env | None = None, n_episodes: int = EPISODES
+        self, player: object, env: GymEnv, seed: int, monitor: gym.Env | None = None, n_episodes: int | None = None
     ) -> list[Episode]:
         """Play the episodes that belong to a run's seed. With ``monitor``, the returns are those that it counts."""
+        n_episodes = n_episodes or EPISODES
         first_seed = _FIRST_SCORING_SEED + _SCORING_SEEDS_PER_RUN * seed
         return play_same_episodes(player, env, n_episodes, first_seed, self.max_episode_steps, monitor, self.info_keys)
 

@@ -128,7 +128,7 @@ def test_a_misspelt_or_foreign_option_is_named(tmp_path):
 @pytest.mark.parametrize(
     "algorithm, space, advice",
     [
-        (C51, box(), "NAF or DDPG"),
+        (C51, box(), "NAF, DDPG or PPO"),
         (DDPG, spaces.MultiDiscrete([2, 2]), "Use DQN"),
         (NAF, spaces.Discrete(2), "Use DQN"),
     ],

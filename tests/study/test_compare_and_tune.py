@@ -183,7 +183,7 @@ def scored_by(monkeypatch):
     """Puts a formula of the settings and the seed in the place of training. Gives the list of runs."""
 
     def use(formula):
-        def train(self, make_model, seed):
+        def train(self, make_model, steps, model_folder, seed):
             runs.append((make_model.keywords, seed))
             return {"score": formula(make_model.keywords, seed), "steps": 1, "curve": []}
 
