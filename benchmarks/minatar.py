@@ -41,6 +41,7 @@ def train(game: str, seed: int) -> dict:
 
 def study() -> Study:
     settings = {**sb3_ext.QRDQN.registration.auto, **CHANGES}
+    del settings["recency"]  # `auto` does not use it on a board.
     cases = [Case(game, "ext_qrdqn", "auto", SEEDS, settings, partial(train, game)) for game in PUBLISHED]
     return runs.study("minatar", cases)
 
