@@ -65,7 +65,7 @@ def evaluate_episodes(
 ) -> dict[str, np.ndarray]:
     """Play episodes as ``evaluate`` does, and measure each by your own yardsticks, such as its cost or its violations.
 
-    The other arguments are those of ``evaluate``.
+    The arguments ``model``, ``env``, ``n_episodes``, ``seed`` and ``max_episode_steps`` are those of ``evaluate``.
 
     :param info_keys: Names of numbers in the environment's ``info``. Each is summed over an episode's steps, except
         ``is_success``, which has the last step's value. A step that lacks one counts as 0, and a name that no step

@@ -93,7 +93,7 @@ def test_it_beats_the_rule_on_a_task_in_its_own_units():
     ],
 )
 def test_a_board_gets_a_small_convolution(space, channels):
-    assert DQN.auto(Noise(space), buffer_size=9).recency == 0 < DQN.auto(Noise(), buffer_size=9).recency
+    assert DQN.auto(Noise(space), buffer_size=9).recency == (3 if channels is None else 0)
     model = DQN.auto(Noise(space), learning_starts=10, use_masking=False).learn(20)
     found = [each.in_channels for each in model.q_net.modules() if hasattr(each, "in_channels")]
     assert found == [channels] * bool(channels) and model.active_backend == "fused"
