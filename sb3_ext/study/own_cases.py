@@ -153,7 +153,9 @@ class Task:
             result: Result = {"steps": model.num_timesteps, "curve": points}
             if self.folder is not None:  # Before scoring, which may use the training environment.
                 result["model"] = f"{model_folder}/seed_{seed}.zip"
-                model.save(self.folder / result["model"])
+                model_path = self.folder / result["model"]
+                model_path.parent.mkdir(parents=True, exist_ok=True)
+                model.save(model_path)
                 result["code"] = code.in_use(())
 
             if holder is None:
