@@ -119,9 +119,9 @@ class WithFiles(WithSettings):
         ``use_masking`` there is also a batch of ``action_masks``, unless the Dict has them.
 
         The outputs are ``action``, in the environment's units, or ``action/<key>`` for each part of a ``Dict`` or
-        ``Tuple``; ``q_values``, for DQN, C51, QRDQN, IQN and Rainbow; and
-        last ``valid``. That is false for an observation that is not finite or is outside a discrete space, and for a
-        mask that allows nothing. Do not act on such a row.
+        ``Tuple``; ``q_values``, for DQN, C51, QRDQN, IQN and Rainbow; and last ``valid``. That is false for an
+        observation that is not finite or is outside a discrete space, and for a mask that allows nothing. Do not act
+        on such a row.
 
         With ``memory``, the file also takes ``state`` and ``episode_start``, and gives ``next_state``. Start with a
         ``state`` of zeros. A row that is not valid keeps its state.

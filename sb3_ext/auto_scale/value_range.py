@@ -25,8 +25,8 @@ _SUDDEN = 10.0
 # The range reaches this many times as far as a step's reward can exceed the mean. A loss that is clipped to the range
 # then still outweighs the gain of a bet that is lost once in this many steps, however slowly the loss comes in.
 _BET_ODDS = 100.0
-# The same for a sudden loss that the policy has learnt to avoid. With all of a plant's trip in the range, the network
-# could not resolve the small costs of running it well.
+# The same for a sudden loss that the policy has learnt to avoid. If the range held the whole cost of, say, an
+# emergency shutdown, the network could not resolve the small costs of normal operation.
 _SUDDEN_BET_ODDS = 1000.0
 # A single cost is stray if it is this many times as far from the usual reward as all other rewards. Little is lost by
 # doubting it: if it is real, it comes again as long as the policy risks it.

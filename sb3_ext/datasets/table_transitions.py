@@ -211,7 +211,9 @@ def _read_around_holes(
     holes = find_holes(cells, roles, categories, max_gap)
     is_kept = ~holes.rows()
     has_two_rows = np.bincount(holes.episodes[is_kept], minlength=1).max() >= 2
-    if not is_kept.all() and (not is_kept.any() or (not has_two_rows and roles.terminated is None)):
+    may_have_last_step = is_kept.any() and roles.terminated is not None  # A termination needs no next row.
+    has_step = has_two_rows or may_have_last_step
+    if not has_step and not is_kept.all():
         raise ValueError(f"no step is left between the rows that are cut. {holes.summary()}")
     cells = cells.take(is_kept)
     steps = _find_steps(cells, roles, holes.episodes[is_kept], max_gap)

@@ -97,7 +97,7 @@ class ActionStructure:
             ) from None
 
     def flat_dict(self, actions: object, source: str) -> dict[str, Any]:
-        """Return the same by the parts' keys, which is how recordings hold actions. ``split`` accepts the result."""
+        """Return an action, or a batch, as a dict by the parts' keys, as recordings hold it. ``split`` accepts that."""
         return dict(zip(self.parts, self.split(actions, source), strict=True))
 
     def join(self, values: Sequence[np.ndarray], is_batch: bool = True) -> Any:

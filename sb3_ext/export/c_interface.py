@@ -150,7 +150,8 @@ def _positions(argument: str, prefix: str, fields: list[Field], taken: set[str])
         name = f", {field.name}" if field.name else ""
         lines.append(_comment(f"{place}{name}: {field.description}."))
         if field.name:
-            constant = f"{prefix}_{re.sub(r'[^A-Za-z0-9]+', '_', field.name).strip('_').upper() or index}"
+            identifier = re.sub(r"[^A-Za-z0-9]+", "_", field.name).strip("_").upper()
+            constant = f"{prefix}_{identifier or index}"
             while constant in taken:
                 constant += f"_{index}"
             taken.add(constant)

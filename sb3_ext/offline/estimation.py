@@ -336,7 +336,8 @@ def _check_value(value: PolicyValue, data: _CriticData, n_traces: int) -> _Verdi
         return _Verdict(math.nan, _NO_INTERVAL, reason)
 
     # The critic fits a few decisive steps almost exactly, so their luck would not even show in the interval.
-    has_luck = value.td_errors.std() > _NEGLIGIBLE_NOISE * data.steps.rewards.std() > 0
+    negligible_noise = _NEGLIGIBLE_NOISE * data.steps.rewards.std()
+    has_luck = negligible_noise > 0 and value.td_errors.std() > negligible_noise
     n_effective = 1 / np.square(value.visits).sum()
     if has_luck and n_effective < min(_MIN_EFFECTIVE_STEPS, _MIN_EFFECTIVE_SHARE * len(value.visits)):
         reason = (

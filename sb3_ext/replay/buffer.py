@@ -360,7 +360,7 @@ class ReplayBuffer(NStepReplayBuffer):
         return (np.minimum(ranks, n_filled - 1) + self.pos * self.n_envs) % n_filled
 
     def _recency_weights(self, slots: np.ndarray, n_filled: int) -> np.ndarray:
-        """Return how many times as often ``recency`` alone would draw each of ``slots`` as uniform sampling would."""
+        """Return each slot's chance of being drawn under ``recency``, divided by its chance under uniform sampling."""
         ranks = (slots - self.pos * self.n_envs) % n_filled
         power = 1 + self.recency
         chances = ((ranks + 1) / n_filled) ** power - (ranks / n_filled) ** power

@@ -53,22 +53,6 @@ def buffer_class_for(observation_space: spaces.Space, with_masks: bool) -> type[
     return MaskableRolloutBuffer if with_masks else RolloutBuffer
 
 
-def add_step_by_method(
-    buffer: RolloutBuffer,
-    observations: Observations,
-    actions: np.ndarray,
-    rewards: np.ndarray,
-    episode_starts: np.ndarray,
-    values: np.ndarray,
-    log_probs: np.ndarray,
-    action_masks: np.ndarray | None,
-) -> None:
-    """Call the buffer's ``add``, in place of ``add_step`` where the user has replaced that method."""
-    masks = {} if action_masks is None else {"action_masks": action_masks}
-    tensors = th.from_numpy(values), th.from_numpy(log_probs)
-    buffer.add(observations, actions, rewards, episode_starts, *tensors, **masks)  # type: ignore[arg-type]
-
-
 def add_step(
     buffer: RolloutBuffer,
     observations: Observations,
@@ -78,8 +62,18 @@ def add_step(
     values: np.ndarray,
     log_probs: np.ndarray,
     action_masks: np.ndarray | None,
+    has_users_add: bool,
 ) -> None:
-    """Do what the buffer's ``add`` does. Each array has a row for each environment."""
+    """Store one step in a rollout buffer, as its ``add`` does. Each array has a row for each environment.
+
+    :param has_users_add: Whether the user has replaced ``add``. Then that is called, although it is slower.
+    """
+    if has_users_add:
+        masks = {} if action_masks is None else {"action_masks": action_masks}
+        tensors = th.from_numpy(values), th.from_numpy(log_probs)
+        buffer.add(observations, actions, rewards, episode_starts, *tensors, **masks)  # type: ignore[arg-type]
+        return
+
     row = buffer.pos
     if isinstance(observations, dict):
         for key, column in buffer.observations.items():  # type: ignore[attr-defined]

@@ -126,7 +126,7 @@ class Task:
         with closing(self.new_env()) as env:
             episodes = self._episodes(controller, env, seed)
         check_measured(episodes, self.info_keys)
-        # It has no entry `code`, so a folder never reuses it. Scoring costs little, and the rule may have changed.
+        # It has no entry `model`, so a folder never reuses it. Scoring costs little, and the rule may have changed.
         return self._scored(episodes)
 
     def _train(self, make_model: MakeModel, steps: int, model_folder: str | None, seed: int) -> Result:
@@ -159,11 +159,11 @@ class Task:
                 result["code"] = code.in_use(())
 
             if holder is None:
-                result |= self._scored(
-                    self._episodes(model, envs_to_close.enter_context(closing(self.new_env())), seed)
-                )
+                scoring_env = envs_to_close.enter_context(closing(self.new_env()))
+                episodes = self._episodes(model, scoring_env, seed)
             else:
-                result |= self._scored(self._episodes(model, model.env or env, seed, _monitored(env, holder)))
+                episodes = self._episodes(model, model.env or env, seed, _monitored(env, holder))
+            result |= self._scored(episodes)
         if evaluations is not None:
             result["evaluations"] = [*evaluations.points, (model.num_timesteps, evaluations.seconds, result["score"])]
         return result
@@ -171,7 +171,7 @@ class Task:
     def _side_env(self, make_model: MakeModel | None, seed: int) -> tuple[GymEnv, gym.Env | None]:
         """Make an environment for scoring during a run. Return it, and any monitor whose rewards count.
 
-        :param make_model: Pass it if it adds wrappers. Only it knows how, so it builds a second model for their sake.
+        :param make_model: The candidate, if it adds wrappers. It is called again, only to wrap the new environment.
         """
         with globals_kept():
             env = self.new_env()

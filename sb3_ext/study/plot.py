@@ -20,7 +20,8 @@ _COLORS = [f"C{index}" for index in range(10)]
 # In characters. Longer labels are wrapped.
 _LABEL_WIDTH = 40
 _X_LABELS = {"step": "steps", "seconds": "seconds of training"}
-# Curves are shown whole unless they reach this many times as far below their late scores as those are large.
+# The axis is cut off if a curve starts more than this many margins below the lowest late score. A margin is the
+# range of the late scores or the size of the lowest, whichever is larger.
 _MARGINS_SHOWN_WHOLE = 3
 # The room above the highest curve of an axis that is cut off, as a share of the room below the late scores.
 _HEADROOM = 0.05
@@ -71,7 +72,9 @@ def _draw_case(axes: Axes, runs: Collection[Result], x: str, name: str, line_sty
         return
 
     # A callback may have stopped a run early, so all curves are cut to the shortest.
-    points = np.array(list(zip(*map(curve.points_of, runs), strict=False)), float).reshape(-1, len(runs), 3)
+    points_by_run = [curve.points_of(run) for run in runs]
+    common_points = list(zip(*points_by_run, strict=False))
+    points = np.array(common_points, float).reshape(-1, len(runs), 3)
     steps, seconds, scores = points.transpose(2, 0, 1)  # Each is (points, seeds).
     positions = np.median(seconds if x == "seconds" else steps, axis=1)
     marker = "o" if len(points) == 1 else ""
@@ -82,7 +85,8 @@ def _draw_case(axes: Axes, runs: Collection[Result], x: str, name: str, line_sty
 
 def _cut_off_bad_start(axes: Axes) -> None:
     """Raise the bottom of the axis if the first episodes are so bad that all later differences would look flat."""
-    second_halves = [np.array_split(np.asarray(line.get_ydata(), float)[::-1], 2)[0] for line in axes.lines]
+    drawn_scores = [np.asarray(line.get_ydata(), float) for line in axes.lines]
+    second_halves = [scores[len(scores) // 2 :] for scores in drawn_scores]
     late_scores = np.concatenate([[], *second_halves])
     late_scores = late_scores[np.isfinite(late_scores)]
     if len(late_scores) == 0:

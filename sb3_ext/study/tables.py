@@ -186,7 +186,8 @@ def _table(rows: list[dict[str, str]]) -> str:
     """Lay out a Markdown table with its columns lined up, and its numbers to the right."""
     columns = []
     for name in rows[0]:
-        title, *cells = [text.replace("|", r"\|") for text in (name, *(row[name] for row in rows))]
+        title = name.replace("|", r"\|")
+        cells = [row[name].replace("|", r"\|") for row in rows]
         width = max(map(len, [title, *cells]))
         if title in _NUMBER_COLUMNS or title.startswith("`"):  # Those in code spans are the user's measures.
             underline = ":".rjust(width, "-")  # The colon is Markdown's sign for "to the right".

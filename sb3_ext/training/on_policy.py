@@ -125,8 +125,7 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
         if autoresets is not None:  # Each such step becomes an episode of its own, which the update leaves out.
             self.open_rollout.note_autoreset_steps(buffer.pos, autoresets)
             self.episode_starts = outcome.dones | autoresets
-        add_step = rollouts.add_step_by_method if self.open_rollout.has_users_add else rollouts.add_step
-        add_step(
+        rollouts.add_step(
             buffer,
             step.inputs,
             step.actions,
@@ -135,6 +134,7 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
             step.values,
             step.log_probs,
             step.action_masks,
+            self.open_rollout.has_users_add,
         )
 
     def _remember(self, step: RolloutStep) -> None:

@@ -242,7 +242,7 @@ def test_ctrl_c_stops_between_two_updates():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("resets", [True, False])
 def test_fine_tuning_starts_from_the_policy_and_clones_no_poor_logs(resets):
-    actions = np.tile([0, 0, 0, 1], 1250)
+    actions = np.tile([0, 0, 0, 1], 50)
     logs, chosen = one_step_logs(actions, actions), []
     without_env(DQN, logs, learning_rate=0.02, learning_starts=50).learn_offline(200).save(file := io.BytesIO())
     model = load(

@@ -249,7 +249,9 @@ class Layout(NamedTuple):
             except MissingColumnError as error:
                 raise ValueError(f"each part of the action needs a column of its name, and {error}") from None
         sizes_agree = [column.size for column in columns] == structure.sizes or not has_names
-        if not sizes_agree or not total_size(self.actions) == total_size(columns) == sum(structure.sizes):
+        uses_all_columns = total_size(columns) == total_size(self.actions)
+        fills_space = total_size(columns) == sum(structure.sizes)
+        if not (sizes_agree and uses_all_columns and fills_space):
             described = ", ".join(map(str, self.actions))
             raise ValueError(f"the action's columns ({described:.500}) do not have the entries of {space}")
         return self._replace(actions=columns)
