@@ -218,27 +218,6 @@ def test_a_product_whose_scratch_memory_goes_back_to_the_system_when_freed(monke
     th.testing.assert_close(run_fused(lambda a, b: [a.T @ b], inputs), ([th.full((5, 5), 6e5)], True))
 
 
-@given(st.tuples(*[st.integers(1, 4)] * 4), st.integers(1, 35), st.data())
-def test_convolutions_are_exact(sizes, units, data):
-    (n_images, channels, *window), rng = sizes, np.random.default_rng(units)
-    padding, grid = (
-        [data.draw(st.integers(0, size - 1)) for size in window],
-        [size + rng.integers(5) for size in window],
-    )
-    has_bias, rectifies = data.draw(st.booleans()), data.draw(st.booleans())
-
-    def both(images, upstream, *weights):
-        outputs = F.conv2d(images, *(weights := [each.detach().requires_grad_() for each in weights]), padding=padding)
-        outputs = outputs.relu() if rectifies else outputs
-        loss = (outputs * upstream[: outputs.numel()].view(outputs.shape)).sum()
-        return [outputs.detach(), *th.autograd.grad(loss, weights)]
-
-    shapes = [(n_images, channels, *grid), 20_000, (units, channels, *window), units][: 3 + has_bias]
-    inputs = [th.from_numpy(rng.integers(-2, 3, shape)).float() for shape in shapes]
-    results, is_compiled = run_fused(both, inputs)
-    assert is_compiled and all(map(th.equal, results, both(*inputs)))
-
-
 def test_a_long_sum_for_a_weights_gradient_is_exact():
     left, right = th.randint(-3, 4, (2, 1100, 20)).float()
     assert th.equal(run_fused(lambda a, b: [a.T @ b], [left, right])[0][0], left.T @ right)

@@ -12,13 +12,26 @@ from functools import cache
 
 import numpy as np
 
-from sb3_ext.fused.kernels.base import INDEX_OUT_OF_RANGE, NOT_A_DISTRIBUTION, OK, Kernel, Pointer, f32, floats, longs
+from sb3_ext.fused.kernels.base import (
+    FLOAT_BYTES,
+    INDEX_OUT_OF_RANGE,
+    NOT_A_DISTRIBUTION,
+    OK,
+    WORD_BYTES,
+    Kernel,
+    Pointer,
+    f32,
+    floats,
+    longs,
+)
 from sb3_ext.fused.kernels.pointwise import ALL_BUT_SIGN_BIT, exp
 from sb3_ext.utils.jit import kernel
 
 # `log_softmax` only adds its probabilities to terms of the order of 1, beside which smaller ones are lost in rounding.
 # It leaves them out, since they would turn denormal in a backward pass, which is many times slower.
 _NEGLIGIBLE_LOG_PROBABILITY = f32(-30)
+# From this many neighbouring results on, extremes are found for all of them at once.
+_FEWEST_TO_VECTORISE = 16
 
 
 @Kernel
@@ -49,6 +62,26 @@ def sum_over_axis(args: Pointer) -> int:
     return OK
 
 
+@kernel
+def _extremes_of_columns(out: Pointer, indices: Pointer, values: Pointer, n_rows: int, width: int, sign: float) -> None:
+    """Do the work of ``extreme_over_axis`` for a wide matrix, a row at a time, so that the columns vectorise."""
+    best = np.empty(width, f32)
+    best_rows = np.zeros(width, np.int32)
+    for k in range(width):
+        best[k] = sign * values[k]
+    for j in range(1, n_rows):
+        for k in range(width):
+            value = sign * values[j * width + k]
+            # Selecting by arithmetic stops the compiler from using masked stores, which are slow on some processors.
+            wins = np.int32(-np.int32((not value <= best[k]) & (best[k] == best[k])))
+            best_bits = f32(best[k]).view(np.int32)
+            best[k] = np.int32(best_bits ^ ((best_bits ^ f32(value).view(np.int32)) & wins)).view(f32)
+            best_rows[k] = max(best_rows[k], np.int32(np.int32(j) & wins))
+    for k in range(width):
+        out[k] = sign * best[k]
+        indices[k] = best_rows[k]
+
+
 @Kernel
 def extreme_over_axis(args: Pointer) -> int:
     """Find the maximum or the minimum over the axis, and its first index. As in torch, the first NaN wins."""
@@ -59,6 +92,19 @@ def extreme_over_axis(args: Pointer) -> int:
     length = args[4]
     n_inner = args[5]
     sign = f32(args[6])  # 1 for the maximum, -1 for the minimum.
+
+    if n_inner >= _FEWEST_TO_VECTORISE:
+        for i in range(n_outer):
+            first_result = i * n_inner
+            _extremes_of_columns(
+                floats(args[0] + FLOAT_BYTES * first_result),
+                longs(args[1] + WORD_BYTES * first_result),
+                floats(args[2] + FLOAT_BYTES * first_result * length),
+                length,
+                n_inner,
+                sign,
+            )
+        return OK
 
     for i in range(n_outer):
         for k in range(n_inner):

@@ -74,6 +74,7 @@ def pointer_cast(element_type: types.Type) -> Callable[[int], Pointer]:
 floats = pointer_cast(types.float32)
 doubles = pointer_cast(types.float64)
 longs = pointer_cast(types.int64)
+unsigned_bytes = pointer_cast(types.uint8)
 
 
 @intrinsic
@@ -84,6 +85,16 @@ def as_double(_: object, bits: types.Type) -> Intrinsic:
         return builder.bitcast(values[0], ir.DoubleType())
 
     return types.float64(types.int64), generate
+
+
+@intrinsic
+def keep_alive(_: object, array: types.Type) -> Intrinsic:
+    """Count as a use of an array. Numba frees an array after its last use, whatever addresses still point into it."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list) -> None:
+        return None
+
+    return types.void(array), generate
 
 
 @intrinsic

@@ -46,20 +46,20 @@ def _offset(builder: ir.IRBuilder, address: ir.Value, constant: int, variable: i
     return builder.add(address, builder.mul(variable.type(constant), variable))
 
 
-def load_vector(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
+def _load_vector(builder: ir.IRBuilder, address: ir.Value, size: int) -> ir.Value:
     """Emit a load of ``size`` floats."""
     pointer = builder.inttoptr(address, ir.VectorType(ir.FloatType(), size).as_pointer())
     return builder.load(pointer, align=FLOAT_BYTES)
 
 
-def store_vector(builder: ir.IRBuilder, vector: ir.Value, address: ir.Value) -> None:
+def _store_vector(builder: ir.IRBuilder, vector: ir.Value, address: ir.Value) -> None:
     """Emit a store of a vector of floats."""
     builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=FLOAT_BYTES)
 
 
 def _load_broadcast(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     """Emit a load of one float, repeated to fill a line."""
-    single = load_vector(builder, address, 1)
+    single = _load_vector(builder, address, 1)
     return builder.shuffle_vector(single, single, ir.VectorType(_INT32, LINE_WIDTH)(None))
 
 
@@ -86,23 +86,23 @@ def _make_tile_function(height: int) -> Callable[[tuple[int, ...]], None]:
     def tile(_: object, arguments: types.Type) -> Intrinsic:
         def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list) -> None:
             left_rows, out_rows, left_offsets, panel, n_lines = cgutils.unpack_tuple(builder, values[0])
-            bias = load_vector(builder, builder.sub(panel, _INT64(2 * LINE_BYTES)), LINE_WIDTH)
+            bias = _load_vector(builder, builder.sub(panel, _INT64(2 * LINE_BYTES)), LINE_WIDTH)
             sums = [cgutils.alloca_once_value(builder, bias) for _ in range(height)]
             row_addresses = [_load_word(builder, left_rows, _INT64(row)) for row in range(height)]
 
             with cgutils.for_range(builder, n_lines) as loop:
-                line = load_vector(builder, _offset(builder, panel, LINE_BYTES, loop.index), LINE_WIDTH)
+                line = _load_vector(builder, _offset(builder, panel, LINE_BYTES, loop.index), LINE_WIDTH)
                 offset = _load_word(builder, left_offsets, loop.index)
                 for row_address, row_sum in zip(row_addresses, sums, strict=True):
                     factor = _load_broadcast(builder, builder.add(row_address, offset))
                     term = builder.fmul(factor, line, flags=["contract"])
                     builder.store(builder.fadd(builder.load(row_sum), term, flags=["contract"]), row_sum)
 
-            floor = load_vector(builder, builder.sub(panel, _INT64(LINE_BYTES)), LINE_WIDTH)
+            floor = _load_vector(builder, builder.sub(panel, _INT64(LINE_BYTES)), LINE_WIDTH)
             for row, row_sum in enumerate(sums):
                 total = builder.load(row_sum)
                 floored = builder.select(builder.fcmp_ordered("<", total, floor), floor, total)
-                store_vector(builder, floored, _load_word(builder, out_rows, _INT64(row)))
+                _store_vector(builder, floored, _load_word(builder, out_rows, _INT64(row)))
 
         return types.void(types.UniTuple(types.int64, 5)), generate
 
@@ -114,13 +114,44 @@ _tile_of_4_rows = _make_tile_function(4)
 _tile_of_1_row = _make_tile_function(1)
 
 
+@kernel
+def compute_tiles(left_rows: int, out_rows: int, left_offsets: int, panel: int, n_lines: int, n_rows: int) -> None:
+    """Compute ``n_rows`` by 16 columns of the result. ``_make_tile_function`` describes the other arguments."""
+    i = 0
+    while i < n_rows:
+        offset = WORD_BYTES * i
+        tile = (left_rows + offset, out_rows + offset, left_offsets, panel, n_lines)
+        n_remaining = n_rows - i
+        if n_remaining >= 6 and n_remaining != 8:  # 8 rows are taken as 4 + 4, not as 6 + 1 + 1.
+            _tile_of_6_rows(tile)
+            i += 6
+        elif n_remaining >= 4:
+            _tile_of_4_rows(tile)
+            i += 4
+        else:
+            _tile_of_1_row(tile)
+            i += 1
+
+
 @intrinsic
-def _copy_line(_: object, source: types.Type, target: types.Type) -> Intrinsic:
+def copy_line(_: object, source: types.Type, target: types.Type) -> Intrinsic:
     """Copy one line from the address ``source`` to the address ``target``."""
 
     def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list) -> None:
         source, target = values
-        store_vector(builder, load_vector(builder, source, LINE_WIDTH), target)
+        _store_vector(builder, _load_vector(builder, source, LINE_WIDTH), target)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def add_line(_: object, source: types.Type, target: types.Type) -> Intrinsic:
+    """Add the line at the address ``source`` to the line at the address ``target``."""
+
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list) -> None:
+        source, target = values
+        total = builder.fadd(_load_vector(builder, source, LINE_WIDTH), _load_vector(builder, target, LINE_WIDTH))
+        _store_vector(builder, total, target)
 
     return types.void(types.int64, types.int64), generate
 
@@ -133,12 +164,12 @@ def _transpose_four_lines(_: object, source: types.Type, stride: types.Type, tar
         source, stride, target = values
         interleavings = [ir.VectorType(_INT32, 4)(order) for order in ([0, 4, 1, 5], [2, 6, 3, 7])]
         for first in range(0, LINE_WIDTH, 4):
-            block = [load_vector(builder, _offset(builder, source, first + j, stride), 4) for j in range(4)]
+            block = [_load_vector(builder, _offset(builder, source, first + j, stride), 4) for j in range(4)]
             for _ in range(2):  # Interleaving twice transposes a block of 4 x 4.
                 block = [builder.shuffle_vector(block[j], block[j + 2], mask) for j in (0, 1) for mask in interleavings]
             for line, vector in enumerate(block):
                 offset = FLOAT_BYTES * (line * LINE_WIDTH + first)
-                store_vector(builder, vector, builder.add(target, target.type(offset)))
+                _store_vector(builder, vector, builder.add(target, target.type(offset)))
 
     return types.void(types.int64, types.int64, types.int64), generate
 
@@ -241,19 +272,19 @@ def multiply(
         # Pack the panel.
         if is_full and right_column_stride == FLOAT_BYTES:
             for k in range(n_lines):
-                _copy_line(source + kept_columns[k] * right_row_stride, panel + k * LINE_BYTES)
+                copy_line(source + kept_columns[k] * right_row_stride, panel + k * LINE_BYTES)
         else:
             n_transposed = depth // 4 * 4 if is_full else 0
             for k in range(0, n_transposed, 4):
                 _transpose_four_lines(source + FLOAT_BYTES * k, right_column_stride, panel + k * LINE_BYTES)
             for k in range(n_transposed, depth):
                 line = panel + k * LINE_BYTES
-                _copy_line(bias_line, line)  # For its zeros past the last column.
+                copy_line(bias_line, line)  # For its zeros past the last column.
                 for j in range(n_columns):
                     floats(line)[j] = floats(source + k * right_row_stride + j * right_column_stride)[0]
             if n_lines < depth:
                 for k in range(n_lines):
-                    _copy_line(panel + kept_columns[k] * LINE_BYTES, panel + k * LINE_BYTES)
+                    copy_line(panel + kept_columns[k] * LINE_BYTES, panel + k * LINE_BYTES)
 
         # Compute the tiles.
         for i in range(n_rows):
@@ -261,20 +292,7 @@ def multiply(
                 out_rows[i] = out_address + kept_rows[i] * out_row_stride + FLOAT_BYTES * first_column
             else:
                 out_rows[i] = edge_results + i * LINE_BYTES
-        i = 0
-        while i < n_rows:
-            offset = WORD_BYTES * i
-            tile = (left_rows_address + offset, out_rows_address + offset, left_offsets_address, panel, n_lines)
-            n_remaining = n_rows - i
-            if n_remaining >= 6 and n_remaining != 8:  # 8 rows are taken as 4 + 4, not as 6 + 1 + 1.
-                _tile_of_6_rows(tile)
-                i += 6
-            elif n_remaining >= 4:
-                _tile_of_4_rows(tile)
-                i += 4
-            else:
-                _tile_of_1_row(tile)
-                i += 1
+        compute_tiles(left_rows_address, out_rows_address, left_offsets_address, panel, n_lines, n_rows)
 
         # Copy a narrower panel's results. They must be read through `scratch`, because Numba frees an array after its
         # last use, whatever still points into it.

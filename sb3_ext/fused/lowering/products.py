@@ -1,4 +1,4 @@
-"""Lowerings of matrix products and convolutions, and the choice between the built-in kernels and torch for them.
+"""Lowerings of matrix products, and the choice between the built-in kernel and torch for them.
 
 That choice follows from the shapes, the processor and the number of threads, and never from timing. Libraries round
 differently, so a choice that could change between runs would stop a seed from repeating.
@@ -7,13 +7,12 @@ differently, so a choice that could change between runs would stop a seed from r
 """
 
 import math
-from collections.abc import Sequence
 from functools import cache
 
 import torch as th
 
 from sb3_ext.fused.instructions import Emitter, Instruction, require
-from sb3_ext.fused.kernels import convolution, matmul
+from sb3_ext.fused.kernels import matmul
 from sb3_ext.fused.kernels.base import FLOAT_BYTES
 from sb3_ext.fused.lowering.registry import lowers
 from sb3_ext.fused.tracing import View
@@ -32,24 +31,21 @@ _CHUNK_SIZE = 256
 _MIN_CHUNKED_DEPTH = 4 * _CHUNK_SIZE
 # The most elements in a gradient for which that is done, since each chunk's result must be added to the total.
 _MAX_CHUNKED_RESULT = 2**16
-# The most work for one image that the convolution kernel takes on.
-_MAX_WORK_PER_IMAGE = 2**18
-# The most work for a whole batch that it takes on, if torch could use several threads instead.
-_MAX_CONVOLUTION_WORK_WITH_THREADS = 4 * _LARGE_WORK
 
-_NO_BIAS = 0  # The address that kernels take for that.
+NO_BIAS = 0  # The address that kernels take for that.
 
 
 @cache
-def _cpu_has(feature: str) -> bool:
+def cpu_has(feature: str) -> bool:
+    """Whether the processor has an extension, such as ``"avx2"``."""
     return bool(hasattr(th.cpu, "get_capabilities") and th.cpu.get_capabilities().get(feature))
 
 
 def _prefers_torch(work: int) -> bool:
     """Whether torch is faster for a large product than the kernel, which has one thread and is shaped for AVX2."""
     # On AMD processors, the only ones with SSE4a, the MKL behind `torch.mm` leaves AVX-512 unused.
-    has_wider_vectors = _cpu_has("avx512_f") and not _cpu_has("sse4a")
-    return work > _HUGE_WORK or th.get_num_threads() > 1 or has_wider_vectors or not _cpu_has("avx2")
+    has_wider_vectors = cpu_has("avx512_f") and not cpu_has("sse4a")
+    return work > _HUGE_WORK or th.get_num_threads() > 1 or has_wider_vectors or not cpu_has("avx2")
 
 
 def _byte_strides(matrix: View) -> list[int]:
@@ -99,7 +95,7 @@ def _mm(
             skip = matmul.SKIP_ZERO_COLUMNS
         elif _has_contiguous_columns(left) and bias is None:
             skip = matmul.SKIP_ZERO_ROWS
-    bias_argument = _NO_BIAS if bias is None else emitter.contiguous(bias)
+    bias_argument = NO_BIAS if bias is None else emitter.contiguous(bias)
     floor = 0.0 if applies_relu else -math.inf
     matrices: list[View | int] = [*_byte_strides(out), left, *_byte_strides(left), right, *_byte_strides(right)]
     emitter.emit(matmul.product, [out], *matrices, height, depth, width, bias_argument, floor, skip)
@@ -156,70 +152,3 @@ def _addmm(
 @lowers("mv")
 def _mv(emitter: Emitter, out: View, matrix: View, vector: View) -> None:
     _mm(emitter, unsqueezed(out, 1), matrix, unsqueezed(vector, 1))
-
-
-# ---- Convolutions
-
-
-def _convolution_sizes(images: View, weights: View, outputs: View, options: Sequence) -> list[int]:
-    """Check that the kernel can take a convolution, and return the sizes among its arguments.
-
-    :param options: ATen's arguments from ``stride`` to ``groups``.
-    """
-    stride, padding, dilation, is_transposed, _output_padding, groups = options
-    require(len(images.shape) == 4 and len(padding) == 2 and not is_transposed)
-    require(all(value == 1 for value in (*stride, *dilation, groups)))
-    out_channels, _, *filter_shape = weights.shape
-    require(all(margin < size for margin, size in zip(padding, filter_shape, strict=True)))
-
-    work_per_image = numel(weights) * math.prod(outputs.shape[2:])
-    require(work_per_image <= _MAX_WORK_PER_IMAGE)
-    require(th.get_num_threads() == 1 or work_per_image * images.shape[0] <= _MAX_CONVOLUTION_WORK_WITH_THREADS)
-    return [*images.shape, out_channels, *filter_shape, *padding]
-
-
-@lowers("convolution")
-def _convolution(
-    emitter: Emitter,
-    out: View,
-    images: View,
-    weights: View,
-    bias: View | None,
-    *options: object,
-    applies_relu: bool = False,
-) -> None:
-    sizes = _convolution_sizes(images, weights, out, options)
-    require(out.dtype == th.float32 and is_contiguous(out))
-    images = emitter.contiguous(images)
-    weights = emitter.contiguous(weights)
-    reads = [images.storage, weights.storage]
-    if bias is not None:
-        bias = emitter.contiguous(bias)
-        reads.append(bias.storage)
-    floor = 0.0 if applies_relu else -math.inf
-    is_backward = False
-    arguments = [images, weights, out, bias or _NO_BIAS, floor, *sizes, is_backward]
-    emitter.instructions.append(Instruction(convolution.convolve, arguments, reads, [out.storage]))
-
-
-@lowers("convolution_backward")
-def _convolution_backward(
-    emitter: Emitter, out: tuple[View | None, ...], grads: View, images: View, weights: View, *others: object
-) -> None:
-    """Lower the backward pass of a first layer, whose images need no gradient."""
-    image_grads, weight_grads, bias_grads = out
-    require(image_grads is None and weight_grads is not None)
-    assert weight_grads is not None
-    _bias_shape, *options, _output_mask = others
-    sizes = _convolution_sizes(images, weight_grads, grads, options)
-    written = [view for view in (weight_grads, bias_grads) if view is not None]
-    require(all(view.dtype == th.float32 and is_contiguous(view) for view in written))
-
-    images = emitter.contiguous(images)
-    grads = emitter.contiguous(grads)
-    unused_floor = 0.0
-    is_backward = True
-    arguments = [images, weight_grads, grads, bias_grads or _NO_BIAS, unused_floor, *sizes, is_backward]
-    reads = [images.storage, grads.storage]
-    writes = [view.storage for view in written]
-    emitter.instructions.append(Instruction(convolution.convolve, arguments, reads, writes))

@@ -1,0 +1,335 @@
+"""Lowerings of convolutions and pooling.
+
+A convolution and its three gradients are each a matrix product. The code here describes their matrices by tables of
+offsets, for ``kernels.convolution.indirect_product``. Tensors are ``(n_images, channels, *sides)``, in any layout.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_ext.fused.instructions import Emitter, Instruction, require
+from sb3_ext.fused.kernels import convolution, pooling
+from sb3_ext.fused.kernels.base import FLOAT_BYTES
+from sb3_ext.fused.lowering.products import NO_BIAS, cpu_has
+from sb3_ext.fused.lowering.registry import lowers
+from sb3_ext.fused.tracing import Storage, View
+from sb3_ext.fused.views import (
+    as_view,
+    axis_order,
+    dense_strides,
+    expanded,
+    has_strides,
+    new_view,
+    numel,
+    permuted,
+    sliced,
+)
+
+# A gradient that sums over all patches does so in chunks of this many, whose panels stay in the cache.
+_CHUNK_SIZE = 256
+# The most multiplications in a convolution that the kernel takes on, if torch has threads or wider vectors.
+_MAX_WORK_IF_TORCH_IS_FASTER = 2**24
+# The most patches that the kernel takes on. Each takes 8 bytes in several tables.
+_MAX_PATCHES = 2**19
+# The most elements that the kernel pools, if torch has threads.
+_MAX_POOLED_WITH_THREADS = 2**17
+
+
+class _Filter(NamedTuple):
+    """How a filter moves over the images. Each field has an entry for each side."""
+
+    shape: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+
+class _Matrix(NamedTuple):
+    """A tensor that is read as a matrix: its first ``n_row_axes`` axes count the rows, and the others the columns."""
+
+    view: View
+    n_row_axes: int
+
+    def row_offsets(self) -> View:
+        """Make the table of the rows' offsets."""
+        return _offset_table(self.view.shape[: self.n_row_axes], self.view.strides[: self.n_row_axes])
+
+    def column_offsets(self) -> View:
+        """Make the table of the columns' offsets."""
+        return _offset_table(self.view.shape[self.n_row_axes :], self.view.strides[self.n_row_axes :])
+
+    def transposed(self) -> "_Matrix":
+        """Swap rows and columns."""
+        axes = list(range(len(self.view.shape)))
+        order = axes[self.n_row_axes :] + axes[: self.n_row_axes]
+        return _Matrix(permuted(self.view, order), len(axes) - self.n_row_axes)
+
+
+def _offset_table(shape: Sequence[int], strides: Sequence[int]) -> View:
+    """Make a constant that lists the byte offset of each element of a float32 tensor, in the order of its axes."""
+    offsets = np.zeros(1, np.int64)
+    for size, stride in zip(shape, strides, strict=True):
+        offsets = np.add.outer(offsets, FLOAT_BYTES * stride * np.arange(size, dtype=np.int64)).ravel()
+    storage = Storage(offsets.nbytes, th.from_numpy(offsets), is_intermediate=False)
+    return View(storage, 0, offsets.shape, (1,), th.int64)
+
+
+def _emit_product(
+    emitter: Emitter,
+    out: _Matrix,
+    left: _Matrix,
+    right: _Matrix,
+    *,
+    bias: View | None = None,
+    applies_relu: bool = False,
+    is_chunked: bool = False,
+) -> None:
+    """Emit ``out = left @ right + bias``, and perhaps a ReLU. ``out`` and ``right`` have one axis of columns."""
+    require(all(matrix.view.dtype == th.float32 for matrix in (out, left, right)))
+    left_rows = left.row_offsets()
+    left_columns = left.column_offsets()
+    height = numel(left_rows)
+    depth = numel(left_columns)
+    width = out.view.shape[-1]
+    emitter.emit(
+        convolution.indirect_product,
+        [out.view],
+        *(out.row_offsets(), FLOAT_BYTES * out.view.strides[-1]),
+        *(left.view, left_rows, left_columns),
+        *(right.view, right.row_offsets(), FLOAT_BYTES * right.view.strides[-1]),
+        *(height, depth, width),
+        min(depth, _CHUNK_SIZE) if is_chunked else depth,
+        NO_BIAS if bias is None else emitter.contiguous(bias),
+        0.0 if applies_relu else -math.inf,
+    )
+
+
+def _by_position(maps: View) -> _Matrix:
+    """Read maps as a matrix with a row for each image and position, and a column for each channel."""
+    n_axes = len(maps.shape)
+    return _Matrix(permuted(maps, [0, *range(2, n_axes), 1]), n_axes - 1)
+
+
+def _by_tap(weights: View) -> _Matrix:
+    """Read ``(filters, channels, *shape)`` as a matrix with a row for each tap, and a column for each filter."""
+    n_axes = len(weights.shape)
+    return _Matrix(permuted(weights, [*range(2, n_axes), 1, 0]), n_axes - 1)
+
+
+def _padded(emitter: Emitter, maps: View, before: Sequence[int], after: Sequence[int]) -> View:
+    """Return maps with this many zeros added before and after each side."""
+    if not any(before) and not any(after):
+        return maps
+    sides = [sum(lengths) for lengths in zip(before, maps.shape[2:], after, strict=True)]
+    shape = (*maps.shape[:2], *sides)
+    padded = new_view(shape, strides=dense_strides(shape, axis_order(maps)))
+    interior = padded
+    for axis, start in enumerate(before, start=2):
+        interior = sliced(interior, axis, start, maps.shape[axis])
+    emitter.copy(padded, 0)
+    emitter.copy(interior, maps)
+    return padded
+
+
+def _patches(maps: View, positions: Sequence[int], filter_: _Filter) -> _Matrix:
+    """Read padded maps as a matrix with a row for each image and position, and a column for each tap."""
+    image_stride, channel_stride, *side_strides = maps.strides
+    position_strides = np.multiply(side_strides, filter_.stride).tolist()
+    tap_strides = np.multiply(side_strides, filter_.dilation).tolist()
+    shape = (maps.shape[0], *positions, *filter_.shape, maps.shape[1])
+    strides = (image_stride, *position_strides, *tap_strides, channel_stride)
+    return _Matrix(maps._replace(shape=shape, strides=strides), 1 + len(positions))
+
+
+def _checked_filter(weights: View, outputs: View, options: Sequence) -> _Filter:
+    """Check that the kernel can take a convolution, and that torch would not be faster.
+
+    :param options: ATen's arguments from ``stride`` to ``groups``.
+    """
+    stride, padding, dilation, is_transposed, _output_padding, groups = options
+    require(not is_transposed and groups == 1)
+    shape = weights.shape[2:]
+    # A single value stands for all sides.
+    stride, padding, dilation = (np.broadcast_to(values, len(shape)).tolist() for values in (stride, padding, dilation))
+
+    n_patches = numel(outputs) // outputs.shape[1]
+    require(n_patches <= _MAX_PATCHES)
+    if th.get_num_threads() > 1 or cpu_has("avx512_f") or not cpu_has("avx2"):
+        require(n_patches * numel(weights) <= _MAX_WORK_IF_TORCH_IS_FASTER)
+    return _Filter(shape, stride, padding, dilation)
+
+
+@lowers("convolution")
+def _convolution(
+    emitter: Emitter,
+    out: View,
+    images: View,
+    weights: View,
+    bias: View | None,
+    *options: object,
+    applies_relu: bool = False,
+) -> None:
+    filter_ = _checked_filter(weights, out, options)
+    padded = _padded(emitter, images, filter_.padding, filter_.padding)
+    patches = _patches(padded, out.shape[2:], filter_)
+    _emit_product(emitter, _by_position(out), patches, _by_tap(weights), bias=bias, applies_relu=applies_relu)
+
+
+@lowers("convolution_backward")
+def _convolution_backward(
+    emitter: Emitter, out: tuple[View | None, ...], grads: View, images: View, weights: View, *others: object
+) -> None:
+    """Lower the gradients of the images, the weights and the bias. Each is None in ``out`` if it is not wanted."""
+    image_grads, weight_grads, bias_grads = out
+    _bias_shape, *options, _output_mask = others
+    filter_ = _checked_filter(weights, grads, options)
+    grads_by_position = _by_position(grads)
+
+    if weight_grads is not None:
+        padded = _padded(emitter, images, filter_.padding, filter_.padding)
+        patches = _patches(padded, grads.shape[2:], filter_)
+        by_tap = _by_tap(weight_grads)
+        sums = _Matrix(new_view(by_tap.view.shape), by_tap.n_row_axes)  # The chunks add up faster in contiguous rows.
+        _emit_product(emitter, sums, patches.transposed(), grads_by_position, is_chunked=True)
+        emitter.copy(by_tap.view, sums.view)
+
+    if bias_grads is not None:
+        ones = expanded(as_view(1.0, th.float32), grads_by_position.view.shape[:-1])
+        _emit_product(emitter, _Matrix(bias_grads, 0), _Matrix(ones, 0), grads_by_position, is_chunked=True)
+
+    if image_grads is not None:
+        _image_gradient(emitter, image_grads, grads, weights, filter_)
+
+
+def _image_gradient(emitter: Emitter, out: View, grads: View, weights: View, filter_: _Filter) -> None:
+    """Emit the images' gradient, which is a convolution of the outputs' gradient with the mirrored filters.
+
+    With a stride of ``s``, only every ``s``-th tap reaches a given pixel. So the pixels are split by their *phase*,
+    which is their index modulo ``s`` along each side, and each phase gets a convolution with its own taps.
+    """
+    require(all(step == 1 for step in filter_.dilation))
+    require(all(step <= size for step, size in zip(filter_.stride, filter_.shape, strict=True)))  # Else some get none.
+
+    # Pixel `x` gets its gradient from the outputs `(x + padding - tap) / stride`. Those that do not exist read as 0.
+    before = []
+    after = []
+    for length, n_outputs, size, stride, padding in zip(out.shape[2:], grads.shape[2:], *filter_[:3], strict=True):
+        before.append(max((size - 1 - padding) // stride, 0))
+        after.append(max((length - 1 + padding) // stride + 1 - n_outputs, 0))
+    padded = _padded(emitter, grads, before, after)
+
+    phases_by_side = [range(min(stride, length)) for stride, length in zip(filter_.stride, out.shape[2:], strict=True)]
+    for phases in itertools.product(*phases_by_side):
+        pixels = out
+        taps = permuted(weights, [1, 0, *range(2, len(weights.shape))])  # The channels take the place of the filters.
+        sources = padded
+        for side, phase in enumerate(phases):
+            axis = 2 + side
+            stride = filter_.stride[side]
+            first_output, first_tap = divmod(phase + filter_.padding[side], stride)
+            pixels = sliced(pixels, axis, phase, len(range(phase, out.shape[axis], stride)), stride)
+            taps = sliced(taps, axis, first_tap, len(range(first_tap, weights.shape[axis], stride)), stride)
+            sources = sliced(sources, axis, before[side] + first_output, pixels.shape[axis])
+        n_sides = len(phases)
+        mirrored = _Filter(taps.shape[2:], stride=[1] * n_sides, padding=[0] * n_sides, dilation=[-1] * n_sides)
+        _emit_product(emitter, _by_position(pixels), _patches(sources, pixels.shape[2:], mirrored), _by_tap(taps))
+
+
+# ---- Pooling
+
+
+def _emit_pooling(
+    emitter: Emitter,
+    operation: str,
+    images: View,
+    pooled: View,
+    indices: View | None,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+) -> None:
+    """Emit ``pooling.pooling_kernel(operation)``. Without a ``stride``, the windows lie side by side."""
+    require(len(images.shape) == 4 and images.dtype == pooled.dtype == th.float32)
+    require(th.get_num_threads() == 1 or numel(images) <= _MAX_POOLED_WITH_THREADS)
+    is_backward = operation.endswith("backward")
+    if is_backward:
+        emitter.copy(images, 0)
+        if indices is not None:
+            pooled = emitter.converted(pooled, indices.strides, th.float32)
+    require(indices is None or has_strides(indices, pooled.strides))
+
+    by_side = np.zeros((5, 2), int)
+    by_side[0] = images.shape[2:]
+    by_side[1] = pooled.shape[2:]
+    by_side[2] = window
+    by_side[3] = stride or window
+    by_side[4] = padding
+    arguments = [images, pooled, indices or 0, *images.strides, *pooled.strides, *images.shape[:2]]
+    arguments += by_side.T.ravel().tolist()
+
+    pooled_storages = [view.storage for view in (pooled, indices) if view is not None]
+    reads = [images.storage, *pooled_storages] if is_backward else [images.storage]
+    writes = [images.storage] if is_backward else pooled_storages
+    emitter.instructions.append(Instruction(pooling.pooling_kernel(operation), arguments, reads, writes))
+
+
+@lowers("max_pool2d_with_indices")
+def _max_pool(
+    emitter: Emitter,
+    out: tuple[View, View],
+    images: View,
+    window: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,  # The shape of `out` shows it.
+) -> None:
+    require(all(step == 1 for step in dilation))
+    _emit_pooling(emitter, "max", images, *out, window, stride, padding)
+
+
+@lowers("max_pool2d_with_indices_backward")
+def _max_pool_backward(
+    emitter: Emitter,
+    out: View,
+    grads: View,
+    images: View,
+    window: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    indices: View,
+) -> None:
+    _emit_pooling(emitter, "max_backward", out, grads, indices, window, stride, padding)
+
+
+def _mean_pool(
+    emitter: Emitter,
+    operation: str,
+    images: View,
+    pooled: View,
+    window: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> None:
+    require(not ceil_mode and divisor is None and (counts_padding or not any(padding)))
+    _emit_pooling(emitter, operation, images, pooled, None, window, stride, padding)
+
+
+@lowers("avg_pool2d")
+def _avg_pool(emitter: Emitter, out: View, images: View, *options: Any) -> None:
+    _mean_pool(emitter, "mean", images, out, *options)
+
+
+@lowers("avg_pool2d_backward")
+def _avg_pool_backward(emitter: Emitter, out: View, grads: View, images: View, *options: Any) -> None:
+    _mean_pool(emitter, "mean_backward", out, grads, *options)
