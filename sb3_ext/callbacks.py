@@ -8,7 +8,6 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.envs.any_env import check_is_env
@@ -18,11 +17,16 @@ from sb3_ext.evaluation.episodes import Episode, checked_max_episode_steps
 from sb3_ext.evaluation.measures import checked_info_keys
 from sb3_ext.evaluation.scoring import as_columns, check_measured, play_same_episodes
 from sb3_ext.evaluation.snapshots import Snapshot
+from sb3_ext.training.callback_turns import OccasionalCallback
 from sb3_ext.utils import sb3_internals
 from sb3_ext.utils.checks import checked, integer
 
 __all__ = ["KeepBest"]
 
+# The checks in a run, unless they would cost more than the training between them.
+_MOST_CHECKS = 20
+# An update of a small network takes about as long as playing this many steps.
+_STEPS_PER_UPDATE = 10
 # How many of the best candidates are kept for the final round. Each costs a copy of the weights and optimisers.
 _N_FINALISTS = 3
 # The final round plays this many times the episodes of a check, so that its scores are less noisy.
@@ -45,7 +49,7 @@ class _Candidate(NamedTuple):
         return self.score, self.step
 
 
-class KeepBest(BaseCallback):
+class KeepBest(OccasionalCallback):
     """Evaluates the model during training, and restores its best weights when training ends.
 
     Each check plays the same seeded episodes. At the end, the three best candidates and the final model play twice as
@@ -62,7 +66,8 @@ class KeepBest(BaseCallback):
     :param env: The environment to evaluate in, or its id, as for ``evaluate``. If you pass the training environment, a
         copy of it is used. That is an error if it cannot be copied exactly, as MuJoCo's environments cannot.
     :param n_episodes: How many episodes each check plays.
-    :param n_checks: How many checks to spread evenly over the run, besides the one at its start.
+    :param n_checks: How many checks to spread evenly over the run, besides the one at its start. By default there
+        are 20, or fewer in a short run where they would take longer than the training itself.
     :param max_episode_steps: End an episode after this many steps, as for ``evaluate``.
     :param info_keys: The entries of ``info`` that ``score`` needs, as for ``evaluate_episodes``. Each is logged.
     :param score: Turns the dict that ``evaluate_episodes`` gives into a number, of which higher is better, as in
@@ -73,7 +78,7 @@ class KeepBest(BaseCallback):
         self,
         env: gym.Env | VecEnv | str,
         n_episodes: int = 10,
-        n_checks: int = 20,
+        n_checks: int | None = None,
         *,
         max_episode_steps: int | None = None,
         info_keys: Sequence[str] = (),
@@ -84,7 +89,7 @@ class KeepBest(BaseCallback):
             check_is_env(env)
         self.env = env
         self.n_episodes = checked("n_episodes", n_episodes, integer(1))
-        self.n_checks = checked("n_checks", n_checks, integer(1))
+        self.n_checks = None if n_checks is None else checked("n_checks", n_checks, integer(1))
         self.max_episode_steps = checked_max_episode_steps(max_episode_steps)
         self.info_keys = checked_info_keys(info_keys, taken=["score"])
         if score is not None and not callable(score):
@@ -102,8 +107,11 @@ class KeepBest(BaseCallback):
         self._eval_env = _separate_from_training(self.env, self.model)
         self._last_step = sb3_internals.last_step(self.model)
         n_steps = self._last_step - self.model.num_timesteps
-        self._steps_per_check = max(math.ceil(n_steps / self.n_checks), 1)
+        self._steps_per_check = max(math.ceil(n_steps / (self.n_checks or _MOST_CHECKS)), 1)
         self._check()
+
+    def _next_turn(self) -> int:
+        return self._next_check
 
     def _on_step(self) -> bool:
         # The check at the last step is left to `_on_training_end`, which comes after the last update.
@@ -151,6 +159,8 @@ class KeepBest(BaseCallback):
         if snapshot.has_nan():
             return None
         episodes = self._play(self.n_episodes, _CHECK_SEED)
+        if self.n_checks is None:
+            self._next_check = max(self._next_check, step + self._training_steps_worth(episodes))
         if not self.scores:  # Only at first, since a better policy may never meet an event again.
             check_measured(episodes, self.info_keys)
         columns = as_columns(episodes, self.info_keys)
@@ -162,6 +172,12 @@ class KeepBest(BaseCallback):
         candidate = _Candidate(score, step, snapshot)
         self._finalists = sorted([*self._finalists, candidate], key=_Candidate.rank)[-_N_FINALISTS:]
         return candidate
+
+    def _training_steps_worth(self, episodes: list[Episode]) -> int:
+        """Estimate how many steps of training cost as much as playing these episodes. A clock would not repeat."""
+        updates_per_step = sb3_internals.n_updates(self.model) / max(self.model.num_timesteps, 1)
+        cost_of_step = 1 + _STEPS_PER_UPDATE * updates_per_step
+        return math.ceil(sum(episode.length for episode in episodes) / cost_of_step)
 
     def _play_final_round(self, candidate: _Candidate) -> _Candidate:
         """Load a candidate into the model, and return it with its score on the final round's episodes."""

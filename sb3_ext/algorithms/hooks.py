@@ -12,27 +12,40 @@ methods in SB3's order, and each of them hands its work to the trainer:
         _on_step              update epsilon and the target network
     train                     take the gradient steps that are due
 
-With a callback but no replaced hook, ``driver.calls_hooks`` is false, and the hooks for each step are skipped.
+With a callback but no replaced hook, ``driver.calls_hooks`` is false, and the hooks for each step are skipped. The usual
+callbacks act only now and then, and the fast loop runs between their turns (see ``training/callback_turns.py``).
 """
 
+import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.algorithms.assembly import OffPolicyAssembly
 from sb3_ext.exploration.explorer import Step
 from sb3_ext.normalization.statistics import already_normalized
+from sb3_ext.training.base import SHORT_ROLLOUT
 from sb3_ext.training.collector import Outcome
 from sb3_ext.utils.type_aliases import Infos, Observations
 from sb3_ext.utils.user_code import is_overridden
 
 _NO_ACTIONS = np.zeros(0)
+
+
+def _until(deadline: float, rounds: Iterator[int]) -> Iterator[int]:
+    """Yield rounds, until one ends after ``time.monotonic()`` has passed the deadline."""
+    for iteration in rounds:
+        yield iteration
+        if time.monotonic() > deadline:
+            return
 
 
 class OffPolicyHooks(OffPolicyAssembly):
@@ -65,6 +78,10 @@ class OffPolicyHooks(OffPolicyAssembly):
     def _learn_through_hooks(self, callback: BaseCallback, rounds: Iterator[int], log_interval: int | None) -> None:
         """Alternate between collecting and training, as SB3's ``learn`` does."""
         for _ in rounds:
+            n_idle_rounds = self._count_idle_rounds()
+            if n_idle_rounds > 0:
+                self._learn_between_turns(rounds, n_idle_rounds, log_interval)
+                continue
             rollout = self.collect_rollouts(
                 self.env,  # type: ignore[arg-type]
                 train_freq=self._trainer.settings.train_freq,
@@ -79,6 +96,32 @@ class OffPolicyHooks(OffPolicyAssembly):
             gradient_steps = self._trainer.updates_due(rollout.episode_timesteps)
             if gradient_steps > 0:
                 self.train(batch_size=self.batch_size, gradient_steps=gradient_steps)
+
+    def _learn_without_hooks(self, rounds: Iterator[int], log_interval: int | None) -> None:
+        """Run the trainer's fast loop."""
+        # With short episodes, logs that nobody reads would take much of the time.
+        are_logs_read = self._custom_logger or self.logger.output_formats
+        self._trainer.learn(rounds, log_interval if are_logs_read else None, self.dump_logs)
+
+    def _count_idle_rounds(self) -> int:
+        """Count the coming rollouts that the fast loop may take, since no callback has a turn in them."""
+        trainer = self._trainer
+        length, unit = trainer.settings.train_freq
+        # A long rollout would hold up a progress bar. `take_idle_steps` serves those.
+        if trainer.driver.turns is None or unit is not TrainFrequencyUnit.STEP or length > SHORT_ROLLOUT:
+            return 0
+        # The run's last step goes through the hooks, which fills the callbacks' `locals`.
+        steps_before_last = (trainer.total_timesteps - trainer.num_timesteps - 1) // trainer.n_envs
+        return int(min(trainer.idle_steps(), steps_before_last) // length)
+
+    def _learn_between_turns(self, rounds: Iterator[int], n_rounds: int, log_interval: int | None) -> None:
+        """Run the fast loop for the round that has begun, and for further ones up to ``n_rounds`` in all."""
+        trainer = self._trainer
+        self._apply_changed_settings()
+        trainer.observation_scaling.catch_up(trainer.buffer)
+        with trainer.between_turns() as deadline:
+            self._learn_without_hooks(_until(deadline, chain([0], islice(rounds, n_rounds - 1))), log_interval)
+        trainer.record_logs()
 
     # ---- Collecting
 
@@ -144,7 +187,10 @@ class OffPolicyHooks(OffPolicyAssembly):
                 step.ended = step.dones.nonzero()[0].tolist()  # A callback may have changed `dones`.
                 trainer.store_step(replay_buffer, buffer_actions, step, action_noise, log_interval, self.dump_logs)
 
-        return driver.rollout(callback, train_freq, env.num_envs, take_step, as_locals, finish_step)
+        take_idle_steps = partial(trainer.take_idle_steps, take_step, finish_step)
+        return driver.rollout(
+            callback, train_freq, env.num_envs, take_step, as_locals, finish_step, take_idle_steps=take_idle_steps
+        )
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1

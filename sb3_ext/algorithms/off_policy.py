@@ -243,9 +243,7 @@ class OffPolicy(OffPolicyHooks):
             if trainer.driver.user_code_may_run:
                 self._learn_through_hooks(callback, rounds, log_interval)
             else:
-                # With short episodes, logs that nobody reads would take much of the time.
-                are_logs_read = self._custom_logger or self.logger.output_formats
-                trainer.learn(rounds, log_interval if are_logs_read else None, self.dump_logs)
+                self._learn_without_hooks(rounds, log_interval)
             trainer.record_logs()
         return self
 

@@ -323,7 +323,9 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
 
         length = TrainFreq(rollout_buffer.buffer_size, TrainFrequencyUnit.STEP)
         store = partial(self._store_step, rollout_buffer)
-        return driver.rollout(callback, length, env.num_envs, take_step, as_locals, store, finish).continue_training
+        take_idle_steps = partial(trainer.take_idle_steps, take_step, store)
+        result = driver.rollout(callback, length, env.num_envs, take_step, as_locals, store, finish, take_idle_steps)
+        return result.continue_training
 
     def _draw_epsilons(self) -> np.ndarray | None:
         """Give each environment's probability of a random action for a new rollout, or None if there are none."""

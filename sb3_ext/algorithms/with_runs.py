@@ -59,7 +59,8 @@ class WithRuns(WithSettings):
         """
         trainer = self._trainer
         calls_hooks = self._has_users_hooks()
-        user_code_may_run = calls_hooks or callback is not None or progress_bar or type(self.logger) is not Logger
+        has_only_callbacks = not calls_hooks and type(self.logger) is Logger
+        user_code_may_run = callback is not None or progress_bar or not has_only_callbacks
 
         # Refuse an impossible run before it has changed anything.
         if self.env is not None:
@@ -72,6 +73,8 @@ class WithRuns(WithSettings):
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             callback_locals = dict(locals())
+            if user_code_may_run and has_only_callbacks:
+                trainer.driver.follow_turns_of(callback)
             try:
                 with (
                     eval_callbacks.evaluating_as_trained(self, callback),

@@ -4,6 +4,7 @@ By default the curve shows the returns of training episodes, exploration include
 nothing and leaves the run as it is.
 """
 
+import sys
 import time
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.algorithms.base import Algorithm
 from sb3_ext.study.cases import Result
+from sb3_ext.training.callback_turns import OccasionalCallback
 
 # How many of the latest episodes each point averages. More would be smoother, but would lag further behind.
 EPISODES = 10
@@ -77,7 +79,7 @@ class Curve(BaseCallback):
         return True
 
 
-class Evaluations(BaseCallback):
+class Evaluations(OccasionalCallback):
     """A callback that scores the model at evenly spaced steps, and keeps the time that training alone has taken.
 
     It leaves the last of the ``n_evaluations`` to the caller, since that one comes after the last update.
@@ -92,6 +94,9 @@ class Evaluations(BaseCallback):
 
     def _on_training_start(self) -> None:
         self._resumed_at = time.perf_counter()
+
+    def _next_turn(self) -> int:
+        return self._due[0] if self._due else sys.maxsize
 
     def _on_step(self) -> bool:
         if self._due and self.num_timesteps >= self._due[0]:

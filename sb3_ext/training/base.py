@@ -5,12 +5,13 @@ loaded file left unfinished. Subclasses add how to act, store and update.
 """
 
 import copy
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -32,6 +33,13 @@ from sb3_ext.training.driver import Driver
 from sb3_ext.training.generators import Generators
 from sb3_ext.training.history import History, OpenEpisodes
 from sb3_ext.utils.type_aliases import Observations, State
+
+# Within a rollout, fewer idle steps than this do not repay the cost of switching between the two ways of stepping.
+SHORT_ROLLOUT = 16
+# The callbacks' counters catch up at least this often, so that a progress bar keeps moving.
+_MAX_IDLE_SECONDS = 0.2
+
+Step = TypeVar("Step")
 
 
 class BaseTrainer(Generic[AnyRule]):
@@ -153,6 +161,50 @@ class BaseTrainer(Generic[AnyRule]):
             if has_gymnasium_wrappers:
                 self.normalization.copy_if_due(iteration)
             yield iteration
+
+    # ---- Between the callbacks' turns
+
+    def idle_steps(self) -> int:
+        """Count the coming vector steps at which none of the user's callbacks or hooks would do anything."""
+        turns = self.driver.turns
+        return 0 if turns is None else turns.idle_steps(self.num_timesteps, self.n_envs)
+
+    @contextmanager
+    def between_turns(self) -> Iterator[float]:
+        """Enclose idle steps, which then run as in a run without callbacks. Afterwards, count them for the callbacks.
+
+        Yields the value of ``time.monotonic()`` by which the block should end.
+        """
+        driver = self.driver
+        turns = driver.turns
+        assert turns is not None
+        self.env_to_step()  # The latest turn may have used the environment.
+        steps_before = driver.earlier_steps + driver.steps
+        driver.user_code_may_run = False
+        try:
+            with self.backend.running(self.plain_policy(), user_code_may_run=False):
+                yield time.monotonic() + _MAX_IDLE_SECONDS
+        finally:
+            driver.user_code_may_run = True
+            self.collector.note_position(self.num_timesteps)
+            turns.count(driver.earlier_steps + driver.steps - steps_before, self.num_timesteps, self.n_envs)
+
+    def take_idle_steps(self, take_step: Callable[[], Step], store_step: Callable[[Step], None], limit: int) -> None:
+        """Take and store the open rollout's steps up to the callbacks' next turn, but no more than ``limit``."""
+        if limit < SHORT_ROLLOUT:
+            return
+        n_steps = min(self.idle_steps(), limit)
+        if n_steps < SHORT_ROLLOUT:
+            return
+        driver = self.driver
+        with self.between_turns() as deadline:
+            for _ in range(n_steps):
+                step = take_step()
+                driver.steps += 1
+                store_step(step)
+                if driver.interrupt.is_requested or time.monotonic() > deadline:
+                    break
+        driver.interrupt.check()
 
     # ---- The environments
 

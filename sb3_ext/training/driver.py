@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 
+from sb3_ext.training.callback_turns import CallbackTurns
 from sb3_ext.utils.interrupts import DeferredInterrupt
 from sb3_ext.utils.stateful import Stateful
 
@@ -26,6 +27,7 @@ class Driver(Stateful):
         self.steps = 0
         self.episodes = 0
         self.autoreset_steps = 0
+        self.earlier_steps = 0  # The vector steps of all earlier rollouts.
         self.interrupt = DeferredInterrupt()
         self.is_running = False
         # False in a run without callbacks or hooks of the user's. Nothing can then change the model or its
@@ -33,6 +35,8 @@ class Driver(Stateful):
         self.user_code_may_run = True
         # False in a run where the user has overridden none of SB3's hooks, so that a step may go around them.
         self.calls_hooks = True
+        # The turns of the run's callbacks, if no other code of the user's can run and all their turns are known.
+        self.turns: CallbackTurns | None = None
         # While callbacks look at a step: the function that will store it, and the step.
         self._pending: tuple[Callable[[Any], None], object] | None = None
 
@@ -49,6 +53,12 @@ class Driver(Stateful):
             self.is_running = False
             self.user_code_may_run = True
             self.calls_hooks = True
+            self.turns = None
+
+    def follow_turns_of(self, callback: BaseCallback) -> None:
+        """Let this run leave out the calls of ``callback`` between its turns, if those are known."""
+        turns = CallbackTurns(callback)
+        self.turns = turns if turns.are_known() else None
 
     def rollout(
         self,
@@ -59,6 +69,7 @@ class Driver(Stateful):
         as_locals: Callable[[TakenStep], dict[str, object]],
         store_step: Callable[[TakenStep], None],
         finish: Callable[[], None] | None = None,
+        take_idle_steps: Callable[[int], None] | None = None,
     ) -> RolloutReturn:
         """Take steps until the open rollout is complete. If it is stopped early, the next call continues it.
 
@@ -69,6 +80,7 @@ class Driver(Stateful):
         :param as_locals: Gives a step's values under SB3's names, for ``callback.locals``.
         :param store_step: Stores a step, and adds any episodes that it ended to ``self.episodes``.
         :param finish: Is called when the rollout is complete, before ``callback.on_rollout_end``.
+        :param take_idle_steps: Takes and stores any steps before the callbacks' next turn, up to the given number.
         """
         callback.on_rollout_start()
         has_no_callback = type(callback) is ConvertCallback and callback.callback is None  # SB3's stand-in for None.
@@ -76,6 +88,8 @@ class Driver(Stateful):
         while (self.steps if counts_steps else self.episodes) < length.frequency:
             if self.interrupt.is_requested:
                 self.interrupt.check()
+            if take_idle_steps is not None and counts_steps and self.turns is not None:
+                take_idle_steps(length.frequency - self.steps - 1)  # The last step fills the callbacks' `locals`.
             step = take_step()
             continue_training = step is not None
             if step is not None:
@@ -109,6 +123,7 @@ class Driver(Stateful):
 
     def drop_rollout(self) -> None:
         """Forget the open rollout, so that the next step begins a new one."""
+        self.earlier_steps += self.steps
         self.steps = 0
         self.episodes = 0
         self.autoreset_steps = 0

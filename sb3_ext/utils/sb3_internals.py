@@ -24,6 +24,11 @@ def last_step(model: BaseAlgorithm) -> int:
     return model._total_timesteps
 
 
+def n_updates(model: BaseAlgorithm) -> int:
+    """Return how many updates a model has taken. An on-policy model counts its epochs."""
+    return model._n_updates
+
+
 def episode_starts(buffer: HerReplayBuffer) -> np.ndarray:
     """Return the row at which each environment's unfinished episode began. This is the buffer's array, not a copy."""
     return buffer._current_ep_start
