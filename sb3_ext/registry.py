@@ -8,10 +8,11 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, get_args
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from sb3_ext.envs.grids import GridKind
 from sb3_ext.saving.codec import Encoder, NotData
 from sb3_ext.settings import DECLARED, Setting, declared_in, registered_setting
 from sb3_ext.utils.checks import Check, nearest
@@ -20,6 +21,8 @@ from sb3_ext.utils.user_code import is_built_in
 Class = TypeVar("Class", bound=type[BaseAlgorithm])
 # The values that tuning tries for a setting: a list of choices, or a pair for a range of floats on a log scale.
 Candidates: TypeAlias = list[bool | float | str | None] | tuple[float, float]
+# Constructor arguments, for each kind of grid that observations can hold.
+PresetsByGrid: TypeAlias = Mapping[GridKind, Mapping[str, object]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Registration:
 
     :param zoo_id: The name for the zoo's ``--algo``. A registered subclass does not inherit it.
     :param auto: The constructor arguments that the method ``auto`` starts from.
+    :param auto_by_grid: What ``auto`` changes in those for frames, and for a board.
     :param search: The space that tuning searches.
     :param options: The groups in ``sb3_ext.settings`` whose settings the constructor takes as ``**options``.
     :param settings: The settings that the user's algorithm adds to the built-in ones.
@@ -35,17 +39,27 @@ class Registration:
 
     zoo_id: str | None = None
     auto: Mapping[str, object] = field(default_factory=dict)
+    auto_by_grid: PresetsByGrid = field(default_factory=dict)
     search: Mapping[str, Candidates] = field(default_factory=dict)
     options: tuple[type, ...] = ()
     settings: Mapping[str, Setting] = field(default_factory=dict)
 
     def extended(
-        self, auto: Mapping[str, object], search: Mapping[str, Candidates | None], zoo_id: str | None = None
+        self,
+        auto: Mapping[str, object],
+        search: Mapping[str, Candidates | None],
+        zoo_id: str | None = None,
+        auto_by_grid: PresetsByGrid | None = None,
     ) -> "Registration":
         """Make a subclass's registration, with these entries on top. ``None`` in ``search`` removes an entry."""
         merged_search = {**self.search, **search}
         space = {name: candidates for name, candidates in merged_search.items() if candidates is not None}
-        return replace(self, zoo_id=zoo_id, auto={**self.auto, **auto}, search=space)
+        by_grid = {}
+        for kind in get_args(GridKind):
+            # What the subclass sets for any observations goes before what its parent sets for grids.
+            inherited = {name: value for name, value in self.auto_by_grid.get(kind, {}).items() if name not in auto}
+            by_grid[kind] = {**inherited, **(auto_by_grid or {}).get(kind, {})}
+        return replace(self, zoo_id=zoo_id, auto={**self.auto, **auto}, auto_by_grid=by_grid, search=space)
 
 
 # The registered classes by class name, which is how a saved file names its algorithm.
@@ -56,6 +70,7 @@ def register(
     zoo_id: str | None = None,
     *,
     auto: Mapping[str, object] | None = None,
+    auto_by_grid: PresetsByGrid | None = None,
     search: Mapping[str, Candidates | None] | None = None,
     settings: Mapping[str, Check] | None = None,
 ) -> Callable[[Class], Class]:
@@ -65,6 +80,7 @@ def register(
 
     :param zoo_id: Its name for the zoo's ``--algo``, in lower case.
     :param auto: The arguments that the method ``auto`` sets differently from the parent class.
+    :param auto_by_grid: Further such arguments, under ``"frames"`` or ``"board"``, for observations that hold one.
     :param search: What tuning searches differently from the parent class. For each setting, give a list of choices, a
         pair for a range on a log scale, or ``None`` to stop searching it.
     :param settings: The constructor's new keywords, each with a function that converts a value or raises a
@@ -80,7 +96,7 @@ def register(
             raise TypeError(f"{cls.__name__} must be a subclass of one of sb3_ext's algorithms, such as DQN or SAC")
         _check_names_are_free(cls, zoo_id)
         all_settings = {**cls.registration.settings, **_declare_settings(cls, settings or {})}
-        registration = cls.registration.extended(auto or {}, search or {}, zoo_id)
+        registration = cls.registration.extended(auto or {}, search or {}, zoo_id, auto_by_grid)
         cls.registration = replace(registration, settings=all_settings)
         settings_of.cache_clear()  # The class may have been used before it was registered.
         ALGORITHMS[cls.__name__] = cls

@@ -123,6 +123,7 @@ class DiscreteOptions:
     dueling: str | None = _setting(optional(checks.dueling), fixed_once=NETWORKS)
     noisy: bool = _setting(flag, False, fixed_once=NETWORKS)
     munchausen: bool = _setting(flag, False)
+    center_returns: bool = _setting(flag, True, fixed_once=NETWORKS)
     use_masking: bool = _setting(flag, False, fixed_once=BUFFER)
 
 

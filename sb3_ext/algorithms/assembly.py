@@ -31,6 +31,7 @@ from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
 from sb3_ext.policies.return_scale import V_MAX, V_MIN
 from sb3_ext.policies.scale import Scale
+from sb3_ext.policies.vision import scales_grids
 from sb3_ext.registry import check_names, setting_names
 from sb3_ext.replay import building
 from sb3_ext.replay.buffer import ReplayBuffer
@@ -365,7 +366,7 @@ class OffPolicyAssembly(Algorithm, OffPolicyAlgorithm):
         options = self._policy_options()
         input_space = self._trainer.input_space
         if self.auto_scale:
-            scale = Scale(input_space)
+            scale = Scale(input_space, skips_grids=scales_grids(keywords(self.policy_kwargs)))
             self._trainer.observation_scaling.scale = scale.observations
             self._trainer.return_scaling.scale = scale.returns
             options["auto_scale"] = scale

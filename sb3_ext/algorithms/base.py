@@ -108,7 +108,7 @@ class Algorithm(WithRuns, WithFiles):
         cls: type[SelfAlgorithm], env: GymEnv | None, env_to_inspect: object, overrides: Keywords
     ) -> SelfAlgorithm:
         """Build a model as ``auto`` does: with the class's presets, fitted to an environment, and the user's values."""
-        settings = presets.settings_for(cls.registration.auto, option_names(cls), env_to_inspect, overrides)
+        settings = presets.settings_for(cls.registration, option_names(cls), env_to_inspect, overrides)
         model = cls(env=env, **settings)
         if "device" not in overrides and settings.get("device") == "cpu":
             model._auto_chose_cpu = True  # So that `load` puts it there too.

@@ -56,7 +56,7 @@ class C51(DiscreteAlgorithm):
 # Tuning leaves alone the switches that make it Rainbow.
 @register(
     "rainbow",
-    auto={"recency": 0.0},  # Its priorities choose what to replay.
+    auto={"recency": 0.0, "double_q": True},  # Its priorities choose what to replay. It is Rainbow on grids too.
     search={
         "prioritized": None,
         "target": None,

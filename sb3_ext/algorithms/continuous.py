@@ -10,6 +10,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from sb3_ext.algorithms import grid_presets
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.envs.action_structure import stack_actions
 from sb3_ext.envs.actions import BoxActions
@@ -41,6 +42,7 @@ class ContinuousAlgorithm(OffPolicy):
             "noise": ["action", "param"],
             "noise_scale": (0.02, 0.6),
         },
+        auto_by_grid=grid_presets.CONTINUOUS,
     )
 
     def _settings_displaced_by(self, name: str, value: object) -> Keywords:

@@ -18,6 +18,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.dqn import policies as sb3_policies
 
+from sb3_ext.algorithms import grid_presets
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.off_policy import OffPolicy
 from sb3_ext.envs import masking
@@ -64,6 +65,8 @@ class DiscreteAlgorithm(OffPolicy):
     :param munchausen: Munchausen Q-learning (Vieillard et al. 2020), which widens the difference in value between the
         best action and the others. Try it if the actions' values lie so close that small errors change the choice. It
         adds ``0.9 * clip(0.03 * log pi(a), -1, 0)`` to the first of the n rewards, and bootstraps from the soft value.
+    :param center_returns: With ``auto_scale``, centre the values on the policy's usual return, which resolves small
+        costs on top of a large one. Turn it off for a game, whose values grow from 0 as the policy improves.
     :param use_masking: Never take or value an action that the environment forbids. The masks come from its
         ``action_masks()``, or else from the ``action_mask`` in its Dict observation or in its ``info``.
     """
@@ -101,6 +104,7 @@ class DiscreteAlgorithm(OffPolicy):
             "exploration_fraction": (0.02, 0.5),
             "exploration_final_eps": (0.005, 0.2),
         },
+        auto_by_grid=grid_presets.DISCRETE,
     )
 
     target_update_interval: int

@@ -12,8 +12,8 @@ methods in SB3's order, and each of them hands its work to the trainer:
         _on_step              update epsilon and the target network
     train                     take the gradient steps that are due
 
-With a callback but no replaced hook, ``driver.calls_hooks`` is false, and the hooks for each step are skipped. The usual
-callbacks act only now and then, and the fast loop runs between their turns (see ``training/callback_turns.py``).
+With a callback but no replaced hook, ``driver.calls_hooks`` is false, and the hooks for each step are skipped.
+The usual callbacks act only now and then, and the fast loop runs between their turns (``training/callback_turns.py``).
 """
 
 import time

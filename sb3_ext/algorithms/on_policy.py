@@ -29,6 +29,7 @@ from sb3_ext.envs.space_checks import UnsupportedSpaceError
 from sb3_ext.policies import actor_critic as policies
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.policies.scale import Scale
+from sb3_ext.policies.vision import scales_grids
 from sb3_ext.registry import Registration, check_names
 from sb3_ext.replay import rollouts
 from sb3_ext.rules.on_policy import OnPolicyRule
@@ -132,7 +133,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         if not policies.is_maskable(self.policy_class):
             policy_kwargs["use_sde"] = self.use_sde
         if self.auto_scale:
-            scale = Scale(self._trainer.input_space)
+            scale = Scale(self._trainer.input_space, skips_grids=scales_grids(policy_kwargs))
             self._trainer.observation_scaling.scale = scale.observations
             self._trainer.rollout_scaling.scale = scale.returns
             policy_kwargs["auto_scale"] = scale

@@ -14,6 +14,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_ext.algorithms import grid_presets
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.on_policy import OnPolicy, TakesStructuredActions
 from sb3_ext.algorithms.twins import twin_of
@@ -42,6 +43,7 @@ _CLIP_RANGES = ("clip_range", "clip_range_vf")
         "gamma": 0.995,
         "gae_lambda": 0.85,
     },
+    auto_by_grid=grid_presets.PPO,
     search={
         "n_steps": [128, 256, 512, 1024, 2048],
         "batch_size": [32, 64, 128, 256],

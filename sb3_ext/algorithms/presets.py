@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from sb3_ext.algorithms import grid_presets
 from sb3_ext.datasets import demonstrations
 from sb3_ext.envs import masking
 from sb3_ext.envs.action_structure import has_only_choices
 from sb3_ext.envs.any_env import check_is_env, has_attr
-from sb3_ext.envs.flattening import flat_space, parts_of
-from sb3_ext.policies.byte_images import LogGridCNN, LogSmallImagesFlat
-from sb3_ext.policies.extractors import GridCNN, is_board, is_small_image
-from sb3_ext.registry import Candidates
+from sb3_ext.envs.flattening import flat_space
+from sb3_ext.policies.byte_images import LogSmallImagesFlat
+from sb3_ext.policies.extractors import is_small_image
+from sb3_ext.registry import Candidates, Registration
 from sb3_ext.training.offline import AbsentEnv
 from sb3_ext.utils.checks import Keywords, keywords
 
@@ -30,6 +30,8 @@ SEARCHED_IN_ALL: dict[str, Candidates] = {
 }
 # However many environments there are, each takes this many steps in a rollout, so that advantages can look ahead.
 _SHORTEST_ROLLOUT = 32
+# The `buffer_size` of a class whose preset names none.
+_SB3_BUFFER_SIZE = 1_000_000
 # When the user turns on a key, the preset's settings that would clash with it get these values.
 _DISPLACES: dict[str, dict[str, object]] = {
     "n_atoms": {"huber_delta": None},
@@ -45,22 +47,28 @@ _DISPLACES: dict[str, dict[str, object]] = {
 }
 
 
-def settings_for(preset: Mapping[str, object], options: set[str], env: Any, overrides: Keywords) -> Keywords:
+def settings_for(registration: Registration, options: set[str], env: Any, overrides: Keywords) -> Keywords:
     """Choose all of a constructor's arguments apart from ``env``.
 
-    :param preset: The algorithm's ``registration.auto``.
+    :param registration: The algorithm's, which has its presets.
     :param options: The names that the constructor takes.
     :param env: An environment of any supported kind, or the ``AbsentEnv`` of a model that learns from logs.
     :param overrides: The user's arguments, which always win.
     """
     check_is_env(env)
-    settings = keywords({"policy_kwargs": {}, **preset})
+    settings = keywords({"policy_kwargs": {}, **registration.auto})
     settings["auto_scale"] = None  # On wherever it is possible.
 
     space = flat_space(env.observation_space)
-    _choose_networks(settings, space, overrides)
-    if "recency" in settings and any(is_image_space(part) or is_board(part) for _, part in parts_of(space)):
+    kind = grid_presets.main_grid_kind(space)
+    if kind is not None and overrides.get("policy") != "MlpPolicy":
+        settings.update(registration.auto_by_grid.get(kind, {}))
+    if kind is not None and "recency" in settings:
         settings["recency"] = 0.0  # In games and mazes, an old and rare success must stay in view.
+    if kind is not None and "buffer_size" in options:
+        size = settings.get("buffer_size", _SB3_BUFFER_SIZE)
+        settings["buffer_size"] = min(size, grid_presets.largest_buffer_size(space))
+    _choose_networks(settings, env, options, overrides)
     if "use_masking" in options:
         settings["use_masking"] = has_only_choices(env.action_space) and _has_masks(env, overrides)
     n_envs = getattr(env, "num_envs", 1)
@@ -78,7 +86,8 @@ def settings_for(preset: Mapping[str, object], options: set[str], env: Any, over
     if "n_quantiles" in given_policy_kwargs:
         settings.pop("n_quantiles", None)
 
-    return {**settings, **overrides, "policy_kwargs": settings["policy_kwargs"] | given_policy_kwargs}
+    policy_kwargs = _joined_policy_kwargs(settings["policy_kwargs"], given_policy_kwargs)
+    return {**settings, **overrides, "policy_kwargs": policy_kwargs}
 
 
 def displaced_by(overrides: Mapping[str, object]) -> dict[str, object]:
@@ -90,30 +99,36 @@ def displaced_by(overrides: Mapping[str, object]) -> dict[str, object]:
     return displaced
 
 
-def _choose_networks(settings: Keywords, space: spaces.Space, overrides: Keywords) -> None:
-    """Set the policy, the features extractor and the device in ``settings``, to suit the observation space."""
-    dict_parts = []
+def _choose_networks(settings: Keywords, env: Any, options: set[str], overrides: Keywords) -> None:
+    """Set the policy, its arguments and the device in ``settings``, to suit the observation space."""
+    space = flat_space(env.observation_space)
+    kind = grid_presets.main_grid_kind(space)
     if isinstance(space, spaces.Dict):
         settings["policy"] = "MultiInputPolicy"
-        dict_parts = list(space.values())
-    elif _is_large_image(space):
-        settings["policy"] = "CnnPolicy"
     else:
-        settings["policy"] = "MlpPolicy"
-
-    if any(is_small_image(part) for part in dict_parts):
-        settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": LogSmallImagesFlat}
-    elif is_board(space) and "policy" not in overrides:
-        extractor = LogGridCNN if is_small_image(space) else GridCNN
-        settings["policy_kwargs"] = {**settings["policy_kwargs"], "features_extractor_class": extractor}
-
-    if not any(_is_large_image(part) for part in [space, *dict_parts]):
+        settings["policy"] = "CnnPolicy" if kind == "frames" else "MlpPolicy"
+    if kind != "frames":
         settings["device"] = "cpu"  # The fused backend runs only there.
 
+    # The user has chosen a network by naming an extractor, or a policy other than the one for any Dict.
+    names_extractor = "features_extractor_class" in keywords(overrides.get("policy_kwargs"))
+    if names_extractor or overrides.get("policy", "MultiInputPolicy") != "MultiInputPolicy":
+        return
+    if kind is not None:
+        has_critics = "action_noise" in options
+        network = grid_presets.network_arguments(space, env.action_space, has_action_inputs=has_critics)
+        settings["policy_kwargs"] = settings["policy_kwargs"] | network
+    elif isinstance(space, spaces.Dict) and any(map(is_small_image, space.values())):
+        settings["policy_kwargs"] = settings["policy_kwargs"] | {"features_extractor_class": LogSmallImagesFlat}
 
-def _is_large_image(space: spaces.Space) -> bool:
-    """Whether the space is an image that is large enough for SB3's convolutions."""
-    return is_image_space(space) and not is_small_image(space)
+
+def _joined_policy_kwargs(chosen: Keywords, given: Keywords) -> Keywords:
+    """Lay the user's ``policy_kwargs`` over the chosen ones, and the same for the extractor's arguments in them."""
+    joined = chosen | given
+    name = "features_extractor_kwargs"
+    if name in chosen and name in given:
+        joined[name] = chosen[name] | keywords(given[name])
+    return joined
 
 
 def _has_masks(env: Any, overrides: Keywords) -> bool:

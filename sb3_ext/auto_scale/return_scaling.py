@@ -4,17 +4,26 @@ Now and then a goal for the scale is computed from the stored rewards (see ``val
 the scale a little towards it, so slowly that the networks follow by ordinary learning. That works alike for every head.
 
 The last layer is deliberately not rewritten to keep the values, as PopArt does (van Hasselt et al. 2016). Its weights
-would grow as the range shrinks, and magnify the noise of the other layers, so that no resolution would be gained.
+would grow as the range shrinks, and magnify the noise of the other layers, so that no resolution would be gained. The
+exception is ``center_returns=False``, whose range only widens.
 """
 
 import math
 import warnings
+from typing import cast
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_ext.auto_scale.value_range import RewardHistory, ValueRange, range_around_policy, whole_range
-from sb3_ext.policies.heads import CategoricalHead
+from sb3_ext.auto_scale.value_range import (
+    RewardHistory,
+    ValueRange,
+    range_around_policy,
+    range_around_zero,
+    whole_range,
+)
+from sb3_ext.policies.discrete import ActionValueNetwork
+from sb3_ext.policies.heads import CategoricalHead, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.return_scale import HALF_RANGE, V_MAX, V_MIN, ReturnScale
 from sb3_ext.replay.any_buffer import has_built_in_sampling
 from sb3_ext.replay.batch import Batch
@@ -43,6 +52,8 @@ _UPDATES_WORTH_KEEPING = 10
 _LARGEST_REWARD = V_MAX - V_MIN
 # A stray reward gets a warning if it is this many times the reach. A smaller one is often just the first of its kind.
 _STRAY_WORTH_A_WARNING = 100.0
+# The heads whose outputs are values, and not probabilities.
+_HEADS_THAT_GIVE_VALUES = (ScalarHead, QuantileHead, ImplicitQuantileHead)
 
 
 @kernel
@@ -88,7 +99,10 @@ class ReturnScaling(Stateful):
             self.next_goal_at = n_updates + self._updates_until_next_goal(buffer, n_updates)
         if self.goal is not None:
             learning_rate = float(rule.networks[-1].optimizer.param_groups[0]["lr"])
-            self._slide(scale, self.goal, learning_rate, n_updates)
+            if self._can_keep_values(rule):
+                self._jump_keeping_values(scale, self.goal, rule)
+            else:
+                self._slide(scale, self.goal, learning_rate, n_updates)
 
     def _needed_range(self, scale: ReturnScale, rule: Rule, buffer: ReplayBuffer, is_from_logs: bool) -> ValueRange:
         sources = [buffer, getattr(buffer, "demonstrations", None)]
@@ -97,7 +111,9 @@ class ReturnScaling(Stateful):
             return ValueRange(0.0, 0.0)
 
         has_headroom = isinstance(rule.head, CategoricalHead)  # It cannot give a value above its support.
-        if not has_built_in_sampling(buffer):
+        if self.settings.center_returns is False:
+            needed = range_around_zero(histories, has_headroom, self._range_in_use(scale))
+        elif not has_built_in_sampling(buffer):
             # Its batches may have other rewards than were stored, as HER's do, which pay 0 for a success.
             needed = whole_range(histories, has_headroom, includes_zero=True)
         elif is_from_logs:
@@ -107,9 +123,7 @@ class ReturnScaling(Stateful):
             # The user's loss may not clip its targets, and would then be swamped by those far below the range.
             needed = whole_range(histories, has_headroom)
         else:
-            centre, unit = scale.centre_and_unit()
-            in_use = ValueRange(centre, unit * HALF_RANGE) if self._has_scale(scale) else None
-            needed = range_around_policy(histories[0], histories[1:], has_headroom, in_use)
+            needed = range_around_policy(histories[0], histories[1:], has_headroom, self._range_in_use(scale))
             if _pays_mostly_at_the_end(histories[0]):
                 # The median return is then near one end of all returns, and half of a range around it lies unused.
                 whole = whole_range(histories, has_headroom)
@@ -117,6 +131,10 @@ class ReturnScaling(Stateful):
                     needed = whole
         self._warn_of_stray_reward(histories, needed)
         return needed
+
+    def _range_in_use(self, scale: ReturnScale) -> ValueRange | None:
+        centre, unit = scale.centre_and_unit()
+        return ValueRange(centre, unit * HALF_RANGE) if self._has_scale(scale) else None
 
     def _has_scale(self, scale: ReturnScale) -> bool:
         """Whether a scale has been chosen, by this model or by the one that its weights came from."""
@@ -138,6 +156,26 @@ class ReturnScaling(Stateful):
             return wait
         # The first goals may rest on a few steps, so they are soon replaced.
         return min(wait, n_updates - self.first_update + 1)
+
+    def _can_keep_values(self, rule: Rule) -> bool:
+        """Whether the range only widens around 0, and the networks' outputs are values that can be rescaled."""
+        if self.settings.center_returns is not False or type(rule.head) not in _HEADS_THAT_GIVE_VALUES:
+            return False
+        return isinstance(rule.networks[0].online, ActionValueNetwork)
+
+    def _jump_keeping_values(self, scale: ReturnScale, goal: list[float], rule: Rule) -> None:
+        """Take the goal's wider unit at once, and shrink the networks' outputs by as much.
+
+        Otherwise every value would grow with the unit, and a slow target network would keep that error for long.
+        """
+        _, unit = scale.centre_and_unit()
+        _, goal_unit = goal
+        online, target, _ = rule.networks[0]
+        with rule.engine.lock:  # Another thread may be asking for values.
+            for network in (online, target):
+                cast(ActionValueNetwork, network).multiply_outputs(unit / goal_unit)
+            scale.use(*goal)
+        self.goal = None
 
     def _slide(self, scale: ReturnScale, goal: list[float], learning_rate: float, n_updates: int) -> None:
         centre, unit = scale.centre_and_unit()

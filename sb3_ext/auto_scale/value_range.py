@@ -35,6 +35,8 @@ _STRAY_COST = 10.0
 _STRAY_GAIN = 1e4
 # A range still serves if it is this many times too wide, or too narrow. The support has a margin for the latter.
 _SLACK = 1.2
+# A range around 0 with headroom reaches this many times as far as any return.
+_HEADROOM_AROUND_ZERO = 2.0
 # Returns that differ by less than this share of their size count as equal.
 _EQUAL_RETURNS = 1e-3
 
@@ -188,6 +190,20 @@ def whole_range(
         best_reward = max(history.rewards[history.is_step].max() for history in histories)
         highest = max(highest, _hoped_for_return(lowest, highest, best_reward, histories[0].largest_discount))
     return _with_some_reach((lowest + highest) / 2, (highest - lowest) / 2)
+
+
+def range_around_zero(histories: Sequence[RewardHistory], has_headroom: bool, in_use: ValueRange | None) -> ValueRange:
+    """Return a range for a game: centred on 0, where a new network's values are, and never narrower than before.
+
+    :param histories: All steps that are learnt from.
+    :param has_headroom: Also leave room for a policy that is far better than these steps.
+    :param in_use: The present range.
+    """
+    lowest, highest = _extreme_returns(histories)
+    reach = float(max(-lowest, highest))
+    if has_headroom:
+        reach *= _HEADROOM_AROUND_ZERO
+    return ValueRange(0.0, reach if in_use is None else max(reach, in_use.reach))
 
 
 def _sudden_loss_to_cover(histories: Sequence[RewardHistory], centre: float, mean_reward: float) -> float:

@@ -8,5 +8,6 @@ Start with ``base.py``, which shows how an option gets from a policy to its netw
 
 from sb3_ext.policies.extractors import A3CCNN, GridCNN, ImpalaCNN
 from sb3_ext.policies.heads import Head, Learned
+from sb3_ext.policies.vision import BoardCNN, FrameCNN, GridsInDict
 
-__all__ = ["A3CCNN", "GridCNN", "Head", "ImpalaCNN", "Learned"]
+__all__ = ["A3CCNN", "BoardCNN", "FrameCNN", "GridCNN", "GridsInDict", "Head", "ImpalaCNN", "Learned"]

@@ -20,16 +20,21 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_ext.policies.base import HasOptions
 from sb3_ext.policies.mixed_distribution import MixedDistribution
 from sb3_ext.policies.scale import Scale
+from sb3_ext.policies.vision import connect_place_scores, takes_raw_bytes
 
 # With `auto_scale`, continuous actions are in [-1, 1], and their noise starts with this standard deviation. It is
 # the best in the study of Andrychowicz et al. (2021).
 _INITIAL_ACTION_STD = 0.5
+# On a board, an action's logit starts as this multiple of its place's score, so the first policy is nearly uniform.
+_INITIAL_LOGIT_PER_SCORE = 0.3
 
 
 class ScalesObservations(HasOptions):
     """Standardises the observations before any features extractor gets them."""
 
     def extract_features(self, obs: Any, features_extractor: Any) -> Any:  # SB3's classes differ in these types.
+        if takes_raw_bytes(features_extractor, obs):
+            return features_extractor(obs)
         scale = self.options["auto_scale"]
         if scale is not None:
             obs = scale.observations(obs)
@@ -43,6 +48,8 @@ class Scalable(BasePolicy):
     :param choice_spans: For an action with both choices and amounts, where each choice's options lie in the ``Box``.
     """
 
+    pi_features_extractor: th.nn.Module
+    action_net: Any
     value_net: th.nn.Linear
     action_dist: Any
 
@@ -72,6 +79,8 @@ class Scalable(BasePolicy):
         if choice_spans:
             self.action_dist = MixedDistribution(get_action_dim(self.action_space), choice_spans)
         super()._build(lr_schedule)  # type: ignore[misc]
+        if isinstance(self.action_space, spaces.Discrete):
+            connect_place_scores(self.pi_features_extractor, self.action_net, th.tensor([_INITIAL_LOGIT_PER_SCORE]))
 
     def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
         """Map actions to the bounds of the ``Box``. A Gaussian draw may lie outside [-1, 1], so it is clipped first."""

@@ -23,6 +23,7 @@ from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, add_layer_norm_to_cnn
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.policies.observation_scale import ObservationScale
 from sb3_ext.policies.scale import Scale, observation_scales_in, upgrade_weights
+from sb3_ext.policies.vision import takes_raw_bytes
 from sb3_ext.utils.devices import in_supported_precision
 from sb3_ext.utils.type_aliases import Observations, Tensors
 
@@ -137,6 +138,8 @@ class Network(HasOptions):
 
     def extract_features(self, obs: Tensors, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         """Preprocess a batch of observations, and return the extractor's features ``(B, features_dim)``."""
+        if takes_raw_bytes(features_extractor, obs):
+            return features_extractor(obs)
         accepts_channels_last = self._is_image and type(features_extractor) in _ACCEPT_CHANNELS_LAST
         if accepts_channels_last and isinstance(obs, th.Tensor) and obs.dtype == th.uint8:
             # CPU convolutions work channels-last. Converting the bytes once spares each layer a conversion of floats.

@@ -15,7 +15,7 @@ from sb3_ext.policies.extractors import GridCNN, SmallImagesFlat, is_small_image
 _CODE_LIMIT = 32
 
 
-def _spread_codes(images: th.Tensor) -> th.Tensor:
+def spread_codes(images: th.Tensor) -> th.Tensor:
     """Take a batch that SB3 has divided by 255, and replace each image of codes by ``log(1 + byte)``."""
     image_bytes = 255 * images
     largest = image_bytes.flatten(1).amax(dim=1).reshape(-1, 1, 1, 1)
@@ -28,7 +28,7 @@ class LogGridCNN(GridCNN):
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         """Return the features ``(B, features_dim)`` of a batch of images."""
-        return super().forward(_spread_codes(observations))
+        return super().forward(spread_codes(observations))
 
 
 class LogSmallImagesFlat(SmallImagesFlat):
@@ -40,5 +40,5 @@ class LogSmallImagesFlat(SmallImagesFlat):
 
     def forward(self, observations: dict[str, th.Tensor]) -> th.Tensor:
         """Return the features ``(B, features_dim)`` of a batch of observations."""
-        small_images = {key: _spread_codes(observations[key]) for key in self.small_image_keys}
+        small_images = {key: spread_codes(observations[key]) for key in self.small_image_keys}
         return super().forward({**observations, **small_images})

@@ -23,8 +23,9 @@ from sb3_ext import losses
 from sb3_ext.envs.actions import BranchedActions, DiscreteActions, branch_sizes, discrete_actions
 from sb3_ext.fused import operators
 from sb3_ext.policies.base import Network, Policy
-from sb3_ext.policies.heads import Head, ImplicitQuantileHead, QuantileHead, ScalarHead
+from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.layers import NoisyLinear, count_noise, draw_noise, make_noisy, noise_on, with_norm_layers
+from sb3_ext.policies.vision import GridExtractor, connect_place_scores
 from sb3_ext.utils.type_aliases import Tensors
 
 _OPTION_NAMES = ("head", "dueling", "noisy", "layer_norm")
@@ -85,6 +86,7 @@ class ActionValueNetwork(Network):
         self.n_columns = n_action_columns if dueling is None else n_action_columns + 1
 
         self._adapt_layers()
+        self._connect_place_scores()
         if noisy:
             make_noisy(self, spared=getattr(self.features_extractor, "_given_by_user", ()))
 
@@ -110,6 +112,21 @@ class ActionValueNetwork(Network):
     def _adapt_layers(self) -> None:
         """Change the layers that the SB3 twin has built, to suit the head, ``dueling`` and ``layer_norm``."""
         raise NotImplementedError
+
+    def _connect_place_scores(self) -> None:
+        """If the extractor scores the places that the actions name, let those scores raise the actions' values."""
+        if isinstance(self.features_extractor, GridExtractor):
+            output_layer = cast(nn.Linear, self.mlp[-1])
+            n_outputs = output_layer.out_features // self.n_columns
+            # A higher score raises every quantile, but must shift probability from low returns to high ones.
+            is_categorical = isinstance(self.head, CategoricalHead)
+            factors = th.linspace(-1, 1, n_outputs) if is_categorical else th.ones(n_outputs)
+            connect_place_scores(self.features_extractor, output_layer, factors)
+
+    def multiply_outputs(self, factor: float) -> None:
+        """Change the last layer, so that every output becomes ``factor`` times as large."""
+        for parameter in self.mlp[-1].parameters():
+            parameter.detach().mul_(factor)
 
     def _adapted_mlp(self, mlp: nn.Sequential) -> nn.Sequential:
         """Return SB3's MLP with ``K`` outputs for each column, and with layer norms if they were asked for."""

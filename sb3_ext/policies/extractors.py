@@ -1,7 +1,7 @@
 """Feature extractors, for ``policy_kwargs["features_extractor_class"]`` of any algorithm.
 
-The three CNNs share one base, and differ only in their convolutions. The functions at the end tell ``auto`` which
-extractor suits an observation space.
+The three CNNs share one base, and differ only in their convolutions. ``vision.py`` has the extractors that
+``auto`` chooses.
 """
 
 import torch as th
@@ -10,13 +10,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, NatureCNN
 from torch import nn
 
+from sb3_ext.envs.grids import SMALLEST_FRAME_SIDE
 from sb3_ext.policies.layers import with_norm_layers
-from sb3_ext.policies.observation_scale import is_measurement
-
-# The three convolutions of SB3's `NatureCNN` leave nothing of an image with a shorter side than this, in pixels.
-_SMALLEST_NATURE_CNN_SIDE = 36
-# A board with a shorter side than this leaves a 3x3 convolution too few positions to be of use.
-_SMALLEST_BOARD_SIDE = 5
 
 
 def _has_channels_last(space: spaces.Box) -> bool:
@@ -169,22 +164,4 @@ def is_small_image(space: spaces.Space) -> bool:
     if not is_image_space(space):
         return False
     _channels, shorter_side, _longer_side = sorted(space.shape or ())
-    return shorter_side < _SMALLEST_NATURE_CNN_SIDE
-
-
-def is_board(space: spaces.Space) -> bool:
-    """Whether ``space`` suits ``GridCNN``: a small image or a grid of flags, with sides of 5 to 35 cells.
-
-    Any other array of three axes may be a table in which neighbours have nothing in common.
-    """
-    if not isinstance(space, spaces.Box) or len(space.shape) != 3 or is_measurement(space):
-        return False
-    if _has_channels_last(space):
-        sides = space.shape[:2]
-        sides_if_misread = space.shape[1:]
-    else:
-        sides = space.shape[1:]
-        sides_if_misread = space.shape[:2]
-    # The channel axis is clear if the board is square, or if the other reading would be too narrow for a board.
-    is_channel_axis_clear = sides[0] == sides[1] or min(sides_if_misread) < _SMALLEST_BOARD_SIDE
-    return is_channel_axis_clear and min(sides) >= _SMALLEST_BOARD_SIDE and max(sides) < _SMALLEST_NATURE_CNN_SIDE
+    return shorter_side < SMALLEST_FRAME_SIDE

@@ -17,6 +17,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_ext.envs.grids import grid_kind
 from sb3_ext.policies.cpu_statistics import CpuStatistics
 from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.type_aliases import Observations, Tensors
@@ -127,13 +128,16 @@ def is_measurement(space: spaces.Space) -> bool:
 
 
 class ObservationScale(CpuStatistics):
-    """Standardises observations. All the networks of a policy share one, the target networks included."""
+    """Standardises observations. All the networks of a policy share one, the target networks included.
+
+    :param skips_grids: Leave all frames and boards as they are, for an extractor that scales them by itself.
+    """
 
     cache_names = ("_views", "_uploads")
     moments: th.Tensor  # A row for each entry that is standardised.
     outliers: th.Tensor  # For each of those entries, the distances of its latest outliers from the mean.
 
-    def __init__(self, space: spaces.Space):
+    def __init__(self, space: spaces.Space, skips_grids: bool = False):
         super().__init__()
         # The rows of `moments` for each key of a Dict, or under None for a plain Box.
         self.spans: dict[str | None, slice] = {}
@@ -142,7 +146,7 @@ class ObservationScale(CpuStatistics):
         parts: Any = space.spaces if isinstance(space, spaces.Dict) else {None: space}
         size = 0
         for key, part in parts.items():
-            if not is_measurement(part):
+            if not is_measurement(part) or (skips_grids and grid_kind(part) is not None):
                 continue
             self.spans[key] = slice(size, size + spaces.flatdim(part))
             size = self.spans[key].stop

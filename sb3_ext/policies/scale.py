@@ -17,9 +17,9 @@ from sb3_ext.policies.return_scale import ReturnScale
 class Scale(nn.Module):
     """Holds a policy's ``ObservationScale``, which is also the first layer of each network, and its ``ReturnScale``."""
 
-    def __init__(self, space: spaces.Space):
+    def __init__(self, space: spaces.Space, skips_grids: bool = False):
         super().__init__()
-        self.observations = ObservationScale(space)
+        self.observations = ObservationScale(space, skips_grids)
         self.returns = ReturnScale()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -121,7 +121,8 @@ class DiscreteRule(Rule):
         learned = head.learn(taken_outputs, next_outputs, rewards, batch.discounts, **draws)
         weights = batch.weights
         # Logs are not centred on a policy's value, and their penalty is weighed against the plain loss.
-        if self.settings.auto_scale and type(head) is ScalarHead and penalty_weight is None:
+        is_centered = self.settings.auto_scale and self.settings.center_returns and penalty_weight is None
+        if is_centered and type(head) is ScalarHead:
             weights = weights * losses.low_value_weights(head.q_values(taken_outputs))
         loss = (weights * learned.loss).mean()
         with th.no_grad():

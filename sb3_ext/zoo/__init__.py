@@ -47,6 +47,8 @@ def register() -> None:
     names_for_configs = {
         "ImpalaCNN": policies.ImpalaCNN,
         "GridCNN": policies.GridCNN,
+        "BoardCNN": policies.BoardCNN,
+        "FrameCNN": policies.FrameCNN,
         "A3CCNN": policies.A3CCNN,
         "linear": schedules.linear,
         "sigmoid": schedules.sigmoid,

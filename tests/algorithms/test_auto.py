@@ -27,10 +27,10 @@ def image(side):
         (box(3), "FlattenExtractor"),
         (spaces.Discrete(4), "FlattenExtractor"),
         (image(4), "FlattenExtractor"),
-        (image(8), "LogGridCNN"),
-        (spaces.Box(0, 1, (8, 8, 3), bool), "GridCNN"),
-        (image(36), "NatureCNN"),
-        (spaces.Dict(a=box(2), b=image(36)), "CombinedExtractor"),
+        (image(8), "BoardCNN"),
+        (spaces.Box(0, 1, (8, 8, 3), bool), "BoardCNN"),
+        (image(36), "FrameCNN"),
+        (spaces.Dict(a=box(2), b=image(36)), "GridsInDict"),
     ],
 )
 def test_the_policy_follows_from_the_observations(algorithm, space, extractor):

@@ -68,9 +68,11 @@ def test_a_sum_over_more_patches_than_a_chunk_holds(channels_last):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pool", [F.max_pool2d, F.avg_pool2d])
+@pytest.mark.parametrize("window", [(2, 2), (3, 2)])
 @given(st.tuples(sides(), sides()), st.sampled_from([1, 3, 16]), st.tuples(*[st.booleans()] * 3))
-def test_pooling_and_its_gradient_are_torchs_even_with_ties(pool, geometry, channels, switches):
-    lengths, window, stride, padding = zip(*geometry, strict=True)
+def test_pooling_and_its_gradient_are_torchs_even_with_ties(pool, window, geometry, channels, switches):
+    lengths, _, stride, padding = zip(*geometry, strict=True)
+    lengths = np.maximum(lengths, window).tolist()
     channels_last, has_stride, rounds_up = switches
     padding = [min(margin, size // 2) for margin, size in zip(padding, window, strict=True)]
     options = {"stride": stride if has_stride else None, "padding": padding, "ceil_mode": rounds_up}

@@ -263,19 +263,15 @@ def _emit_pooling(
             pooled = emitter.converted(pooled, indices.strides, th.float32)
     require(indices is None or has_strides(indices, pooled.strides))
 
-    by_side = np.zeros((5, 2), int)
-    by_side[0] = images.shape[2:]
-    by_side[1] = pooled.shape[2:]
-    by_side[2] = window
-    by_side[3] = stride or window
-    by_side[4] = padding
-    arguments = [images, pooled, indices or 0, *images.strides, *pooled.strides, *images.shape[:2]]
-    arguments += by_side.T.ravel().tolist()
+    # A single value stands for both sides.
+    window, stride, padding = (np.broadcast_to(values, 2).tolist() for values in (window, stride or window, padding))
+    sizes = [*images.shape, *pooled.shape[2:], *stride, *padding]
+    arguments = [images, pooled, indices or 0, *images.strides, *pooled.strides, *sizes]
 
     pooled_storages = [view.storage for view in (pooled, indices) if view is not None]
     reads = [images.storage, *pooled_storages] if is_backward else [images.storage]
     writes = [images.storage] if is_backward else pooled_storages
-    emitter.instructions.append(Instruction(pooling.pooling_kernel(operation), arguments, reads, writes))
+    emitter.instructions.append(Instruction(pooling.pooling_kernel(operation, *window), arguments, reads, writes))
 
 
 @lowers("max_pool2d_with_indices")

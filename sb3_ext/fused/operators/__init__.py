@@ -10,6 +10,7 @@ Shapes: ``B`` samples, ``A`` actions, ``K`` atoms or quantiles, ``H`` hidden uni
 from typing import Any
 
 import torch as th
+import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
 from sb3_ext import losses
@@ -122,3 +123,20 @@ def chosen_outputs(
         return _ChosenOutputs.apply(hidden, weight, bias, actions, n_actions)
     outputs = th.addmm(bias, hidden, weight.T).view(len(hidden), -1, n_actions)
     return outputs.take_along_dim(actions[:, None, None], dim=2).squeeze(2)
+
+
+def shrink(images: th.Tensor, factor: int) -> th.Tensor:
+    """Average blocks of ``factor`` by ``factor`` pixels, and move the channels last. Bytes are divided by 255.
+
+    ``(B, C, height, width) -> (B, height // factor, width // factor, C)``.
+    """
+    holds_bytes = images.dtype == th.uint8
+    suits_kernel = images.is_cpu and (holds_bytes or images.dtype == th.float32) and not images.requires_grad
+    if suits_kernel and can_follow_storages() and not th.compiler.is_compiling():  # An export needs torch's operators.
+        n_images, channels, height, width = images.shape
+        shrunk = th.empty(n_images, height // factor, width // factor, channels, dtype=th.float32)
+        run_kernel(kernels.shrinking_kernel(factor, holds_bytes), [shrunk], images, *images.shape)
+        return shrunk
+    if holds_bytes:
+        images = images.float() / 255
+    return F.avg_pool2d(images, factor).permute(0, 2, 3, 1).contiguous()

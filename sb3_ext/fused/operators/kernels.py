@@ -7,6 +7,7 @@ A kernel's arguments are what its operator passes to ``run_kernel``, in that ord
 # mypy: disable-error-code="arg-type, assignment, dict-item, return-value"
 
 import math
+from functools import cache
 
 import numpy as np
 from numba import carray
@@ -21,6 +22,7 @@ from sb3_ext.fused.kernels.base import (
     f32,
     floats,
     longs,
+    unsigned_bytes,
 )
 from sb3_ext.fused.kernels.matmul import LINE_WIDTH, SKIP_NOTHING, SKIP_ZERO_COLUMNS, multiply
 from sb3_ext.losses import CLIP_TOLERANCE, MAX_LOG_SCALE, MAX_SCALE
@@ -340,3 +342,50 @@ def chosen_outputs_backward(args: Pointer) -> int:
         for k in range(n_outputs):
             bias_grads[k, actions[order[position]]] += scratch[start + k]
     return OK
+
+
+@cache
+def shrinking_kernel(factor: int, reads_bytes: bool) -> Kernel:
+    """Make the kernel that averages blocks of bytes or of floats. With the factor built in, its loops vectorise."""
+    pixels_at = unsigned_bytes if reads_bytes else floats
+    pixel_bytes = 1 if reads_bytes else FLOAT_BYTES
+    sum_type = np.int32 if reads_bytes else f32
+    scale = f32(1 / (factor * factor * (255 if reads_bytes else 1)))
+
+    def shrink(args: Pointer) -> int:
+        shrunk = floats(args[0])  # (B, height // factor, width // factor, C)
+        images_address = args[1]  # (B, C, height, width)
+        n_images = args[2]
+        channels = args[3]
+        height = args[4]
+        width = args[5]
+
+        out_height = height // factor
+        out_width = width // factor
+        row_length = out_width * factor
+        # For one plane: the sums down each column of each block, and then the blocks' means.
+        column_sums = np.empty(out_height * row_length, sum_type)
+        means = np.empty(out_height * out_width, f32)
+
+        for image in range(n_images):
+            for channel in range(channels):
+                first_pixel = (image * channels + channel) * height * width
+                for y in range(out_height):
+                    rows = pixels_at(images_address + pixel_bytes * (first_pixel + y * factor * width))
+                    sums = column_sums[y * row_length :]
+                    for x in range(row_length):
+                        column_sum = sum_type(0)
+                        for i in range(factor):
+                            column_sum += rows[i * width + x]
+                        sums[x] = column_sum
+                for cell in range(len(means)):
+                    block_sum = sum_type(0)
+                    for j in range(factor):
+                        block_sum += column_sums[cell * factor + j]
+                    means[cell] = scale * f32(sum_type(block_sum))
+                first_mean = image * len(means) * channels + channel
+                for cell in range(len(means)):
+                    shrunk[first_mean + cell * channels] = means[cell]
+        return OK
+
+    return Kernel(shrink, f"shrink_{'bytes' if reads_bytes else 'floats'}_by_{factor}")

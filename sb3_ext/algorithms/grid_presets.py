@@ -1,0 +1,86 @@
+"""What ``auto`` changes when the observations hold frames or a board: the network, the training and the buffer.
+
+The values were found by trial, on Pong and Boxing, on three of MinAtar's games, on DoorKey and on Connect
+Four. docs/images-and-boards.md has their scores.
+"""
+
+from gymnasium import spaces
+
+from sb3_ext.envs import masking
+from sb3_ext.envs.flattening import parts_of
+from sb3_ext.envs.grids import GridKind, grid_kind
+from sb3_ext.policies.vision import BoardCNN, FrameCNN, GridsInDict
+from sb3_ext.registry import PresetsByGrid
+from sb3_ext.replay.observations import store_for
+from sb3_ext.utils.checks import Keywords
+from sb3_ext.utils.system_memory import total_bytes
+
+# A convolution costs far more for each sample than an MLP, so batches are smaller and updates are fewer.
+_DISCRETE_ON_ANY_GRID: Keywords = {
+    "batch_size": 32,
+    "train_freq": 8,
+    "double_q": False,
+    "center_returns": False,
+    "target_update_interval": 1000,
+    "exploration_fraction": 0.15,
+    "exploration_final_eps": 0.01,
+}
+DISCRETE: PresetsByGrid = {
+    "board": {**_DISCRETE_ON_ANY_GRID, "learning_rate": "linear(start=1e-3, end=1e-4)"},
+    "frames": {
+        **_DISCRETE_ON_ANY_GRID,
+        "learning_rate": "linear(start=5e-4, end=1e-4)",
+        "learning_starts": 5000,
+        "n_steps": 5,
+    },
+}
+CONTINUOUS: PresetsByGrid = {
+    "board": {"batch_size": 32, "train_freq": 2, "learning_rate": "linear(start=3e-4, end=1e-4)"},
+    "frames": {"batch_size": 32, "train_freq": 4, "learning_rate": "linear(start=3e-4, end=1e-4)"},
+}
+PPO: PresetsByGrid = {
+    "board": {"n_steps": 1024, "n_epochs": 4, "ent_coef": 0.01},
+    "frames": {"n_steps": 1024, "n_epochs": 3, "ent_coef": 0.01, "gamma": 0.99, "gae_lambda": 0.9},
+}
+
+# The observations in a replay buffer take at most this many bytes, and at most this share of the machine's RAM.
+_MAX_BUFFER_BYTES = 2**31
+_MAX_SHARE_OF_RAM = 0.25
+
+
+def main_grid_kind(space: spaces.Space) -> GridKind | None:
+    """Say which kind of grid decides the settings. In a ``Dict``, frames go before a board."""
+    kinds = {grid_kind(part) for _, part in parts_of(space)}
+    if "frames" in kinds:
+        return "frames"
+    return "board" if "board" in kinds else None
+
+
+def network_arguments(space: spaces.Space, action_space: spaces.Space, has_action_inputs: bool) -> Keywords:
+    """Choose the ``policy_kwargs`` for observations that hold a grid.
+
+    :param has_action_inputs: Whether a network joins the action to the features, as a critic does.
+    """
+    kind = main_grid_kind(space)
+    extractor_arguments = {}
+    if isinstance(action_space, spaces.Discrete) and any(grid_kind(part) == "board" for _, part in parts_of(space)):
+        extractor_arguments["n_actions"] = int(action_space.n)
+    arguments: Keywords = {"features_extractor_kwargs": extractor_arguments}
+
+    if isinstance(space, spaces.Dict):
+        arguments["features_extractor_class"] = GridsInDict
+    else:
+        arguments["features_extractor_class"] = FrameCNN if kind == "frames" else BoardCNN
+    # A grid's extractor ends in a hidden layer. More are needed only to join its features with other inputs.
+    n_inputs = sum(key != masking.KEY for key, _ in parts_of(space))
+    if n_inputs == 1 and not has_action_inputs:
+        arguments["net_arch"] = []
+    return arguments
+
+
+def largest_buffer_size(space: spaces.Space) -> int:
+    """Return how many transitions with these observations fit into the RAM that ``auto`` allows a replay buffer."""
+    stores = [store_for(1, 1, part.shape or (1,), part.dtype, False) for _, part in parts_of(space)]
+    bytes_per_transition = sum(store.bytes_when_full() for store in stores)
+    allowed_bytes = min(_MAX_BUFFER_BYTES, _MAX_SHARE_OF_RAM * total_bytes())
+    return max(int(allowed_bytes // bytes_per_transition), 1)

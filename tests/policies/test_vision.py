@@ -1,0 +1,222 @@
+"""The networks and the settings that `auto` gives to frames and boards."""
+
+import io
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from stable_baselines3.common.torch_layers import NatureCNN
+
+import sb3_ext
+from sb3_ext import C51, DQN, IQN, PPO, QRDQN, SAC, TD3, Rainbow, evaluate
+from sb3_ext.fused import operators
+from sb3_ext.policies import BoardCNN, FrameCNN, GridsInDict, ImpalaCNN
+from sb3_ext.policies.vision import BackgroundRemoval
+from tests.envs.test_grids import flags, pixels
+from tests.helpers import Counter, Noise, action_space_for, box, reopened, weights
+
+SOON = {"learning_starts": 20, "batch_size": 4, "buffer_size": 100, "train_freq": 2, "seed": 0}
+SHORT_ROLLOUTS = {"n_steps": 16, "batch_size": 8, "n_epochs": 1, "seed": 0}
+
+
+def quick(algorithm, space, action_space=None, **options):
+    env = Noise(space, action_space or action_space_for(algorithm))
+    if isinstance(env.action_space, spaces.Discrete):
+        options["use_masking"] = False
+    return algorithm.auto(env, **(SHORT_ROLLOUTS if algorithm is PPO else SOON), **options)
+
+
+class FindTheMark(gym.Env):
+    """One cell of a board is marked. The action that names its place pays 1, and ends the episode."""
+
+    def __init__(self, shape, places, columns=None):
+        self.observation_space = flags(1, *shape)
+        self.places = places
+        self.columns = columns or range(shape[1])
+        self.action_space = spaces.Discrete({"rows": shape[0], "columns": shape[1], "cells": np.prod(shape)}[places])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        board = np.zeros(self.observation_space.shape, np.float32)
+        _, height, width = board.shape
+        row, column = self.np_random.integers(height), self.np_random.choice(self.columns)
+        board[0, row, column] = 1
+        self.answer = {"rows": row, "columns": column, "cells": row * width + column}[self.places]
+        return board, {}
+
+    def step(self, action):
+        return np.zeros(self.observation_space.shape, np.float32), float(action == self.answer), True, False, {}
+
+
+class FaintDot(gym.Env):
+    """A faint dot on a fixed, busy background. Saying on which side it is pays 1."""
+
+    def __init__(self, action_space):
+        self.observation_space = pixels(40, 40)
+        self.action_space = action_space
+        self.background = np.random.default_rng(0).integers(0, 240, (40, 40), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.is_right = self.np_random.integers(2)
+        row, column = self.np_random.integers(16, 20), self.np_random.integers(8, 12) + 18 * self.is_right
+        frame = self.background.copy()
+        frame[row : row + 3, column : column + 3] += 8
+        return frame, {}
+
+    def step(self, action):
+        return self.background, float((np.asarray(action).item() > 0) == self.is_right), True, False, {}
+
+
+@given(st.integers(1, 4), st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(4, 40), st.integers(4, 40)))
+@pytest.mark.slow
+def test_shrinking_bytes_takes_the_mean_of_each_block(factor, shape):
+    images = np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+    n_images, channels, height, width = shape
+    rows, columns = height // factor, width // factor
+    blocks = images[:, :, : rows * factor, : columns * factor].reshape(
+        n_images, channels, rows, factor, columns, factor
+    )
+    expected = np.moveaxis(blocks.mean(axis=(3, 5)) / 255, 1, -1)
+    for given_images in (th.from_numpy(images), th.from_numpy(images) / 255):
+        np.testing.assert_allclose(operators.shrink(given_images, factor), expected, atol=1e-6)
+
+
+def test_the_background_is_the_mean_of_the_training_frames_and_acting_leaves_it_alone():
+    frames = 100 * th.rand(6, 5, 1) + 3 * th.randn(50, 4, 6, 5, 1, generator=th.Generator().manual_seed(0))
+    layer = BackgroundRemoval((6, 5, 1))
+    for batch in frames:
+        layer(batch)
+    with th.no_grad():
+        layer(th.zeros(4, 6, 5, 1))
+    result = layer.eval()(frames.flatten(0, 1))
+    assert result.mean(dim=0).abs().max() < 1e-4
+    assert result.std().item() == pytest.approx(0.5, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [DQN, SAC, PPO])
+@pytest.mark.parametrize(
+    "space, extractor",
+    [
+        (pixels(40, 48, 3), FrameCNN),
+        (pixels(2, 84, 84, 1), FrameCNN),
+        (flags(40, 40), FrameCNN),
+        (spaces.Box(-1, 1, (6, 7), np.int8), BoardCNN),
+        (spaces.Box(0, 2048, (5, 3, 1), np.int64), BoardCNN),
+        (spaces.Dict(speed=box(2), map=flags(2, 5, 9), view=pixels(36, 36, 1), gear=spaces.Discrete(3)), GridsInDict),
+    ],
+)
+def test_a_grid_is_learnt_on_the_fast_path_and_saved_whole(algorithm, space, extractor):
+    model = quick(algorithm, space)
+    before = weights(model)
+    model.learn(32)
+    assert model.policy.features_extractor_class is extractor and model.active_backend == "fused"
+    assert (weights(model) != before).any()
+
+    model.save(file := io.BytesIO())
+    loaded = sb3_ext.load(file)
+    observation = space.sample()
+    assert np.array_equal(*(each.predict(observation, deterministic=True)[0] for each in (model, loaded)))
+    th.testing.assert_close(loaded.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", [pixels(2, 84, 84), flags(2, 5, 3)])
+def test_both_backends_learn_the_same_and_a_run_resumes_exactly(space):
+    fused, plain = (quick(DQN, space, backend=backend, learning_rate=1e-4).learn(30) for backend in ("fused", "torch"))
+    observation = space.sample()
+    np.testing.assert_allclose(fused.q_values(observation), plain.q_values(observation), atol=2e-3)
+
+    whole = quick(DQN, space).learn(30).learn(10, reset_num_timesteps=False)
+    resumed = reopened(quick(DQN, space).learn(30)).learn(10, reset_num_timesteps=False)
+    assert np.array_equal(weights(whole), weights(resumed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", [pixels(2, 84, 84), flags(2, 5, 3), spaces.Dict(a=flags(2, 5, 3), b=box(2))])
+def test_a_network_is_exported_and_saved_alone(space, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = quick(DQN, space).learn(30)
+    observation = space.sample()
+    model.export_onnx(tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    parts = observation if isinstance(observation, dict) else {"": observation}
+    inputs = {each.name: parts[each.name.removeprefix("observation").removeprefix("/")][None] for each in session.get_inputs()}
+    np.testing.assert_allclose(session.run(["q_values"], inputs)[0][0], model.q_values(observation), atol=1e-4)
+
+    model.q_net.save(tmp_path / "network.pth")
+    network = type(model.q_net).load(tmp_path / "network.pth")
+    tensors = network.obs_to_tensor(observation)[0]
+    with th.no_grad():
+        assert th.equal(network(tensors), model.q_net(tensors))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [DQN, TD3, SAC, PPO])
+def test_a_faint_dot_on_a_busy_background_is_found(algorithm):
+    action_space = box() if algorithm in (TD3, SAC) else spaces.Discrete(2)
+    options = {"n_steps": 128, "batch_size": 32} if algorithm is PPO else {}
+    model = algorithm.auto(FaintDot(action_space), seed=0, **options).learn(1500)
+    assert evaluate(model, FaintDot(action_space), 50, seed=0).mean() > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [DQN, C51, QRDQN, PPO])
+def test_what_is_learnt_about_some_columns_holds_for_the_others(algorithm):
+    options = {"n_steps": 128, "batch_size": 32} if algorithm is PPO else {}
+    model = algorithm.auto(FindTheMark((3, 12), "columns", [2, 3, 5, 6, 8, 9]), seed=0, **options).learn(2000)
+    assert evaluate(model, FindTheMark((3, 12), "columns", [4, 7]), 30, seed=0).mean() > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("places", ["rows", "cells"])
+def test_actions_may_name_rows_or_cells(places):
+    model = DQN.auto(FindTheMark((5, 3), places), seed=0).learn(2000)
+    assert evaluate(model, FindTheMark((5, 3), places), 30, seed=0).mean() > 0.9
+
+
+def test_an_ambiguous_board_is_refused_until_the_user_settles_it():
+    with pytest.raises(ValueError, match="channels_last"):
+        quick(DQN, flags(6, 7, 8))
+    model = quick(
+        DQN, flags(6, 7, 8), spaces.Discrete(7), policy_kwargs={"features_extractor_kwargs": {"channels_last": True}}
+    )
+    extractor = model.q_net.features_extractor
+    assert (extractor.channels, extractor.places) == (8, "columns")
+
+
+def test_the_users_choice_of_a_network_wins():
+    def extractor(space, **options):
+        return type(quick(DQN, space, **options).q_net.features_extractor)
+
+    assert extractor(pixels(3, 40, 40), policy="CnnPolicy") is NatureCNN
+    assert extractor(flags(2, 6, 7), policy_kwargs={"features_extractor_class": ImpalaCNN}) is ImpalaCNN
+    assert extractor(flags(6, 7, 8), policy="MlpPolicy").__name__ == "FlattenExtractor"
+
+
+def test_a_subclasss_presets_hold_on_grids_too():
+    assert Rainbow.auto(Noise(flags(2, 6, 7))).double_q and not C51.auto(Noise(flags(2, 6, 7))).double_q
+
+
+@pytest.mark.parametrize("algorithm", [DQN, SAC])
+def test_the_buffer_for_large_frames_takes_at_most_two_gibibytes(algorithm):
+    model = algorithm.auto(Noise(pixels(3, 210, 160), action_space_for(algorithm)))
+    assert 1000 < model.buffer_size <= 2**31 // (3 * 210 * 160)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN, IQN])
+def test_values_stay_as_they_are_when_a_games_returns_grow(algorithm):
+    env = Counter(length=1, spoil=lambda step, observation, _: (observation, 1.0 if step < 60 else 5.0))
+    settings = {"center_returns": False, "learning_rate": 0.0, "learning_starts": 10, "train_freq": 1}
+    model = algorithm.auto(env, **settings).learn(40)
+    observation = np.zeros(1, np.float32)
+    values, scale = model.q_values(observation), model.policy.auto_scale.returns.centre_and_unit()
+    model.learn(200, reset_num_timesteps=False)
+    assert model.policy.auto_scale.returns.centre_and_unit() == pytest.approx([0, 5 * scale[1]])
+    np.testing.assert_allclose(model.q_values(observation), values, rtol=1e-4)
