@@ -1,6 +1,14 @@
 site_name: sb3_ext
 strict: true
-theme: readthedocs
+theme:
+  name: material
+  font: false  # Use the reader's own fonts, so that the pages ask no other host for anything.
+  features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
 validation:
   omitted_files: warn
   anchors: warn
@@ -28,6 +36,7 @@ nav:
       - algorithms.md
       - discrete.md
       - continuous.md
+      - images-and-boards.md
       - memory.md
       - exploration.md
       - imitation.md
@@ -49,3 +58,4 @@ nav:
       - training-details.md
       - logs-details.md
       - tools-details.md
+      - speed-details.md

@@ -25,7 +25,7 @@ TASKS = {
     "MaskedCue-v0": (300_000, 200, {"memory": True}),
     "OddLunarLander-v3": (1_000_000, 50, {}),
     "Hopper-v5": (1_000_000, 20, {}),
-    "ConnectFour-v0": (1_000_000, 500, {}),
+    "ConnectFour-v0": (300_000, 500, {}),
     "HalfCheetah-v5": (1_000_000, 10, {}),
     "Walker2d-v5": (1_000_000, 20, {}),
 }
@@ -43,6 +43,8 @@ def study() -> Study:
     cases = []
     for env, (steps, _, options) in TASKS.items():
         settings = {**PPO.registration.auto, **options, "steps": steps}
+        if env == "ConnectFour-v0":
+            settings |= PPO.registration.auto_by_grid["board"]
         seeds = SEEDS[:1] if env in LOCOMOTION else SEEDS
         cases.append(Case(env, "ext_ppo", "auto", seeds, settings, partial(train, env)))
     return runs.study("ppo", cases)

@@ -33,7 +33,8 @@ def train(seed: int) -> Result:
 
 def study() -> Study:
     """Return the one case, with its recorded runs."""
-    return runs.study("rare_rewards", [Case(ENV_ID, "ext_dqn", "auto", SEEDS, DQN.registration.auto, train)])
+    settings = {**DQN.registration.auto, **DQN.registration.auto_by_grid["board"]}
+    return runs.study("rare_rewards", [Case(ENV_ID, "ext_dqn", "auto", SEEDS, settings, train)])
 
 
 def table(study: Study) -> str:

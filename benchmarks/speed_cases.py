@@ -4,8 +4,10 @@ import importlib
 import math
 import resource
 import sys
+import tempfile
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import gymnasium as gym
 import numpy as np
@@ -36,7 +38,7 @@ class Case:
     rivals: tuple[str, ...] = ("sb3",)
     shared: dict = field(default_factory=dict)
     ours: dict = field(default_factory=dict)
-    kind: str = "learn"  # Or "callback", "full buffer", "vector", "eight" or "predict".
+    kind: str = "learn"  # Or "callback", "usual", "full buffer", "vector", "eight" or "predict".
     network: str = ""  # What `policy_kwargs` changes.
     # Untimed steps first. With Adam, speed changes until about a thousand updates have passed.
     warm_up: int = 4000
@@ -45,7 +47,8 @@ class Case:
 CART, ARM, PENDULUM = "CartPole-v1", "Acrobot-v1", "Pendulum-v1"
 CASES = {
     "dqn": Case("DQN CartPole, defaults", "DQN", CART, 800),
-    "callback": Case("The same with a callback", "DQN", CART, 800, kind="callback"),
+    "callback": Case("The same with a callback of your own", "DQN", CART, 800, kind="callback"),
+    "usual-callbacks": Case("The same with the usual callbacks", "DQN", CART, 8000, ("sb3", "plain"), kind="usual"),
     "scale": Case("The same with `auto_scale`", "DQN", CART, 800, ("sb3", "unscaled"), ours={"auto_scale": True}),
     "extras": Case("The same with four extras, 10^6 stored", "DQN", CART, 800, ours=EXTRAS, kind="full buffer"),
     "vector": Case("The same on 64 environments", "DQN", CART, 20_480, kind="vector", warm_up=50_000),
@@ -54,7 +57,8 @@ CASES = {
     "extractor": Case("The same with a residual extractor", "DQN", CART, 800, network="extractor"),
     "a2c": Case("A2C CartPole, defaults", "A2C", CART, 400, warm_up=1000),
     "ppo": Case("PPO CartPole, defaults", "PPO", CART, 2048, warm_up=8192),
-    "ppo-callback": Case("PPO with a callback", "PPO", CART, 2048, kind="callback", warm_up=8192),
+    "ppo-callback": Case("PPO with a callback of your own", "PPO", CART, 2048, kind="callback", warm_up=8192),
+    "ppo-usual-callbacks": Case("PPO with the usual callbacks", "PPO", CART, 8192, ("sb3", "plain"), kind="usual"),
     "ppo-extractor": Case("PPO with a residual extractor", "PPO", CART, 2048, network="extractor", warm_up=8192),
     "ppo-8": Case("PPO on 8 environments", "PPO", CART, 16_384, kind="eight", warm_up=16_384),
     "ppo-pendulum": Case("PPO Pendulum, defaults", "PPO", PENDULUM, 2048, warm_up=8192),
@@ -65,6 +69,8 @@ CASES = {
     "rainbow": Case("Rainbow CartPole, defaults", "Rainbow", CART, 400, ()),
     "iqn": Case("IQN CartPole, defaults", "IQN", CART, 200, ()),
     "board": Case("DQN, 3x3 convolution on a 4x10x10 board", "DQN", "Board", 200, network="convolution"),
+    "pooling": Case("DQN, two convolutions and pooling on it", "DQN", "Board", 200, network="pooling"),
+    "frames": Case("DQN, NatureCNN on 4x84x84 frames", "DQN", "Frames", 32, shared={"buffer_size": 5000}, warm_up=400),
     "naf": Case("NAF Pendulum, defaults", "NAF", PENDULUM, 300, (), warm_up=1000),
     "small-ddpg": Case("DDPG Pendulum, 64x64, batch 100", "DDPG", PENDULUM, 200, shared=SMALL, warm_up=1000),
     "small-td3": Case("TD3 Pendulum, 64x64, batch 100", "TD3", PENDULUM, 200, ("sb3", "rltools"), SMALL, warm_up=1000),
@@ -97,6 +103,20 @@ class Board(gym.Env):
             False,
             {},
         )
+
+
+class Frames(Board):
+    """Random frames."""
+
+    observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+
+    @cached_property
+    def boards(self):
+        return np.random.default_rng(0).integers(0, 256, (1000, 4, 84, 84), np.uint8)
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, reward / 255, terminated, truncated, info
 
 
 class Masked(gym.Env):
@@ -145,7 +165,19 @@ def policy_kwargs(network: str) -> dict:
         def forward(self, observations):
             return self.layer(observations).relu().flatten(1)
 
+    class Pooling(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 32 * 5 * 5)
+            self.layers = th.nn.Sequential(
+                *(th.nn.Conv2d(4, 16, 3, padding=1), th.nn.ReLU(), th.nn.MaxPool2d(2)),
+                *(th.nn.Conv2d(16, 32, 3, padding=1), th.nn.ReLU(), th.nn.Flatten()),
+            )
+
+        def forward(self, observations):
+            return self.layers(observations)
+
     return {
+        "pooling": {"features_extractor_class": Pooling},
         "convolution": {"features_extractor_class": Convolution, "net_arch": [128]},
         "SiLU": {"activation_fn": th.nn.SiLU},
         "AdamW": {"optimizer_class": th.optim.AdamW},
@@ -156,7 +188,8 @@ def policy_kwargs(network: str) -> dict:
 def build(case: Case, library: str):
     from stable_baselines3.common.env_util import make_vec_env
 
-    env = {"Board": Board, "Masked": Masked}[case.env]() if case.env in ("Board", "Masked") else case.env
+    own_envs = {"Board": Board, "Frames": Frames, "Masked": Masked}
+    env = own_envs[case.env]() if case.env in own_envs else case.env
     if case.kind == "eight":
         env = make_vec_env(env, 8)
     if case.kind == "vector":
@@ -166,7 +199,8 @@ def build(case: Case, library: str):
     settings = case.shared | (case.ours if library in ("ours", "other") else {})
     if case.network:
         settings["policy_kwargs"] = policy_kwargs(case.network)
-    return getattr(importlib.import_module(module), case.algorithm)("MlpPolicy", env, seed=0, **settings)
+    policy = "CnnPolicy" if case.env == "Frames" else "MlpPolicy"
+    return getattr(importlib.import_module(module), case.algorithm)(policy, env, seed=0, **settings)
 
 
 def fill(buffer) -> None:
@@ -183,7 +217,7 @@ def fill(buffer) -> None:
 def torch_runner(case: Case, library: str):
     """A call that takes about so many steps and returns how many it took, and the model."""
     import torch as th
-    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 
     class Idle(BaseCallback):
         def _on_step(self) -> bool:
@@ -192,12 +226,16 @@ def torch_runner(case: Case, library: str):
     th.set_num_threads(1)
     model = build(case, library).learn(case.warm_up)
     callback, observation = Idle() if case.kind == "callback" else None, model.observation_space.sample()
+    has_usual_callbacks = case.kind == "usual" and library != "plain"
+    if has_usual_callbacks:  # Neither has a turn while it is timed.
+        callback = [EvalCallback(model.env, eval_freq=10**9), CheckpointCallback(10**9, tempfile.gettempdir())]
     if case.kind == "full buffer":
         fill(model.replay_buffer)
 
     def learn(steps: int) -> int:
         before = model.num_timesteps
-        return model.learn(steps, callback, reset_num_timesteps=False).num_timesteps - before
+        model.learn(steps, callback, reset_num_timesteps=False, progress_bar=has_usual_callbacks)
+        return model.num_timesteps - before
 
     def predict(steps: int) -> int:
         return len([model.predict(observation, deterministic=True) for _ in range(steps)])
@@ -228,9 +266,14 @@ def multiplications(instruction) -> int:
     entries = instruction.arguments
     if name == "multiply_in_torch":
         return math.prod(entries[0].shape) * entries[2].shape[1]
-    if name == "convolve":
-        return math.prod(entries[2].shape) * math.prod(entries[1].shape[1:])
-    times, first = {"product": (1, 9), "chosen_outputs": (1, 5), "chosen_outputs_backward": (2, 7)}.get(name, (0, 0))
+    # For each kernel: how many products it computes, and where their three sizes start among its arguments.
+    products = {
+        "product": (1, 9),
+        "indirect_product": (1, 9),
+        "chosen_outputs": (1, 5),
+        "chosen_outputs_backward": (2, 7),
+    }
+    times, first = products.get(name, (0, 0))
     return times and times * math.prod(entries[first : first + 3])
 
 

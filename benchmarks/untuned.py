@@ -42,7 +42,7 @@ WITH_NEEDLESS = ("ext_ddpg",)
 def case(env: str, algo: str, variant: str, config: str | None = None, **changes) -> Case:
     changes["n_timesteps"] = TASKS[env][0]
     seeds = OTHER_SEEDS.get((env, algo), SEEDS)
-    if algo in ("c51", "ext_qrdqn"):
+    if algo in ("c51", "ext_qrdqn") or variant in NEEDLESS:
         seeds = SEEDS[:1]
     return zoo_cases.from_config(env, algo, variant, seeds, changes, EPISODES, config, [tasks.__name__])
 

@@ -14,10 +14,10 @@ from benchmarks import (
     continuous,
     epidemic,
     exploration,
+    games,
     imitation,
     learning,
     memory,
-    minatar,
     mixed_actions,
     offline,
     ppo,
@@ -63,10 +63,16 @@ def test_the_docs_give_the_figures_of_continuous_control():
     assert epidemic.table(epidemic.study()) in (ROOT / "docs" / "imitation.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("benchmark", [memory, minatar, mixed_actions])
+@pytest.mark.parametrize("benchmark", [memory, mixed_actions])
 def test_the_docs_give_every_run_of(benchmark):
     study = benchmark.study()
     assert study.missing() == [] and benchmark.table(study) in PAGE
+
+
+def test_the_docs_give_every_run_on_games():
+    study = games.study()
+    page = (ROOT / "docs" / "images-and-boards.md").read_text(encoding="utf-8")
+    assert study.missing() == [] and all(table in page for table in games.tables(study))
 
 
 def test_the_docs_give_every_run_with_rare_rewards():

@@ -82,4 +82,5 @@ default:
   train_freq: 1
   tau: 0.05
   action_noise_std: linear(start=0.3, end=0.05)
+  saturation_penalty: 0.003
   huber_delta: 0.1

@@ -26,7 +26,12 @@ from sb3_ext.utils.checks import Keywords
 
 
 # `auto` uses a Huber loss, or the huge errors of a random start would drown the small ones near the optimum.
-@register("ext_ddpg", auto={"huber_delta": 0.1}, search={"critic_learning_rate": (1e-4, 5e-3)})
+@register(
+    "ext_ddpg",
+    # Without the penalty, the actor can follow an untrained critic to a bound, and never come back.
+    auto={"huber_delta": 0.1, "saturation_penalty": 0.003},
+    search={"critic_learning_rate": (1e-4, 5e-3)},
+)
 @twin_of(sb3.DDPG)
 class DDPG(WithCritics):
     """DDPG (Lillicrap et al. 2016), with the arguments and defaults of SB3's.

@@ -4,6 +4,7 @@ The values were found by trial, on Pong and Boxing, on three of MinAtar's games,
 Four. docs/images-and-boards.md has their scores.
 """
 
+import numpy as np
 from gymnasium import spaces
 
 from sb3_ext.envs import masking
@@ -80,7 +81,7 @@ def network_arguments(space: spaces.Space, action_space: spaces.Space, has_actio
 
 def largest_buffer_size(space: spaces.Space) -> int:
     """Return how many transitions with these observations fit into the RAM that ``auto`` allows a replay buffer."""
-    stores = [store_for(1, 1, part.shape or (1,), part.dtype, False) for _, part in parts_of(space)]
+    stores = [store_for(1, 1, part.shape or (1,), np.dtype(part.dtype), False) for _, part in parts_of(space)]
     bytes_per_transition = sum(store.bytes_when_full() for store in stores)
     allowed_bytes = min(_MAX_BUFFER_BYTES, _MAX_SHARE_OF_RAM * total_bytes())
     return max(int(allowed_bytes // bytes_per_transition), 1)

@@ -48,7 +48,7 @@ class Scalable(BasePolicy):
     :param choice_spans: For an action with both choices and amounts, where each choice's options lie in the ``Box``.
     """
 
-    pi_features_extractor: th.nn.Module
+    pi_features_extractor: Any
     action_net: Any
     value_net: th.nn.Linear
     action_dist: Any

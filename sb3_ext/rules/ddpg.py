@@ -132,7 +132,8 @@ class DDPGRule(Rule):
     def actor_loss(self, batch: Batch[th.Tensor]) -> Loss:
         """Return the negative score of the actor's actions (the deterministic policy gradient), plus any penalties."""
         actor = self.policy.actor
-        saturation_penalty = self.settings.saturation_penalty
+        # On logs the actor is held near the logged actions, and must be free to reach a bound where they do.
+        saturation_penalty = self.settings.saturation_penalty if batch.conservatism is None else 0.0
         if saturation_penalty:
             before_tanh = actor.before_tanh(batch.observations)
             actions = before_tanh.tanh()

@@ -71,7 +71,7 @@ def test_tables_and_tiny_boards_are_no_grids(space):
 def test_an_ambiguous_shape_gets_an_error_that_says_how_to_settle_it():
     space = flags(6, 7, 8)
     assert grid_kind(space) == "board"
-    with pytest.raises(ValueError, match="a 7x8 board with 6 channels, or a 6x7 board with 8 channels.*channels_last"):
+    with pytest.raises(ValueError, match=r"a 7x8 board with 6 channels, or a 6x7 board with 8 channels.*channels_last"):
         grid_layout(space)
     assert grid_layout(space, channels_last=False)[1:] == (6, 7, 8)
     assert grid_layout(space, channels_last=True)[1:] == (8, 6, 7)

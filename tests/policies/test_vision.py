@@ -146,7 +146,9 @@ def test_a_network_is_exported_and_saved_alone(space, tmp_path):
     model.export_onnx(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     parts = observation if isinstance(observation, dict) else {"": observation}
-    inputs = {each.name: parts[each.name.removeprefix("observation").removeprefix("/")][None] for each in session.get_inputs()}
+    inputs = {
+        each.name: parts[each.name.removeprefix("observation").removeprefix("/")][None] for each in session.get_inputs()
+    }
     np.testing.assert_allclose(session.run(["q_values"], inputs)[0][0], model.q_values(observation), atol=1e-4)
 
     model.q_net.save(tmp_path / "network.pth")
