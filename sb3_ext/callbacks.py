@@ -107,6 +107,7 @@ class KeepBest(OccasionalCallback):
         self._eval_env = _separate_from_training(self.env, self.model)
         self._last_step = sb3_internals.last_step(self.model)
         n_steps = self._last_step - self.model.num_timesteps
+        self._cost_at_next_check = 0  # A check is left out until training has cost as much as the last check did.
         self._steps_per_check = max(math.ceil(n_steps / (self.n_checks or _MOST_CHECKS)), 1)
         self._check()
 
@@ -116,7 +117,10 @@ class KeepBest(OccasionalCallback):
     def _on_step(self) -> bool:
         # The check at the last step is left to `_on_training_end`, which comes after the last update.
         if self._next_check <= self.num_timesteps < self._last_step:
-            self._check()
+            if self._training_cost() >= self._cost_at_next_check:
+                self._check()
+            else:
+                self._next_check = self.num_timesteps + self._steps_per_check
         return True
 
     def _on_training_end(self) -> None:
@@ -160,7 +164,7 @@ class KeepBest(OccasionalCallback):
             return None
         episodes = self._play(self.n_episodes, _CHECK_SEED)
         if self.n_checks is None:
-            self._next_check = max(self._next_check, step + self._training_steps_worth(episodes))
+            self._cost_at_next_check = self._training_cost() + sum(episode.length for episode in episodes)
         if not self.scores:  # Only at first, since a better policy may never meet an event again.
             check_measured(episodes, self.info_keys)
         columns = as_columns(episodes, self.info_keys)
@@ -173,11 +177,9 @@ class KeepBest(OccasionalCallback):
         self._finalists = sorted([*self._finalists, candidate], key=_Candidate.rank)[-_N_FINALISTS:]
         return candidate
 
-    def _training_steps_worth(self, episodes: list[Episode]) -> int:
-        """Estimate how many steps of training cost as much as playing these episodes. A clock would not repeat."""
-        updates_per_step = sb3_internals.n_updates(self.model) / max(self.model.num_timesteps, 1)
-        cost_of_step = 1 + _STEPS_PER_UPDATE * updates_per_step
-        return math.ceil(sum(episode.length for episode in episodes) / cost_of_step)
+    def _training_cost(self) -> int:
+        """Estimate the cost of all training so far, in played steps. Unlike seconds, these repeat with the seed."""
+        return self.model.num_timesteps + _STEPS_PER_UPDATE * sb3_internals.n_updates(self.model)
 
     def _play_final_round(self, candidate: _Candidate) -> _Candidate:
         """Load a candidate into the model, and return it with its score on the final round's episodes."""

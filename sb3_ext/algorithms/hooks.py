@@ -1,7 +1,7 @@
 """SB3's hooks for an off-policy model, and the training loop that goes through them.
 
-There are two loops, which compute the same. ``OffPolicyTrainer.learn`` is the fast one, for a run in which none of the
-user's code can be called. The loop here is for a run with a callback, a subclass or a replaced method. It calls SB3's
+There are two loops, which compute the same. ``OffPolicyTrainer.learn`` is the fast one, for steps at which none of the
+user's code can be called. The loop here is for steps with a callback, a subclass or a replaced method. It calls SB3's
 methods in SB3's order, and each of them hands its work to the trainer:
 
     collect_rollouts
@@ -120,7 +120,9 @@ class OffPolicyHooks(OffPolicyAssembly):
         self._apply_changed_settings()
         trainer.observation_scaling.catch_up(trainer.buffer)
         with trainer.between_turns() as deadline:
-            self._learn_without_hooks(_until(deadline, chain([0], islice(rounds, n_rounds - 1))), log_interval)
+            begun_round = [0]  # The caller has drawn it from `rounds`, and its number is not used.
+            idle_rounds = chain(begun_round, islice(rounds, n_rounds - 1))
+            self._learn_without_hooks(_until(deadline, idle_rounds), log_interval)
         trainer.record_logs()
 
     # ---- Collecting

@@ -226,7 +226,7 @@ class OffPolicy(OffPolicyHooks):
         """Train in the environment, as in SB3, and return the model.
 
         :param total_timesteps: How many environment steps to take.
-        :param callback: Called at every step.
+        :param callback: One of SB3's callbacks, a list of them or a function, which may act at every step.
         :param log_interval: The number of episodes between two logs.
         :param tb_log_name: The run's name in TensorBoard; by default the algorithm's.
         :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included. ``True``

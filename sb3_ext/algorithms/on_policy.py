@@ -259,7 +259,7 @@ class OnPolicy(Algorithm, OnPolicyAlgorithm):
         """Collect a rollout and learn from it, again and again, as in SB3.
 
         :param total_timesteps: How many environment steps to take. The last rollout is finished, so there may be more.
-        :param callback: Called at every step.
+        :param callback: One of SB3's callbacks, a list of them or a function, which may act at every step.
         :param log_interval: Rollouts between two logs.
         :param tb_log_name: The run's name in TensorBoard.
         :param reset_num_timesteps: ``False`` carries on where the last call stopped, schedules included.

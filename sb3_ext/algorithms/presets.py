@@ -68,7 +68,7 @@ def settings_for(registration: Registration, options: set[str], env: Any, overri
     if kind is not None and "buffer_size" in options:
         size = settings.get("buffer_size", _SB3_BUFFER_SIZE)
         settings["buffer_size"] = min(size, grid_presets.largest_buffer_size(space))
-    _choose_networks(settings, env, options, overrides)
+    _choose_networks(settings, space, env.action_space, options, overrides)
     if "use_masking" in options:
         settings["use_masking"] = has_only_choices(env.action_space) and _has_masks(env, overrides)
     n_envs = getattr(env, "num_envs", 1)
@@ -99,9 +99,10 @@ def displaced_by(overrides: Mapping[str, object]) -> dict[str, object]:
     return displaced
 
 
-def _choose_networks(settings: Keywords, env: Any, options: set[str], overrides: Keywords) -> None:
+def _choose_networks(
+    settings: Keywords, space: spaces.Space, action_space: spaces.Space, options: set[str], overrides: Keywords
+) -> None:
     """Set the policy, its arguments and the device in ``settings``, to suit the observation space."""
-    space = flat_space(env.observation_space)
     kind = grid_presets.main_grid_kind(space)
     if isinstance(space, spaces.Dict):
         settings["policy"] = "MultiInputPolicy"
@@ -115,8 +116,8 @@ def _choose_networks(settings: Keywords, env: Any, options: set[str], overrides:
     if names_extractor or overrides.get("policy", "MultiInputPolicy") != "MultiInputPolicy":
         return
     if kind is not None:
-        has_critics = "action_noise" in options
-        network = grid_presets.network_arguments(space, env.action_space, has_action_inputs=has_critics)
+        has_critics = "action_noise" in options  # Only the off-policy classes for continuous actions take it.
+        network = grid_presets.network_arguments(space, action_space, has_action_inputs=has_critics)
         settings["policy_kwargs"] = settings["policy_kwargs"] | network
     elif isinstance(space, spaces.Dict) and any(map(is_small_image, space.values())):
         settings["policy_kwargs"] = settings["policy_kwargs"] | {"features_extractor_class": LogSmallImagesFlat}

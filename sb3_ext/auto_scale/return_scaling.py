@@ -3,7 +3,7 @@
 Now and then a goal for the scale is computed from the stored rewards (see ``value_range.py``). Each update then moves
 the scale a little towards it, so slowly that the networks follow by ordinary learning. That works alike for every head.
 
-The last layer is deliberately not rewritten to keep the values, as PopArt does (van Hasselt et al. 2016). Its weights
+Unlike PopArt (van Hasselt et al. 2016), it does not rewrite the last layer to keep the values. That layer's weights
 would grow as the range shrinks, and magnify the noise of the other layers, so that no resolution would be gained. The
 exception is ``center_returns=False``, whose range only widens.
 """
@@ -99,7 +99,7 @@ class ReturnScaling(Stateful):
             self.next_goal_at = n_updates + self._updates_until_next_goal(buffer, n_updates)
         if self.goal is not None:
             learning_rate = float(rule.networks[-1].optimizer.param_groups[0]["lr"])
-            if self._can_keep_values(rule):
+            if self._can_keep_values(scale, rule):
                 self._jump_keeping_values(scale, self.goal, rule)
             else:
                 self._slide(scale, self.goal, learning_rate, n_updates)
@@ -157,11 +157,12 @@ class ReturnScaling(Stateful):
         # The first goals may rest on a few steps, so they are soon replaced.
         return min(wait, n_updates - self.first_update + 1)
 
-    def _can_keep_values(self, rule: Rule) -> bool:
+    def _can_keep_values(self, scale: ReturnScale, rule: Rule) -> bool:
         """Whether the range only widens around 0, and the networks' outputs are values that can be rescaled."""
         if self.settings.center_returns is not False or type(rule.head) not in _HEADS_THAT_GIVE_VALUES:
             return False
-        return isinstance(rule.networks[0].online, ActionValueNetwork)
+        centre, _ = scale.centre_and_unit()  # Weights from another model may have brought a centre with them.
+        return centre == 0 and isinstance(rule.networks[0].online, ActionValueNetwork)
 
     def _jump_keeping_values(self, scale: ReturnScale, goal: list[float], rule: Rule) -> None:
         """Take the goal's wider unit at once, and shrink the networks' outputs by as much.

@@ -77,7 +77,7 @@ def _channel_axis(space: spaces.Space) -> int | None:
     shortest_axis = 0 if first <= last else 2
     is_too_short_for_a_side = shape[shortest_axis] < _SMALLEST_BOARD_SIDE
     is_beside_a_frame = sorted(shape)[1] >= SMALLEST_FRAME_SIDE
-    if is_too_short_for_a_side or is_beside_a_frame or is_image_space(space):
+    if is_too_short_for_a_side or is_beside_a_frame:
         return shortest_axis
     return None
 
@@ -85,34 +85,52 @@ def _channel_axis(space: spaces.Space) -> int | None:
 def grid_layout(space: spaces.Space, channels_last: bool | None = None) -> GridLayout:
     """Work out the axes of a grid. With four axes, the first is a stack of observations, which counts as channels.
 
-    :param channels_last: Whether the channels come after the sides or before. By default the shape must tell.
+    :param channels_last: Whether the channels come after the sides or before. By default the shape must tell. It
+        always must for SB3's images, whose axes SB3 may have moved.
     """
     shape = space.shape or ()
     if not 2 <= len(shape) <= 4:
         raise ValueError(
-            f"A grid has a height and a width, and may have channels and a stack, so {space} is none. "
-            "Reshape the observations, or use another `features_extractor_class`."
+            f"Frames and boards have 2 to 4 axes, but the observation space is {space}. Reshape the observations, or "
+            "use another `features_extractor_class`."
         )
     if len(shape) == 2:
         return GridLayout((0, 1), 1, *shape)
 
-    if channels_last is None or is_image_space(space):  # SB3 has already moved the channels of its images.
+    if channels_last is None or is_image_space(space):
         channel_axis = _channel_axis(space)
     elif channels_last:
         channel_axis = 2
     else:
         channel_axis = 0
     if channel_axis is None:
-        first, middle, last = shape[-3:]
-        raise ValueError(
-            f"Observations of shape {shape} could be a {middle}x{last} board with {first} channels, or a "
-            f"{first}x{middle} board with {last} channels. For the first, pass "
-            "`policy_kwargs={'features_extractor_kwargs': {'channels_last': False}}`, and for the second the same "
-            "with True. If they are no board, flatten them with `gymnasium.wrappers.FlattenObservation`."
-        )
+        raise _ambiguous_shape_error(space)
 
     n_stack_axes = len(shape) - 3
     channel_axes = [*range(n_stack_axes), n_stack_axes + channel_axis]
     side_axes = [axis for axis in range(len(shape)) if axis not in channel_axes]
+    if channel_axis == 1:
+        side_axes.reverse()  # It was the width that SB3 moved to the front.
     channels = math.prod(shape[axis] for axis in channel_axes)
     return GridLayout((*channel_axes, *side_axes), channels, *(shape[axis] for axis in side_axes))
+
+
+def _ambiguous_shape_error(space: spaces.Space) -> ValueError:
+    assert space.shape is not None
+    first, middle, last = space.shape[-3:]
+    if is_image_space(space):
+        problem = (
+            f"A board of bytes has axes of {first}, {middle} and {last}, and any of them could have the channels. SB3 "
+            "reorders the axes of bytes, so first wrap the environment in "
+            "`gymnasium.wrappers.DtypeObservation(env, np.int16)`."
+        )
+    else:
+        problem = (
+            f"Observations of shape {space.shape} could be a {middle}x{last} board with {first} channels, or a "
+            f"{first}x{middle} board with {last} channels."
+        )
+    return ValueError(
+        f"{problem} If the channels come last, pass `policy_kwargs={{'features_extractor_kwargs': {{'channels_last': "
+        "True}}`, and if they come first the same with False. If this is no board, flatten it with "
+        "`gymnasium.wrappers.FlattenObservation`."
+    )

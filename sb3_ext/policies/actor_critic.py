@@ -33,7 +33,7 @@ class ScalesObservations(HasOptions):
     """Standardises the observations before any features extractor gets them."""
 
     def extract_features(self, obs: Any, features_extractor: Any) -> Any:  # SB3's classes differ in these types.
-        if takes_raw_bytes(features_extractor, obs):
+        if self.normalize_images and takes_raw_bytes(features_extractor, obs):
             return features_extractor(obs)
         scale = self.options["auto_scale"]
         if scale is not None:

@@ -138,7 +138,7 @@ class Network(HasOptions):
 
     def extract_features(self, obs: Tensors, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
         """Preprocess a batch of observations, and return the extractor's features ``(B, features_dim)``."""
-        if takes_raw_bytes(features_extractor, obs):
+        if self.normalize_images and takes_raw_bytes(features_extractor, obs):
             return features_extractor(obs)
         accepts_channels_last = self._is_image and type(features_extractor) in _ACCEPT_CHANNELS_LAST
         if accepts_channels_last and isinstance(obs, th.Tensor) and obs.dtype == th.uint8:

@@ -1,4 +1,4 @@
-"""The feature extractors that ``auto`` gives to small images of bytes, which may hold pixels or codes.
+"""How ``auto``'s feature extractors read small images of bytes, which may hold pixels or codes.
 
 SB3 divides every such image by 255. That suits pixels, but a grid world declares the same space and fills it with small
 codes: MiniGrid's are 0 to 10. A key and a door then differ by 0.004, and the network cannot tell them apart. The space
@@ -24,7 +24,7 @@ def spread_codes(images: th.Tensor) -> th.Tensor:
 
 
 class LogGridCNN(GridCNN):
-    """``GridCNN`` for a small image of bytes, which reads codes on a log scale."""
+    """``GridCNN`` for a small image of bytes, which reads codes on a log scale. Saved models may name it."""
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         """Return the features ``(B, features_dim)`` of a batch of images."""

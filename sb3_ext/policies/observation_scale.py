@@ -123,8 +123,8 @@ def is_measurement(space: spaces.Space) -> bool:
     """Whether a space is standardised. Pixels and grids are not: a convolution needs them all on the same scale."""
     if not isinstance(space, spaces.Box) or is_image_space(space):
         return False
-    is_grid = len(space.shape) == 3 and (space.low == 0).all() and (space.high == 1).all()
-    return not is_grid
+    holds_planes_of_flags = len(space.shape) == 3 and (space.low == 0).all() and (space.high == 1).all()
+    return not holds_planes_of_flags
 
 
 class ObservationScale(CpuStatistics):

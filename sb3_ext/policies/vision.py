@@ -50,6 +50,7 @@ class _SingleGridExtractor(GridExtractor):
     def __init__(self, observation_space: spaces.Space, features_dim: int, channels_last: bool | None):
         super().__init__(observation_space, features_dim)
         self.axis_order, self.channels, self.height, self.width = grid_layout(observation_space, channels_last)
+        self.holds_images = is_image_space(observation_space)  # SB3 divides those by 255.
 
     def _as_planes(self, observations: th.Tensor) -> th.Tensor:
         """Arrange a batch as ``(B, channels, height, width)``."""
@@ -137,8 +138,10 @@ class FrameCNN(_SingleGridExtractor):
         self.linear = _dense_layer(n_cnn_outputs, features_dim)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
-        """Return the features ``(B, features_dim)`` of a batch of frames. Bytes are read as a 255th of their value."""
-        frames = operators.shrink(self._as_planes(observations), self.shrink_factor)
+        """Return the features ``(B, features_dim)`` of a batch of frames. Bytes may skip SB3's preprocessing."""
+        is_raw_image = observations.dtype == th.uint8 and self.holds_images
+        scale = 1 / 255 if is_raw_image else 1.0  # As that preprocessing would have done.
+        frames = operators.shrink(self._as_planes(observations), self.shrink_factor, scale)
         maps = self.cnn(self.background(frames).permute(0, 3, 1, 2))
         return self.linear(_by_cell(maps).flatten(1))
 
@@ -221,7 +224,7 @@ class BoardCNN(_SingleGridExtractor):
     def _scaled(self, planes: th.Tensor) -> th.Tensor:
         """Bring a board's values near 1, if its space allows larger ones."""
         if self.holds_bytes:
-            return spread_codes(planes if is_image_space(self._observation_space) else planes / 255)
+            return spread_codes(planes if self.holds_images else planes / 255)
         if self.holds_large_numbers:
             return planes.sign() * th.log(1 + planes.abs())
         return planes
@@ -233,6 +236,13 @@ class BoardCNN(_SingleGridExtractor):
         if self.places == "rows":
             return maps.permute(0, 2, 3, 1).max(dim=2).values
         return _by_cell(maps)
+
+
+class _TinyImageFlat(FlattenExtractor):
+    """Reads an image that is too small to be a board as a vector, with any codes spread out."""
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return super().forward(spread_codes(observations))
 
 
 class GridsInDict(GridExtractor):
@@ -265,6 +275,8 @@ class GridsInDict(GridExtractor):
                 extractor = BoardCNN(part, channels_last=channels_last)
             elif grid_kind(part) == "frames":
                 extractor = FrameCNN(part, channels_last=channels_last)
+            elif is_image_space(part):
+                extractor = _TinyImageFlat(part)
             else:
                 extractor = FlattenExtractor(part)
             self.extractors.append(extractor)

@@ -13,7 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.utils.user_code import is_built_in, is_overridden
 
-# The idle steps of a callback that has no further turn.
+# The number of idle steps for a callback that will never act again.
 _FOREVER = sys.maxsize
 # What training calls at each step and each rollout.
 _CALLED_METHODS = (
@@ -38,6 +38,11 @@ class OccasionalCallback(BaseCallback):
         """Return the ``num_timesteps`` below which ``_on_step`` does nothing."""
 
 
+def is_no_callback(callback: BaseCallback) -> bool:
+    """Whether this is what SB3 puts in the place of ``callback=None``."""
+    return type(callback) is sb3.ConvertCallback and callback.callback is None
+
+
 def _called_at_each_step(callback: BaseCallback) -> list[BaseCallback]:
     """List a callback and those in its lists. The child of an ``EventCallback`` is called only at its parent's turn."""
     found = [callback]
@@ -53,7 +58,7 @@ def _is_occasional(callback: BaseCallback) -> bool:
     if is_overridden(callback, *_CALLED_METHODS):
         return False
     if cls is sb3.ConvertCallback:
-        return vars(callback)["callback"] is None  # SB3's stand-in for no callback.
+        return is_no_callback(callback)
     return cls in _SB3_OCCASIONAL_CALLBACKS or (is_built_in(cls) and issubclass(cls, OccasionalCallback))
 
 

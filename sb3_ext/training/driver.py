@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 
-from sb3_ext.training.callback_turns import CallbackTurns
+from sb3_ext.training.callback_turns import CallbackTurns, is_no_callback
 from sb3_ext.utils.interrupts import DeferredInterrupt
 from sb3_ext.utils.stateful import Stateful
 
@@ -30,8 +30,8 @@ class Driver(Stateful):
         self.earlier_steps = 0  # The vector steps of all earlier rollouts.
         self.interrupt = DeferredInterrupt()
         self.is_running = False
-        # False in a run without callbacks or hooks of the user's. Nothing can then change the model or its
-        # environment between steps, so the checks for that are skipped.
+        # False in a run without callbacks or hooks of the user's, and between the callbacks' turns. Nothing can then
+        # change the model or its environment between steps, so the checks for that are skipped.
         self.user_code_may_run = True
         # False in a run where the user has overridden none of SB3's hooks, so that a step may go around them.
         self.calls_hooks = True
@@ -83,7 +83,7 @@ class Driver(Stateful):
         :param take_idle_steps: Takes and stores any steps before the callbacks' next turn, up to the given number.
         """
         callback.on_rollout_start()
-        has_no_callback = type(callback) is ConvertCallback and callback.callback is None  # SB3's stand-in for None.
+        has_no_callback = is_no_callback(callback)
         counts_steps = length.unit is TrainFrequencyUnit.STEP
         while (self.steps if counts_steps else self.episodes) < length.frequency:
             if self.interrupt.is_requested:

@@ -78,7 +78,7 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
         self.update_log = UpdateLog(self.clipping)
 
     def learn(self, rounds: Iterator[int], log_interval: int | None, dump_logs: Callable[[], None]) -> None:
-        """Run the whole loop without callbacks or hooks. Nothing can then replace a part, so each is looked up once.
+        """Run the loop while no callback or hook acts. Nothing can then replace a part, so each is looked up once.
 
         :param rounds: Yields once for each rollout; see ``BaseTrainer.rounds``.
         :param log_interval: The number of episodes between calls to ``dump_logs``, or None for no calls.

@@ -49,6 +49,7 @@ def register() -> None:
         "GridCNN": policies.GridCNN,
         "BoardCNN": policies.BoardCNN,
         "FrameCNN": policies.FrameCNN,
+        "GridsInDict": policies.GridsInDict,
         "A3CCNN": policies.A3CCNN,
         "linear": schedules.linear,
         "sigmoid": schedules.sigmoid,

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecTransposeImage
 
 from sb3_ext.envs.grids import grid_kind, grid_layout
 
@@ -66,6 +67,18 @@ def test_grids_are_told_by_their_shape(space, kind, channels_and_sides):
 )
 def test_tables_and_tiny_boards_are_no_grids(space):
     assert grid_kind(space) is None
+
+
+def test_a_square_of_bytes_that_sb3_has_transposed_is_put_back():
+    board = np.arange(12 * 7 * 7).reshape(12, 7, 7)
+    transposed = VecTransposeImage.transpose_image(board)
+    assert np.array_equal(transposed.transpose(grid_layout(pixels(7, 12, 7)).axis_order), board)
+
+
+@pytest.mark.parametrize("channels_last", [None, True])
+def test_an_ambiguous_board_of_bytes_is_refused_since_sb3_may_have_moved_its_axes(channels_last):
+    with pytest.raises(ValueError, match="DtypeObservation"):
+        grid_layout(pixels(6, 7, 12), channels_last)
 
 
 def test_an_ambiguous_shape_gets_an_error_that_says_how_to_settle_it():

@@ -81,6 +81,11 @@ def test_pooling_and_its_gradient_are_torchs_even_with_ties(pool, window, geomet
     assert_as_torch(lambda each: pool(each, window, **options), [images], rng, pool is F.max_pool2d or not rounds_up)
 
 
+def test_dilated_max_pooling_is_right():
+    rng = np.random.default_rng(0)
+    assert_as_torch(lambda each: F.max_pool2d(each, 2, 2, dilation=2), [integers(rng, 2, 3, 8, 8)], rng, False)
+
+
 def test_a_nan_survives_max_pooling():
     images = th.tensor([[[[1.0, th.nan, 5.0, 6.0], [3.0, 4.0, 8.0, 7.0]]]])
     (pooled,), _ = run_fused(lambda each: [F.max_pool2d(each, 2)], [images])

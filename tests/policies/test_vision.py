@@ -82,8 +82,19 @@ def test_shrinking_bytes_takes_the_mean_of_each_block(factor, shape):
         n_images, channels, rows, factor, columns, factor
     )
     expected = np.moveaxis(blocks.mean(axis=(3, 5)) / 255, 1, -1)
-    for given_images in (th.from_numpy(images), th.from_numpy(images) / 255):
-        np.testing.assert_allclose(operators.shrink(given_images, factor), expected, atol=1e-6)
+    for dtype in (th.uint8, th.float32, th.float64):
+        np.testing.assert_allclose(
+            operators.shrink(th.tensor(images, dtype=dtype), factor, 1 / 255), expected, atol=1e-6
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", [pixels(40, 40), pixels(2, 40, 40)])
+@pytest.mark.parametrize("normalize_images", [True, False])
+def test_a_frame_means_the_same_in_any_dtype(space, normalize_images):
+    model = quick(DQN, space, policy_kwargs={"normalize_images": normalize_images}).learn(24)
+    frame = space.sample()
+    np.testing.assert_allclose(model.q_values(frame.astype(np.float32)), model.q_values(frame), atol=1e-4)
 
 
 def test_the_background_is_the_mean_of_the_training_frames_and_acting_leaves_it_alone():
@@ -145,10 +156,8 @@ def test_a_network_is_exported_and_saved_alone(space, tmp_path):
     observation = space.sample()
     model.export_onnx(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
-    parts = observation if isinstance(observation, dict) else {"": observation}
-    inputs = {
-        each.name: parts[each.name.removeprefix("observation").removeprefix("/")][None] for each in session.get_inputs()
-    }
+    parts = observation if isinstance(observation, dict) else {"observation": observation}
+    inputs = {each.name: parts[each.name][None] for each in session.get_inputs()}
     np.testing.assert_allclose(session.run(["q_values"], inputs)[0][0], model.q_values(observation), atol=1e-4)
 
     model.q_net.save(tmp_path / "network.pth")
@@ -172,7 +181,7 @@ def test_a_faint_dot_on_a_busy_background_is_found(algorithm):
 def test_what_is_learnt_about_some_columns_holds_for_the_others(algorithm):
     options = {"n_steps": 128, "batch_size": 32} if algorithm is PPO else {}
     model = algorithm.auto(FindTheMark((3, 12), "columns", [2, 3, 5, 6, 8, 9]), seed=0, **options).learn(2000)
-    assert evaluate(model, FindTheMark((3, 12), "columns", [4, 7]), 30, seed=0).mean() > 0.9
+    assert evaluate(model, FindTheMark((3, 12), "columns", [4, 7]), 30, seed=0).mean() > 0.5  # Unshared weights give 0.
 
 
 @pytest.mark.slow

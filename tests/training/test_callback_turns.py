@@ -1,7 +1,6 @@
 """Leaving out the callbacks between their turns changes nothing that a user can see."""
 
 import gymnasium as gym
-import numpy as np
 import pytest
 from stable_baselines3.common.callbacks import (
     CallbackList,
@@ -121,10 +120,11 @@ def test_the_counters_are_right_after_an_error(tmp_path):
 
 
 def test_by_default_the_checks_of_a_short_run_cost_no_more_than_its_training():
-    def steps_of_checks(**options):
+    def steps_of_checks(learning_starts=10_000, **options):
         callback = KeepBest(Counter(length=20), **options)
-        small(DQN, Counter(length=20), learning_starts=10_000).learn(500, callback)
+        small(DQN, Counter(length=20), learning_starts=learning_starts).learn(500, callback)
         return list(callback.scores)
 
     assert steps_of_checks() == [0, 200, 400, 500]  # A check plays 10 episodes of 20 steps.
-    assert np.array_equal(steps_of_checks(n_checks=20), np.arange(0, 501, 25))
+    assert steps_of_checks(n_checks=20) == list(range(0, 501, 25))
+    assert steps_of_checks(learning_starts=0) == list(range(0, 501, 25))  # Updates make training dearer.

@@ -213,7 +213,8 @@ def _image_gradient(emitter: Emitter, out: View, grads: View, weights: View, fil
     which is their index modulo ``s`` along each side, and each phase gets a convolution with its own taps.
     """
     require(all(step == 1 for step in filter_.dilation))
-    require(all(step <= size for step, size in zip(filter_.stride, filter_.shape, strict=True)))  # Else some get none.
+    # With a stride longer than the filter, some phases would have no taps.
+    require(all(step <= size for step, size in zip(filter_.stride, filter_.shape, strict=True)))
 
     # Pixel `x` gets its gradient from the outputs `(x + padding - tap) / stride`. Those that do not exist read as 0.
     before = []
@@ -302,6 +303,7 @@ def _max_pool_backward(
     ceil_mode: bool,
     indices: View,
 ) -> None:
+    require(all(step == 1 for step in dilation))
     _emit_pooling(emitter, "max_backward", out, grads, indices, window, stride, padding)
 
 

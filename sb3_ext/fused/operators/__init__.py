@@ -125,8 +125,8 @@ def chosen_outputs(
     return outputs.take_along_dim(actions[:, None, None], dim=2).squeeze(2)
 
 
-def shrink(images: th.Tensor, factor: int) -> th.Tensor:
-    """Average blocks of ``factor`` by ``factor`` pixels, and move the channels last. Bytes are divided by 255.
+def shrink(images: th.Tensor, factor: int, scale: float = 1.0) -> th.Tensor:
+    """Average blocks of ``factor`` by ``factor`` pixels, multiply by ``scale``, and move the channels last.
 
     ``(B, C, height, width) -> (B, height // factor, width // factor, C)``.
     """
@@ -135,8 +135,7 @@ def shrink(images: th.Tensor, factor: int) -> th.Tensor:
     if suits_kernel and can_follow_storages() and not th.compiler.is_compiling():  # An export needs torch's operators.
         n_images, channels, height, width = images.shape
         shrunk = th.empty(n_images, height // factor, width // factor, channels, dtype=th.float32)
-        run_kernel(kernels.shrinking_kernel(factor, holds_bytes), [shrunk], images, *images.shape)
+        run_kernel(kernels.shrinking_kernel(factor, holds_bytes), [shrunk], images, *images.shape, float(scale))
         return shrunk
-    if holds_bytes:
-        images = images.float() / 255
-    return F.avg_pool2d(images, factor).permute(0, 2, 3, 1).contiguous()
+    means = F.avg_pool2d(images.float(), factor)
+    return (scale * means).permute(0, 2, 3, 1).contiguous()

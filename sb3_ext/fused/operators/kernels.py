@@ -350,7 +350,6 @@ def shrinking_kernel(factor: int, reads_bytes: bool) -> Kernel:
     pixels_at = unsigned_bytes if reads_bytes else floats
     pixel_bytes = 1 if reads_bytes else FLOAT_BYTES
     sum_type = np.int32 if reads_bytes else f32
-    scale = f32(1 / (factor * factor * (255 if reads_bytes else 1)))
 
     def shrink(args: Pointer) -> int:
         shrunk = floats(args[0])  # (B, height // factor, width // factor, C)
@@ -359,6 +358,7 @@ def shrinking_kernel(factor: int, reads_bytes: bool) -> Kernel:
         channels = args[3]
         height = args[4]
         width = args[5]
+        scale = f32(as_double(args[6]) / (factor * factor))
 
         out_height = height // factor
         out_width = width // factor
