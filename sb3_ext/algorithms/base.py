@@ -11,6 +11,7 @@ This file connects the model to its trainer and its environment. Three parent cl
 """
 
 import copy
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -269,4 +270,9 @@ class Algorithm(WithRuns, WithFiles):
                 "`action_masks=env.action_masks()` or `=info['action_mask']`, or play it with `sb3_ext.evaluate` "
                 "or sb3-contrib's `evaluate_policy`."
             )
-        return masking.masks_in_observations(observation) if isinstance(observation, dict) else None
+        if not isinstance(observation, dict):
+            return None
+        masks = np.asarray(masking.masks_in_observations(observation))
+        shape = self.observation_space[masking.KEY].shape  # type: ignore[index]
+        is_like_a_board = len(shape) > 1 and masks.shape[-len(shape) :] == shape
+        return masks.reshape(-1, math.prod(shape)) if is_like_a_board else masks

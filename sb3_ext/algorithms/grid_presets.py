@@ -4,12 +4,16 @@ The values were found by trial, on Pong and Boxing, on three of MinAtar's games,
 Four. docs/images-and-boards.md has their scores.
 """
 
+import math
+
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ext.envs import masking
-from sb3_ext.envs.flattening import parts_of
-from sb3_ext.envs.grids import GridKind, grid_kind
+from sb3_ext.envs.flattening import flat_space, parts_of
+from sb3_ext.envs.grids import GridKind, grid_kind, grids_in
+from sb3_ext.envs.layers import layers_of
 from sb3_ext.policies.vision import BoardCNN, FrameCNN, GridsInDict
 from sb3_ext.registry import PresetsByGrid
 from sb3_ext.replay.observations import store_for
@@ -44,14 +48,15 @@ PPO: PresetsByGrid = {
     "frames": {"n_steps": 1024, "n_epochs": 3, "ent_coef": 0.01, "gamma": 0.99, "gae_lambda": 0.9},
 }
 
-# The observations in a replay buffer take at most this many bytes, and at most this share of the machine's RAM.
-_MAX_BUFFER_BYTES = 2**31
+# The most that a replay buffer's observations take, if stacked frames repeat as usual.
+_USUAL_BUFFER_BYTES = 2**31
+# The most that they take in any case, as a share of the machine's RAM.
 _MAX_SHARE_OF_RAM = 0.25
 
 
 def main_grid_kind(space: spaces.Space) -> GridKind | None:
     """Say which kind of grid decides the settings. In a ``Dict``, frames go before a board."""
-    kinds = {grid_kind(part) for _, part in parts_of(space)}
+    kinds = grids_in(space).values()
     if "frames" in kinds:
         return "frames"
     return "board" if "board" in kinds else None
@@ -64,7 +69,7 @@ def network_arguments(space: spaces.Space, action_space: spaces.Space, has_actio
     """
     kind = main_grid_kind(space)
     extractor_arguments = {}
-    if isinstance(action_space, spaces.Discrete) and any(grid_kind(part) == "board" for _, part in parts_of(space)):
+    if isinstance(action_space, spaces.Discrete) and "board" in grids_in(space).values():
         extractor_arguments["n_actions"] = int(action_space.n)
     arguments: Keywords = {"features_extractor_kwargs": extractor_arguments}
 
@@ -82,6 +87,32 @@ def network_arguments(space: spaces.Space, action_space: spaces.Space, has_actio
 def largest_buffer_size(space: spaces.Space) -> int:
     """Return how many transitions with these observations fit into the RAM that ``auto`` allows a replay buffer."""
     stores = [store_for(1, 1, part.shape or (1,), np.dtype(part.dtype), False) for _, part in parts_of(space)]
-    bytes_per_transition = sum(store.bytes_when_full() for store in stores)
-    allowed_bytes = min(_MAX_BUFFER_BYTES, _MAX_SHARE_OF_RAM * total_bytes())
-    return max(int(allowed_bytes // bytes_per_transition), 1)
+    usual_bytes = sum(store.bytes_when_full() for store in stores)
+    # A stack brings one new picture at each step. But the space does not say whether its channels are a stack.
+    observation_bytes = sum(math.prod(store.shape) * store.dtype.itemsize for store in stores)
+    most_bytes = max(usual_bytes, observation_bytes)
+    size = min(_USUAL_BUFFER_BYTES / usual_bytes, _MAX_SHARE_OF_RAM * total_bytes() / most_bytes)
+    return max(int(size), 1)
+
+
+def check_stacking(env: object) -> None:
+    """Raise if a wrapper has stacked grids along one of their sides."""
+    for layer in layers_of(env):
+        if isinstance(layer, VecFrameStack):
+            inner = flat_space(layer.venv.observation_space)
+            if any(len(part.shape or ()) == 2 and key in grids_in(inner) for key, part in parts_of(inner)):
+                raise ValueError(
+                    "`VecFrameStack` lays grids without a channel axis side by side, where convolutions cannot compare "
+                    "them. Give the observations a last axis of 1, or use Gymnasium's `FrameStackObservation`."
+                )
+
+
+def check_logs_hide_no_grid(space: spaces.Space) -> None:
+    """Raise if a space that was inferred from logs has the shape of a grid, but lacks the bounds that would tell."""
+    for _, part in parts_of(space):
+        shape = part.shape or ()
+        if len(shape) >= 2 and grid_kind(part) is None and grid_kind(spaces.Box(0, 1, shape)) is not None:
+            raise ValueError(
+                f"Observations of shape {shape} could be frames, a board or a table, and logs do not tell which. "
+                "Pass the environment's `observation_space`."
+            )

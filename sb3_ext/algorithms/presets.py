@@ -68,7 +68,7 @@ def settings_for(registration: Registration, options: set[str], env: Any, overri
     if kind is not None and "buffer_size" in options:
         size = settings.get("buffer_size", _SB3_BUFFER_SIZE)
         settings["buffer_size"] = min(size, grid_presets.largest_buffer_size(space))
-    _choose_networks(settings, space, env.action_space, options, overrides)
+    _choose_networks(settings, env, space, options, overrides)
     if "use_masking" in options:
         settings["use_masking"] = has_only_choices(env.action_space) and _has_masks(env, overrides)
     n_envs = getattr(env, "num_envs", 1)
@@ -99,9 +99,7 @@ def displaced_by(overrides: Mapping[str, object]) -> dict[str, object]:
     return displaced
 
 
-def _choose_networks(
-    settings: Keywords, space: spaces.Space, action_space: spaces.Space, options: set[str], overrides: Keywords
-) -> None:
+def _choose_networks(settings: Keywords, env: Any, space: spaces.Space, options: set[str], overrides: Keywords) -> None:
     """Set the policy, its arguments and the device in ``settings``, to suit the observation space."""
     kind = grid_presets.main_grid_kind(space)
     if isinstance(space, spaces.Dict):
@@ -115,9 +113,15 @@ def _choose_networks(
     names_extractor = "features_extractor_class" in keywords(overrides.get("policy_kwargs"))
     if names_extractor or overrides.get("policy", "MultiInputPolicy") != "MultiInputPolicy":
         return
+    grid_presets.check_stacking(env)
+    if isinstance(env, AbsentEnv) and "observation_space" not in overrides:
+        grid_presets.check_logs_hide_no_grid(space)
+    given_to_extractor = keywords(keywords(overrides.get("policy_kwargs")).get("features_extractor_kwargs"))
+    if kind is None and given_to_extractor.keys() & {"places", "channels_last"}:
+        raise ValueError(f"`places` and `channels_last` are for frames and boards, but {space} gets no convolution")
     if kind is not None:
         has_critics = "action_noise" in options  # Only the off-policy classes for continuous actions take it.
-        network = grid_presets.network_arguments(space, action_space, has_action_inputs=has_critics)
+        network = grid_presets.network_arguments(space, env.action_space, has_action_inputs=has_critics)
         settings["policy_kwargs"] = settings["policy_kwargs"] | network
     elif isinstance(space, spaces.Dict) and any(map(is_small_image, space.values())):
         settings["policy_kwargs"] = settings["policy_kwargs"] | {"features_extractor_class": LogSmallImagesFlat}

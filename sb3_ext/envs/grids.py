@@ -11,6 +11,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_ext.envs import masking
+from sb3_ext.envs.flattening import parts_of
+
 GridKind: TypeAlias = Literal["frames", "board"]
 
 # A grid whose sides both have this many cells holds frames. It is also the least that SB3's `NatureCNN` takes.
@@ -55,6 +58,12 @@ def grid_kind(space: spaces.Space) -> GridKind | None:
         return "board" if has_whole_numbers and is_board_sized else None
     is_board_sized = shorter_side >= _NARROWEST_BOARD and longer_side >= _SMALLEST_BOARD_SIDE
     return "board" if has_grid_values and is_board_sized else None
+
+
+def grids_in(space: spaces.Space) -> dict[str, GridKind]:
+    """Give the kind of each part of a flat space that is a grid, by its key. An action mask does not count."""
+    kinds = {key: grid_kind(part) for key, part in parts_of(space) if key != masking.KEY}
+    return {key: kind for key, kind in kinds.items() if kind is not None}
 
 
 def _has_grid_bounds(space: spaces.Space) -> bool:

@@ -98,5 +98,5 @@ def as_narrowest_float(rows: np.ndarray) -> np.ndarray:
         return rows
     rounding_errors = abs(as_float32 - rows).max(axis=0, initial=0)
     is_blurred = rounding_errors > _TOLERATED_ROUNDING * rows.std(axis=0)
-    varies = np.ptp(rows, axis=0) > 0
+    varies = rows.max(axis=0) > rows.min(axis=0)
     return rows.astype(np.float64) if (is_blurred & varies).any() else as_float32

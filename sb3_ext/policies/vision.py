@@ -14,7 +14,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from torch import nn
 
-from sb3_ext.envs.grids import grid_kind, grid_layout
+from sb3_ext.envs.grids import grid_layout, grids_in
 from sb3_ext.fused import operators
 from sb3_ext.policies.byte_images import spread_codes
 from sb3_ext.utils.user_code import is_overridden
@@ -153,6 +153,9 @@ def _named_places(counts: dict[str, int], n_actions: int | None, given: str | No
         return matches[0] if len(matches) == 1 else None  # The side of a square could mean its columns or its rows.
     if given not in counts:
         raise ValueError(f"`places` must be 'columns', 'rows' or 'cells', not {given!r}")
+    has_a_pass = given == "cells" and n_actions == counts[given] + 1  # As in Go.
+    if n_actions not in (None, counts[given]) and not has_a_pass:
+        raise ValueError(f"The board has {counts[given]} {given}, so {n_actions} actions cannot name them")
     return given
 
 
@@ -167,6 +170,7 @@ class BoardCNN(_SingleGridExtractor):
     :param features_dim: The width of the final layer.
     :param channels_last: Whether the channels come after the sides. Needed only where the shape does not tell.
     :param n_actions: If this is the number of columns, rows or cells, the actions are taken to name those in order.
+        Pass None if they do not.
     :param places: What the actions name: ``"columns"``, ``"rows"`` or ``"cells"``. Needed only on a square board.
     """
 
@@ -262,7 +266,8 @@ class GridsInDict(GridExtractor):
         places: str | None = None,
     ):
         super().__init__(observation_space, features_dim=1)  # The true width is known only at the end.
-        boards = [key for key, part in observation_space.items() if grid_kind(part) == "board"]
+        kinds = grids_in(observation_space)
+        boards = [key for key, kind in kinds.items() if kind == "board"]
         self.keys = (*boards, *(key for key in observation_space if key not in boards))  # Scores of places go first.
         self.extractors = nn.ModuleList()
         self._features_dim = 0
@@ -273,7 +278,7 @@ class GridsInDict(GridExtractor):
                 extractor = BoardCNN(part, channels_last=channels_last, n_actions=n_actions, places=places)
             elif key in boards:
                 extractor = BoardCNN(part, channels_last=channels_last)
-            elif grid_kind(part) == "frames":
+            elif key in kinds:
                 extractor = FrameCNN(part, channels_last=channels_last)
             elif is_image_space(part):
                 extractor = _TinyImageFlat(part)

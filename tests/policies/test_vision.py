@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from gymnasium.wrappers import DtypeObservation
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 import sb3_ext
-from sb3_ext import C51, DQN, IQN, PPO, QRDQN, SAC, TD3, Rainbow, evaluate
+from sb3_ext import C51, DQN, IQN, PPO, QRDQN, SAC, TD3, Rainbow, evaluate, experts
 from sb3_ext.fused import operators
 from sb3_ext.policies import BoardCNN, FrameCNN, GridsInDict, ImpalaCNN
 from sb3_ext.policies.vision import BackgroundRemoval
@@ -199,6 +201,36 @@ def test_an_ambiguous_board_is_refused_until_the_user_settles_it():
     )
     extractor = model.q_net.features_extractor
     assert (extractor.channels, extractor.places) == (8, "columns")
+
+
+def test_what_would_hide_a_grid_or_mislead_the_network_is_named():
+    with pytest.raises(ValueError, match="side by side"):
+        DQN.auto(VecFrameStack(DummyVecEnv([lambda: Noise(pixels(40, 40))]), 4))
+    with pytest.raises(ValueError, match="has 6 rows, so 7 actions"):
+        quick(DQN, flags(2, 6, 7), spaces.Discrete(7), policy_kwargs={"features_extractor_kwargs": {"places": "rows"}})
+    with pytest.raises(ValueError, match="gets no convolution"):
+        quick(DQN, flags(2, 3, 3), policy_kwargs={"features_extractor_kwargs": {"places": "cells"}})
+
+
+def test_logs_of_a_board_of_flags_need_its_space():
+    env = FindTheMark((5, 3), "rows")
+    logs = experts.record(lambda boards: np.zeros(len(boards), int), DtypeObservation(env, np.uint8), 4)
+    logs["observations"], logs["next_observations"] = logs["observations"] > 0, logs["next_observations"] > 0
+    arguments = {"demonstrations": logs, "action_space": env.action_space}
+    with pytest.raises(ValueError, match="Pass the environment's `observation_space`"):
+        DQN.auto(None, **arguments)
+    model = DQN.auto(None, observation_space=env.observation_space, **arguments)
+    assert isinstance(model.q_net.features_extractor, BoardCNN)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+def test_a_mask_may_have_the_shape_of_the_board(algorithm):
+    space = spaces.Dict(board=flags(2, 5, 5), action_mask=spaces.Box(0, 1, (5, 5), np.int8))
+    model = algorithm.auto(Noise(space, spaces.Discrete(25)))
+    observation = {**space.sample(), "action_mask": np.zeros((5, 5), np.int8)}
+    observation["action_mask"][3, 1] = 1
+    assert model.predict(observation)[0] == 16
+    assert sum(isinstance(module, BoardCNN) for module in model.policy.modules()) == (2 if algorithm is DQN else 1)
 
 
 def test_the_users_choice_of_a_network_wins():
