@@ -53,6 +53,7 @@ VALUES = {
     **dict.fromkeys(["batch_norm", "use_sde_at_warmup", "memory"], True),
     **dict.fromkeys(["buffer_size", "learning_starts", "actor_learning_starts"], 20),
     **dict.fromkeys(["prioritized", "param_noise", "double_q", "noisy", "munchausen", "use_masking", "q_filter"], True),
+    "center_returns": False,
     **dict.fromkeys(["auto_scale", "layer_norm", "optimize_memory_usage", "normalize_advantage", "use_sde"], True),
     **{name: {"x": 1} for name in ("replay_buffer_kwargs", "rollout_buffer_kwargs", "policy_kwargs", "ray_options")},
     **dict.fromkeys(["saturation_penalty", "target_policy_noise", "target_noise_clip"], 0.05),

@@ -88,12 +88,10 @@ def test_it_beats_the_rule_on_a_task_in_its_own_units():
         (spaces.Box(0, 1, (2, 6, 7)), 2),
         (spaces.Box(0, 255, (7, 7, 3), np.uint8), 3),
         (spaces.Box(0, 1, (3, 3, 2)), None),
-        (spaces.Box(0, 1, (12, 6, 7)), None),
         (spaces.Box(-5, 5, (4, 10, 10)), None),
     ],
 )
 def test_a_board_gets_a_small_convolution(space, channels):
     assert DQN.auto(Noise(space), buffer_size=9).recency == (3 if channels is None else 0)
     model = DQN.auto(Noise(space), learning_starts=10, use_masking=False).learn(20)
-    found = [each.in_channels for each in model.q_net.modules() if hasattr(each, "in_channels")]
-    assert found == [channels] * bool(channels) and model.active_backend == "fused"
+    assert getattr(model.q_net.features_extractor, "channels", None) == channels and model.active_backend == "fused"

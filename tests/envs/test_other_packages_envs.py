@@ -103,10 +103,10 @@ def test_a_dict_with_a_tuple_and_spaces_of_its_own(tmp_path):
         DQN.auto(env)
 
 
-def test_a_small_image_in_a_dict_is_read_as_a_vector():
-    space = spaces.Dict(image=spaces.Box(0, 255, (7, 7, 3), np.uint8), direction=spaces.Discrete(4))
+def test_a_tiny_image_in_a_dict_is_read_as_a_vector():
+    space = spaces.Dict(image=spaces.Box(0, 255, (4, 4, 3), np.uint8), direction=spaces.Discrete(4))
     model, seen = DQN.auto(Noise(space), **SOON).learn(24), space.sample()
-    assert model.q_net.features_dim == 7 * 7 * 3 + 4
+    assert model.q_net.features_dim == 4 * 4 * 3 + 4
     np.testing.assert_array_equal(reloaded(model).q_values(seen), model.q_values(seen))
 
 

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import DQN, Rainbow
+from sb3_ext.envs.flattening import parts_of
 from sb3_ext.exploration import EpsilonGreedy
 from sb3_ext.exploration.loops import LoopBreaker
 from sb3_ext.policies.return_scale import HALF_RANGE
@@ -105,18 +106,29 @@ def test_the_values_of_a_task_with_a_goal_fill_the_range():
     assert model._trainer.return_scaling.scale.centre_and_unit() == pytest.approx([0.5, 0.5 / HALF_RANGE])
 
 
-@pytest.mark.parametrize("space", [GRID, spaces.Dict(image=GRID)])
-def test_small_codes_reach_the_network_far_apart_and_pixels_as_usual(space):
+TINY = spaces.Box(0, 255, (3, 4, 4), np.uint8)
+
+
+@pytest.mark.parametrize(
+    "space, first_layer",
+    [
+        (GRID, "cnn"),
+        (spaces.Dict(image=GRID), "extractors.0.cnn"),
+        (spaces.Dict(image=TINY), "extractors.image"),
+        (spaces.Dict(board=GRID, image=TINY), "extractors.1.flatten"),
+    ],
+)
+def test_small_codes_reach_the_network_far_apart_and_pixels_as_usual(space, first_layer):
     env = Bandit(spaces.Discrete(2), float)
     env.observation_space = space
     model = reopened(DQN.auto(env))
-    extractor = model.q_net.features_extractor
-    is_dict = isinstance(space, spaces.Dict)
-    first_layer = extractor.extractors["image"] if is_dict else extractor.cnn
     inputs = []
-    first_layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+    layer = model.q_net.features_extractor.get_submodule(first_layer)
+    layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][:, :3]))  # Without coordinates.
 
     for byte in (0, 1, 31, 32, 255):
-        image = th.full((1, 3, 7, 7), byte, dtype=th.uint8)
-        model.q_net({"image": image} if is_dict else image)
+        images = {
+            key: th.full((1, *part.shape), byte, dtype=th.uint8) for key, part in parts_of(model.observation_space)
+        }
+        model.q_net(images.get("", images))
     assert [each.mean().item() for each in inputs] == pytest.approx([0, 0.693, 3.466, 0.125, 1], abs=1e-3)
