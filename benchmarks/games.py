@@ -16,13 +16,12 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import on_policy_tasks, runs
 from benchmarks.untuned import number
-from sb3_ext import C51, DQN, PPO, QRDQN, Rainbow, evaluate
+from sb3_ext import C51, DQN, PPO, evaluate
 from sb3_ext.study.cases import Case, Result, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 N_ENVS = 8
 SEEDS = (1301, 1302, 1303)
-STICKY = ", sticky actions"
 # These had a say in the settings. The others are held out.
 TUNED_ON = ("MinAtar Asterix", "MinAtar Breakout", "MinAtar Space Invaders", "Connect Four", "Pong", "Boxing")
 
@@ -39,14 +38,12 @@ class Entry(NamedTuple):
 MINATAR = [f"MinAtar {name}" for name in ("Asterix", "Breakout", "Space Invaders", "Freeway", "Seaquest")]
 BOARDS = [
     *(Entry(game, 200_000, 3) for game in MINATAR),
-    *(Entry(game, 1_000_000, 1) for game in MINATAR),
     Entry("Connect Four", 400_000, 3),
 ]
 ATARI = [
     Entry("Pong", 250_000, 3),
-    Entry("Pong" + STICKY, 250_000, 1),
-    *(Entry("Pong", 250_000, 1, algorithm) for algorithm in (C51, QRDQN, Rainbow, PPO)),
-    *(Entry(game, 400_000, 1) for game in ("Boxing", "Freeway", "Breakout", "SpaceInvaders", "Qbert")),
+    *(Entry("Pong", 250_000, 1, algorithm) for algorithm in (C51, PPO)),
+    *(Entry(game, 400_000, 1) for game in ("Boxing", "Breakout")),
 ]
 
 
@@ -64,9 +61,9 @@ def make_envs(game: str, is_for_scoring: bool = False):
     if game == "Connect Four":
         return make_vec_env(on_policy_tasks.ConnectFour, N_ENVS)
     return gym.make_vec(
-        f"ale_py:ALE/{game.removesuffix(STICKY)}-v5",
+        f"ale_py:ALE/{game}-v5",
         N_ENVS,
-        repeat_action_probability=0.25 if game.endswith(STICKY) else 0.0,
+        repeat_action_probability=0.0,
         reward_clipping=not is_for_scoring,
         num_threads=1,
     )
@@ -107,7 +104,7 @@ def table(study: Study, entries: list[Entry]) -> str:
         if results:
             scores = sorted(result["score"] for result in results)
             minutes = statistics.median(result["training_seconds"] for result in results) / 60
-            is_held_out = "no" if entry.game.removesuffix(STICKY) in TUNED_ON else "yes"
+            is_held_out = "no" if entry.game in TUNED_ON else "yes"
             described = [entry.game, is_held_out, f"`{entry.algorithm.__name__}`", f"{entry.steps:,}", f"{minutes:.1f}"]
             rows.append([*described, f"**{number(statistics.median(scores))}**", "; ".join(map(number, scores))])
     return runs.markdown(rows)

@@ -8,13 +8,14 @@ import gymnasium as gym
 
 from benchmarks import runs
 from sb3_ext import DQN, evaluate
+from sb3_ext.algorithms.grid_presets import DISCRETE_ON_BYTE_BOARD
 from sb3_ext.study.cases import Case, Result, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 ENV_ID = "MiniGrid-DoorKey-5x5-v0"
 STEPS = 60_000
 EPISODES = 100
-SEEDS = range(708, 713)
+SEEDS = range(713, 718)
 
 
 def make_env() -> gym.Env:
@@ -33,7 +34,7 @@ def train(seed: int) -> Result:
 
 def study() -> Study:
     """Return the one case, with its recorded runs."""
-    settings = {**DQN.registration.auto, **DQN.registration.auto_by_grid["board"]}
+    settings = {**DQN.registration.auto, **DQN.registration.auto_by_grid["board"], **DISCRETE_ON_BYTE_BOARD}
     return runs.study("rare_rewards", [Case(ENV_ID, "ext_dqn", "auto", SEEDS, settings, train)])
 
 

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ext.envs import masking
@@ -39,6 +40,8 @@ DISCRETE: PresetsByGrid = {
         "n_steps": 5,
     },
 }
+# On a board of bytes, such as MiniGrid's, codes take more updates to tell apart than flags do.
+DISCRETE_ON_BYTE_BOARD: Keywords = {"train_freq": 4, "target_update_interval": 500}
 CONTINUOUS: PresetsByGrid = {
     "board": {"batch_size": 32, "train_freq": 2, "learning_rate": "linear(start=3e-4, end=1e-4)"},
     "frames": {"batch_size": 32, "train_freq": 4, "learning_rate": "linear(start=3e-4, end=1e-4)"},
@@ -60,6 +63,20 @@ def main_grid_kind(space: spaces.Space) -> GridKind | None:
     if "frames" in kinds:
         return "frames"
     return "board" if "board" in kinds else None
+
+
+def settings_for(changes_by_grid: PresetsByGrid, space: spaces.Space) -> Keywords:
+    """Choose what a class changes in its settings for these observations. That is nothing if they hold no grid."""
+    kind = main_grid_kind(space)
+    if kind is None:
+        return {}
+    changes = dict(changes_by_grid.get(kind, {}))
+    grids = grids_in(space)
+    has_bytes = any(is_image_space(part) for key, part in parts_of(space) if key in grids)
+    is_discrete_preset = all(changes.get(name) == DISCRETE["board"][name] for name in DISCRETE_ON_BYTE_BOARD)
+    if kind == "board" and has_bytes and is_discrete_preset:
+        changes.update(DISCRETE_ON_BYTE_BOARD)
+    return changes
 
 
 def network_arguments(space: spaces.Space, action_space: spaces.Space, has_action_inputs: bool) -> Keywords:

@@ -61,8 +61,8 @@ def settings_for(registration: Registration, options: set[str], env: Any, overri
 
     space = flat_space(env.observation_space)
     kind = grid_presets.main_grid_kind(space)
-    if kind is not None and overrides.get("policy") != "MlpPolicy":
-        settings.update(registration.auto_by_grid.get(kind, {}))
+    if overrides.get("policy") != "MlpPolicy":
+        settings.update(grid_presets.settings_for(registration.auto_by_grid, space))
     if kind is not None and "recency" in settings:
         settings["recency"] = 0.0  # In games and mazes, an old and rare success must stay in view.
     if kind is not None and "buffer_size" in options:

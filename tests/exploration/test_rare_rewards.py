@@ -106,7 +106,7 @@ def test_the_values_of_a_task_with_a_goal_fill_the_range():
     assert model._trainer.return_scaling.scale.centre_and_unit() == pytest.approx([0.5, 0.5 / HALF_RANGE])
 
 
-TINY = spaces.Box(0, 255, (3, 4, 4), np.uint8)
+TINY = spaces.Box(0, 255, (4, 4, 3), np.uint8)
 
 
 @pytest.mark.parametrize(

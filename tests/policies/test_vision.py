@@ -242,6 +242,11 @@ def test_the_users_choice_of_a_network_wins():
     assert extractor(flags(6, 7, 8), policy="MlpPolicy").__name__ == "FlattenExtractor"
 
 
+def test_a_board_of_bytes_gets_twice_the_updates_of_a_board_of_flags():
+    frequencies = [DQN.auto(Noise(space)).train_freq.frequency for space in (pixels(7, 7, 3), flags(7, 7, 3))]
+    assert frequencies == [4, 8]
+
+
 def test_a_subclasss_presets_hold_on_grids_too():
     assert Rainbow.auto(Noise(flags(2, 6, 7))).double_q and not C51.auto(Noise(flags(2, 6, 7))).double_q
 
