@@ -1,4 +1,4 @@
-"""Learn Pong from its pixels in about five minutes of one core, and save a game as `pong.gif`.
+"""Learn Pong from its pixels in about six minutes of one core, and save a game as `pong.gif`.
 
 It needs the extras `atari` and `progress`: `pip install '.[atari,progress]'`.
 """

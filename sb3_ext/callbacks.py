@@ -97,6 +97,7 @@ class KeepBest(OccasionalCallback):
         self.score = score
         self.scores: dict[int, float] = {}
         self.best_step: int | None = None
+        self._next_check = 0  # A value of `num_timesteps`.
         self._eval_env = env  # `env`, or a copy of it.
         self._finalists: list[_Candidate] = []  # The best is the last.
 

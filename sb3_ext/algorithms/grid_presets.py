@@ -9,6 +9,7 @@ import math
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_ext.envs import masking
@@ -112,7 +113,7 @@ def largest_buffer_size(space: spaces.Space) -> int:
     return max(int(size), 1)
 
 
-def check_stacking(env: object) -> None:
+def check_stacking(env: GymEnv) -> None:
     """Raise if a wrapper has stacked grids along one of their sides."""
     for layer in layers_of(env):
         if isinstance(layer, VecFrameStack):
