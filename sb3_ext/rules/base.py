@@ -115,13 +115,14 @@ class BaseRule(ABC):
 
         :return: The result, always with a batch axis, and whether ``observation`` was a batch.
         """
-        # One array that is no image needs none of SB3's conversions.
-        if (
-            type(observation) is np.ndarray
-            and observation.shape == self.policy.observation_space.shape
-            and observation.ndim < 3
-        ):
-            return self.engine.run(function, observation[None], *inputs), False
+        # An array that is no image needs none of SB3's conversions, which take longer than a small network does.
+        shape = self.policy.observation_space.shape
+        if type(observation) is np.ndarray and shape is not None and len(shape) < 3:
+            observation = observation.copy()  # Torch refuses a reversed view, and a network may write to its input.
+            if observation.shape == shape:
+                return self.engine.run(function, observation[None], *inputs), False
+            if observation.ndim > 0 and observation.shape[1:] == shape and 0 < len(observation) <= _MAX_FUSED_BATCH:
+                return self.engine.run(function, observation, *inputs), True
         if isinstance(observation, tuple) and isinstance(observation[-1], dict):
             self.policy.predict(observation)  # Raises SB3's own error for passing `(observation, info)`.
         tensors, is_batch = self.policy.obs_to_tensor(observation)
