@@ -272,7 +272,7 @@ class Algorithm(WithRuns, WithFiles):
             )
         if not isinstance(observation, dict):
             return None
-        masks = np.asarray(masking.masks_in_observations(observation))
+        masks = masking.masks_in_observations(observation)
         shape = self.observation_space[masking.KEY].shape  # type: ignore[index]
         is_like_a_board = len(shape) > 1 and masks.shape[-len(shape) :] == shape
         return masks.reshape(-1, math.prod(shape)) if is_like_a_board else masks

@@ -56,7 +56,10 @@ class C51(DiscreteAlgorithm):
 # Tuning leaves alone the switches that make it Rainbow.
 @register(
     "rainbow",
-    auto={"recency": 0.0, "double_q": True},  # Its priorities choose what to replay. It is Rainbow on grids too.
+    auto={
+        "recency": 0.0,  # Its priorities choose what to replay.
+        "double_q": True,  # Named here, so that the parent's presets for frames and boards do not turn it off.
+    },
     search={
         "prioritized": None,
         "target": None,

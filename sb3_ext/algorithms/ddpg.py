@@ -25,11 +25,12 @@ from sb3_ext.settings import cleaned
 from sb3_ext.utils.checks import Keywords
 
 
-# `auto` uses a Huber loss, or the huge errors of a random start would drown the small ones near the optimum.
 @register(
     "ext_ddpg",
-    # Without the penalty, the actor can follow an untrained critic to a bound, and never come back.
-    auto={"huber_delta": 0.1, "saturation_penalty": 0.003},
+    auto={
+        "huber_delta": 0.1,  # Or the huge errors of a random start would drown the small ones near the optimum.
+        "saturation_penalty": 0.003,  # Or the actor could follow an untrained critic to a bound, and never come back.
+    },
     search={"critic_learning_rate": (1e-4, 5e-3)},
 )
 @twin_of(sb3.DDPG)

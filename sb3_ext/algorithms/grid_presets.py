@@ -66,14 +66,20 @@ def main_grid_kind(space: spaces.Space) -> GridKind | None:
     return "board" if "board" in kinds else None
 
 
+def _grid_spaces(space: spaces.Space) -> list[spaces.Space]:
+    """List the parts of a flat space that hold frames or a board."""
+    kinds = grids_in(space)
+    return [part for key, part in parts_of(space) if key in kinds]
+
+
 def settings_for(changes_by_grid: PresetsByGrid, space: spaces.Space) -> Keywords:
     """Choose what a class changes in its settings for these observations. That is nothing if they hold no grid."""
     kind = main_grid_kind(space)
     if kind is None:
         return {}
     changes = dict(changes_by_grid.get(kind, {}))
-    grids = grids_in(space)
-    has_bytes = any(is_image_space(part) for key, part in parts_of(space) if key in grids)
+    has_bytes = any(map(is_image_space, _grid_spaces(space)))
+    # The other families, and a subclass that sets either of these values itself, keep what they have.
     is_discrete_preset = all(changes.get(name) == DISCRETE["board"][name] for name in DISCRETE_ON_BYTE_BOARD)
     if kind == "board" and has_bytes and is_discrete_preset:
         changes.update(DISCRETE_ON_BYTE_BOARD)
@@ -115,14 +121,14 @@ def largest_buffer_size(space: spaces.Space) -> int:
 
 def check_stacking(env: GymEnv) -> None:
     """Raise if a wrapper has stacked grids along one of their sides."""
-    for layer in layers_of(env):
-        if isinstance(layer, VecFrameStack):
-            inner = flat_space(layer.venv.observation_space)
-            if any(len(part.shape or ()) == 2 and key in grids_in(inner) for key, part in parts_of(inner)):
-                raise ValueError(
-                    "`VecFrameStack` lays grids without a channel axis side by side, where convolutions cannot compare "
-                    "them. Give the observations a last axis of 1, or use Gymnasium's `FrameStackObservation`."
-                )
+    stackers = [layer for layer in layers_of(env) if isinstance(layer, VecFrameStack)]
+    for stacker in stackers:
+        unstacked = flat_space(stacker.venv.observation_space)
+        if any(len(grid.shape or ()) == 2 for grid in _grid_spaces(unstacked)):
+            raise ValueError(
+                "`VecFrameStack` lays grids without a channel axis side by side, where convolutions cannot compare "
+                "them. Give the observations a last axis of 1, or use Gymnasium's `FrameStackObservation`."
+            )
 
 
 def check_logs_hide_no_grid(space: spaces.Space) -> None:

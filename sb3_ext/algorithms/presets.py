@@ -16,6 +16,7 @@ from sb3_ext.envs import masking
 from sb3_ext.envs.action_structure import has_only_choices
 from sb3_ext.envs.any_env import check_is_env, has_attr
 from sb3_ext.envs.flattening import flat_space
+from sb3_ext.envs.grids import grids_in
 from sb3_ext.policies.byte_images import LogSmallImagesFlat
 from sb3_ext.policies.extractors import is_small_image
 from sb3_ext.registry import Candidates, Registration
@@ -50,7 +51,7 @@ _DISPLACES: dict[str, dict[str, object]] = {
 def settings_for(registration: Registration, options: set[str], env: Any, overrides: Keywords) -> Keywords:
     """Choose all of a constructor's arguments apart from ``env``.
 
-    :param registration: The algorithm's, which has its presets.
+    :param registration: The algorithm's registration, which holds its presets.
     :param options: The names that the constructor takes.
     :param env: An environment of any supported kind, or the ``AbsentEnv`` of a model that learns from logs.
     :param overrides: The user's arguments, which always win.
@@ -109,22 +110,33 @@ def _choose_networks(settings: Keywords, env: Any, space: spaces.Space, options:
     if kind != "frames":
         settings["device"] = "cpu"  # The fused backend runs only there.
 
-    # The user has chosen a network by naming an extractor, or a policy other than the one for any Dict.
-    names_extractor = "features_extractor_class" in keywords(overrides.get("policy_kwargs"))
-    if names_extractor or overrides.get("policy", "MultiInputPolicy") != "MultiInputPolicy":
+    if _user_chose_network(overrides):
         return
-    grid_presets.check_stacking(env)
-    if isinstance(env, AbsentEnv) and "observation_space" not in overrides:
-        grid_presets.check_logs_hide_no_grid(space)
-    given_to_extractor = keywords(keywords(overrides.get("policy_kwargs")).get("features_extractor_kwargs"))
-    if kind is None and given_to_extractor.keys() & {"places", "channels_last"}:
-        raise ValueError(f"`places` and `channels_last` are for frames and boards, but {space} gets no convolution")
+    _check_grids(env, space, overrides)
     if kind is not None:
         has_critics = "action_noise" in options  # Only the off-policy classes for continuous actions take it.
         network = grid_presets.network_arguments(space, env.action_space, has_action_inputs=has_critics)
         settings["policy_kwargs"] = settings["policy_kwargs"] | network
     elif isinstance(space, spaces.Dict) and any(map(is_small_image, space.values())):
         settings["policy_kwargs"] = settings["policy_kwargs"] | {"features_extractor_class": LogSmallImagesFlat}
+
+
+def _user_chose_network(overrides: Keywords) -> bool:
+    """Whether the user has named an extractor or a policy. ``"MultiInputPolicy"`` is no choice: any Dict needs it."""
+    names_extractor = "features_extractor_class" in keywords(overrides.get("policy_kwargs"))
+    names_policy = "policy" in overrides and overrides["policy"] != "MultiInputPolicy"
+    return names_extractor or names_policy
+
+
+def _check_grids(env: Any, space: spaces.Space, overrides: Keywords) -> None:
+    """Raise if ``space`` hides frames or a board, or if the user's arguments expect one that it does not hold."""
+    grid_presets.check_stacking(env)
+    if isinstance(env, AbsentEnv) and "observation_space" not in overrides:
+        grid_presets.check_logs_hide_no_grid(space)
+    policy_kwargs = keywords(overrides.get("policy_kwargs"))
+    extractor_kwargs = keywords(policy_kwargs.get("features_extractor_kwargs"))
+    if extractor_kwargs.keys() & {"places", "channels_last"} and not grids_in(space):
+        raise ValueError(f"`places` and `channels_last` are for frames and boards, but {space} gets no convolution")
 
 
 def _joined_policy_kwargs(chosen: Keywords, given: Keywords) -> Keywords:

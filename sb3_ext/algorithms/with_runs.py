@@ -59,8 +59,9 @@ class WithRuns(WithSettings):
         """
         trainer = self._trainer
         calls_hooks = self._has_users_hooks()
-        has_only_callbacks = not calls_hooks and type(self.logger) is Logger
-        user_code_may_run = callback is not None or progress_bar or not has_only_callbacks
+        has_callbacks = callback is not None or progress_bar
+        has_other_user_code = calls_hooks or type(self.logger) is not Logger
+        user_code_may_run = has_callbacks or has_other_user_code
 
         # Refuse an impossible run before it has changed anything.
         if self.env is not None:
@@ -73,7 +74,7 @@ class WithRuns(WithSettings):
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
             callback_locals = dict(locals())
-            if user_code_may_run and has_only_callbacks:
+            if has_callbacks and not has_other_user_code:
                 trainer.driver.follow_turns_of(callback)
             try:
                 with (

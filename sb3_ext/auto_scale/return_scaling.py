@@ -98,10 +98,10 @@ class ReturnScaling(Stateful):
             self._set_goal(scale, self._needed_range(scale, rule, buffer, is_from_logs), n_updates)
             self.next_goal_at = n_updates + self._updates_until_next_goal(buffer, n_updates)
         if self.goal is not None:
-            learning_rate = float(rule.networks[-1].optimizer.param_groups[0]["lr"])
             if self._can_keep_values(scale, rule):
                 self._jump_keeping_values(scale, self.goal, rule)
             else:
+                learning_rate = float(rule.networks[-1].optimizer.param_groups[0]["lr"])
                 self._slide(scale, self.goal, learning_rate, n_updates)
 
     def _needed_range(self, scale: ReturnScale, rule: Rule, buffer: ReplayBuffer, is_from_logs: bool) -> ValueRange:
@@ -111,7 +111,7 @@ class ReturnScaling(Stateful):
             return ValueRange(0.0, 0.0)
 
         has_headroom = isinstance(rule.head, CategoricalHead)  # It cannot give a value above its support.
-        if self.settings.center_returns is False:
+        if not self.settings.center_returns:
             needed = range_around_zero(histories, has_headroom, self._range_in_use(scale))
         elif not has_built_in_sampling(buffer):
             # Its batches may have other rewards than were stored, as HER's do, which pay 0 for a success.
@@ -159,7 +159,7 @@ class ReturnScaling(Stateful):
 
     def _can_keep_values(self, scale: ReturnScale, rule: Rule) -> bool:
         """Whether the range only widens around 0, and the networks' outputs are values that can be rescaled."""
-        if self.settings.center_returns is not False or type(rule.head) not in _HEADS_THAT_GIVE_VALUES:
+        if self.settings.center_returns or type(rule.head) not in _HEADS_THAT_GIVE_VALUES:
             return False
         centre, _ = scale.centre_and_unit()  # Weights from another model may have brought a centre with them.
         return centre == 0 and isinstance(rule.networks[0].online, ActionValueNetwork)

@@ -274,7 +274,7 @@ class GridsInDict(GridExtractor):
         for key in self.keys:
             part = observation_space[key]
             extractor: BaseFeaturesExtractor
-            if key in boards[:1]:
+            if boards and key == boards[0]:
                 extractor = BoardCNN(part, channels_last=channels_last, n_actions=n_actions, places=places)
             elif key in boards:
                 extractor = BoardCNN(part, channels_last=channels_last)
@@ -310,7 +310,8 @@ def connect_place_scores(extractor: nn.Module, output_layer: nn.Linear, factors:
     """Initialise a network's last layer so that each action's outputs are the score of the place that it names.
 
     What is learnt about one place then holds for all. The weights are trained like any others, so they can recover if
-    the actions name no places after all. Nothing is done if the extractor gives no scores, or the layer is not next.
+    the actions name no places after all. Nothing is done if the extractor gives no scores, or if hidden layers lie
+    between it and ``output_layer``.
 
     :param output_layer: Its outputs are laid out as ``(K, columns)``, and the first columns are the actions.
     :param factors: ``(K,)``. Each of an action's outputs is the score times one of these.

@@ -23,12 +23,12 @@ POINTS = 20
 LABEL = f"return of the last {EPISODES} training episodes"
 
 
-def training_return(model: BaseAlgorithm, episodes: int = EPISODES) -> float | None:
+def training_return(model: BaseAlgorithm) -> float | None:
     """Give the mean return of a model's latest training episodes, to six digits. None if none has ended."""
     returns = [episode["r"] for episode in model.ep_info_buffer or ()]
     if not returns:
         return None
-    return float(f"{np.mean(returns[-episodes:]):.6g}")
+    return float(f"{np.mean(returns[-EPISODES:]):.6g}")
 
 
 def points_of(result: Result) -> list[tuple[int, float, float]]:

@@ -8,7 +8,7 @@ The counters are brought up to date afterwards. Any callback that is not known h
 import sys
 from abc import abstractmethod
 
-from stable_baselines3.common import callbacks as sb3
+from stable_baselines3.common import callbacks as sb3_callbacks
 from stable_baselines3.common.callbacks import BaseCallback
 
 from sb3_ext.utils.user_code import is_built_in, is_overridden
@@ -21,12 +21,12 @@ _CALLED_METHODS = (
     *("on_rollout_start", "_on_rollout_start", "on_rollout_end", "_on_rollout_end"),
 )
 _SB3_OCCASIONAL_CALLBACKS = (
-    sb3.CallbackList,
-    sb3.CheckpointCallback,
-    sb3.EvalCallback,
-    sb3.EveryNTimesteps,
-    sb3.LogEveryNTimesteps,
-    sb3.ProgressBarCallback,
+    sb3_callbacks.CallbackList,
+    sb3_callbacks.CheckpointCallback,
+    sb3_callbacks.EvalCallback,
+    sb3_callbacks.EveryNTimesteps,
+    sb3_callbacks.LogEveryNTimesteps,
+    sb3_callbacks.ProgressBarCallback,
 )
 
 
@@ -40,13 +40,13 @@ class OccasionalCallback(BaseCallback):
 
 def is_no_callback(callback: BaseCallback) -> bool:
     """Whether this is what SB3 puts in the place of ``callback=None``."""
-    return type(callback) is sb3.ConvertCallback and callback.callback is None
+    return type(callback) is sb3_callbacks.ConvertCallback and callback.callback is None
 
 
 def _called_at_each_step(callback: BaseCallback) -> list[BaseCallback]:
     """List a callback and those in its lists. The child of an ``EventCallback`` is called only at its parent's turn."""
     found = [callback]
-    if isinstance(callback, sb3.CallbackList):
+    if isinstance(callback, sb3_callbacks.CallbackList):
         for child in callback.callbacks:
             found += _called_at_each_step(child)
     return found
@@ -57,7 +57,7 @@ def _is_occasional(callback: BaseCallback) -> bool:
     cls = type(callback)
     if is_overridden(callback, *_CALLED_METHODS):
         return False
-    if cls is sb3.ConvertCallback:
+    if cls is sb3_callbacks.ConvertCallback:
         return is_no_callback(callback)
     return cls in _SB3_OCCASIONAL_CALLBACKS or (is_built_in(cls) and issubclass(cls, OccasionalCallback))
 
@@ -71,11 +71,11 @@ def _calls_before_multiple(n_calls: int, frequency: int) -> int:
 
 def _idle_steps_of(callback: BaseCallback, num_timesteps: int, n_envs: int) -> int:
     """Count the coming vector steps at which an occasional callback is certain to do nothing but count."""
-    if isinstance(callback, sb3.EvalCallback):
+    if isinstance(callback, sb3_callbacks.EvalCallback):
         return _calls_before_multiple(callback.n_calls, callback.eval_freq) if callback.eval_freq > 0 else _FOREVER
-    if isinstance(callback, sb3.CheckpointCallback):
+    if isinstance(callback, sb3_callbacks.CheckpointCallback):
         return _calls_before_multiple(callback.n_calls, callback.save_freq)
-    if isinstance(callback, sb3.EveryNTimesteps):
+    if isinstance(callback, sb3_callbacks.EveryNTimesteps):
         next_turn = callback.last_time_trigger + callback.n_steps
     elif isinstance(callback, OccasionalCallback):
         next_turn = callback._next_turn()
@@ -108,5 +108,5 @@ class CallbackTurns:
         for callback in self._occasional:
             callback.n_calls += n_steps
             callback.num_timesteps = num_timesteps
-            if isinstance(callback, sb3.ProgressBarCallback):
+            if isinstance(callback, sb3_callbacks.ProgressBarCallback):
                 callback.pbar.update(n_steps * n_envs)

@@ -12,7 +12,9 @@ import torch as th
 
 from sb3_ext.fused.instructions import Emitter, Instruction, require
 from sb3_ext.fused.kernels.base import Kernel
-from sb3_ext.fused.lowering import axes, convolutions, copies, norms, pointwise, products  # noqa: F401  They register.
+
+# Importing these registers their lowerings.
+from sb3_ext.fused.lowering import axes, convolutions, copies, norms, pointwise, pooling, products  # noqa: F401
 from sb3_ext.fused.lowering.registry import LOWERINGS
 from sb3_ext.fused.tracing import Call, Storage, View
 from sb3_ext.fused.views import numel

@@ -1,4 +1,4 @@
-"""Lowerings of convolutions and pooling.
+"""Lowerings of convolutions.
 
 A convolution and its three gradients are each a matrix product. The code here describes their matrices by tables of
 offsets, for ``kernels.convolution.indirect_product``. Tensors are ``(n_images, channels, *sides)``, in any layout.
@@ -7,13 +7,13 @@ offsets, for ``kernels.convolution.indirect_product``. Tensors are ``(n_images, 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
 
-from sb3_ext.fused.instructions import Emitter, Instruction, require
-from sb3_ext.fused.kernels import convolution, pooling
+from sb3_ext.fused.instructions import Emitter, require
+from sb3_ext.fused.kernels import convolution
 from sb3_ext.fused.kernels.base import FLOAT_BYTES
 from sb3_ext.fused.lowering.products import NO_BIAS, cpu_has
 from sb3_ext.fused.lowering.registry import lowers
@@ -23,7 +23,6 @@ from sb3_ext.fused.views import (
     axis_order,
     dense_strides,
     expanded,
-    has_strides,
     new_view,
     numel,
     permuted,
@@ -36,8 +35,6 @@ _CHUNK_SIZE = 256
 _MAX_WORK_IF_TORCH_IS_FASTER = 2**24
 # The most patches that the kernel takes on. Each takes 8 bytes in several tables.
 _MAX_PATCHES = 2**19
-# The most elements that the kernel pools, if torch has threads.
-_MAX_POOLED_WITH_THREADS = 2**17
 
 
 class _Filter(NamedTuple):
@@ -219,7 +216,8 @@ def _image_gradient(emitter: Emitter, out: View, grads: View, weights: View, fil
     # Pixel `x` gets its gradient from the outputs `(x + padding - tap) / stride`. Those that do not exist read as 0.
     before = []
     after = []
-    for length, n_outputs, size, stride, padding in zip(out.shape[2:], grads.shape[2:], *filter_[:3], strict=True):
+    sides = zip(out.shape[2:], grads.shape[2:], filter_.shape, filter_.stride, filter_.padding, strict=True)
+    for length, n_outputs, size, stride, padding in sides:
         before.append(max((size - 1 - padding) // stride, 0))
         after.append(max((length - 1 + padding) // stride + 1 - n_outputs, 0))
     padded = _padded(emitter, grads, before, after)
@@ -239,95 +237,3 @@ def _image_gradient(emitter: Emitter, out: View, grads: View, weights: View, fil
         n_sides = len(phases)
         mirrored = _Filter(taps.shape[2:], stride=[1] * n_sides, padding=[0] * n_sides, dilation=[-1] * n_sides)
         _emit_product(emitter, _by_position(pixels), _patches(sources, pixels.shape[2:], mirrored), _by_tap(taps))
-
-
-# ---- Pooling
-
-
-def _emit_pooling(
-    emitter: Emitter,
-    operation: str,
-    images: View,
-    pooled: View,
-    indices: View | None,
-    window: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-) -> None:
-    """Emit ``pooling.pooling_kernel(operation)``. Without a ``stride``, the windows lie side by side."""
-    require(len(images.shape) == 4 and images.dtype == pooled.dtype == th.float32)
-    require(th.get_num_threads() == 1 or numel(images) <= _MAX_POOLED_WITH_THREADS)
-    is_backward = operation.endswith("backward")
-    if is_backward:
-        emitter.copy(images, 0)
-        if indices is not None:
-            pooled = emitter.converted(pooled, indices.strides, th.float32)
-    require(indices is None or has_strides(indices, pooled.strides))
-
-    # A single value stands for both sides.
-    window, stride, padding = (np.broadcast_to(values, 2).tolist() for values in (window, stride or window, padding))
-    sizes = [*images.shape, *pooled.shape[2:], *stride, *padding]
-    arguments = [images, pooled, indices or 0, *images.strides, *pooled.strides, *sizes]
-
-    pooled_storages = [view.storage for view in (pooled, indices) if view is not None]
-    reads = [images.storage, *pooled_storages] if is_backward else [images.storage]
-    writes = [images.storage] if is_backward else pooled_storages
-    emitter.instructions.append(Instruction(pooling.pooling_kernel(operation, *window), arguments, reads, writes))
-
-
-@lowers("max_pool2d_with_indices")
-def _max_pool(
-    emitter: Emitter,
-    out: tuple[View, View],
-    images: View,
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    dilation: Sequence[int] = (1,),
-    ceil_mode: bool = False,  # The shape of `out` shows it.
-) -> None:
-    require(all(step == 1 for step in dilation))
-    _emit_pooling(emitter, "max", images, *out, window, stride, padding)
-
-
-@lowers("max_pool2d_with_indices_backward")
-def _max_pool_backward(
-    emitter: Emitter,
-    out: View,
-    grads: View,
-    images: View,
-    window: Sequence[int],
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    ceil_mode: bool,
-    indices: View,
-) -> None:
-    require(all(step == 1 for step in dilation))
-    _emit_pooling(emitter, "max_backward", out, grads, indices, window, stride, padding)
-
-
-def _mean_pool(
-    emitter: Emitter,
-    operation: str,
-    images: View,
-    pooled: View,
-    window: Sequence[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    ceil_mode: bool = False,
-    counts_padding: bool = True,
-    divisor: int | None = None,
-) -> None:
-    require(not ceil_mode and divisor is None and (counts_padding or not any(padding)))
-    _emit_pooling(emitter, operation, images, pooled, None, window, stride, padding)
-
-
-@lowers("avg_pool2d")
-def _avg_pool(emitter: Emitter, out: View, images: View, *options: Any) -> None:
-    _mean_pool(emitter, "mean", images, out, *options)
-
-
-@lowers("avg_pool2d_backward")
-def _avg_pool_backward(emitter: Emitter, out: View, grads: View, images: View, *options: Any) -> None:
-    _mean_pool(emitter, "mean_backward", out, grads, *options)
