@@ -85,7 +85,7 @@ class Cells:
         first_filled = next(iter(column.dropna()), None)
         if not isinstance(first_filled, str):
             return False
-        text = _as_text(column)
+        text = _as_text(column[column.astype(TEXT).str.contains(",", regex=False, na=False)])
         # Semicolons separate the cells in locales with decimal commas, so "1,234" is not ambiguous there.
         is_ambiguous = text.str.fullmatch(_AMBIGUOUS_NUMBER) & (self.separator != ";")
         return bool((text.str.fullmatch(_WITH_DECIMAL_COMMA) & ~is_ambiguous).any())

@@ -19,8 +19,10 @@ from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import pandas as pd
-from pyarrow import ArrowInvalid, dataset
+import pyarrow as pa
+from pyarrow import ArrowInvalid, compute, dataset
 
 from sb3_ext.datasets.tables.layout import find_column, name_key
 from sb3_ext.utils import extras
@@ -40,7 +42,7 @@ _SEPARATORS = ",;\t|"
 # The header must be within this many rows of the top.
 _HEADER_SEARCH_ROWS = 50
 # Rows are moved into Arrow's compact storage in chunks of this size, so few are Python lists at any time.
-_ROWS_PER_CHUNK = 50_000
+_ROWS_PER_CHUNK = 5_000
 # Excel's own limit on the rows of a sheet.
 _MAX_SHEET_ROWS = 2**20
 # The start of a number or a date, but not of a unit such as 1/min.
@@ -287,20 +289,35 @@ def _collect_columns(body: Iterator[Row], header: _Header, names: Sequence[Hasha
 
 def _frame_of_rows(rows: Iterator[Row], first_number: int, positions: list[int]) -> pd.DataFrame:
     """Build a frame of the stripped cells at ``positions``, indexed by row number. An empty cell is a missing value."""
-    filled_rows = ((number, row) for number, row in enumerate(rows, first_number) if "".join(row).strip())
     frames = []
-    while chunk := dict(islice(filled_rows, _ROWS_PER_CHUNK)):
-        cells = {position: _cells_at(position, list(chunk.values())) for position in positions}
-        frames.append(pd.DataFrame(cells, index=list(chunk), dtype=TEXT))
+    while chunk := list(islice(rows, _ROWS_PER_CHUNK)):
+        frames.append(_frame_of_chunk(chunk, first_number, positions))
+        first_number += len(chunk)
     if not frames:
         return pd.DataFrame(columns=positions, dtype=TEXT)
     return pd.concat(frames)
 
 
-def _cells_at(position: int, rows: list[Row]) -> list[str | None]:
-    """List each row's stripped cell at ``position``, or None where the cell is empty or the row is too short."""
-    cells = (row[position].strip() if position < len(row) else "" for row in rows)
-    return [cell or None for cell in cells]
+def _frame_of_chunk(rows: list[Row], first_number: int, positions: list[int]) -> pd.DataFrame:
+    """Do the work of ``_frame_of_rows`` for some rows. Arrow does it for all their cells at once."""
+    lists = pa.array(rows, pa.large_list(pa.large_string()))
+    # All cells, row after row. Row i has those from `bounds[i]` up to `bounds[i + 1]`.
+    cells = compute.utf8_trim_whitespace(lists.values)
+    bounds = lists.offsets.to_numpy()
+    is_filled = compute.binary_length(cells).to_numpy() > 0
+
+    n_filled_before = np.concatenate([[0], is_filled.cumsum()])[bounds]
+    filled_rows = np.flatnonzero(np.diff(n_filled_before))
+    starts = bounds[filled_rows]
+    ends = bounds[filled_rows + 1]
+
+    columns = {}
+    for position in positions:
+        places = starts + position
+        has_value = places < ends  # A row may be too short.
+        has_value[has_value] = is_filled[places[has_value]]
+        columns[position] = pd.array(cells.take(pa.array(places, mask=~has_value)), dtype=TEXT)
+    return pd.DataFrame(columns, index=first_number + filled_rows)
 
 
 def _starts_with_units(frame: pd.DataFrame) -> bool:
