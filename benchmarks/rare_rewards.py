@@ -8,7 +8,6 @@ import gymnasium as gym
 
 from benchmarks import runs
 from sb3_ext import DQN, evaluate
-from sb3_ext.algorithms.grid_presets import DISCRETE_ON_BYTE_BOARD
 from sb3_ext.study.cases import Case, Result, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
@@ -34,7 +33,8 @@ def train(seed: int) -> Result:
 
 def study() -> Study:
     """Return the one case, with its recorded runs."""
-    settings = {**DQN.registration.auto, **DQN.registration.auto_by_grid["board"], **DISCRETE_ON_BYTE_BOARD}
+    by_grid = DQN.registration.auto_by_grid
+    settings = {**DQN.registration.auto, **by_grid["board"], **by_grid["byte_board"]}
     return runs.study("rare_rewards", [Case(ENV_ID, "ext_dqn", "auto", SEEDS, settings, train)])
 
 

@@ -8,11 +8,10 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_ext.envs.grids import GridKind
 from sb3_ext.saving.codec import Encoder, NotData
 from sb3_ext.settings import DECLARED, Setting, declared_in, registered_setting
 from sb3_ext.utils.checks import Check, nearest
@@ -22,7 +21,9 @@ Class = TypeVar("Class", bound=type[BaseAlgorithm])
 # The values that tuning tries for a setting: a list of choices, or a pair for a range of floats on a log scale.
 Candidates: TypeAlias = list[bool | float | str | None] | tuple[float, float]
 # Constructor arguments, for each kind of grid that observations can hold.
-PresetsByGrid: TypeAlias = Mapping[GridKind, Mapping[str, object]]
+# The entries under "byte_board" are laid over those under "board", if the board holds bytes.
+GridPreset: TypeAlias = Literal["frames", "board", "byte_board"]
+PresetsByGrid: TypeAlias = Mapping[GridPreset, Mapping[str, object]]
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,16 @@ class Registration:
         """Make a subclass's registration, with these entries on top. ``None`` in ``search`` removes an entry."""
         merged_search = {**self.search, **search}
         space = {name: candidates for name, candidates in merged_search.items() if candidates is not None}
+        given = auto_by_grid or {}
         by_grid = {}
-        for kind in get_args(GridKind):
-            # What the subclass sets for any observations goes before what its parent sets for grids.
-            inherited = {name: value for name, value in self.auto_by_grid.get(kind, {}).items() if name not in auto}
-            by_grid[kind] = {**inherited, **(auto_by_grid or {}).get(kind, {})}
+        for preset in get_args(GridPreset):
+            # What the subclass sets for a wider kind of observation goes before what its parent sets for this kind.
+            overridden = set(auto)
+            if preset == "byte_board":
+                overridden.update(given.get("board", {}))
+            of_parent = self.auto_by_grid.get(preset, {})
+            inherited = {name: value for name, value in of_parent.items() if name not in overridden}
+            by_grid[preset] = {**inherited, **given.get(preset, {})}
         return replace(self, zoo_id=zoo_id, auto={**self.auto, **auto}, auto_by_grid=by_grid, search=space)
 
 
@@ -81,6 +87,7 @@ def register(
     :param zoo_id: Its name for the zoo's ``--algo``, in lower case.
     :param auto: The arguments that the method ``auto`` sets differently from the parent class.
     :param auto_by_grid: Further such arguments, under ``"frames"`` or ``"board"``, for observations that hold one.
+        Those under ``"byte_board"`` come on top for a board of bytes.
     :param search: What tuning searches differently from the parent class. For each setting, give a list of choices, a
         pair for a range on a log scale, or ``None`` to stop searching it.
     :param settings: The constructor's new keywords, each with a function that converts a value or raises a

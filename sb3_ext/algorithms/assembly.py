@@ -31,7 +31,7 @@ from sb3_ext.policies.base import HasOptions, Policy
 from sb3_ext.policies.heads import Head
 from sb3_ext.policies.return_scale import V_MAX, V_MIN
 from sb3_ext.policies.scale import Scale
-from sb3_ext.policies.vision import scales_grids
+from sb3_ext.policies.vision.base import scales_grids
 from sb3_ext.registry import check_names, setting_names
 from sb3_ext.replay import building
 from sb3_ext.replay.buffer import ReplayBuffer

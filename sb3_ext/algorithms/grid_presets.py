@@ -16,7 +16,9 @@ from sb3_ext.envs import masking
 from sb3_ext.envs.flattening import flat_space, parts_of
 from sb3_ext.envs.grids import GridKind, grid_kind, grids_in
 from sb3_ext.envs.layers import layers_of
-from sb3_ext.policies.vision import BoardCNN, FrameCNN, GridsInDict
+from sb3_ext.policies.vision.boards import BoardCNN
+from sb3_ext.policies.vision.dicts import GridsInDict
+from sb3_ext.policies.vision.frames import FrameCNN
 from sb3_ext.registry import PresetsByGrid
 from sb3_ext.replay.observations import store_for
 from sb3_ext.utils.checks import Keywords
@@ -34,6 +36,8 @@ _DISCRETE_ON_ANY_GRID: Keywords = {
 }
 DISCRETE: PresetsByGrid = {
     "board": {**_DISCRETE_ON_ANY_GRID, "learning_rate": "linear(start=1e-3, end=1e-4)"},
+    # Codes, such as MiniGrid's, take more updates to tell apart than flags do.
+    "byte_board": {"train_freq": 4, "target_update_interval": 500},
     "frames": {
         **_DISCRETE_ON_ANY_GRID,
         "learning_rate": "linear(start=5e-4, end=1e-4)",
@@ -41,8 +45,6 @@ DISCRETE: PresetsByGrid = {
         "n_steps": 5,
     },
 }
-# On a board of bytes, such as MiniGrid's, codes take more updates to tell apart than flags do.
-DISCRETE_ON_BYTE_BOARD: Keywords = {"train_freq": 4, "target_update_interval": 500}
 CONTINUOUS: PresetsByGrid = {
     "board": {"batch_size": 32, "train_freq": 2, "learning_rate": "linear(start=3e-4, end=1e-4)"},
     "frames": {"batch_size": 32, "train_freq": 4, "learning_rate": "linear(start=3e-4, end=1e-4)"},
@@ -78,11 +80,8 @@ def settings_for(changes_by_grid: PresetsByGrid, space: spaces.Space) -> Keyword
     if kind is None:
         return {}
     changes = dict(changes_by_grid.get(kind, {}))
-    has_bytes = any(map(is_image_space, _grid_spaces(space)))
-    # The other families, and a subclass that sets either of these values itself, keep what they have.
-    is_discrete_preset = all(changes.get(name) == DISCRETE["board"][name] for name in DISCRETE_ON_BYTE_BOARD)
-    if kind == "board" and has_bytes and is_discrete_preset:
-        changes.update(DISCRETE_ON_BYTE_BOARD)
+    if kind == "board" and any(map(is_image_space, _grid_spaces(space))):
+        changes.update(changes_by_grid.get("byte_board", {}))
     return changes
 
 

@@ -29,7 +29,7 @@ from sb3_ext.envs.space_checks import UnsupportedSpaceError
 from sb3_ext.policies import actor_critic as policies
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.policies.scale import Scale
-from sb3_ext.policies.vision import scales_grids
+from sb3_ext.policies.vision.base import scales_grids
 from sb3_ext.registry import Registration, check_names
 from sb3_ext.replay import rollouts
 from sb3_ext.rules.on_policy import OnPolicyRule

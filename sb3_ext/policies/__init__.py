@@ -8,6 +8,8 @@ Start with ``base.py``, which shows how an option gets from a policy to its netw
 
 from sb3_ext.policies.extractors import A3CCNN, GridCNN, ImpalaCNN
 from sb3_ext.policies.heads import Head, Learned
-from sb3_ext.policies.vision import BoardCNN, FrameCNN, GridsInDict
+from sb3_ext.policies.vision.boards import BoardCNN
+from sb3_ext.policies.vision.dicts import GridsInDict
+from sb3_ext.policies.vision.frames import FrameCNN
 
 __all__ = ["A3CCNN", "BoardCNN", "FrameCNN", "GridCNN", "GridsInDict", "Head", "ImpalaCNN", "Learned"]

@@ -20,7 +20,8 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_ext.policies.base import HasOptions
 from sb3_ext.policies.mixed_distribution import MixedDistribution
 from sb3_ext.policies.scale import Scale
-from sb3_ext.policies.vision import connect_place_scores, takes_raw_bytes
+from sb3_ext.policies.vision.boards import connect_place_scores
+from sb3_ext.policies.vision.frames import takes_raw_bytes
 
 # With `auto_scale`, continuous actions are in [-1, 1], and their noise starts with this standard deviation. It is
 # the best in the study of Andrychowicz et al. (2021).

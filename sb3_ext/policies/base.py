@@ -23,7 +23,7 @@ from sb3_ext.policies.extractors import A3CCNN, ImpalaCNN, add_layer_norm_to_cnn
 from sb3_ext.policies.layers import modules_in
 from sb3_ext.policies.observation_scale import ObservationScale
 from sb3_ext.policies.scale import Scale, observation_scales_in, upgrade_weights
-from sb3_ext.policies.vision import takes_raw_bytes
+from sb3_ext.policies.vision.frames import takes_raw_bytes
 from sb3_ext.utils.devices import in_supported_precision
 from sb3_ext.utils.type_aliases import Observations, Tensors
 

@@ -25,7 +25,8 @@ from sb3_ext.fused import operators
 from sb3_ext.policies.base import Network, Policy
 from sb3_ext.policies.heads import CategoricalHead, Head, ImplicitQuantileHead, QuantileHead, ScalarHead
 from sb3_ext.policies.layers import NoisyLinear, count_noise, draw_noise, make_noisy, noise_on, with_norm_layers
-from sb3_ext.policies.vision import GridExtractor, connect_place_scores
+from sb3_ext.policies.vision.base import GridExtractor
+from sb3_ext.policies.vision.boards import connect_place_scores
 from sb3_ext.utils.type_aliases import Tensors
 
 _OPTION_NAMES = ("head", "dueling", "noisy", "layer_norm")

@@ -1,6 +1,6 @@
 """Feature extractors, for ``policy_kwargs["features_extractor_class"]`` of any algorithm.
 
-The three CNNs share one base, and differ only in their convolutions. ``vision.py`` has the extractors that
+The three CNNs share one base, and differ only in their convolutions. ``vision/`` has the extractors that
 ``auto`` chooses.
 """
 

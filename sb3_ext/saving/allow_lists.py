@@ -20,8 +20,9 @@ from stable_baselines3.her import HerReplayBuffer
 from torch import nn
 
 from sb3_ext.exploration.explorer import Explorer
-from sb3_ext.policies import actor_critic, byte_images, continuous, discrete, extractors, soft, vision
+from sb3_ext.policies import actor_critic, byte_images, continuous, discrete, extractors, soft
 from sb3_ext.policies.base import Policy
+from sb3_ext.policies.vision import boards, dicts, frames
 from sb3_ext.replay.buffer import ReplayBuffer
 from sb3_ext.utils.user_code import Origin, origin_of
 
@@ -87,7 +88,7 @@ def known_classes() -> dict[str, type]:
     listed += [torch_layers.FlattenExtractor, torch_layers.NatureCNN, torch_layers.CombinedExtractor]
     listed += [extractors.ImpalaCNN, extractors.GridCNN, extractors.A3CCNN, extractors.SmallImagesFlat]
     listed += [byte_images.LogGridCNN, byte_images.LogSmallImagesFlat]
-    listed += [vision.FrameCNN, vision.BoardCNN, vision.GridsInDict]
+    listed += [frames.FrameCNN, boards.BoardCNN, dicts.GridsInDict]
     listed += _off_policy_policies()
     listed += [*actor_critic.POLICIES.values(), *actor_critic.MASKABLE_POLICIES.values()]
     listed += [buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer, HerReplayBuffer]

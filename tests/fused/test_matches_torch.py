@@ -189,6 +189,7 @@ BLOCKS = {
     "rms norm": (lambda: nn.RMSNorm(6), lambda block, x: block(x)),
     "dropout": (lambda: nn.Dropout(0.3), lambda block, x: block(x)),
     "convolution": (lambda: nn.Conv1d(2, 2, 3, padding=1), lambda block, x: block(x.view(-1, 2, 3)).flatten(1)),
+    "lstm": (lambda: nn.LSTM(2, 6, batch_first=True), lambda block, x: block(x.view(-1, 3, 2))[0][:, -1]),
     "recurrence": (lambda: nn.GRU(2, 6, batch_first=True), lambda block, x: block(x.view(-1, 3, 2))[0][:, -1]),
     "attention": (
         lambda: nn.MultiheadAttention(2, 1, batch_first=True),

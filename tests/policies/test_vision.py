@@ -15,9 +15,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 import sb3_ext
 from sb3_ext import C51, DQN, IQN, PPO, QRDQN, SAC, TD3, Rainbow, evaluate, experts
+from sb3_ext.algorithms import grid_presets
 from sb3_ext.fused import operators
 from sb3_ext.policies import BoardCNN, FrameCNN, GridsInDict, ImpalaCNN
-from sb3_ext.policies.vision import BackgroundRemoval
+from sb3_ext.policies.vision.frames import BackgroundRemoval
 from tests.envs.test_grids import flags, pixels
 from tests.helpers import Counter, Noise, action_space_for, box, reopened, weights
 
@@ -249,6 +250,12 @@ def test_a_board_of_bytes_gets_twice_the_updates_of_a_board_of_flags():
 
 def test_a_subclasss_presets_hold_on_grids_too():
     assert Rainbow.auto(Noise(flags(2, 6, 7))).double_q and not C51.auto(Noise(flags(2, 6, 7))).double_q
+
+
+def test_what_a_subclass_sets_for_boards_holds_on_a_board_of_bytes_even_if_it_is_its_parents_value():
+    by_grid = DQN.registration.extended({}, {}, auto_by_grid={"board": {"train_freq": 8}}).auto_by_grid
+    settings = grid_presets.settings_for(by_grid, pixels(7, 7, 3))
+    assert (settings["train_freq"], settings["target_update_interval"]) == (8, 500)
 
 
 @pytest.mark.parametrize("algorithm", [DQN, SAC])

@@ -35,7 +35,7 @@ def test_a_model_and_its_buffer_open_whole_and_train_on(name):
     model = load(FOLDER / name, env, allow_pickle=trusted, normalize=expected.get("normalize", False))
     assert type(model).__name__ == expected["class"]
     assert {key: repr(getattr(model, key)) for key in expected["attributes"]} == expected["attributes"]
-    observations = np.array(expected["observations"])
+    observations = np.array(expected["observations"], expected.get("observation_dtype"))
     allowed = np.array(expected.get("action_masks", np.ones((len(observations), 3))), bool)
     masks = {"action_masks": allowed} if getattr(model, "use_masking", False) else {}
     actions, _ = model.predict(observations, deterministic=True, **masks)
