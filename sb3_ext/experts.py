@@ -17,7 +17,7 @@ from sb3_ext.envs.observations import count_rows, map_observations, select_rows
 from sb3_ext.envs.vec_envs import as_vec_env, borrowed
 from sb3_ext.evaluation.episodes import Episode, Step, episode_loop
 from sb3_ext.evaluation.spaces import check_action_space
-from sb3_ext.imitation.expert import Expert
+from sb3_ext.imitation.expert import Expert, reset_of
 from sb3_ext.loading.experts import make_expert
 from sb3_ext.normalization.statistics import Normalization
 from sb3_ext.saving.archive import atomic_writer
@@ -52,7 +52,7 @@ class _Batched:
     @property
     def reset(self) -> Callable[[], object] | None:
         """The controller's ``reset``, if it has one."""
-        return getattr(self.function, "reset", None)
+        return reset_of(self.function)
 
 
 def record(

@@ -362,7 +362,7 @@ class OffPolicy(OffPolicyHooks):
         :param path: A path (``.pkl`` is added if it has no suffix, as in SB3) or a binary file object.
         """
         self._trainer.driver.finish_step()
-        buffer_files.save(self.replay_buffer, path)
+        buffer_files.save(self.replay_buffer, path, self.action_space)
 
     def load_replay_buffer(self, path: Source, truncate_last_traj: bool = True, *, allow_pickle: bool = False) -> None:
         """Replace the replay buffer by one that this package or SB3 has saved.
@@ -376,7 +376,7 @@ class OffPolicy(OffPolicyHooks):
         """
         trainer = self._trainer
         trainer.driver.finish_step()
-        buffer = buffer_files.load(path, trainer.empty_buffer(), allow_pickle)
+        buffer = buffer_files.load(path, trainer.empty_buffer(), self.action_space, allow_pickle)
         building.check_buffer(buffer, trainer.settings)
         buffer.device = self.device
         if isinstance(buffer, HerReplayBuffer):

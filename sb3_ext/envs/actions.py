@@ -27,6 +27,7 @@ from sb3_ext.envs.action_structure import DISCRETE_SPACES, STRUCTURED_SPACES, Ac
 from sb3_ext.envs.flattening import parts_of
 from sb3_ext.envs.observations import all_finite
 from sb3_ext.envs.space_checks import UnsupportedSpaceError
+from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.type_aliases import Observations
 
 # A continuous action may exceed its range by this share of the larger bound, which allows for rounding in float32.
@@ -168,6 +169,25 @@ class BranchedActions(DiscreteActions):
         return scores.take(self.table, axis=1).argmax(axis=2) + self.first
 
 
+@kernel
+def _map_and_clip(actions: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Compute ``clip(offset + factor * actions, low, high)`` for ``(B, D)``. ``table`` has those four as its rows.
+
+    This runs at every step, where NumPy would take several times as long for so few numbers. A NaN stays a NaN.
+    """
+    offset, factor, low, high = table
+    result = np.empty(actions.shape, table.dtype)
+    for row in range(len(actions)):
+        for entry in range(len(low)):
+            value = offset[entry] + factor[entry] * actions[row, entry]
+            if value < low[entry]:
+                value = low[entry]
+            elif value > high[entry]:
+                value = high[entry]
+            result[row, entry] = value
+    return result
+
+
 class BoxActions(_Converter):
     """The converter for a ``Box`` space."""
 
@@ -183,9 +203,29 @@ class BoxActions(_Converter):
 
     def to_env(self, stored: np.ndarray) -> np.ndarray:
         """Convert stored actions to the environment's units, within its bounds. ``(B, D) -> (B, *space.shape)``."""
-        actions = self.centre + stored * self.half_range
-        actions = np.minimum(np.maximum(actions, self.low), self.high)  # This is quicker than `np.clip`.
+        actions = self._apply(self._unscaling_table, stored)
         return actions.astype(self.centre.dtype, copy=False).reshape(-1, *self.space.shape)
+
+    def clip(self, actions: np.ndarray) -> np.ndarray:
+        """Clip one action or a batch, in the environment's units, to the bounds."""
+        return self._apply(self._clipping_table, actions).reshape(actions.shape)
+
+    def _apply(self, table: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        rows = np.asarray(actions, table.dtype).reshape(-1, self.low.size)
+        return _map_and_clip(rows, table)
+
+    @cached_property
+    def _unscaling_table(self) -> np.ndarray:
+        return self._table(self.centre, self.half_range)
+
+    @cached_property
+    def _clipping_table(self) -> np.ndarray:
+        return self._table(np.zeros_like(self.centre), np.ones_like(self.centre))
+
+    def _table(self, offset: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """Build a table for ``_map_and_clip``, in one of the two float types that compiled code has."""
+        dtype = np.float32 if np.can_cast(self.centre.dtype, np.float32) else np.float64
+        return np.array([offset, factor, self.low, self.high], dtype)
 
     def scale(self, actions: np.ndarray) -> np.ndarray:
         """Convert the environment's actions to the stored form ``(B, D)``, without checking or clipping them."""

@@ -6,9 +6,11 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
+from gymnasium.vector import VectorEnv
 from sb3_contrib import RecurrentPPO
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.envs.action_structure import check_same_order
 from sb3_ext.envs.actions import Actions
@@ -18,9 +20,18 @@ from sb3_ext.normalization.statistics import already_normalized
 from sb3_ext.utils.type_aliases import Observations
 
 
-def has_reset(source: object) -> bool:
-    """Whether ``source`` is a controller with a state, which its method ``reset`` clears before each episode."""
-    return callable(getattr(source, "reset", None))
+def reset_of(source: object) -> Callable[[], object] | None:
+    """Return the method ``reset`` that clears a controller's state before each episode, or None if it has none.
+
+    A bound method, such as ``pid.act``, stands for its object. An environment's own ``reset`` never counts.
+    """
+    controller = source.__self__ if inspect.ismethod(source) else source
+    if isinstance(controller, type) and controller is not source:  # A class method has no instance to reset.
+        return None
+    if isinstance(controller, Env | VectorEnv | VecEnv):
+        return None
+    reset = getattr(controller, "reset", None)
+    return reset if callable(reset) else None
 
 
 class Expert:
@@ -55,7 +66,7 @@ class Expert:
                 "`expert` must be a function of a batch of observations, an object with `predict` or the path of a "
                 f"saved model, not {source!r:.200}"
             )
-        if isinstance(source, type) and has_reset(source):
+        if isinstance(source, type) and reset_of(source) is not None:
             raise ValueError(f"{self.name} is a class. Pass an instance of it, as in `{source.__name__}()`.")
         if actions.structure is not None and isinstance(source, BaseAlgorithm):
             check_same_order(source.action_space, actions.structure.space)
@@ -66,7 +77,7 @@ class Expert:
         self.takes_masks = "action_masks" in parameters
         self.takes_state = self.predicts and "episode_start" in parameters
         self._state: object = None  # What `predict` last gave as its state, while the expert plays episodes.
-        self.has_reset = has_reset(source)
+        self.has_reset = reset_of(source) is not None
         self._copies = [source]  # A controller with `reset` has one for each environment.
         self._states_of_copies: dict[int, object] = {}
 
@@ -128,8 +139,9 @@ class Expert:
         answers = []
         for index, is_start in enumerate(starts):
             controller = self._copies[index]
-            if is_start:
-                controller.reset()
+            reset = reset_of(controller)
+            if is_start and reset is not None:
+                reset()
             row = slice(index, index + 1)
             row_masks = None if masks is None else masks[row]
             answer, self._states_of_copies[index] = self._call(
@@ -146,7 +158,7 @@ class Expert:
         except Exception as error:
             raise ValueError(f"{self.name} needs a copy for each environment: {error}. {advice}") from error
         # `deepcopy` returns a function itself, with whatever it has captured.
-        if duplicate.reset is self.source.reset:
+        if reset_of(duplicate) is reset_of(self.source):
             raise ValueError(f"{self.name} needs a copy for each environment, and a function has none. {advice}")
         return duplicate
 

@@ -17,11 +17,12 @@ from functools import partial
 from typing import IO, Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.her import HerReplayBuffer
 from stable_baselines3.her.goal_selection_strategy import KEY_TO_GOAL_STRATEGY, GoalSelectionStrategy
 
-from sb3_ext.envs.action_structure import DISCRETE_SPACES
+from sb3_ext.envs.action_structure import DISCRETE_SPACES, STRUCTURED_SPACES, check_same_order
 from sb3_ext.envs.actions import actions_for
 from sb3_ext.envs.observations import all_finite
 from sb3_ext.replay.any_buffer import PLAIN_BUFFERS
@@ -37,14 +38,19 @@ from sb3_ext.utils.type_aliases import State
 _SUFFIX = ".pkl"
 # The attributes in which a saved buffer and the model's have to agree.
 _MUST_MATCH = ("n_envs", "observation_space", "action_space")
+# The entry that holds the model's action space, if that is a `Dict` or a `Tuple`.
+_STRUCTURE = "structured_action_space"
 _SB3_BUFFERS = (HerReplayBuffer, *PLAIN_BUFFERS)
 
 
 # ---- Saving
 
 
-def save(buffer: buffers.ReplayBuffer, target: Source) -> None:
-    """Write a buffer to a file of its own: as data if that can be done, and as a pickle if not."""
+def save(buffer: buffers.ReplayBuffer, target: Source, action_space: spaces.Space) -> None:
+    """Write a buffer to a file of its own: as data if that can be done, and as a pickle if not.
+
+    :param action_space: The model's. A buffer holds a ``Dict``'s actions flat, and does not know the order of the keys.
+    """
     if buffer is None:
         raise ValueError("The model has no replay buffer to save")
     encoder = Encoder(names_classes=True)
@@ -54,6 +60,8 @@ def save(buffer: buffers.ReplayBuffer, target: Source) -> None:
         with archive.atomic_writer(target, _SUFFIX) as file:
             archive.Pickler(file).dump(buffer)
         return
+    if isinstance(action_space, STRUCTURED_SPACES):
+        entries[_STRUCTURE] = encoder.encode(action_space)
     with archive.write(target, _SUFFIX, {"content": "replay buffer"}, entries, encoder.arrays):
         pass  # A buffer has no further members.
 
@@ -116,10 +124,13 @@ def _built_in_attribute_names(buffer: buffers.ReplayBuffer) -> set[str]:
 # ---- Loading
 
 
-def load(source: Source, empty: buffers.ReplayBuffer, allow_pickle: bool) -> buffers.ReplayBuffer:
+def load(
+    source: Source, empty: buffers.ReplayBuffer, action_space: spaces.Space, allow_pickle: bool
+) -> buffers.ReplayBuffer:
     """Read a buffer's file, this package's or SB3's.
 
     :param empty: The buffer that the model would build.
+    :param action_space: The model's.
     :return: ``empty`` filled with the rows, or a new buffer if the file needs another class.
     """
     with archive.opened(source, _SUFFIX) as (file, name):
@@ -131,7 +142,11 @@ def load(source: Source, empty: buffers.ReplayBuffer, allow_pickle: bool) -> buf
         with Archive(file, _SUFFIX, name) as zipped:
             if zipped.header is None or zipped.header.get("content") != "replay buffer":
                 raise FileError(f"{name} is not a replay buffer. Open a model with `load`.")
-            return from_data(zipped.json("data"), zipped, empty, allow_pickle)
+            entries = zipped.json("data")
+            with zipped.reading():
+                saved_space = Decoder(zipped.array).decode(entries.get(_STRUCTURE))
+            check_same_order(action_space, saved_space, name)
+            return from_data(entries, zipped, empty, allow_pickle)
 
 
 def from_data(

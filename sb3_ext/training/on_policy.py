@@ -87,12 +87,12 @@ class OnPolicyTrainer(BaseTrainer[OnPolicyRule]):
 
     def within_bounds(self, actions: np.ndarray) -> np.ndarray:
         """Bring a policy's continuous actions into the ``Box``: unscale squashed ones, and clip any others."""
-        space = self.actions.space
-        if not isinstance(space, spaces.Box):
+        converter = self.actions.flat
+        if not isinstance(converter, BoxActions):
             return actions
         if self.policy.squash_output:
             return self.policy.unscale_action(actions)
-        return np.minimum(np.maximum(actions, space.low), space.high)  # Quicker than `clip`.
+        return converter.clip(actions)
 
     def from_start(self, actions: np.ndarray) -> np.ndarray:
         """Count discrete actions from the space's ``start``. SB3's policies count them from 0."""

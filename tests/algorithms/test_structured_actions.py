@@ -298,7 +298,10 @@ def test_the_same_parts_in_another_order_are_refused():
     assert swapped == PUMP
     model = small(SAC, Plant())
     model.save(file := io.BytesIO())
+    model.save_replay_buffer(buffer_file := io.BytesIO())
+    buffer_file.seek(0)
     for use in (
+        lambda: small(SAC, Plant(swapped)).load_replay_buffer(buffer_file),
         lambda: load(file, Plant(swapped)),
         lambda: model.set_env(Plant(swapped)),
         lambda: evaluate(model, Plant(swapped)),
@@ -307,6 +310,18 @@ def test_the_same_parts_in_another_order_are_refused():
     ):
         with pytest.raises(ValueError, match="Give both spaces one order"):
             use()
+
+
+def test_a_buffer_is_refused_if_two_parts_of_one_shape_have_changed_places():
+    valve = spaces.Box(0, 1, (1,))
+    space = spaces.Dict([("outflow", valve), ("inflow", valve)])
+    small(SAC, Plant(space)).learn(5).save_replay_buffer(file := io.BytesIO())
+    same = small(SAC, Plant(space))
+    same.load_replay_buffer(io.BytesIO(file.getvalue()))
+    assert same.replay_buffer.size() == 5
+    swapped = small(SAC, Plant(spaces.Dict([("inflow", valve), ("outflow", valve)])))
+    with pytest.raises(ValueError, match="Give both spaces one order"):
+        swapped.load_replay_buffer(io.BytesIO(file.getvalue()))
 
 
 @pytest.mark.parametrize("algorithm, name", [(SAC, "actions"), (PPO, "clipped_actions")])

@@ -125,7 +125,9 @@ class Predictor(Integrator):
         return self(observations), None
 
 
-@pytest.mark.parametrize("rule", [Integrator(), Predictor(), batched(Integrator())])
+@pytest.mark.parametrize(
+    "rule", [Integrator(), Predictor(), batched(Integrator()), Integrator().__call__, batched(Integrator().__call__)]
+)
 @pytest.mark.parametrize(
     "make_env, expected",
     [
@@ -138,9 +140,25 @@ def test_a_rule_is_reset_before_each_episode_and_shares_no_state(rule, make_env,
     assert evaluate(rule, make_env(), 4).tolist() == expected
 
 
+def test_a_rule_that_is_a_method_of_the_environment_does_not_reset_it():
+    class WithRule(Meter):
+        n_resets = 0
+
+        def reset(self, **options):
+            self.n_resets += 1
+            return super().reset(**options)
+
+        def rule(self, observations):
+            return [1]
+
+    owner = WithRule()
+    assert evaluate(owner.rule, Meter(), 2).tolist() == [4, 4]
+    assert owner.n_resets == 0
+
+
 def test_a_rule_with_a_state_is_recorded_but_is_no_expert():
     assert record(Integrator(), Meter(2), 2)["actions"].ravel() == pytest.approx([1, 2, 1, 2], abs=1e-4)
-    for rule in (Integrator(), batched(Integrator())):
+    for rule in (Integrator(), batched(Integrator()), Integrator().__call__):
         with pytest.raises(ValueError, match=r"`reset`.*`demonstrations`"):
             small(DQN, expert=rule)
 
