@@ -138,7 +138,7 @@ def test_infinities_and_nans_along_an_axis():
 
 
 @settings(max_examples=150)
-@given(st.tuples(*[st.integers(1, 40)] * 3), st.booleans(), st.booleans(), st.sampled_from([0, 0.5, 1]))
+@given(st.tuples(*[st.integers(1, 90)] * 3), st.booleans(), st.booleans(), st.sampled_from([0, 0.5, 1]))
 def test_products_are_exact_also_where_units_are_idle(sizes, turns_left, turns_right, share_idle):
     (height, depth, width), rng = sizes, np.random.default_rng(sizes)
     left = rng.integers(-9, 9, (depth, height) if turns_left else (height, depth))
@@ -213,7 +213,7 @@ def test_results_that_are_equal_or_constant_can_each_be_written_to():
 
 
 def test_a_product_whose_scratch_memory_goes_back_to_the_system_when_freed(monkeypatch):
-    monkeypatch.setattr(products, "_prefers_torch", lambda work: False)
+    monkeypatch.setattr(products, "torch_wins_large_work", lambda: False)
     inputs = [th.ones(600_000, 5), th.ones(600_000, 5)]
     th.testing.assert_close(run_fused(lambda a, b: [a.T @ b], inputs), ([th.full((5, 5), 6e5)], True))
 

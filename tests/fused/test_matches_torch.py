@@ -141,7 +141,7 @@ def test_observations_that_need_preprocessing(algorithm, space, auto_scale):
 def test_wide_networks_through_each_library(torch_multiplies, threads, activation, monkeypatch, request):
     th.set_num_threads(threads)
     request.addfinalizer(lambda: th.set_num_threads(1))
-    monkeypatch.setattr(products, "_prefers_torch", lambda work: torch_multiplies)
+    monkeypatch.setattr(products, "torch_wins_large_work", lambda: torch_multiplies)
     keywords = {"net_arch": [200, 150], "activation_fn": activation, "optimizer_kwargs": {"eps": 1e-3}}
     assert_backends_agree(DDPG, batch_size=128, policy_kwargs=keywords)
 

@@ -9,10 +9,11 @@ whoever writes an instruction must get its sizes right.
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch as th
 from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
@@ -34,6 +35,12 @@ WORD_BYTES = 8  # The size of an address, and of each argument of an instruction
 OK = 0
 INDEX_OUT_OF_RANGE = 1
 NOT_A_DISTRIBUTION = 2
+
+
+@cache
+def cpu_has(feature: str) -> bool:
+    """Whether the processor has an extension, such as ``"avx2"``."""
+    return bool(hasattr(th.cpu, "get_capabilities") and th.cpu.get_capabilities().get(feature))
 
 
 class Kernel:

@@ -18,18 +18,24 @@ from sb3_ext.fused.kernels.base import (
     Kernel,
     Pointer,
     as_double,
-    f32,
     floats,
     keep_alive,
     longs,
 )
-from sb3_ext.fused.kernels.matmul import LINE_BYTES, LINE_WIDTH, add_line, compute_tiles, copy_line
+from sb3_ext.fused.kernels.matmul import (
+    HEADER_LINES,
+    LINE_BYTES,
+    LINE_WIDTH,
+    add_line,
+    compute_tiles,
+    copy_line,
+    panels_in_tile,
+    write_header,
+)
 from sb3_ext.utils.jit import kernel
 
 # The rows that meet every panel before the next rows are read. Their patches stay in the cache for that long.
 _BLOCK_ROWS = 96
-# Before a panel's lines come one for the bias and one for the floor.
-_HEADER_LINES = 2
 
 
 @kernel
@@ -46,17 +52,21 @@ def _pack_panel(panel: int, source: int, rows: Pointer, n_rows: int, n_columns: 
 
 @kernel
 def _write_block(
-    block: int, target: int, rows: Pointer, n_rows: int, n_columns: int, column_stride: int, adds: bool
+    lines: tuple[int, int], target: int, rows: Pointer, n_rows: int, n_columns: int, column_stride: int, adds: bool
 ) -> None:
-    """Write a line for each row into the result, or add it. Each row starts at ``target`` plus its offset."""
+    """Write a line for each row into the result, or add it. Each row starts at ``target`` plus its offset.
+
+    :param lines: The address of the first line, and the bytes from one to the next.
+    """
+    first_line, line_stride = lines
     if adds and n_columns == LINE_WIDTH and column_stride == FLOAT_BYTES:
         for i in range(n_rows):
-            add_line(block + i * LINE_BYTES, target + rows[i])
+            add_line(first_line + i * line_stride, target + rows[i])
         return
     for j in range(n_columns):
         column = target + j * column_stride
         for i in range(n_rows):
-            value = floats(block)[i * LINE_WIDTH + j]
+            value = floats(first_line + i * line_stride)[j]
             if adds:
                 value += floats(column + rows[i])[0]
             floats(column + rows[i])[0] = value
@@ -79,23 +89,24 @@ def indirect_product(args: Pointer) -> int:
     width = args[11]
     chunk_size = args[12]  # The depth is summed in chunks of this size. A bias or a floor needs a single chunk.
     bias = args[13]  # 0 without a bias.
-    floor = f32(as_double(args[14]))
+    floor = as_double(args[14])
 
     # One allocation holds the panels, the results of a block, and two tables of addresses.
     n_panels = (width + LINE_WIDTH - 1) // LINE_WIDTH
-    panel_bytes = (_HEADER_LINES + chunk_size) * LINE_BYTES
-    n_bytes = LINE_BYTES + n_panels * panel_bytes + _BLOCK_ROWS * LINE_BYTES + (_BLOCK_ROWS + chunk_size) * WORD_BYTES
+    panel_bytes = (HEADER_LINES + chunk_size) * LINE_BYTES
+    block_row_bytes = panels_in_tile(width) * LINE_BYTES
+    table_bytes = (_BLOCK_ROWS + chunk_size) * WORD_BYTES
+    n_bytes = LINE_BYTES + n_panels * panel_bytes + _BLOCK_ROWS * block_row_bytes + table_bytes
     scratch = np.zeros(n_bytes, np.uint8)
     first_header = (np.int64(scratch.ctypes.data) + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
-    first_panel = first_header + _HEADER_LINES * LINE_BYTES
+    first_panel = first_header + HEADER_LINES * LINE_BYTES
     block = first_header + n_panels * panel_bytes
-    result_addresses = block + _BLOCK_ROWS * LINE_BYTES
+    result_addresses = block + _BLOCK_ROWS * block_row_bytes
     column_addresses = result_addresses + _BLOCK_ROWS * WORD_BYTES
 
-    for column in range(width):
-        header = floats(first_header + column // LINE_WIDTH * panel_bytes)
-        header[column % LINE_WIDTH] = floats(bias)[column] if bias else 0
-        header[LINE_WIDTH + column % LINE_WIDTH] = floor
+    for index in range(n_panels):
+        n_columns = min(LINE_WIDTH, width - index * LINE_WIDTH)
+        write_header(first_panel + index * panel_bytes, bias + index * LINE_BYTES if bias else 0, n_columns, floor)
 
     for first_line in range(0, depth, chunk_size):
         n_lines = min(chunk_size, depth - first_line)
@@ -111,18 +122,24 @@ def indirect_product(args: Pointer) -> int:
             n_rows = min(_BLOCK_ROWS, height - first_row)
             left_block = left_rows + first_row * WORD_BYTES
             rows = longs(out_rows + first_row * WORD_BYTES)
-            for index in range(n_panels):
+            index = 0
+            while index < n_panels:
                 n_columns = min(LINE_WIDTH, width - index * LINE_WIDTH)
+                n_tile_panels = panels_in_tile(width - index * LINE_WIDTH)
                 target = out + index * LINE_WIDTH * out_column_stride
                 adds = first_line > 0
                 # Tiles overwrite whole lines. Where that does not suit the result, they write into the block.
                 is_direct = n_columns == LINE_WIDTH and out_column_stride == FLOAT_BYTES and not adds
                 for i in range(n_rows):
-                    longs(result_addresses)[i] = target + rows[i] if is_direct else block + i * LINE_BYTES
-                panel = first_panel + index * panel_bytes
-                compute_tiles(left_block, result_addresses, column_addresses, panel, n_lines, n_rows)
+                    longs(result_addresses)[i] = target + rows[i] if is_direct else block + i * block_row_bytes
+                panels = (first_panel + index * panel_bytes, panel_bytes, n_tile_panels, n_lines)
+                compute_tiles(left_block, result_addresses, column_addresses, panels, n_rows)
                 if not is_direct:
-                    _write_block(block, target, rows, n_rows, n_columns, out_column_stride, adds)
+                    for part in range(n_tile_panels):
+                        lines = (block + part * LINE_BYTES, block_row_bytes)
+                        part_target = target + part * LINE_WIDTH * out_column_stride
+                        _write_block(lines, part_target, rows, n_rows, n_columns, out_column_stride, adds)
+                index += n_tile_panels
 
     keep_alive(scratch)
     return OK

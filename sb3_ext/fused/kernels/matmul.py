@@ -5,7 +5,8 @@ is level with this product for large matrices, and slower for small ones.
 
 The method is that of BLAS libraries. 16 columns of the right matrix at a time are packed into a contiguous *panel*,
 which has one *line* of 16 floats for each row of that matrix. Then *tiles* of up to 6 rows by 16 columns of the result
-are summed in registers. After a ReLU, many rows or columns of the left matrix may be all zeros, and these are skipped.
+are summed in registers. With AVX-512, a *wide* tile spans two panels. After a ReLU, many rows or columns of the left
+matrix may be all zeros, and these are skipped.
 """
 
 # Numba converts freely between number types, and mypy does not.
@@ -20,12 +21,29 @@ from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 
-from sb3_ext.fused.kernels.base import FLOAT_BYTES, OK, WORD_BYTES, Intrinsic, Kernel, Pointer, as_double, f32, floats
+from sb3_ext.fused.kernels.base import (
+    FLOAT_BYTES,
+    OK,
+    WORD_BYTES,
+    Intrinsic,
+    Kernel,
+    Pointer,
+    as_double,
+    cpu_has,
+    f32,
+    floats,
+    keep_alive,
+    longs,
+)
 from sb3_ext.utils.jit import intrinsic, kernel
 
 # The floats in a line. The sums of a tile of 6 x 16 stay in registers, with AVX2 as with NEON.
 LINE_WIDTH = 16
 LINE_BYTES = FLOAT_BYTES * LINE_WIDTH
+# Before a panel's lines come one for the bias and one for the floor.
+HEADER_LINES = 2
+# With AVX-512 a line fills one register, and the six sums of one panel are too few to keep the multipliers busy.
+_PANELS_IN_WIDE_TILE = 2 if cpu_has("avx512_f") else 1
 # If the result has no more rows or columns than this, packing a panel costs more than it saves.
 _MAX_THIN_SIZE = 4
 
@@ -36,6 +54,8 @@ SKIP_ZERO_ROWS = 2  # Needs contiguous columns, and a product with neither bias 
 
 # A float32 matrix: its address, the bytes from one row to the next, and the bytes from one column to the next.
 Matrix = tuple[int, int, int]
+# The panels of a tile: the first one's address, the bytes from one to the next, their number, and the lines in each.
+Panels = tuple[int, int, int, int]
 
 _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
@@ -57,6 +77,11 @@ def _store_vector(builder: ir.IRBuilder, vector: ir.Value, address: ir.Value) ->
     builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=FLOAT_BYTES)
 
 
+def _load_line(builder: ir.IRBuilder, panel: ir.Value, index: ir.Value) -> ir.Value:
+    """Emit a load of one line of a panel."""
+    return _load_vector(builder, _offset(builder, panel, LINE_BYTES, index), LINE_WIDTH)
+
+
 def _load_broadcast(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     """Emit a load of one float, repeated to fill a line."""
     single = _load_vector(builder, address, 1)
@@ -69,67 +94,93 @@ def _load_word(builder: ir.IRBuilder, array_address: ir.Value, index: ir.Value) 
     return builder.load(builder.inttoptr(address, _INT64.as_pointer()))
 
 
-def _make_tile_function(height: int) -> Callable[[tuple[int, ...]], None]:
-    """Make the function that computes ``height`` rows by 16 columns of the result.
+def _make_tile_function(height: int, n_panels: int) -> Callable[[tuple[int, ...]], None]:
+    """Make the function that computes ``height`` rows of the result, by 16 columns for each panel.
 
     It is written in LLVM's vector types, because with plain loops LLVM does not keep the sums in registers. It takes a
-    tuple of four addresses and a count:
+    tuple of four addresses and two sizes:
 
     - ``left_rows``: an array with the address of each of the tile's rows in the left matrix.
     - ``out_rows``: the same for the result.
-    - ``left_offsets``: for each line of the panel, the offset in bytes of the matching element in a left row.
-    - ``panel``: the panel's first line. The two lines before it hold the bias and the floor.
-    - ``n_lines``: the lines in the panel.
+    - ``left_offsets``: for each line of a panel, the offset in bytes of the matching element in a left row.
+    - ``first_panel``: the first panel's first line. The two lines before a panel hold its bias and its floor.
+    - ``panel_bytes``: the distance from one panel to the next.
+    - ``n_lines``: the lines in each panel.
     """
 
     @intrinsic
     def tile(_: object, arguments: types.Type) -> Intrinsic:
         def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list) -> None:
-            left_rows, out_rows, left_offsets, panel, n_lines = cgutils.unpack_tuple(builder, values[0])
-            bias = _load_vector(builder, builder.sub(panel, _INT64(2 * LINE_BYTES)), LINE_WIDTH)
-            sums = [cgutils.alloca_once_value(builder, bias) for _ in range(height)]
+            unpacked = cgutils.unpack_tuple(builder, values[0])
+            left_rows, out_rows, left_offsets, first_panel, panel_bytes, n_lines = unpacked
+            panels = [_offset(builder, first_panel, index, panel_bytes) for index in range(n_panels)]
+            biases = [_load_line(builder, panel, _INT64(-2)) for panel in panels]
+            sums = [[cgutils.alloca_once_value(builder, bias) for bias in biases] for _ in range(height)]
             row_addresses = [_load_word(builder, left_rows, _INT64(row)) for row in range(height)]
 
             with cgutils.for_range(builder, n_lines) as loop:
-                line = _load_vector(builder, _offset(builder, panel, LINE_BYTES, loop.index), LINE_WIDTH)
+                lines = [_load_line(builder, panel, loop.index) for panel in panels]
                 offset = _load_word(builder, left_offsets, loop.index)
-                for row_address, row_sum in zip(row_addresses, sums, strict=True):
+                for row_address, row_sums in zip(row_addresses, sums, strict=True):
                     factor = _load_broadcast(builder, builder.add(row_address, offset))
-                    term = builder.fmul(factor, line, flags=["contract"])
-                    builder.store(builder.fadd(builder.load(row_sum), term, flags=["contract"]), row_sum)
+                    for line, line_sum in zip(lines, row_sums, strict=True):
+                        term = builder.fmul(factor, line, flags=["contract"])
+                        builder.store(builder.fadd(builder.load(line_sum), term, flags=["contract"]), line_sum)
 
-            floor = _load_vector(builder, builder.sub(panel, _INT64(LINE_BYTES)), LINE_WIDTH)
-            for row, row_sum in enumerate(sums):
-                total = builder.load(row_sum)
-                floored = builder.select(builder.fcmp_ordered("<", total, floor), floor, total)
-                _store_vector(builder, floored, _load_word(builder, out_rows, _INT64(row)))
+            floor = _load_line(builder, first_panel, _INT64(-1))
+            for row, row_sums in enumerate(sums):
+                out_row = _load_word(builder, out_rows, _INT64(row))
+                for index, line_sum in enumerate(row_sums):
+                    total = builder.load(line_sum)
+                    floored = builder.select(builder.fcmp_ordered("<", total, floor), floor, total)
+                    _store_vector(builder, floored, builder.add(out_row, _INT64(index * LINE_BYTES)))
 
-        return types.void(types.UniTuple(types.int64, 5)), generate
+        return types.void(types.UniTuple(types.int64, 6)), generate
 
     return tile
 
 
-_tile_of_6_rows = _make_tile_function(6)
-_tile_of_4_rows = _make_tile_function(4)
-_tile_of_1_row = _make_tile_function(1)
+_narrow_tile_of_6_rows = _make_tile_function(6, n_panels=1)
+_narrow_tile_of_4_rows = _make_tile_function(4, n_panels=1)
+_narrow_tile_of_1_row = _make_tile_function(1, n_panels=1)
+_wide_tile_of_6_rows = _make_tile_function(6, _PANELS_IN_WIDE_TILE)
+_wide_tile_of_4_rows = _make_tile_function(4, _PANELS_IN_WIDE_TILE)
+_wide_tile_of_1_row = _make_tile_function(1, _PANELS_IN_WIDE_TILE)
 
 
 @kernel
-def compute_tiles(left_rows: int, out_rows: int, left_offsets: int, panel: int, n_lines: int, n_rows: int) -> None:
-    """Compute ``n_rows`` by 16 columns of the result. ``_make_tile_function`` describes the other arguments."""
+def panels_in_tile(n_remaining_columns: int) -> int:
+    """Return how many panels the next tiles span. A wide tile takes only full panels."""
+    return _PANELS_IN_WIDE_TILE if n_remaining_columns >= _PANELS_IN_WIDE_TILE * LINE_WIDTH else 1
+
+
+@kernel
+def compute_tiles(left_rows: int, out_rows: int, left_offsets: int, panels: Panels, n_rows: int) -> None:
+    """Compute ``n_rows`` of the result's columns for these panels. ``_make_tile_function`` describes the arguments."""
+    first_panel, panel_bytes, n_panels, n_lines = panels
+    is_wide = n_panels > 1
     i = 0
     while i < n_rows:
         offset = WORD_BYTES * i
-        tile = (left_rows + offset, out_rows + offset, left_offsets, panel, n_lines)
+        tile = (left_rows + offset, out_rows + offset, left_offsets, first_panel, panel_bytes, n_lines)
         n_remaining = n_rows - i
         if n_remaining >= 6 and n_remaining != 8:  # 8 rows are taken as 4 + 4, not as 6 + 1 + 1.
-            _tile_of_6_rows(tile)
+            if is_wide:
+                _wide_tile_of_6_rows(tile)
+            else:
+                _narrow_tile_of_6_rows(tile)
             i += 6
         elif n_remaining >= 4:
-            _tile_of_4_rows(tile)
+            if is_wide:
+                _wide_tile_of_4_rows(tile)
+            else:
+                _narrow_tile_of_4_rows(tile)
             i += 4
         else:
-            _tile_of_1_row(tile)
+            if is_wide:
+                _wide_tile_of_1_row(tile)
+            else:
+                _narrow_tile_of_1_row(tile)
             i += 1
 
 
@@ -194,6 +245,39 @@ def _find_nonzero(indices: np.ndarray, address: int, n_vectors: int, stride: int
 
 
 @kernel
+def write_header(panel: int, bias: int, n_columns: int, floor: float) -> None:
+    """Write the two lines before a panel. ``bias`` is the address of the bias of its columns, or 0."""
+    header = floats(panel - HEADER_LINES * LINE_BYTES)
+    for j in range(LINE_WIDTH):
+        header[j] = floats(bias)[j] if bias and j < n_columns else 0
+        header[LINE_WIDTH + j] = floor
+
+
+@kernel
+def _pack_panel(panel: int, source: Matrix, depth: int, n_columns: int, kept_rows: Pointer, n_kept: int) -> None:
+    """Copy the kept rows of up to 16 columns into a panel, which already has its header."""
+    address, row_stride, column_stride = source
+    is_full = n_columns == LINE_WIDTH
+    if is_full and column_stride == FLOAT_BYTES:
+        for k in range(n_kept):
+            copy_line(address + kept_rows[k] * row_stride, panel + k * LINE_BYTES)
+        return
+
+    n_transposed = depth // 4 * 4 if is_full else 0
+    for k in range(0, n_transposed, 4):
+        _transpose_four_lines(address + FLOAT_BYTES * k, column_stride, panel + k * LINE_BYTES)
+    bias_line = panel - HEADER_LINES * LINE_BYTES
+    for k in range(n_transposed, depth):
+        line = panel + k * LINE_BYTES
+        copy_line(bias_line, line)  # For its zeros past the last column.
+        for j in range(n_columns):
+            floats(line)[j] = floats(address + k * row_stride + j * column_stride)[0]
+    if n_kept < depth:
+        for k in range(n_kept):
+            copy_line(panel + kept_rows[k] * LINE_BYTES, panel + k * LINE_BYTES)
+
+
+@kernel
 def multiply(
     left: Matrix, right: Matrix, out: Matrix, sizes: tuple[int, int, int], bias: int, floor: float, skip: int
 ) -> None:
@@ -235,12 +319,13 @@ def multiply(
     out_rows_address = left_rows_address + WORD_BYTES * len(left_rows)
     left_offsets_address = out_rows_address + WORD_BYTES * len(out_rows)
 
-    # Lines for the bias, the floor and the panel, then one for each row of the result, and a spare one for alignment.
-    scratch = np.empty((3 + depth + height) * LINE_WIDTH, f32)
-    bias_line = (np.int64(scratch.ctypes.data) + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
-    floor_line = bias_line + LINE_BYTES
-    panel = floor_line + LINE_BYTES
-    edge_results = panel + depth * LINE_BYTES  # Tiles write whole lines, so a last, narrower panel's results go here.
+    # A spare line for alignment, the panels of one tile, and then a line for each row of the result.
+    panel_bytes = (HEADER_LINES + depth) * LINE_BYTES
+    scratch = np.empty(LINE_BYTES + _PANELS_IN_WIDE_TILE * panel_bytes + height * LINE_BYTES, np.uint8)
+    first_header = (np.int64(scratch.ctypes.data) + LINE_BYTES - 1) // LINE_BYTES * LINE_BYTES
+    first_panel = first_header + HEADER_LINES * LINE_BYTES
+    # Tiles write whole lines, so the results of a last, narrower panel go here first.
+    edge_results = first_header + _PANELS_IN_WIDE_TILE * panel_bytes
 
     # Choose the rows and columns of the left matrix that take part.
     n_rows = height
@@ -261,47 +346,34 @@ def multiply(
     for i in range(n_rows):
         left_rows[i] = left_address + kept_rows[i] * left_row_stride
 
-    for first_column in range(0, width, LINE_WIDTH):
+    first_column = 0
+    while first_column < width:
+        n_panels = panels_in_tile(width - first_column)
         n_columns = min(LINE_WIDTH, width - first_column)
         is_full = n_columns == LINE_WIDTH
-        source = right_address + first_column * right_column_stride
-        for j in range(LINE_WIDTH):
-            floats(bias_line)[j] = floats(bias)[first_column + j] if bias and j < n_columns else 0
-            floats(floor_line)[j] = floor
+        for index in range(n_panels):
+            column = first_column + index * LINE_WIDTH
+            panel = first_panel + index * panel_bytes
+            columns = (right_address + column * right_column_stride, right_row_stride, right_column_stride)
+            write_header(panel, bias + FLOAT_BYTES * column if bias else 0, n_columns, floor)
+            _pack_panel(panel, columns, depth, n_columns, longs(kept_columns.ctypes.data), n_lines)
 
-        # Pack the panel.
-        if is_full and right_column_stride == FLOAT_BYTES:
-            for k in range(n_lines):
-                copy_line(source + kept_columns[k] * right_row_stride, panel + k * LINE_BYTES)
-        else:
-            n_transposed = depth // 4 * 4 if is_full else 0
-            for k in range(0, n_transposed, 4):
-                _transpose_four_lines(source + FLOAT_BYTES * k, right_column_stride, panel + k * LINE_BYTES)
-            for k in range(n_transposed, depth):
-                line = panel + k * LINE_BYTES
-                copy_line(bias_line, line)  # For its zeros past the last column.
-                for j in range(n_columns):
-                    floats(line)[j] = floats(source + k * right_row_stride + j * right_column_stride)[0]
-            if n_lines < depth:
-                for k in range(n_lines):
-                    copy_line(panel + kept_columns[k] * LINE_BYTES, panel + k * LINE_BYTES)
-
-        # Compute the tiles.
         for i in range(n_rows):
             if is_full:
                 out_rows[i] = out_address + kept_rows[i] * out_row_stride + FLOAT_BYTES * first_column
             else:
                 out_rows[i] = edge_results + i * LINE_BYTES
-        compute_tiles(left_rows_address, out_rows_address, left_offsets_address, panel, n_lines, n_rows)
+        panels = (first_panel, panel_bytes, n_panels, n_lines)
+        compute_tiles(left_rows_address, out_rows_address, left_offsets_address, panels, n_rows)
 
-        # Copy a narrower panel's results. They must be read through `scratch`, because Numba frees an array after its
-        # last use, whatever still points into it.
-        edge_start = (edge_results - np.int64(scratch.ctypes.data)) // FLOAT_BYTES
         if not is_full:
             for j in range(n_columns):
                 for i in range(n_rows):
                     results = floats(out_address + kept_rows[i] * out_row_stride)
-                    results[first_column + j] = scratch[edge_start + i * LINE_WIDTH + j]
+                    results[first_column + j] = floats(edge_results)[i * LINE_WIDTH + j]
+        first_column += n_panels * LINE_WIDTH
+    keep_alive(scratch)
+    keep_alive(arrays)
 
 
 @Kernel

@@ -15,7 +15,7 @@ import torch as th
 from sb3_ext.fused.instructions import Emitter, require
 from sb3_ext.fused.kernels import convolution
 from sb3_ext.fused.kernels.base import FLOAT_BYTES
-from sb3_ext.fused.lowering.products import NO_BIAS, cpu_has
+from sb3_ext.fused.lowering.products import NO_BIAS, torch_wins_large_work
 from sb3_ext.fused.lowering.registry import lowers
 from sb3_ext.fused.tracing import Storage, View
 from sb3_ext.fused.views import (
@@ -31,7 +31,7 @@ from sb3_ext.fused.views import (
 
 # A gradient that sums over all patches does so in chunks of this many, whose panels stay in the cache.
 _CHUNK_SIZE = 256
-# The most multiplications in a convolution that the kernel takes on, if torch has threads or wider vectors.
+# The most multiplications in a convolution that the kernel takes on, where torch wins large work.
 _MAX_WORK_IF_TORCH_IS_FASTER = 2**24
 # The most patches that the kernel takes on. Each takes 8 bytes in several tables.
 _MAX_PATCHES = 2**19
@@ -156,7 +156,7 @@ def _checked_filter(weights: View, outputs: View, options: Sequence) -> _Filter:
 
     n_patches = numel(outputs) // outputs.shape[1]
     require(n_patches <= _MAX_PATCHES)
-    if th.get_num_threads() > 1 or cpu_has("avx512_f") or not cpu_has("avx2"):
+    if torch_wins_large_work():
         require(n_patches * numel(weights) <= _MAX_WORK_IF_TORCH_IS_FASTER)
     return _Filter(shape, stride, padding, dilation)
 

@@ -7,13 +7,12 @@ differently, so a choice that could change between runs would stop a seed from r
 """
 
 import math
-from functools import cache
 
 import torch as th
 
 from sb3_ext.fused.instructions import Emitter, Instruction, require
 from sb3_ext.fused.kernels import matmul
-from sb3_ext.fused.kernels.base import FLOAT_BYTES
+from sb3_ext.fused.kernels.base import FLOAT_BYTES, cpu_has
 from sb3_ext.fused.lowering.registry import lowers
 from sb3_ext.fused.tracing import View
 from sb3_ext.fused.views import is_contiguous, new_view, numel, sliced, unsqueezed
@@ -35,17 +34,11 @@ _MAX_CHUNKED_RESULT = 2**16
 NO_BIAS = 0  # The address that kernels take for that.
 
 
-@cache
-def cpu_has(feature: str) -> bool:
-    """Whether the processor has an extension, such as ``"avx2"``."""
-    return bool(hasattr(th.cpu, "get_capabilities") and th.cpu.get_capabilities().get(feature))
-
-
-def _prefers_torch(work: int) -> bool:
-    """Whether torch is faster for a large product than the kernel, which has one thread and is shaped for AVX2."""
-    # On AMD processors, the only ones with SSE4a, the MKL behind `torch.mm` leaves AVX-512 unused.
-    has_wider_vectors = cpu_has("avx512_f") and not cpu_has("sse4a")
-    return work > _HUGE_WORK or th.get_num_threads() > 1 or has_wider_vectors or not cpu_has("avx2")
+def torch_wins_large_work() -> bool:
+    """Whether to leave large products and convolutions to torch. The kernels have one thread, and are tuned on AMD."""
+    # Only AMD processors have SSE4a. Torch's libraries are Intel's, and are at their best on Intel's AVX-512.
+    has_intels_avx512 = cpu_has("avx512_f") and not cpu_has("sse4a")
+    return th.get_num_threads() > 1 or has_intels_avx512 or not cpu_has("avx2")
 
 
 def _byte_strides(matrix: View) -> list[int]:
@@ -74,7 +67,7 @@ def _mm(
     width = right.shape[1]
     work = height * depth * width
 
-    if work > _LARGE_WORK and _prefers_torch(work):
+    if work > _HUGE_WORK or (work > _LARGE_WORK and torch_wins_large_work()):
         operands = [left, right] if bias is None else [left, right, bias]
         reads = [operand.storage for operand in operands]
         instruction = Instruction(multiply_in_torch, [out, applies_relu, *operands], reads, [out.storage])
