@@ -193,6 +193,7 @@ class Settings(OffPolicyOptions, DiscreteOptions):
     top_quantiles_to_drop_per_net: int = _setting(integer(0))
     batch_norm: bool = _setting(flag, False, fixed_once=NETWORKS)
     noise_repeat: int = _setting(integer(1))
+    warm_up_repeat: int | None = _setting(optional(integer(1)))
     use_sde_at_warmup: bool = _setting(flag)
 
     # On-policy algorithms. SAC has `ent_coef`, `use_sde` and `sde_sample_freq` too.

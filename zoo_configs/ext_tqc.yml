@@ -17,4 +17,4 @@ default:
   batch_norm: true
   policy_delay: 3
   target_entropy: auto_0.5
-  noise_repeat: 32
+  warm_up_repeat: 32

@@ -55,7 +55,8 @@ _DEFAULT_QUANTILES = 25
         "policy_delay": 3,
         "target_entropy": "auto_0.5",
         "action_noise_std": None,
-        "noise_repeat": 32,
+        # Not `noise_repeat`: the actor's noise is widest in unfamiliar states, so a held draw can derail a plant.
+        "warm_up_repeat": 32,
     },
     search={
         # Not searched: these clash with the settings above, or add noise that a stochastic actor does not need.
@@ -92,8 +93,10 @@ class SAC(WithCritics):
         and hidden layers, and keep those layers' weights at unit length. A batch and its next steps pass through them
         together. The actor gets layer normalisation.
     :param noise_repeat: Keep each draw of the policy's noise for up to this many steps, so that exploration pushes one
-        way for a while. The probability of ``k`` steps is in proportion to ``1 / k^2``. The warm-up keeps one entry of
-        its random action fixed at a time, for a ``k`` that is drawn uniformly.
+        way for a while. The probability of ``k`` steps is in proportion to ``1 / k^2``. Try it if the reward is never
+        found. A large draw that is kept can drive a plant far from its set point, even late in training.
+    :param warm_up_repeat: In the warm-up, keep one entry of the random action at a time for up to this many steps, so
+        that the warm-up gets far from the first state. By default it is ``noise_repeat``.
     :param policy_delay: The number of critic updates for each update of the actor and the temperature.
     :param twin_objective: What the actor maximises: the ``"min"`` of the critics, their ``"mean"``, or the ``"first"``.
     :param critic_learning_rate: A separate step size for the critics (schedule); by default ``learning_rate``.
@@ -160,6 +163,7 @@ class SAC(WithCritics):
         *,
         batch_norm: bool = False,
         noise_repeat: int = 1,
+        warm_up_repeat: int | None = None,
         policy_delay: int = 1,
         twin_objective: str = "min",
         critic_learning_rate: ScheduleLike | None = None,

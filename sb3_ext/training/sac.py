@@ -154,8 +154,9 @@ class SACTrainer(ContinuousTrainer):
         return rule.explore(step.observations, noise)
 
     def warm_up_actions(self, step: Step) -> np.ndarray:
-        """Return random actions, of which one entry at a time is repeated if ``noise_repeat`` is above 1."""
-        return self.held_actions(step.random_actions(), self.settings.noise_repeat, step.rng)
+        """Return random actions, of which one entry at a time is repeated if ``warm_up_repeat`` is above 1."""
+        longest = self.settings.warm_up_repeat or self.settings.noise_repeat
+        return self.held_actions(step.random_actions(), longest, step.rng)
 
     def after_step(self) -> None:
         """Extend ``auto``'s warm-up while it has seen too few episodes."""

@@ -49,6 +49,7 @@ VALUES = {
     **dict.fromkeys(["expert_prob", "expert_target_prob", "bc_weight", "expert_margin"], 1.0),
     **dict.fromkeys(["n_steps", "batch_size", "train_freq", "gradient_steps", "target_update_interval", "seed"], 2),
     **dict.fromkeys(["n_atoms", "n_quantiles", "pretrain_steps", "sde_sample_freq", "n_workers", "noise_repeat"], 3),
+    "warm_up_repeat": 3,
     **dict.fromkeys(["top_quantiles_to_drop_per_net", "target_entropy", "recency"], 3),
     **dict.fromkeys(["batch_norm", "use_sde_at_warmup", "memory"], True),
     **dict.fromkeys(["buffer_size", "learning_starts", "actor_learning_starts"], 20),

@@ -161,6 +161,14 @@ def test_noise_repeat_holds_actions_in_the_warm_up_and_after(learning_starts):
     assert len(np.unique(free)) == 200 and len(np.unique(held)) < 130
 
 
+def test_auto_holds_actions_in_the_warm_up_but_never_the_actors_noise():
+    env = Bandit(box(), lambda *_: 0)
+    model = SAC.auto(env, learning_starts=200, gradient_steps=0, seed=0).learn(400)
+    warm_up, later = np.split(model.replay_buffer.actions[:400], 2)
+    assert len(np.unique(warm_up)) < 50
+    assert len(np.unique(later)) == 200
+
+
 @pytest.mark.parametrize("every, at_warm_up, runs", [(-1, True, [6] * 3), (4, True, [4, 2] * 3), (4, False, [1] * 18)])
 def test_gsde_is_drawn_as_a_rollout_starts_and_at_its_frequency(every, at_warm_up, runs):
     options = {"sde_sample_freq": every, "use_sde_at_warmup": at_warm_up, "learning_starts": 99, "train_freq": 6}
