@@ -124,11 +124,15 @@ def _soft_policy(scores: th.Tensor, masks: th.Tensor | None) -> th.Tensor:
     return (scores / MUNCHAUSEN_TEMPERATURE).log_softmax(dim=1)
 
 
+def munchausen_bonuses(scores: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
+    """``alpha * clip(T log pi(a|s), -1, 0)`` for each action (Vieillard et al. 2020). ``(B, A), (B, A) -> (B, A)``."""
+    return MUNCHAUSEN_ALPHA * (MUNCHAUSEN_TEMPERATURE * _soft_policy(scores, masks)).clamp(-1, 0)
+
+
 def munchausen_bonus(scores: th.Tensor, actions: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:
-    """``alpha * clip(T log pi(a|s), -1, 0)`` (Vieillard et al. 2020). ``(B, A), (B,), (B, A) -> (B,)``."""
+    """The bonus of the action that was taken. ``(B, A), (B,), (B, A) -> (B,)``."""
     check_shapes(scores=(scores, "BA"), actions=(actions, "B"))
-    log_policy = _soft_policy(scores, masks).gather(1, actions[:, None]).squeeze(1)
-    return MUNCHAUSEN_ALPHA * (MUNCHAUSEN_TEMPERATURE * log_policy).clamp(-1, 0)
+    return munchausen_bonuses(scores, masks).gather(1, actions[:, None]).squeeze(1)
 
 
 def soft_value(values: th.Tensor, scores: th.Tensor, masks: th.Tensor | None = None) -> th.Tensor:

@@ -323,8 +323,8 @@ class DiscreteAlgorithm(OffPolicy):
         rule = self._trainer.rule()
 
         def distribution(inputs: Tensors) -> tuple[th.Tensor, th.Tensor]:
-            outputs = rule.head.outputs(rule.networks[0].online, inputs)
-            return rule.head.distribution(outputs)
+            assert isinstance(rule, DiscreteRule)
+            return rule.head.distribution(rule.outputs_without_bonus(inputs))
 
         values, probabilities = rule.inspect(distribution, inputs)
         if not is_batch:

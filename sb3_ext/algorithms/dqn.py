@@ -4,12 +4,15 @@ This file has only the defaults and the head. ``discrete.py`` has the options, a
 update.
 """
 
+from typing import TypeVar
+
 import stable_baselines3 as sb3
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv
 
+from sb3_ext.algorithms import grid_presets
 from sb3_ext.algorithms.base import arguments
 from sb3_ext.algorithms.discrete import DiscreteAlgorithm
 from sb3_ext.algorithms.twins import twin_of
@@ -19,8 +22,12 @@ from sb3_ext.registry import register
 from sb3_ext.schedules import ScheduleLike
 from sb3_ext.utils.checks import Keywords
 
+SelfDQN = TypeVar("SelfDQN", bound="DQN")
 
-@register("ext_dqn", auto={"huber_delta": None}, search={"huber_delta": [None, 1.0, 10.0]})
+
+@register(
+    "ext_dqn", auto={"huber_delta": None}, search={"huber_delta": [None, 1.0, 10.0]}, auto_by_grid=grid_presets.DQN
+)
 @twin_of(sb3.DQN)
 class DQN(DiscreteAlgorithm):
     """DQN (Mnih et al. 2015), with the arguments and defaults of SB3's.
@@ -67,6 +74,15 @@ class DQN(DiscreteAlgorithm):
         **options: object,
     ):
         super().__init__(**arguments(locals()))
+
+    @classmethod
+    def _build_with_presets(
+        cls: type[SelfDQN], env: GymEnv | None, env_to_inspect: object, overrides: Keywords
+    ) -> SelfDQN:
+        # Munchausen's target was chosen for DQN's own head and rule. Those of a subclass may not take it.
+        if cls.make_head is not DQN.make_head or cls.rule_class is not DQN.rule_class:
+            overrides = {"munchausen": False, **overrides}
+        return super()._build_with_presets(env, env_to_inspect, overrides)
 
     def make_head(self) -> Head:
         """Create a head that learns the mean return."""

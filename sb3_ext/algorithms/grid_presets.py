@@ -1,7 +1,7 @@
 """What ``auto`` changes when the observations hold frames or a board: the network, the training and the buffer.
 
-The values were found by trial, on Pong and Boxing, on three of MinAtar's games, on DoorKey and on Connect
-Four. docs/images-and-boards.md has their scores.
+The values were found by trial, on Pong, Boxing and Breakout, on three of MinAtar's games, on DoorKey and on
+Connect Four. docs/images-and-boards.md has their scores.
 """
 
 import math
@@ -45,6 +45,8 @@ DISCRETE: PresetsByGrid = {
         "n_steps": 5,
     },
 }
+# In a game, one step's choice hardly changes the return. Munchausen's target widens those small gaps between actions.
+DQN: PresetsByGrid = {"board": {"munchausen": True}, "frames": {"munchausen": True}}
 CONTINUOUS: PresetsByGrid = {
     "board": {"batch_size": 32, "train_freq": 2, "learning_rate": "linear(start=3e-4, end=1e-4)"},
     "frames": {"batch_size": 32, "train_freq": 4, "learning_rate": "linear(start=3e-4, end=1e-4)"},

@@ -38,8 +38,8 @@ _DISPLACES: dict[str, dict[str, object]] = {
     "n_atoms": {"huber_delta": None},
     "huber_delta": {"n_atoms": None},
     "layer_norm": {"batch_norm": False},
-    "use_sde": {"noise_repeat": 1},
     "munchausen": {"double_q": False},
+    "double_q": {"munchausen": False},
     "param_noise": {"noisy": False, "action_noise_std": None},
     "action_noise": {"action_noise_std": None},
     "explorer": {"action_noise_std": None},
@@ -80,6 +80,8 @@ def settings_for(registration: Registration, options: set[str], env: Any, overri
 
     # Take back whatever would clash with the user's arguments.
     settings.update({name: value for name, value in displaced_by(overrides).items() if name in options})
+    if settings.get("munchausen") and not _suits_munchausen(env, {**settings, **overrides}):
+        del settings["munchausen"]
     has_entropy_bonus = "ent_coef" in options
     if settings.get("n_atoms") and has_entropy_bonus and _lacks_a_support(env, overrides):
         settings["n_atoms"] = None
@@ -98,6 +100,16 @@ def displaced_by(overrides: Mapping[str, object]) -> dict[str, object]:
         if overrides.get(name):
             displaced.update(others)
     return displaced
+
+
+def _suits_munchausen(env: Any, arguments: Keywords) -> bool:
+    """Whether ``auto`` may choose Munchausen's target.
+
+    It takes no branches. With masks, ``q_values`` could not take its bonus out. And it would widen the gaps that
+    cloning and the conservative penalty make, whose weights were chosen without it.
+    """
+    imitates = any(arguments.get(name) is not None for name in ("expert", "demonstrations"))
+    return isinstance(env.action_space, spaces.Discrete) and not arguments["use_masking"] and not imitates
 
 
 def _choose_networks(settings: Keywords, env: Any, space: spaces.Space, options: set[str], overrides: Keywords) -> None:

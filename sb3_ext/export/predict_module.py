@@ -21,12 +21,14 @@ from torch import nn
 
 from sb3_ext.envs import masking
 from sb3_ext.envs.actions import Actions, BoxActions, MixedActions, branch_sizes
+from sb3_ext.losses import munchausen_bonuses
 from sb3_ext.memory.traces import DECAYS, KEY, Filter
 from sb3_ext.normalization.statistics import normalization_of
 from sb3_ext.policies.actor_critic import ScalesObservations, is_actor_critic, is_maskable
 from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
 from sb3_ext.policies.mixed_distribution import MixedDistribution, marked_option
+from sb3_ext.rules.q_learning import has_known_bonus
 from sb3_ext.utils.type_aliases import Tensors
 
 # The parts of an observation by key. Where the space is not a Dict, the only part has the key None.
@@ -61,6 +63,7 @@ class PredictModule(nn.Module):
             self.network = self.policy.quantile_net if hasattr(self.policy, "quantile_net") else self.policy.q_net
             head = self.network.options["head"] if isinstance(self.network, Network) else model.make_head()
             self.head = head.cpu()
+            self.removes_bonus = has_known_bonus(model._trainer.settings)
             # With `auto_scale`, a Q-value in the environment's units is `centre + unit * output`.
             scale = getattr(self.policy, "auto_scale", None)
             self.centre_and_unit: list[float] = [0.0, 1.0] if scale is None else scale.returns.centre_and_unit()
@@ -199,8 +202,11 @@ class PredictModule(nn.Module):
         """Do ``_act`` for Q-learning. The scores that decide may differ from the Q-values, as with a risk measure."""
         outputs = head.outputs(self.network, observations)
         scores, has_scores = finite_or_zero(head.network_scores(self.network, observations, outputs))
+        values = head.q_values(outputs)
+        if self.removes_bonus:
+            values = values - munchausen_bonuses(scores)
         centre, unit = self.centre_and_unit
-        q_values, has_q_values = finite_or_zero(centre + unit * head.q_values(outputs))
+        q_values, has_q_values = finite_or_zero(centre + unit * values)
         return [self._best_actions(scores, masks), q_values], has_scores & has_q_values
 
     def _act_as_actor_critic(self, observations: Tensors, masks: th.Tensor | None) -> tuple[list[th.Tensor], th.Tensor]:

@@ -41,6 +41,11 @@ _CONSERVATIVE_ERROR_FOR_MEAN = 0.03
 HeadDraws = dict[str, th.Tensor]
 
 
+def has_known_bonus(settings: Settings) -> bool:
+    """Whether a network's values hold a Munchausen bonus that follows from them alone. With masks it does not."""
+    return settings.munchausen and not settings.use_masking
+
+
 class DiscreteRule(Rule):
     """The update rule of the DQN family."""
 
@@ -60,7 +65,16 @@ class DiscreteRule(Rule):
 
     def q_values(self, observations: Tensors, actions: th.Tensor | None = None) -> th.Tensor:
         """Return the mean return of every action, ``(B, A)``."""
-        return self.head.q_values(self.head.outputs(self.networks[0].online, observations))
+        return self.head.q_values(self.outputs_without_bonus(observations))
+
+    def outputs_without_bonus(self, observations: Tensors) -> th.Tensor:
+        """Return the online network's outputs ``(B, A, K)``, less the Munchausen bonus that they have learnt."""
+        network = self.networks[0].online
+        outputs = self.head.outputs(network, observations)
+        if not has_known_bonus(self.settings):
+            return outputs
+        scores = self.head.network_scores(network, observations, outputs)
+        return outputs - losses.munchausen_bonuses(scores)[:, :, None]
 
     def update(self, batch: Batch[np.ndarray], clock: Clock, rng: np.random.Generator) -> Update:
         """Draw the random inputs of the loss, and take one gradient step."""

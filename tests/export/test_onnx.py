@@ -126,6 +126,12 @@ def new_in_opset_18(x):
     return functional.fold(x.reshape(-1, 4, 2), (2, 4), 2, stride=2).flatten(1)
 
 
+def test_the_files_values_are_without_munchausens_bonus_as_the_models_are():
+    model = small(DQN, Noise(box(8)), munchausen=True)
+    observations = np.random.default_rng(0).random((5, 8), np.float32)
+    np.testing.assert_allclose(answers(model, observations)[1], model.q_values(observations), atol=1e-4)
+
+
 @pytest.mark.parametrize("function, opset", [(changed_in_opset_18, 17), (new_in_opset_18, 18)])
 def test_a_network_of_the_users_gets_the_oldest_opset_that_has_its_operators(function, opset):
     class Own(BaseFeaturesExtractor):

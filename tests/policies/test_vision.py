@@ -18,6 +18,7 @@ from sb3_ext import C51, DQN, IQN, PPO, QRDQN, SAC, TD3, Rainbow, evaluate, expe
 from sb3_ext.algorithms import grid_presets
 from sb3_ext.fused import operators
 from sb3_ext.policies import BoardCNN, FrameCNN, GridsInDict, ImpalaCNN
+from sb3_ext.policies.heads import CategoricalHead
 from sb3_ext.policies.vision.frames import BackgroundRemoval
 from tests.envs.test_grids import flags, pixels
 from tests.helpers import Counter, Noise, action_space_for, box, reopened, weights
@@ -246,6 +247,31 @@ def test_the_users_choice_of_a_network_wins():
 def test_a_board_of_bytes_gets_twice_the_updates_of_a_board_of_flags():
     frequencies = [DQN.auto(Noise(space)).train_freq.frequency for space in (pixels(7, 7, 3), flags(7, 7, 3))]
     assert frequencies == [4, 8]
+
+
+class WithOwnHead(DQN):
+    def make_head(self):
+        return CategoricalHead(5, -10, 10)
+
+
+@pytest.mark.parametrize(
+    "algorithm, action_space, options, expected",
+    [
+        (DQN, spaces.Discrete(3), {}, True),
+        (DQN, spaces.Discrete(3), {"double_q": True}, False),
+        (DQN, spaces.Discrete(3), {"expert": lambda boards: np.zeros(len(boards), int)}, False),
+        (DQN, spaces.MultiDiscrete([2, 3]), {}, False),
+        (WithOwnHead, spaces.Discrete(3), {}, False),
+    ],
+)
+def test_auto_takes_munchausens_target_on_a_grid_only_where_it_fits(algorithm, action_space, options, expected):
+    assert quick(algorithm, flags(2, 6, 7), action_space, **options).learn(30).munchausen is expected
+
+
+def test_auto_leaves_out_munchausens_target_with_masks():
+    space = spaces.Dict({"board": flags(2, 6, 7), "action_mask": spaces.MultiBinary(7)})
+    model = DQN.auto(Noise(space, spaces.Discrete(7)))
+    assert model.use_masking and not model.munchausen
 
 
 def test_a_subclasss_presets_hold_on_grids_too():

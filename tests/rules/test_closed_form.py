@@ -87,7 +87,7 @@ def test_the_munchausen_target(algorithm, backend):
     options = {"munchausen": True, "n_steps": 2, "gamma": 0.5, "learning_starts": 99, "backend": backend}
     model = small(algorithm, Counter(), auto_scale=False, **options).learn(2)
     model.replay_buffer._draw_slots = lambda count, *_: (np.zeros(count, int), np.ones(count, np.float32))
-    first, last = model.q_values(np.array([[0.0], [2.0]])).astype(float)  # The target network is still a copy.
+    first, last = model._trainer.rule().outputs_for(np.array([[0.0], [2.0]]), None)[0].astype(float)
     action, temperature = model.replay_buffer.actions[0, 0, 0], 0.03
     soft_first, soft_last = (temperature * np.logaddexp.reduce(q / temperature) for q in (first, last))
     target = 1 + 0.5 + 0.9 * np.clip(first[action] - soft_first, -1, 0) + 0.25 * soft_last
@@ -96,6 +96,18 @@ def test_the_munchausen_target(algorithm, backend):
     assert logged(model, "train/td_error") == pytest.approx(
         abs(target - first[action]), abs=0.02 if algorithm is IQN else 1e-5
     )
+
+
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN])
+def test_values_are_true_returns_although_munchausen_widens_their_gaps(algorithm):
+    # The bonus makes the network's gaps ten times as wide, until it is clipped at -0.9.
+    env = Loop(spaces.Discrete(3), lambda action, _: [1.0, 0.95, 0.0][action])
+    model = solve(algorithm, env, 3000, munchausen=True, gamma=0.5, auto_scale=False)
+    true_values = [2.0, 1.95, 1.0]
+    assert model.q_values(STATE) == pytest.approx(true_values, abs=0.03)
+    if algorithm is QRDQN:
+        returns, _ = model.return_distribution(STATE)
+        assert returns.mean(axis=1) == pytest.approx(true_values, abs=0.03)
 
 
 def test_double_q_reduces_overestimation():

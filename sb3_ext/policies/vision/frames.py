@@ -20,6 +20,10 @@ _FRAME_STD = 0.5
 _COUNTED_FRAMES = 4
 # Keeps frames that never change from being divided by 0.
 _SMALLEST_VARIANCE = 1e-5
+# The channels of the maps that `FrameCNN` pools.
+_FRAME_MAPS = 32
+# The channels that it also reads cell by cell.
+_THIN_MAPS = 16
 
 
 class BackgroundRemoval(nn.Module):
@@ -60,6 +64,10 @@ class BackgroundRemoval(nn.Module):
 class FrameCNN(SingleGridExtractor):
     """A small network for screens and pictures: it shrinks them, removes the background, and convolves them.
 
+    Its third convolution sees 18 pixels across, and each of its maps is *pooled* into the maximum over the frame. So
+    how two objects stand to each other is learnt once, for all places. Thinner maps, which are not pooled, tell where
+    something is.
+
     :param observation_space: Frames in any units: grey or in colour, stacked or not.
     :param features_dim: The width of the final layer.
     :param channels_last: Whether the channels come after the sides. Needed only where the shape does not tell.
@@ -81,12 +89,21 @@ class FrameCNN(SingleGridExtractor):
         self.cnn = nn.Sequential(
             nn.Conv2d(self.channels, 16, kernel_size=4, stride=2),
             nn.ReLU(),
-            nn.Conv2d(16, 16, kernel_size=4, stride=2),
+            nn.Conv2d(16, _FRAME_MAPS, kernel_size=4, stride=2),
             nn.ReLU(),
         )
         with th.no_grad():
-            n_cnn_outputs = self.cnn(th.zeros(1, self.channels, *shrunk_sides)).numel()
-        self.linear = dense_layer(n_cnn_outputs, features_dim)
+            n_rows, n_columns = self.cnn(th.zeros(1, self.channels, *shrunk_sides)).shape[2:]
+        # Added to the maps, so that a pooled pattern can still depend on its place.
+        self.place_embedding = nn.Parameter(th.zeros(n_rows, n_columns, _FRAME_MAPS))
+        self.relations = nn.Sequential(nn.Conv2d(_FRAME_MAPS, _FRAME_MAPS, kernel_size=3, padding=1), nn.ReLU())
+        self.pooled_norm = nn.LayerNorm(_FRAME_MAPS)
+        self.thinning = nn.Conv2d(_FRAME_MAPS, _THIN_MAPS, kernel_size=1)
+        self.linear = dense_layer(_FRAME_MAPS + _THIN_MAPS * n_rows * n_columns, features_dim)
+        # With random biases, the maps of a small object would be lost among those of the empty background.
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+                nn.init.zeros_(layer.bias)
 
     def forward(self, observations: th.Tensor) -> th.Tensor:
         """Return the features ``(B, features_dim)`` of a batch of frames. Bytes may skip SB3's preprocessing."""
@@ -94,7 +111,12 @@ class FrameCNN(SingleGridExtractor):
         scale = 1 / 255 if is_raw_image else 1.0  # As that preprocessing would have done.
         frames = operators.shrink(self._as_planes(observations), self.shrink_factor, scale)
         maps = self.cnn(self.background(frames).permute(0, 3, 1, 2))
-        return self.linear(by_cell(maps).flatten(1))
+        cells = maps.permute(0, 2, 3, 1) + self.place_embedding
+        maps = self.relations(cells.permute(0, 3, 1, 2))
+
+        pooled = by_cell(maps).max(dim=1).values
+        thin_maps = by_cell(self.thinning(maps)).flatten(1)
+        return self.linear(th.cat([self.pooled_norm(pooled), thin_maps], dim=1))
 
 
 def takes_raw_bytes(extractor: nn.Module, observations: object) -> bool:
