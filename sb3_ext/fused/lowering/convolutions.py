@@ -1,7 +1,8 @@
 """Lowerings of convolutions.
 
-A convolution and its three gradients are each a matrix product. The code here describes their matrices by tables of
-offsets, for ``kernels.convolution.indirect_product``. Tensors are ``(n_images, channels, *sides)``, in any layout.
+A convolution is a matrix product, and so are the gradients of its images and its weights. The code here describes their
+matrices by tables of offsets, for ``kernels.convolution.indirect_product``. Tensors are
+``(n_images, channels, *sides)``, in any layout.
 """
 
 import itertools
@@ -13,21 +14,12 @@ import numpy as np
 import torch as th
 
 from sb3_ext.fused.instructions import Emitter, require
-from sb3_ext.fused.kernels import convolution
+from sb3_ext.fused.kernels import axes, convolution
 from sb3_ext.fused.kernels.base import FLOAT_BYTES
 from sb3_ext.fused.lowering.products import NO_BIAS, torch_wins_large_work
 from sb3_ext.fused.lowering.registry import lowers
 from sb3_ext.fused.tracing import Storage, View
-from sb3_ext.fused.views import (
-    as_view,
-    axis_order,
-    dense_strides,
-    expanded,
-    new_view,
-    numel,
-    permuted,
-    sliced,
-)
+from sb3_ext.fused.views import axis_order, dense_strides, is_contiguous, new_view, numel, permuted, sliced
 
 # A gradient that sums over all patches does so in chunks of this many, whose panels stay in the cache.
 _CHUNK_SIZE = 256
@@ -62,9 +54,9 @@ class _Matrix(NamedTuple):
 
     def transposed(self) -> "_Matrix":
         """Swap rows and columns."""
-        axes = list(range(len(self.view.shape)))
-        order = axes[self.n_row_axes :] + axes[: self.n_row_axes]
-        return _Matrix(permuted(self.view, order), len(axes) - self.n_row_axes)
+        n_axes = len(self.view.shape)
+        order = [*range(self.n_row_axes, n_axes), *range(self.n_row_axes)]
+        return _Matrix(permuted(self.view, order), n_axes - self.n_row_axes)
 
 
 def _offset_table(shape: Sequence[int], strides: Sequence[int]) -> View:
@@ -185,22 +177,39 @@ def _convolution_backward(
     image_grads, weight_grads, bias_grads = out
     _bias_shape, *options, _output_mask = others
     filter_ = _checked_filter(weights, grads, options)
-    grads_by_position = _by_position(grads)
 
     if weight_grads is not None:
         padded = _padded(emitter, images, filter_.padding, filter_.padding)
         patches = _patches(padded, grads.shape[2:], filter_)
         by_tap = _by_tap(weight_grads)
         sums = _Matrix(new_view(by_tap.view.shape), by_tap.n_row_axes)  # The chunks add up faster in contiguous rows.
-        _emit_product(emitter, sums, patches.transposed(), grads_by_position, is_chunked=True)
+        _emit_product(emitter, sums, patches.transposed(), _by_position(grads), is_chunked=True)
         emitter.copy(by_tap.view, sums.view)
 
     if bias_grads is not None:
-        ones = expanded(as_view(1.0, th.float32), grads_by_position.view.shape[:-1])
-        _emit_product(emitter, _Matrix(bias_grads, 0), _Matrix(ones, 0), grads_by_position, is_chunked=True)
+        _bias_gradient(emitter, bias_grads, grads)
 
     if image_grads is not None:
         _image_gradient(emitter, image_grads, grads, weights, filter_)
+
+
+def _bias_gradient(emitter: Emitter, out: View, grads: View) -> None:
+    """Emit the bias's gradient, which is the sum of each channel of the outputs' gradient.
+
+    The axes that lie outside the channels in memory are summed first, and then those that lie inside.
+    """
+    require(is_contiguous(out) and out.dtype == th.float32)
+    order = axis_order(grads)
+    values = emitter.contiguous(permuted(grads, order))
+    channel_axis = order.index(1)
+    n_outer = math.prod(values.shape[:channel_axis])
+    n_channels = values.shape[channel_axis]
+    n_inner = math.prod(values.shape[channel_axis + 1 :])
+
+    partial_sums = new_view((n_channels, n_inner))
+    divisor = 1
+    emitter.emit(axes.sum_over_axis, [partial_sums], values, 1, n_outer, n_channels * n_inner, divisor)
+    emitter.emit(axes.sum_over_axis, [out], partial_sums, n_channels, n_inner, 1, divisor)
 
 
 def _image_gradient(emitter: Emitter, out: View, grads: View, weights: View, filter_: _Filter) -> None:
