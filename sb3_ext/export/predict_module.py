@@ -8,7 +8,6 @@ Shapes: ``B`` rows in the batch, ``A`` discrete actions.
 
 import math
 from collections.abc import Sequence
-from copy import deepcopy
 from functools import reduce
 from typing import Any
 
@@ -29,6 +28,7 @@ from sb3_ext.policies.base import Network
 from sb3_ext.policies.discrete import best_columns
 from sb3_ext.policies.mixed_distribution import MixedDistribution, marked_option
 from sb3_ext.rules.q_learning import has_known_bonus
+from sb3_ext.utils.network_copies import detached_copy
 from sb3_ext.utils.type_aliases import Tensors
 
 # The parts of an observation by key. Where the space is not a Dict, the only part has the key None.
@@ -55,7 +55,7 @@ class PredictModule(nn.Module):
         self.normalization = normalization_of(model).observation_state()
 
         uncompiled = getattr(model.policy, "_orig_mod", model.policy)
-        self.policy = deepcopy(uncompiled).cpu()
+        self.policy = detached_copy(uncompiled).cpu()
         self.policy.set_training_mode(False)
 
         self.head = None  # Only a Q-learning model has one.

@@ -17,6 +17,7 @@ from sb3_ext.fused.guards import NOT_ON_THE_CPU, obstacle_in
 from sb3_ext.policies.heads import Head
 from sb3_ext.rules.base import BaseRule
 from sb3_ext.settings import Settings
+from sb3_ext.utils.network_copies import detached_copy
 
 AnyRule = TypeVar("AnyRule", bound=BaseRule)
 
@@ -109,7 +110,7 @@ class Backend(Generic[AnyRule]):
     def _obstacle_in_trial(self, policy: BasePolicy) -> str | None:
         """Update a copy of the policy on made-up data, and return the first obstacle. No global generator moves."""
         try:
-            policy_copy, head_copy = deepcopy((policy, self.head))
+            policy_copy, head_copy = detached_copy((policy, self.head))
         except (RuntimeError, TypeError):
             return None  # The first real update will tell.
         space = deepcopy(policy_copy.observation_space)

@@ -188,3 +188,13 @@ def test_each_part_of_a_dict_action_is_an_output():
     expected, _ = model.predict(observations)
     np.testing.assert_allclose(loads, expected["load"], rtol=1e-5)
     np.testing.assert_array_equal(switches, expected["on"], strict=True)
+
+
+@pytest.mark.parametrize("options", [{"use_sde": True}, {"backend": "torch"}])
+def test_a_policy_is_exported_straight_after_an_update_on_torch(options, tmp_path):
+    model = sb3_ext.PPO("MlpPolicy", Noise(box(3), box(2)), n_steps=16, batch_size=16, seed=0, **options).learn(16)
+    observations = np.ones((1, 3), np.float32)
+    model.export_onnx(tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    actions, *_ = session.run(None, {"observation": observations})
+    np.testing.assert_allclose(actions, model.predict(observations, deterministic=True)[0], atol=1e-5)
