@@ -58,7 +58,7 @@ class Registration:
         given = auto_by_grid or {}
         by_grid = {}
         for preset in get_args(GridPreset):
-            # What the subclass sets for a wider kind of observation goes before what its parent sets for this kind.
+            # A subclass's more general presets override its parent's presets for this kind of grid.
             overridden = set(auto)
             if preset == "byte_board":
                 overridden.update(given.get("board", {}))
@@ -87,7 +87,7 @@ def register(
     :param zoo_id: Its name for the zoo's ``--algo``, in lower case.
     :param auto: The arguments that the method ``auto`` sets differently from the parent class.
     :param auto_by_grid: Further such arguments, under ``"frames"`` or ``"board"``, for observations that hold one.
-        Those under ``"byte_board"`` come on top for a board of bytes.
+        For a board of bytes, those under ``"byte_board"`` override those under ``"board"``.
     :param search: What tuning searches differently from the parent class. For each setting, give a list of choices, a
         pair for a range on a log scale, or ``None`` to stop searching it.
     :param settings: The constructor's new keywords, each with a function that converts a value or raises a

@@ -65,6 +65,7 @@ class DiscreteAlgorithm(OffPolicy):
     :param munchausen: Munchausen Q-learning (Vieillard et al. 2020), which widens the difference in value between the
         best action and the others. Try it if the actions' values lie so close that small errors change the choice. It
         adds ``0.9 * clip(0.03 * log pi(a), -1, 0)`` to the first of the n rewards, and bootstraps from the soft value.
+        ``DQN.auto`` turns it on for boards and frames.
     :param center_returns: With ``auto_scale``, centre the values on the policy's usual return, which resolves small
         costs on top of a large one. Turn it off for a game, whose values grow from 0 as the policy improves.
     :param use_masking: Never take or value an action that the environment forbids. The masks come from its
@@ -179,7 +180,10 @@ class DiscreteAlgorithm(OffPolicy):
         super()._check_settings()
         settings = self._trainer.settings
         if settings.munchausen and settings.double_q:
-            raise ValueError("`munchausen` has no next action for `double_q` to choose: use one of them")
+            raise ValueError(
+                "`munchausen` has no next action for `double_q` to choose: use one of them. `auto` turns one of the "
+                "two on, so set that one to False first."
+            )
         if settings.munchausen and not isinstance(self._trainer.backend.head, ScalarHead | QuantileHead):
             raise ValueError(f"`munchausen` does not work with {type(self).__name__}: use DQN, QRDQN or IQN")
         if settings.q_filter:

@@ -20,6 +20,7 @@ from sb3_ext.envs.grids import grids_in
 from sb3_ext.policies.byte_images import LogSmallImagesFlat
 from sb3_ext.policies.extractors import is_small_image
 from sb3_ext.registry import Candidates, Registration
+from sb3_ext.settings import DECLARED, cleaned
 from sb3_ext.training.offline import AbsentEnv
 from sb3_ext.utils.checks import Keywords, keywords
 
@@ -39,7 +40,6 @@ _DISPLACES: dict[str, dict[str, object]] = {
     "huber_delta": {"n_atoms": None},
     "layer_norm": {"batch_norm": False},
     "munchausen": {"double_q": False},
-    "double_q": {"munchausen": False},
     "param_noise": {"noisy": False, "action_noise_std": None},
     "action_noise": {"action_noise_std": None},
     "explorer": {"action_noise_std": None},
@@ -80,7 +80,8 @@ def settings_for(registration: Registration, options: set[str], env: Any, overri
 
     # Take back whatever would clash with the user's arguments.
     settings.update({name: value for name, value in displaced_by(overrides).items() if name in options})
-    if settings.get("munchausen") and not _suits_munchausen(env, {**settings, **overrides}):
+    has_munchausen_for_grid = settings.get("munchausen") and "munchausen" not in registration.auto
+    if has_munchausen_for_grid and not _suits_munchausen(env, {**settings, **overrides}):
         del settings["munchausen"]
     has_entropy_bonus = "ent_coef" in options
     if settings.get("n_atoms") and has_entropy_bonus and _lacks_a_support(env, overrides):
@@ -97,19 +98,29 @@ def displaced_by(overrides: Mapping[str, object]) -> dict[str, object]:
     """Give the values that turn off each setting that would clash with these overrides."""
     displaced: dict[str, object] = {}
     for name, others in _DISPLACES.items():
-        if overrides.get(name):
+        if _is_on(name, overrides):
             displaced.update(others)
     return displaced
+
+
+def _is_on(name: str, arguments: Mapping[str, object]) -> bool:
+    """Whether the arguments turn a setting on. Text from a config, such as ``"false"``, counts for what it says."""
+    value = arguments.get(name)
+    if isinstance(value, str) and name in DECLARED:
+        value = cleaned(name, value)
+    return bool(value)
 
 
 def _suits_munchausen(env: Any, arguments: Keywords) -> bool:
     """Whether ``auto`` may choose Munchausen's target.
 
-    It takes no branches. With masks, ``q_values`` could not take its bonus out. And it would widen the gaps that
-    cloning and the conservative penalty make, whose weights were chosen without it.
+    That target needs ``Discrete`` actions, and excludes ``double_q``. With masks, ``q_values`` could not subtract its
+    bonus. And it would widen the gaps that cloning and the conservative penalty make, whose weights were chosen
+    without it.
     """
     imitates = any(arguments.get(name) is not None for name in ("expert", "demonstrations"))
-    return isinstance(env.action_space, spaces.Discrete) and not arguments["use_masking"] and not imitates
+    clashes = _is_on("double_q", arguments) or _is_on("use_masking", arguments)
+    return isinstance(env.action_space, spaces.Discrete) and not clashes and not imitates
 
 
 def _choose_networks(settings: Keywords, env: Any, space: spaces.Space, options: set[str], overrides: Keywords) -> None:

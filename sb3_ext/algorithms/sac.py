@@ -95,8 +95,9 @@ class SAC(WithCritics):
     :param noise_repeat: Keep each draw of the policy's noise for up to this many steps, so that exploration pushes one
         way for a while. The probability of ``k`` steps is in proportion to ``1 / k^2``. Try it if the reward is never
         found. A large draw that is kept can drive a plant far from its set point, even late in training.
-    :param warm_up_repeat: In the warm-up, keep one entry of the random action at a time for up to this many steps, so
-        that the warm-up gets far from the first state. By default it is ``noise_repeat``.
+    :param warm_up_repeat: In the warm-up, one dimension of the action at a time holds its random value for up to this
+        many steps, so that the warm-up gets far from the first state. 1 turns this off, and the default is
+        ``noise_repeat``. With ``use_sde_at_warmup`` there are no random actions, so it has no effect.
     :param policy_delay: The number of critic updates for each update of the actor and the temperature.
     :param twin_objective: What the actor maximises: the ``"min"`` of the critics, their ``"mean"``, or the ``"first"``.
     :param critic_learning_rate: A separate step size for the critics (schedule); by default ``learning_rate``.

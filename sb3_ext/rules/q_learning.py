@@ -42,7 +42,7 @@ HeadDraws = dict[str, th.Tensor]
 
 
 def has_known_bonus(settings: Settings) -> bool:
-    """Whether a network's values hold a Munchausen bonus that follows from them alone. With masks it does not."""
+    """Whether there is a Munchausen bonus that the Q-values determine. With masks, it also depends on the mask."""
     return settings.munchausen and not settings.use_masking
 
 

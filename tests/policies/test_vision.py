@@ -274,6 +274,19 @@ def test_auto_leaves_out_munchausens_target_with_masks():
     assert model.use_masking and not model.munchausen
 
 
+def test_the_text_false_displaces_none_of_autos_settings():
+    assert DQN.auto(Noise(flags(2, 6, 7)), double_q="false", use_masking="false").munchausen
+    assert DQN.auto(Noise(box(3)), munchausen="false").double_q
+
+
+def test_a_subclass_that_sets_double_q_does_not_inherit_munchausens_target_on_grids():
+    class Double(DQN):
+        registration = DQN.registration.extended({"double_q": True}, {})
+
+    model = Double.auto(Noise(flags(2, 6, 7)), use_masking=False)
+    assert model.double_q and not model.munchausen
+
+
 def test_a_subclasss_presets_hold_on_grids_too():
     assert Rainbow.auto(Noise(flags(2, 6, 7))).double_q and not C51.auto(Noise(flags(2, 6, 7))).double_q
 

@@ -64,9 +64,9 @@ class BackgroundRemoval(nn.Module):
 class FrameCNN(SingleGridExtractor):
     """A small network for screens and pictures: it shrinks them, removes the background, and convolves them.
 
-    Its third convolution sees 18 pixels across, and each of its maps is *pooled* into the maximum over the frame. So
-    how two objects stand to each other is learnt once, for all places. Thinner maps, which are not pooled, tell where
-    something is.
+    Each map of its third convolution is *pooled* into the maximum over the frame. So the relative position of two
+    nearby objects is learnt once, wherever they are. A copy of those maps with fewer channels is not pooled, and tells
+    where something is.
 
     :param observation_space: Frames in any units: grey or in colour, stacked or not.
     :param features_dim: The width of the final layer.
