@@ -18,8 +18,6 @@ from sb3_ext.study.cases import Case, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 SEEDS = range(1201, 1206)
-# These take the longest, and get only the first seed.
-LOCOMOTION = ("Hopper-v5", "HalfCheetah-v5", "Walker2d-v5")
 # The steps, the episodes that give the score, and further arguments.
 TASKS = {
     "MaskedCue-v0": (300_000, 200, {"memory": True}),
@@ -45,8 +43,7 @@ def study() -> Study:
         settings = {**PPO.registration.auto, **options, "steps": steps}
         if env == "ConnectFour-v0":
             settings |= PPO.registration.auto_by_grid["board"]
-        seeds = SEEDS[:1] if env in LOCOMOTION else SEEDS
-        cases.append(Case(env, "ext_ppo", "auto", seeds, settings, partial(train, env)))
+        cases.append(Case(env, "ext_ppo", "auto", SEEDS, settings, partial(train, env)))
     return runs.study("ppo", cases)
 
 

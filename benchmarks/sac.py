@@ -23,10 +23,10 @@ from sb3_ext.study.cases import Case, Study
 
 LOCOMOTION_SEEDS, SMALL_SEEDS, EPISODES, STEPS = range(1011, 1016), range(1001, 1006), 20, 100_000
 # The seeds of each.
-LOCOMOTION = {"Hopper-v5": 1, "Walker2d-v5": 1, "HalfCheetah-v5": 1, "Ant-v5": 1}
+LOCOMOTION = {"Hopper-v5": 3, "Walker2d-v5": 3, "HalfCheetah-v5": 3, "Ant-v5": 5}
 # The steps and the seeds.
 SMALL = {
-    "OddPendulum-v1": (10_000, 2),
+    "OddPendulum-v1": (10_000, 5),
     "MountainCarContinuous-v0": (15_000, 2),
     "LunarLanderContinuous-v3": (25_000, 2),
 }

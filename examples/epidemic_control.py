@@ -122,6 +122,7 @@ SETTINGS = {
     "learning_rate": "lin_3e-4",
     "critic_learning_rate": "lin_1e-3",
     "n_steps": 5,
+    "recency": 3,
     "tau": 0.02,
     "train_freq": 10,
     "gradient_steps": 10,
