@@ -133,11 +133,19 @@ def _cache_on_disk(compiled: Any, function: Callable) -> None:
 intrinsic: Callable[[Callable], Any] = numba.extending.intrinsic
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, always_inline: bool = False) -> Function:
     """Compile ``function`` on first use, and cache the machine code on disk."""
-    compiled = numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(forceinline=always_inline, **_OPTIONS)(function)
     _cache_on_disk(compiled, function)
     return cast(Function, compiled)
+
+
+def elementwise_kernel(function: Function) -> Function:
+    """Compile a function of one number, whose code is copied into each loop that calls it.
+
+    The compiler would copy only a short function, and a loop that still holds a call does not vectorise.
+    """
+    return kernel(function, always_inline=True)
 
 
 def c_function(function: Callable[..., int], signature: Signature) -> CFunc:

@@ -17,7 +17,7 @@ import torch as th
 from numba import types
 
 from sb3_ext.fused.kernels.base import OK, Kernel, Pointer, as_double, f32, pointer_cast
-from sb3_ext.utils.jit import kernel
+from sb3_ext.utils.jit import elementwise_kernel
 
 # The dtypes that kernels can copy.
 NUMBA_TYPES = {
@@ -48,7 +48,7 @@ _EXP_UNDERFLOW = f32(-104)  # Below this, exp(x) is less than the least denormal
 _EXP_OVERFLOW = f32(88.7)  # Just above this, exp(x) exceeds the largest float32.
 
 
-@kernel
+@elementwise_kernel
 def _is_true(value: float) -> int:
     return np.uint8(value != 0)
 
@@ -122,7 +122,7 @@ def formula_kernel(name: str, dtype: th.dtype, in_place: bool) -> Kernel:
     return Kernel(apply, f"{name}_{float_type}{suffix}")
 
 
-@kernel
+@elementwise_kernel
 def exp(x: float) -> float:
     """Approximate ``e^x`` in float32, as ``2^n * e^r`` with a whole ``n`` and a Taylor series for the small ``r``."""
     underflows = x < _EXP_UNDERFLOW
@@ -154,7 +154,7 @@ def exp(x: float) -> float:
     return result
 
 
-@kernel
+@elementwise_kernel
 def log(x: float) -> float:
     """Approximate ``ln(x)`` in float32, by writing ``x = 2^n * factor`` with a factor between sqrt(1/2) and sqrt(2)."""
     is_tiny = x < f32(1e-30)  # A denormal number has no usable exponent, so it is scaled up by 2^64 first.
@@ -177,7 +177,7 @@ def log(x: float) -> float:
     return result
 
 
-@kernel
+@elementwise_kernel
 def _tanh(x: float) -> float:
     """Approximate ``tanh(x)``. Below 0.3 the formula with ``exp`` loses digits, so a Taylor series takes over."""
     s = x * x
@@ -185,12 +185,12 @@ def _tanh(x: float) -> float:
     return series if s < f32(0.09) else _ONE - _TWO / (exp(_TWO * x) + _ONE)
 
 
-@kernel
+@elementwise_kernel
 def _sigmoid(x: float) -> float:
     return _ONE / (_ONE + exp(-x))
 
 
-@kernel
+@elementwise_kernel
 def _normal_cdf(x: float) -> float:
     """Approximate the standard normal distribution function, by Abramowitz and Stegun's formula 7.1.26 for erf."""
     t = _ONE / (_ONE + f32(0.3275911 / math.sqrt(2)) * abs(x))
