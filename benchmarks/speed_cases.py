@@ -2,12 +2,15 @@
 
 import importlib
 import math
+import operator
 import resource
+import statistics
 import sys
 import tempfile
 import time
+import timeit
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import gymnasium as gym
 import numpy as np
@@ -277,10 +280,20 @@ def multiplications(instruction) -> int:
     return times and times * math.prod(entries[first : first + 3])
 
 
-def unavoidable_seconds(run, model, steps: int) -> float:
-    """For each step: in the environment, and in matrix products at the rate of a large one."""
+def seconds_per_multiplication() -> float:
+    """Time a large matrix product in torch or in NumPy, whichever is faster. That depends on the processor."""
     import torch as th
 
+    side = 256
+    medians = []
+    for square in (th.ones(side, side), np.ones((side, side), np.float32)):
+        times = timeit.repeat(partial(operator.matmul, square, square), number=1, repeat=21)
+        medians.append(statistics.median(times))
+    return min(medians) / side**3
+
+
+def unavoidable_seconds(run, model, steps: int) -> float:
+    """For each step: in the environment, and in matrix products at the rate of a large one."""
     seconds, work = 0.0, 0
 
     def timed(step):
@@ -306,12 +319,8 @@ def unavoidable_seconds(run, model, steps: int) -> float:
     vector = getattr(model.env, "vector", None)
     for env in [vector] if vector else [monitor.env for monitor in model.env.envs]:
         env.step = timed(env.step)
-    taken, square, times = run(steps), th.ones(256, 256), []
-    for _ in range(20):
-        start = time.perf_counter()
-        square @ square
-        times.append(time.perf_counter() - start)
-    return (seconds + work * sorted(times)[10] / 256**3) / taken
+    taken = run(steps)
+    return (seconds + work * seconds_per_multiplication()) / taken
 
 
 def serve(case: Case, library: str) -> None:
