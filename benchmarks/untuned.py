@@ -16,8 +16,8 @@ from sb3_ext.study import tables, zoo_cases
 from sb3_ext.study.cases import Case, Study
 
 SEEDS = range(601, 606)
-# More where reward is rare, and fewer for the longest run.
-OTHER_SEEDS = {("OddAcrobot-v1", "rainbow"): range(601, 611), ("OddLunarLander-v3", "rainbow"): SEEDS[:1]}
+# More where reward is rare.
+OTHER_SEEDS = {("OddAcrobot-v1", "rainbow"): range(601, 611)}
 EPISODES = 20
 DISCRETE, CONTINUOUS = ["ext_dqn", "c51", "ext_qrdqn", "rainbow", "dqn"], ["naf", "ext_ddpg", "ddpg"]
 # The steps, the score to reach if there is no rule, and the ids. The last is SB3's.
