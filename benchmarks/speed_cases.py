@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import operator
 import resource
 import statistics
 import sys
@@ -280,16 +279,24 @@ def multiplications(instruction) -> int:
     return times and times * math.prod(entries[first : first + 3])
 
 
-def seconds_per_multiplication() -> float:
-    """Time a large matrix product in torch or in NumPy, whichever is faster. That depends on the processor."""
+def seconds_per_multiplication(engine) -> float:
+    """Time large, dense matrix products in torch or in our kernel, whichever is faster on this processor."""
     import torch as th
 
     side = 256
-    medians = []
-    for square in (th.ones(side, side), np.ones((side, side), np.float32)):
-        times = timeit.repeat(partial(operator.matmul, square, square), number=1, repeat=21)
-        medians.append(statistics.median(times))
-    return min(medians) / side**3
+    n_products = 16  # So many that the call around them costs next to nothing.
+
+    def power(square):
+        result = square
+        for _ in range(n_products):
+            result = result @ square
+        return result
+
+    square = np.full((side, side), 1 / side, np.float32)  # Every power of it equals it, so nothing overflows.
+    in_torch = partial(power, th.from_numpy(square))
+    in_kernel = partial(engine.run, power, square)
+    fastest = min(statistics.median(timeit.repeat(call, number=1, repeat=21)) for call in (in_torch, in_kernel))
+    return fastest / (n_products * side**3)
 
 
 def unavoidable_seconds(run, model, steps: int) -> float:
@@ -313,14 +320,15 @@ def unavoidable_seconds(run, model, steps: int) -> float:
 
         return count
 
-    for recordings in model._trainer.rule().engine.recordings.values():
+    engine = model._trainer.rule().engine
+    for recordings in engine.recordings.values():
         for program in (recording.program for recording in recordings):
             program.steps.append(counting(sum(map(multiplications, program.instructions))))
     vector = getattr(model.env, "vector", None)
     for env in [vector] if vector else [monitor.env for monitor in model.env.envs]:
         env.step = timed(env.step)
     taken = run(steps)
-    return (seconds + work * seconds_per_multiplication()) / taken
+    return (seconds + work * seconds_per_multiplication(engine)) / taken
 
 
 def serve(case: Case, library: str) -> None:
