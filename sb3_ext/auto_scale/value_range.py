@@ -35,6 +35,8 @@ _STRAY_COST = 10.0
 _STRAY_GAIN = 1e4
 # A range still serves if it is this many times too wide, or too narrow. The support has a margin for the latter.
 _SLACK = 1.2
+# It may be wider by so much more if its centre would have to move by a whole reach.
+_SLACK_PER_SHIFT = 2.0
 # A range around 0 with headroom reaches this many times as far as any return.
 _HEADROOM_AROUND_ZERO = 2.0
 # Returns that differ by less than this share of their size count as equal.
@@ -166,7 +168,7 @@ def range_around_policy(
     needed = _with_some_reach(centre, reach)
 
     # With a sparse reward, the median can jump between failure and success, although one range serves both.
-    if in_use is not None and in_use.reach <= _SLACK * needed.reach:
+    if in_use is not None and not _is_worth_narrowing(in_use, needed):
         bottom = max(centre - reach, lowest)
         if max(in_use.centre - bottom, highest - in_use.centre) <= _SLACK * in_use.reach:
             return in_use
@@ -204,6 +206,16 @@ def range_around_zero(histories: Sequence[RewardHistory], has_headroom: bool, in
     if has_headroom:
         reach *= _HEADROOM_AROUND_ZERO
     return ValueRange(0.0, reach if in_use is None else max(reach, in_use.reach))
+
+
+def _is_worth_narrowing(in_use: ValueRange, needed: ValueRange) -> bool:
+    """Return whether the needed range is so much narrower that the finer resolution makes up for the move.
+
+    Moving the centre shifts every value until the network has learnt it anew. Actions that the policy no longer tries
+    are corrected last, and can lure it away meanwhile. So the farther the centre has to go, the more must be gained.
+    """
+    shift = min(abs(needed.centre - in_use.centre) / in_use.reach, 1.0)
+    return in_use.reach > (_SLACK + _SLACK_PER_SHIFT * shift) * needed.reach
 
 
 def _sudden_loss_to_cover(histories: Sequence[RewardHistory], centre: float, mean_reward: float) -> float:

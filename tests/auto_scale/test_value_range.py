@@ -111,6 +111,15 @@ def test_a_range_stays_while_it_holds_what_is_needed_and_little_more():
         )  # The first step loses 0.095.
 
 
+def test_a_range_moves_its_centre_far_only_for_a_large_gain_in_resolution():
+    successes = history(np.resize([0.0, 1.0], 2000), terminations=range(1, 2000, 2))
+    needed = pytest.approx((0.95, 0.095))
+    assert range_around_policy(successes, in_use=ValueRange(0.95, 0.15)) == needed
+    assert range_around_policy(successes, in_use=ValueRange(0.89, 0.15)) == (0.89, 0.15)
+    # As after costly first episodes, which leave the policy's values at the top of the range.
+    assert range_around_policy(successes, in_use=ValueRange(0.6, 0.4)) == needed
+
+
 def test_a_range_stays_when_failures_give_way_to_successes():
     failures = np.zeros(3000)
     failures[9] = 1

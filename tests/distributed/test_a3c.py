@@ -39,7 +39,8 @@ def test_one_worker_trains_as_a2c_does(env, in_process):
     twin = A2C("MlpPolicy", env, seed=in_process[0].seed, **options)
     twin.policy.load_state_dict(initial)
     twin.set_random_seed(twin.seed)  # A worker seeds once its networks are built.
-    th.testing.assert_close(weights(model), weights(twin.learn(250)))
+    # Rounding errors add up over 25 updates, of which each moves a weight by up to 0.01.
+    th.testing.assert_close(weights(model), weights(twin.learn(250)), atol=1e-4, rtol=0)
 
 
 def test_callbacks_logs_and_saving(tmp_path):
