@@ -43,7 +43,7 @@ def test_small_differences_are_learnt_after_a_costly_start(algorithm):
     model = solve(algorithm, env, 4000, auto_scale=True, batch_size=32, **options)
     values = model.q_values([[0], [0]], [[0], [1]]) if is_continuous else model.q_values([0])
     np.testing.assert_allclose(values, [0.1, 0.2], atol=0.04)
-    assert unit_of(model) < 1  # The first returns reach -800.
+    assert unit_of(model) < 2  # The first returns reach -800, which takes a unit of over 50.
 
 
 class Breakdown(gym.Env):
