@@ -295,8 +295,11 @@ def seconds_per_multiplication(engine) -> float:
     square = np.full((side, side), 1 / side, np.float32)  # Every power of it equals it, so nothing overflows.
     in_torch = partial(power, th.from_numpy(square))
     in_kernel = partial(engine.run, power, square)
-    fastest = min(statistics.median(timeit.repeat(call, number=1, repeat=21)) for call in (in_torch, in_kernel))
-    return fastest / (n_products * side**3)
+    medians = []
+    for call in (in_torch, in_kernel):
+        times = timeit.repeat(call, number=1, repeat=21)
+        medians.append(statistics.median(times))
+    return min(medians) / (n_products * side**3)
 
 
 def unavoidable_seconds(run, model, steps: int) -> float:

@@ -35,7 +35,7 @@ _STRAY_COST = 10.0
 _STRAY_GAIN = 1e4
 # A range still serves if it is this many times too wide, or too narrow. The support has a margin for the latter.
 _SLACK = 1.2
-# It may be wider by so much more if its centre would have to move by a whole reach.
+# The slack for a range that is too wide grows by this much, if narrowing it would shift its centre by a whole reach.
 _SLACK_PER_SHIFT = 2.0
 # A range around 0 with headroom reaches this many times as far as any return.
 _HEADROOM_AROUND_ZERO = 2.0
@@ -214,8 +214,9 @@ def _is_worth_narrowing(in_use: ValueRange, needed: ValueRange) -> bool:
     Moving the centre shifts every value until the network has learnt it anew. Actions that the policy no longer tries
     are corrected last, and can lure it away meanwhile. So the farther the centre has to go, the more must be gained.
     """
-    shift = min(abs(needed.centre - in_use.centre) / in_use.reach, 1.0)
-    return in_use.reach > (_SLACK + _SLACK_PER_SHIFT * shift) * needed.reach
+    shift_in_reaches = abs(needed.centre - in_use.centre) / in_use.reach
+    slack = _SLACK + _SLACK_PER_SHIFT * min(shift_in_reaches, 1.0)
+    return in_use.reach > slack * needed.reach
 
 
 def _sudden_loss_to_cover(histories: Sequence[RewardHistory], centre: float, mean_reward: float) -> float:
