@@ -91,12 +91,22 @@ def chart(results: dict) -> None:
     figure.savefig(CHART, dpi=100)
 
 
+def keep_to_one_core() -> None:
+    """Run this process and its children on the same core, since a shared machine's cores differ in speed."""
+    if hasattr(os, "sched_setaffinity"):  # Only Linux has it.
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--beside", type=Path, help="another checkout")
-    if (args := parser.parse_args()).beside:
-        return print(*(f"{name} {compare(name, args.beside.resolve())}" for name in args.cases), sep="\n")
+    args = parser.parse_args()
+    keep_to_one_core()
+    if args.beside:
+        for name in args.cases:
+            print(name, compare(name, args.beside.resolve()), flush=True)
+        return
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in args.cases:
         results[name] = compare(name)

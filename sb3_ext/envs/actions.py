@@ -115,10 +115,11 @@ class DiscreteActions(_Converter):
             return choices + self.first + self.start
         if type(self.space).sample is not spaces.Discrete.sample:  # The user's space has its own way to sample.
             return np.array([self.space.sample() for _ in range(n)])
-        # These are the draws that `Discrete.sample` would make.
-        if n == 1:  # NumPy is quicker without a size.
+        if n == 1:  # This is the draw that `Discrete.sample` would make.
             return np.array([rng.integers(self.n) + self.start])
-        return rng.integers(self.start, self.start + self.n, n)
+        # With a size, `rng.integers` takes longer than a small network does to choose.
+        columns = (rng.random(n) * self.n).astype(np.int64)
+        return columns + self.start if self.start else columns
 
     def from_env(self, actions: object, n: int, source: str, rows: Sequence[object] | None = None) -> np.ndarray:
         """Check that ``actions`` are ``n`` valid actions of the environment, and convert them to the stored form.

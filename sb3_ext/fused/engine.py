@@ -223,7 +223,8 @@ class Engine:
         latest = cache.recordings[0]
         if latest.steps is None or latest.optimizer is not optimizer or not latest.load(inputs, captured):
             return None
-        if (self.checks_guards or latest.has_user_code) and not latest.guard.holds():
+        guard = latest.guard if self.checks_guards else latest.user_guard
+        if guard is not None and not guard.holds():
             return None
         for step in latest.steps:
             step()

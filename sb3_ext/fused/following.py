@@ -102,6 +102,11 @@ class Follower:
         """Whether this is a torch module that was built during the call."""
         return any(value is module for module in self.temporary_modules)
 
+    def reached_modules(self) -> set[nn.Module]:
+        """Return the torch modules that the user's code can reach, with all that are inside them."""
+        followed = [value for value in self._followed.values() if isinstance(value, nn.Module)]
+        return {inner for module in followed for inner in module.modules()}
+
     def add_names(self, names: set[str]) -> None:
         """Guard these names too, in all the namespaces that are known now or found later."""
         new_names = names - self.names

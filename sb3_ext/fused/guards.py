@@ -96,7 +96,11 @@ class Guard:
 
     def expect_absent(self, mapping: Mapping[str, object], keys: Iterable[str]) -> None:
         """Expect those of the keys that are missing to stay so. A new one could hide a default or a class attribute."""
-        self._absent_keys.append((mapping.keys(), frozenset(keys).difference(mapping)))
+        missing = frozenset(keys).difference(mapping)
+        if missing and not mapping:  # A length is quicker to check, and most of a torch module's dicts are empty.
+            self.expect_length(mapping)
+        elif missing:
+            self._absent_keys.append((mapping.keys(), missing))
 
     def expect_length(self, container: Sized) -> None:
         """Expect a container to keep the length that it has when the guard is sealed."""
@@ -105,6 +109,14 @@ class Guard:
     def expect_result(self, function: Callable[[], object]) -> None:
         """Expect a function to keep returning a value equal to the one that it returns now."""
         self._results.append((function, function()))
+
+    def include(self, other: "Guard") -> None:
+        """Expect all that another guard expects so far."""
+        self.tensors += other.tensors
+        self._entries += other._entries
+        self._absent_keys += other._absent_keys
+        self._results += other._results
+        self._containers += other._containers
 
     def expire(self) -> None:
         """Make the guard fail from now on."""

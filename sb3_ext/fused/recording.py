@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BaseModel
 
-from sb3_ext.fused.guards import obstacle_in
+from sb3_ext.fused.guards import Guard, obstacle_in
 from sb3_ext.fused.identity import are_same
 from sb3_ext.fused.program import Program
 from sb3_ext.fused.stepping import OptimizerStep, parameters_of
@@ -96,8 +96,9 @@ class Recording:
         self.steps: list[Callable[[], object]] | None = None
         self.outputs: list[np.ndarray] = []  # The result's tensors, less the gradients. Each run overwrites them.
         self.labels: Any = None
-        # If so, anything may change what the recording depends on, even an environment, so the guard is always checked.
-        self.has_user_code = False
+        # If the user's code ran: the part of `guard` that is about its state. Anything may change that state, even an
+        # environment, so this part is checked before every run.
+        self.user_guard: Guard | None = None
 
         # What the engine keeps here.
         self.optimizer_step: OptimizerStep | None = None
@@ -169,7 +170,8 @@ class Recording:
         watcher.finish()
         tracer.check_sources([*input_tensors, *self.guard.tensors])
 
-        self.has_user_code = watcher.saw_user_code
+        if watcher.saw_user_code:
+            self.user_guard = watcher.user_guard
         if has_side_effects or tracer.has_moved_storage():
             self.obstacle = HAS_SIDE_EFFECTS
             self.guard.expire()  # The first call may only have filled a cache, so the next one is traced again.

@@ -70,6 +70,8 @@ def _kind_of(code: CodeType, module_name: str) -> _CodeKind:
 class Watcher:
     """Builds ``guard`` from the code that runs inside ``with watcher.watching():``. Call ``finish`` afterwards.
 
+    ``user_guard`` gets the part of those conditions that is about what the user's code can reach.
+
     :param root: The network. Its own attributes are always guarded.
     :param holders: Other objects whose attributes the built-in code reads, such as the settings.
     """
@@ -78,7 +80,8 @@ class Watcher:
         # The torch modules that took part, each with its members as they were before that.
         self.modules: dict[nn.Module, dict[str, object]] = {}
         self.guard = Guard(partial(has_hooks, self.modules))
-        self.follower = Follower(self.guard)
+        self.user_guard = Guard(partial(has_hooks, self.modules))
+        self.follower = Follower(self.user_guard)
         self._root = root
         self._holders = holders
         self._obstacle: str | None = None
@@ -120,10 +123,7 @@ class Watcher:
         if module in self.modules or self.follower.is_temporary(module):
             return
         self.modules[module] = _members_of(module)
-        for name in MODULE_DICTS:
-            members = vars(module).get(name)
-            if isinstance(members, dict) and members:
-                self.guard.expect_entries(members)
+        _expect_members(self.guard, module)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
         """Note a Python function that is about to run."""
@@ -193,23 +193,41 @@ class Watcher:
         """Whether the function itself changed a Python value that it depends on, or drew numbers outside torch."""
         if any(_has_changed(module, members) for module, members in self.modules.items()):
             return True
-        return self.follower.saw_side_effects() or not self.guard.values_hold()
+        return self.follower.saw_side_effects() or not self.guard.values_hold() or not self.user_guard.values_hold()
 
     def finish(self) -> None:
-        """Guard the attributes that any of the code names, and seal the guard."""
+        """Guard the attributes that any of the code names, and seal the guards."""
         names = {name for code in self._kinds for name in code.co_names} | self.follower.names
+        reached = self.follower.reached_modules()
         for module in self.modules:
+            guard = self.guard
+            if module in reached:
+                guard = self.user_guard
+                _expect_members(guard, module)
             attributes = vars(module)
             read = attributes.keys() if self.follower.may_compute_names else attributes.keys() & names
             # This also guards their number, which grows if a method is replaced on the instance.
-            self.guard.expect_entries(attributes, read - STANDARD_MODULE_ATTRIBUTES)
+            guard.expect_entries(attributes, read - STANDARD_MODULE_ATTRIBUTES)
         self.follower.finish()
         for holder in self._holders:
             for name in vars(holder).keys() & names:
                 self.guard.expect_entry(vars(holder), name)
         for module in self.modules.keys() - set(self._root.modules()):  # The engine does not set the mode of these.
-            self.guard.expect_entry(vars(module), "training")
+            self.user_guard.expect_entry(vars(module), "training")
+
+        user_tensors = set(self.user_guard.tensors)
+        self.user_guard.trained = [weight for weight in self.guard.trained if weight in user_tensors]
+        self.guard.include(self.user_guard)
         self.guard.seal()
+        self.user_guard.seal()
+
+
+def _expect_members(guard: Guard, module: nn.Module) -> None:
+    """Expect a torch module to keep its parameters, buffers and children."""
+    for name in MODULE_DICTS:
+        members = vars(module).get(name)
+        if isinstance(members, dict) and members:
+            guard.expect_entries(members)
 
 
 def _obstacle_in_names(frame: FrameType, names: set[str]) -> str | None:

@@ -8,7 +8,6 @@ import math
 from array import array
 from collections.abc import Mapping
 from numbers import Real
-from operator import add
 
 import numpy as np
 from stable_baselines3.common import vec_env
@@ -17,12 +16,13 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.envs.gymnasium_vector import FromVectorEnv
 from sb3_ext.normalization.gymnasium_wrappers import REWARDS, Wrappers
+from sb3_ext.utils.jit import kernel
 from sb3_ext.utils.stateful import Stateful
 from sb3_ext.utils.type_aliases import Infos, State
 
 Episode = tuple[float, int, dict[str, float]]  # Its return, its length, and a `Monitor`'s `info_keywords`.
 # What every monitor reports of an episode: the return, the length and the time.
-_USUAL_REPORT_KEYS = ("r", "l", "t")
+_USUAL_REPORT_KEYS = frozenset(("r", "l", "t"))
 # The history's columns, with the type codes of `array`: "q" is int64, and "d" is float64.
 _TYPE_CODES = {"step": "q", "return": "d", "length": "q"}
 
@@ -89,11 +89,9 @@ class History(Stateful):
 class OpenEpisodes(Stateful):
     """Adds up each environment's current episode, for where no ``Monitor`` has seen its unnormalised rewards."""
 
-    state_names = ("returns", "starts", "n_vector_steps")
-
     def __init__(self) -> None:
-        self.returns: list[float] = []  # For each environment, the sum of its episode's rewards so far.
-        self.starts: list[int] = []  # For each environment, `n_vector_steps` when its episode began.
+        self.returns = np.zeros(0)  # For each environment, the sum of its episode's rewards so far.
+        self.starts = np.zeros(0, np.int64)  # For each environment, `n_vector_steps` when its episode began.
         self.n_vector_steps = 0
         self._has_monitor: list[bool] = []
         self._monitor_may_see_normalized = False
@@ -101,10 +99,20 @@ class OpenEpisodes(Stateful):
         self._gammas: np.ndarray | None = None
         self._discounted_sums = np.zeros(0)
 
+    def get_state(self) -> State:
+        """Return the open episodes' returns and starts, and the count of steps to which the starts refer."""
+        return {"returns": self.returns.tolist(), "starts": self.starts.tolist(), "n_vector_steps": self.n_vector_steps}
+
+    def set_state(self, state: State) -> None:
+        """Take back what ``get_state`` gave."""
+        self.returns = np.array(state.get("returns", ()), np.float64)
+        self.starts = np.array(state.get("starts", ()), np.int64)
+        self.n_vector_steps = state.get("n_vector_steps", 0)
+
     def begin(self, n_envs: int) -> None:
         """Start a new episode in each environment."""
-        self.returns = [0.0] * n_envs
-        self.starts = [0] * n_envs
+        self.returns = np.zeros(n_envs)
+        self.starts = np.zeros(n_envs, np.int64)
         self.n_vector_steps = 0
 
     def join(self, env: VecEnv) -> None:
@@ -140,21 +148,20 @@ class OpenEpisodes(Stateful):
             carried_over[terminated] = 0
             self._discounted_sums = _discounted_sums_in(env.unwrapped)
             rewards = self._discounted_sums - carried_over
-        self.returns = list(map(add, self.returns, rewards.tolist()))
+        if rewards.dtype != np.float32:  # A vector environment of the user's may give a type that kernels lack.
+            rewards = rewards.astype(np.float64)
         self.n_vector_steps += 1
-        if autoresets is not None:  # An autoreset step belongs to no episode, so the next one starts after it.
-            for index in autoresets.nonzero()[0].tolist():
-                self.returns[index] = 0.0
-                self.starts[index] = self.n_vector_steps
+        _add_rewards(self.returns, self.starts, self.n_vector_steps, rewards.reshape(len(self.returns)), autoresets)
 
     def end(self, index: int, info: Mapping[str, object]) -> Episode | None:
         """End an environment's episode and return it. Return None where only a life was lost, and the game goes on."""
-        episode_return = self.returns[index]
-        length = self.n_vector_steps - self.starts[index]
+        episode_return = self.returns.item(index)
+        length = self.n_vector_steps - self.starts.item(index)
         keywords = {}
         report = info.get("episode")
         if isinstance(report, dict) and "r" in report and "l" in report:
-            keywords = _keywords_in(report)
+            if not report.keys() <= _USUAL_REPORT_KEYS:
+                keywords = _keywords_in(report)
             # A monitor that has seen more steps lies further in, and knows better. One that has seen fewer was
             # created in mid-episode, at a load.
             reported_length = _scalar(report["l"])
@@ -166,6 +173,18 @@ class OpenEpisodes(Stateful):
         self.returns[index] = 0.0
         self.starts[index] = self.n_vector_steps
         return episode_return, length, keywords
+
+
+@kernel
+def _add_rewards(
+    returns: np.ndarray, starts: np.ndarray, step: int, rewards: np.ndarray, autoresets: np.ndarray | None
+) -> None:
+    for index in range(len(returns)):
+        returns[index] += rewards[index]
+        # An autoreset step belongs to no episode, so the next one starts after it.
+        if autoresets is not None and autoresets[index]:
+            returns[index] = 0.0
+            starts[index] = step
 
 
 def _as_arrays(columns: dict[str, array]) -> dict[str, np.ndarray]:

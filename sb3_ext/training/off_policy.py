@@ -360,10 +360,8 @@ class OffPolicyTrainer(BaseTrainer[Rule], ABC):
         self.driver.episodes += len(ended)
         for env_index in ended:
             self.n_episodes += 1
-            if isinstance(noise, VectorizedActionNoise):
-                noise.reset([env_index])
-            elif noise is not None:
-                noise.reset()
+            if noise is not None:
+                _reset_noise(noise, env_index)
             self.behaviour.begin_episode(env_index)
             self.loop_breaker.begin_episode(env_index)
             if log_interval is not None and self.n_episodes % log_interval == 0:
@@ -530,3 +528,11 @@ class ContinuousTrainer(OffPolicyTrainer):
         if self.settings.param_noise_distance is None:
             return _DEFAULT_ACTION_DISTANCE
         return schedule_value(self.settings.param_noise_distance, self.settings.progress_remaining)
+
+
+def _reset_noise(noise: ActionNoise, env_index: int) -> None:
+    """Restart the action noise of one environment, or all of it if the environments share it."""
+    if isinstance(noise, VectorizedActionNoise):
+        noise.reset([env_index])
+    else:
+        noise.reset()

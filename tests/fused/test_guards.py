@@ -112,6 +112,36 @@ def test_a_value_that_the_environment_changes():
     assert_as_torch(lambda self, x: GAIN * x, "fused", env=Curriculum)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda own: setattr(own.drop, "p", 0.5),
+        lambda own: setattr(own.layer.weight, "data", 2 * own.layer.weight.data),
+        lambda own: setattr(own.layer, "bias", nn.Parameter(th.ones(3))),
+        lambda own: own.layer.weight.requires_grad_(False),
+    ],
+    ids=["attribute", "storage", "parameter", "frozen"],
+)
+def test_the_environment_changes_one_of_torchs_layers_in_the_users_network(change):
+    class Meddling(Noise):
+        total = 0
+
+        def step(self, action):
+            self.total += 1
+            if self.total == 17:
+                change(self.model.q_net.features_extractor)
+            return super().step(action)
+
+    def trained_weights(backend):
+        env = Meddling()
+        extractor = type("Own", (Base,), {"forward": lambda self, x: self.drop(self.layer(x))})
+        keywords = {"features_extractor_class": extractor, "net_arch": [], "optimizer_kwargs": {"eps": 1e-3}}
+        env.model = small(DQN, env, backend=backend, learning_rate=0.01, policy_kwargs=keywords)
+        return weights(env.model.learn(30))
+
+    np.testing.assert_allclose(trained_weights("fused"), trained_weights("torch"), atol=1e-5)
+
+
 def test_a_value_that_keeps_changing_ends_on_torch_after_a_few_recordings(monkeypatch):
     recorded, record = [], Recording.record
     monkeypatch.setattr(Recording, "record", lambda self, *a, **k: recorded.append(self) or record(self, *a, **k))
