@@ -141,8 +141,8 @@ def read_table(
     :param missing: What to do about a cell that is blank or unreadable. ``"error"`` refuses the table, and counts such
         cells. ``"cut"`` leaves the cell's row out, and ends the episode there as a time limit would.
     :param sheet: The sheet to read, if several sheets of a workbook have the columns.
-    :param encoding: The encoding of a text file, such as ``"cp1251"``. UTF-8, UTF-16 and Western Windows text are
-        recognised without it.
+    :param encoding: The encoding of a text file, such as ``"cp1251"``. UTF-8, Western Windows text, and UTF-16
+        with a byte-order mark are recognised without it.
     :return: The arrays ``observations``, ``actions``, ``rewards``, ``next_observations``, ``terminations`` and
         ``truncations``, with a row for each step. With ``action_masks``, also that and ``next_action_masks``.
     """

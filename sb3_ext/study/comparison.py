@@ -8,10 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import cloudpickle
-
 from sb3_ext.evaluation.measures import checked_info_keys
-from sb3_ext.study import code, curve, running, tables
+from sb3_ext.study import code, curve, running, sending, tables
 from sb3_ext.study.cases import RUNS_FILE, Case, Result, Study
 from sb3_ext.study.own_cases import EPISODES, MakeEnv, MakeModel, Task
 from sb3_ext.utils.checks import checked, integer
@@ -138,7 +136,7 @@ def check_sendable(cases: list[Case]) -> None:
     """Raise ``ValueError`` for a case that cannot be pickled for a worker process."""
     for case in cases:
         try:
-            cloudpickle.dumps(case)
+            sending.pickled(case)
         except Exception as error:
             raise ValueError(
                 f"{case.algo!r} or `make_env` cannot be sent to another process: {error}. Create what it needs inside "

@@ -16,7 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
 from stable_baselines3.common import vec_env
@@ -31,7 +30,7 @@ from sb3_ext import wrappers
 from sb3_ext.envs.layers import layers_of
 from sb3_ext.evaluation.episodes import Episode, checked_max_episode_steps
 from sb3_ext.evaluation.scoring import as_columns, check_measured, play_same_episodes
-from sb3_ext.study import code, curve, definitions
+from sb3_ext.study import code, curve, definitions, sending
 from sb3_ext.study.cases import Case, Result
 from sb3_ext.utils.global_generators import globals_kept
 from sb3_ext.utils.user_code import is_built_in
@@ -228,7 +227,7 @@ def _pickle_users_specs() -> dict[str, bytes]:
         with suppress(pickle.PicklingError, TypeError, AttributeError):
             if entry_point_name.startswith("__main__:"):  # A worker has another `__main__`, so send the class itself.
                 spec = replace(spec, entry_point=load_env_creator(entry_point_name))  # type: ignore[arg-type]
-            pickled[env_id] = cloudpickle.dumps(spec)
+            pickled[env_id] = sending.pickled(spec)
     return pickled
 
 

@@ -7,6 +7,7 @@ another process, even a run that kills its process takes no other run with it.
 import math
 import multiprocessing
 import os
+import pickle
 import re
 import signal
 import threading
@@ -20,6 +21,7 @@ import psutil
 import torch as th
 
 from sb3_ext.distributed import cluster
+from sb3_ext.study import sending
 from sb3_ext.study.cases import Case, Result, Run
 from sb3_ext.utils.global_generators import globals_kept
 
@@ -55,7 +57,7 @@ def on_this_machine(runs: Iterable[Run], jobs: int) -> Outcomes:
                     executor = idle.pop()
                 else:
                     executor = ProcessPoolExecutor(1, initializer=_init_worker, initargs=[os.getpid()], env=_ONE_THREAD)
-                future = executor.submit(_attempt, case, seed)
+                future = executor.submit(_attempt_pickled, sending.pickled(case), seed)
                 busy[future] = ((case, seed), executor)
             if not busy:
                 return
@@ -88,8 +90,8 @@ def on_ray(runs: list[Run], address: str) -> Outcomes:
     """Do the runs on a Ray cluster, one for each CPU at a time."""
     ray = cluster.import_ray()
     with ray.init(address):
-        task = ray.remote(num_cpus=1, max_retries=0)(_attempt)
-        pending = {task.remote(case, seed): (case, seed) for case, seed in runs}
+        task = ray.remote(num_cpus=1, max_retries=0)(_attempt_pickled)
+        pending = {task.remote(sending.pickled(case), seed): (case, seed) for case, seed in runs}
         while pending:
             (reference,), _ = ray.wait(list(pending))
             case, seed = pending.pop(reference)
@@ -115,6 +117,15 @@ def _exit_with_parent(parent_pid: int) -> None:
         if parent is None or parent.pid != parent_pid:
             os._exit(1)
         time.sleep(_PARENT_CHECK_SECONDS)
+
+
+def _attempt_pickled(pickled_case: bytes, seed: int) -> Result:
+    """Do one run in a worker. The case is unpickled here, since loky and Ray would not say why that failed."""
+    try:
+        case = pickle.loads(pickled_case)
+    except Exception as error:
+        return _failure(error)
+    return _attempt(case, seed)
 
 
 def _attempt(case: Case, seed: int) -> Result:

@@ -167,6 +167,12 @@ def test_an_encoding_needs_no_name(read, encoding):
     assert plain(read(CLEAN.replace("water level", "Öl °C"), encoding, observations="Öl °C")) == EXPECTED
 
 
+def test_utf_16_without_a_byte_order_mark_is_named(read, tmp_path):
+    with pytest.raises(ValueError, match="pass `encoding='utf-16-le'`"):
+        read(CLEAN, "utf-16-le")
+    assert plain(read_table(tmp_path / "log.csv", **NAMES, encoding="utf-16-le")) == EXPECTED
+
+
 def test_another_code_page(tmp_path):
     (path := tmp_path / "log.csv").write_text(CLEAN.replace("profit", "доход"), "cp1251")
     assert plain(read_table(path, **NAMES | {"reward": "доход"}, encoding="cp1251")) == EXPECTED

@@ -126,7 +126,7 @@ def test_failures_and_ctrl_c_keep_the_finished_runs(capsys):
 
 
 SCRIPT = """
-import os, gymnasium as gym, numpy as np
+import functools, os, gymnasium as gym, numpy as np
 from sb3_ext import DQN, study
 print("started", flush=True)
 os.environ["LOKY_MAX_CPU_COUNT"] = "1"  # A process takes seconds to start.
@@ -139,8 +139,12 @@ class Shop(gym.Env):
     def step(self, action):
         return np.zeros(1, np.float32), self.np_random.random(), True, False, {}
 
+@functools.cache
+def size(depth):
+    return 1 + size(depth - 1) if depth else 7
+
 def make(env, seed):
-    return os._exit(7) if seed == 1 else DQN("MlpPolicy", env, buffer_size=9, seed=seed, backend="torch")
+    return os._exit(7) if seed == 1 else DQN("MlpPolicy", env, buffer_size=size(2), seed=seed, backend="torch")
 
 gym.register("Shop-v0", "__main__:Shop")
 result = study.compare({"model": make}, lambda: gym.make("Shop-v0"), 2, seeds=2)

@@ -153,6 +153,10 @@ def _from_text(path: Path, names: Sequence[Hashable], encoding: str | None) -> T
     headers = {separator: _find_header(_first_text_rows(lines, separator), names) for separator in _SEPARATORS}
     separator = max(headers, key=lambda candidate: headers[candidate].rank())
     header = headers[separator]
+    if header.n_names_found == 0 and "\0" in "".join(header.cells):
+        raise ValueError(
+            "the text has NUL characters. If it is UTF-16 without a byte-order mark, pass `encoding='utf-16-le'`."
+        )
     body = _checked_body(_text_rows(lines, separator), separator, header, names)
     return Table(_collect_columns(body, header, names), is_text=True, separator=separator)
 
