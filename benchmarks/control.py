@@ -1,4 +1,4 @@
-"""`auto` against a well-tuned rule on twelve control tasks, beside SB3's PPO given as much CPU time.
+"""`auto` against a well-tuned rule on twelve control tasks, beside SB3's PPO given twice the CPU time.
 
 python -m benchmarks.control           # everything that results/control.jsonl still lacks
 python -m benchmarks.control Oven c51  # names that contain one of these
@@ -25,7 +25,7 @@ EPISODES = 20
 # The first class of each kind is the one that the manual recommends. It gets all seeds, and the others the first.
 ALGORITHMS = {spaces.Discrete: (DQN, C51, QRDQN), spaces.Box: (SAC, TD3, D4PG)}
 STEPS = {spaces.Discrete: 100_000, spaces.Box: 30_000}
-# A little over the CPU time that the recommended class takes.
+# About twice the CPU time that the recommended class takes.
 PPO_SECONDS = {spaces.Discrete: 17, spaces.Box: 62}
 
 

@@ -20,7 +20,7 @@ from sb3_ext.study.cases import Case, Study
 from sb3_ext.study.zoo_cases import EVALUATION_SEED
 
 SEEDS, EPISODES, FRAMES = range(1101, 1104), 100, 4
-# The class, the steps, and RecurrentPPO's seconds: the median of our runs on an AMD EPYC.
+# The class, the steps, and RecurrentPPO's seconds, which are about as many as our runs take, or more.
 TASKS = {
     "CartPoleNoVelocity-v1": (DQN, 60_000, 32),
     "PendulumNoVelocity-v1": (SAC, 20_000, 49),
