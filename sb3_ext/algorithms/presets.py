@@ -61,6 +61,8 @@ def settings_for(registration: Registration, options: set[str], env: Any, overri
     settings["auto_scale"] = None  # On wherever it is possible.
 
     space = flat_space(env.observation_space)
+    if _is_on("memory", overrides):
+        space = _as_vectors(space)  # That is how the networks get observations with memory, so no grid is left.
     kind = grid_presets.main_grid_kind(space)
     if overrides.get("policy") != "MlpPolicy":
         settings.update(grid_presets.settings_for(registration.auto_by_grid, space))
@@ -109,6 +111,13 @@ def _is_on(name: str, arguments: Mapping[str, object]) -> bool:
     if isinstance(value, str) and name in DECLARED:
         value = cleaned(name, value)
     return bool(value)
+
+
+def _as_vectors(space: spaces.Space) -> spaces.Space:
+    """Flatten a space to a vector, or each part of a ``Dict``."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: spaces.flatten_space(part) for key, part in space.items()})
+    return spaces.flatten_space(space)
 
 
 def _suits_munchausen(env: Any, arguments: Keywords) -> bool:

@@ -64,6 +64,13 @@ def run(verb: str, arguments: list[str]) -> None:
 
 def _train_and_report(study: Study, folder: Path, jobs: int, ray_address: str | None) -> None:
     """Train the missing runs, or none if ``jobs`` is 0, and write the reports, even after an error or Ctrl-C."""
+    outdated = study.outdated()
+    has_current_runs = any(study.results(case) for case in study.cases)
+    if outdated and not has_current_runs and not jobs:
+        raise ValueError(
+            f"The code that all {len(outdated)} runs in {folder} used has changed, so a new report would be empty. "
+            "The folder is left as it is. To train the runs again, leave out `--jobs 0`."
+        )
     outputs.check_replaceable([folder / _RESULTS, folder / _SUMMARY, folder / _CURVES], _ADVICE)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / RUNS_FILE).touch()
@@ -71,7 +78,6 @@ def _train_and_report(study: Study, folder: Path, jobs: int, ray_address: str | 
         (folder / name).unlink(missing_ok=True)
 
     runs = study.missing()
-    outdated = study.outdated()
     if outdated:
         print(f"Runs left out, since the code that they used has changed: {len(outdated)}")
     print(f"Runs to train: {len(runs)}", flush=True)

@@ -5,11 +5,12 @@ Optuna draws *parameters*, and the constructor takes *options*. Most parameters 
 has given is *pinned*, and is not searched.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import optuna
+from optuna.distributions import CategoricalChoiceType, CategoricalDistribution
 
 from sb3_ext.registry import Candidates
 from sb3_ext.utils.checks import Keywords
@@ -82,10 +83,22 @@ def sample(space: Mapping[str, Candidates], trial: optuna.Trial, *unused: object
         if name in pinned or pinned.intersection(_CONFLICTS.get(name, ())):
             continue
         if isinstance(candidates, list):
-            params[name] = trial.suggest_categorical(name, candidates)
+            params[name] = trial.suggest_categorical(name, _choices_in(trial.study, name) or candidates)
         else:
             params[name] = trial.suggest_float(name, *candidates, log=True)
     return baseline.changes(convert(params))
+
+
+def _choices_in(study: optuna.Study, name: str) -> Sequence[CategoricalChoiceType]:
+    """Give the choices that a study has offered for a parameter so far. Optuna refuses to change them.
+
+    They differ from today's if an earlier version began the study.
+    """
+    for trial in study.get_trials(deepcopy=False):
+        distribution = trial.distributions.get(name)
+        if isinstance(distribution, CategoricalDistribution):
+            return distribution.choices
+    return ()
 
 
 def convert(sampled_params: Keywords) -> Keywords:

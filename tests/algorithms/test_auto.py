@@ -7,9 +7,10 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.noise import NormalActionNoise
+from torch import nn
 
 from benchmarks import tasks
-from sb3_ext import DDPG, DQN, NAF, QRDQN, Rainbow, evaluate
+from sb3_ext import DDPG, DQN, NAF, PPO, QRDQN, Rainbow, evaluate
 from tests.helpers import CONTINUOUS, DISCRETE, Counter, Noise, action_space_for, box, weights
 
 SOON = {"learning_starts": 20, "batch_size": 4, "buffer_size": 100}
@@ -95,3 +96,28 @@ def test_a_board_gets_a_small_convolution(space, channels):
     assert DQN.auto(Noise(space), buffer_size=9).recency == (3 if channels is None else 0)
     model = DQN.auto(Noise(space), learning_starts=10, use_masking=False).learn(20)
     assert getattr(model.q_net.features_extractor, "channels", None) == channels and model.active_backend == "fused"
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PPO])
+@pytest.mark.parametrize("in_a_dict", [False, True])
+def test_with_memory_an_array_of_two_axes_is_a_table(algorithm, in_a_dict):
+    def convolves(**options):
+        space = spaces.Box(0, 100, (6, 5), np.int32)
+        model = algorithm.auto(Noise(spaces.Dict(stock=space) if in_a_dict else space), **options)
+        return any(isinstance(module, nn.Conv2d) for module in model.policy.modules())
+
+    assert convolves() and not convolves(memory=True)
+
+
+def test_sb3s_width_for_the_images_in_a_dict():
+    space = spaces.Dict(speed=box(2), frames=image(36), board=image(8))
+    model = DQN.auto(Noise(space), policy_kwargs={"features_extractor_kwargs": {"cnn_output_dim": 32}}, **SOON)
+    assert model.q_net.features_extractor.features_dim == 2 + 32 + 32
+
+
+def test_weights_from_the_other_kind_of_target_get_a_warning(tmp_path, recwarn):
+    DQN.auto(Noise(), use_masking=False, munchausen=True).save(tmp_path / "model")
+    DQN.auto(Noise(), use_masking=False, munchausen=True).set_parameters(tmp_path / "model")
+    assert not [each for each in recwarn if "munchausen" in str(each.message)]
+    with pytest.warns(UserWarning, match="Build it with `munchausen=True`"):
+        DQN.auto(Noise(), use_masking=False).set_parameters(tmp_path / "model")

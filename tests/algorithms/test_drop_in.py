@@ -256,6 +256,17 @@ assert not {"ray", "rl_zoo3", "minari", "huggingface_hub", "matplotlib", "optuna
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
+def test_the_public_modules_come_with_the_package_where_no_extra_is_installed():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["matplotlib", "pandas", "pyarrow", "loky", "optuna", "rl_zoo3", "ray", "onnx"]))
+import sb3_ext
+assert sb3_ext.experts.record and sb3_ext.study.compare and sb3_ext.wrappers.FinalActionMask
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.mark.parametrize("algorithm", [DQN, QRDQN])
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_policy_takes_any_batch_size(algorithm):

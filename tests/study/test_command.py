@@ -131,18 +131,18 @@ def test_runs_of_other_code_are_trained_again_and_kept_for_when_it_returns(compa
     line = "--env Changing-v0 --gym-packages changing_env -conf tiny.yml --algo dqn --seeds 1 --eval-episodes 1"
     line += " --hyperparams env_wrapper:changing_wrapper.Bonus"
 
-    def with_code(changed, flags=""):
+    def with_code(changed, flags="", status=0):
         for name, source in OWN_CODE.items():
             Path(f"{name}.py").write_text(source % ("3.0" if name == changed else 1))
             sys.modules.pop(name, None)
         gym.registry.pop("Changing-v0", None)
-        printed = compare(f"{line} {flags}")
+        printed = compare(f"{line} {flags}", status)
         return printed if flags else (table("score")[0][0], len(trained))
 
     assert with_code(None) == ("2.0", 1)
     Path("unused.py").write_text("")
     assert with_code(None) == ("2.0", 1)
-    assert "has changed: 1" in with_code("changing_env", "--jobs 0") and table("score") == []
+    assert "left as it is" in with_code("changing_env", "--jobs 0", status=1) and table("score")[0][0] == "2.0"
     assert [with_code(name) for name in OWN_CODE] == [("6.0", 2), ("6.0", 3), ("2.0", 4)]
     assert with_code(None) == ("2.0", 4)
     for name in OWN_CODE:
@@ -156,7 +156,9 @@ def test_a_changed_file_among_the_arguments_or_another_library_version_counts(co
         compare(line)
     assert len(trained) == 2
     monkeypatch.setattr(gym, "__version__", "99")
-    assert "0 of 1" in compare(f"{line} --jobs 0")
+    assert "all 1 runs" in compare(f"{line} --jobs 0", status=1)
+    compare(line)
+    assert len(trained) == 3
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,12 @@ def test_every_sample_builds_a_model_and_is_recovered_from_its_trial(algo):
         assert model.gamma == trial.params["gamma"]
 
 
+def test_a_study_keeps_the_choices_with_which_it_began():
+    study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+    search.sample({"recency": [0, 1, 3]}, study.ask())
+    assert {search.sample({"recency": [0, 1, 5]}, study.ask())["recency"] for _ in range(30)} == {0, 1, 3}
+
+
 def test_a_search_then_its_first_trial_as_a_run(train, monkeypatch):
     entry, seen = "policy_kwargs: dict(activation_fn=nn.ELU)", []
     learn = sb3_ext.C51.learn

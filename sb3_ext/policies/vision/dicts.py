@@ -11,6 +11,7 @@ from sb3_ext.policies.byte_images import spread_codes
 from sb3_ext.policies.vision.base import GridExtractor
 from sb3_ext.policies.vision.boards import BoardCNN
 from sb3_ext.policies.vision.frames import FrameCNN
+from sb3_ext.utils.checks import Keywords
 
 
 class _TinyImageFlat(FlattenExtractor):
@@ -27,6 +28,7 @@ class GridsInDict(GridExtractor):
     :param channels_last: Whether the channels come after the sides. Needed only where a shape does not tell.
     :param n_actions: As for ``BoardCNN``, for the first board.
     :param places: The same.
+    :param cnn_output_dim: The ``features_dim`` of each grid's extractor, as in SB3. By default, that extractor's own.
     """
 
     def __init__(
@@ -35,22 +37,26 @@ class GridsInDict(GridExtractor):
         channels_last: bool | None = None,
         n_actions: int | None = None,
         places: str | None = None,
+        cnn_output_dim: int | None = None,
     ):
         super().__init__(observation_space, features_dim=1)  # The true width is known only at the end.
         kinds = grids_in(observation_space)
         boards = [key for key, kind in kinds.items() if kind == "board"]
         self.keys = (*boards, *(key for key in observation_space if key not in boards))  # Scores of places go first.
+        shared: Keywords = {"channels_last": channels_last}
+        if cnn_output_dim is not None:
+            shared["features_dim"] = cnn_output_dim
         self.extractors = nn.ModuleList()
         self._features_dim = 0
         for key in self.keys:
             part = observation_space[key]
             extractor: BaseFeaturesExtractor
             if boards and key == boards[0]:
-                extractor = BoardCNN(part, channels_last=channels_last, n_actions=n_actions, places=places)
+                extractor = BoardCNN(part, n_actions=n_actions, places=places, **shared)
             elif key in boards:
-                extractor = BoardCNN(part, channels_last=channels_last)
+                extractor = BoardCNN(part, **shared)
             elif key in kinds:
-                extractor = FrameCNN(part, channels_last=channels_last)
+                extractor = FrameCNN(part, **shared)
             elif is_image_space(part):
                 extractor = _TinyImageFlat(part)
             else:
