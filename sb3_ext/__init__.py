@@ -3,7 +3,7 @@
 from sb3_ext.utils import command_path  # noqa: F401  It has to run before any other import.
 
 # isort: split
-from sb3_ext import callbacks, distributed, experts, offline, schedules, study, wrappers
+from sb3_ext import callbacks, distributed, experts, offline, schedules, wrappers
 from sb3_ext._version import __version__
 from sb3_ext.algorithms.a2c import A2C
 from sb3_ext.algorithms.c51 import C51, Rainbow
@@ -22,4 +22,4 @@ from sb3_ext.registry import register
 __all__ = ["A2C", "A3C", "C51", "D4PG", "DDPG", "DQN", "IQN", "NAF", "PPO", "QRDQN", "SAC", "TD3", "TQC"]
 __all__ += ["MaskablePPO", "Rainbow"]
 __all__ += ["__version__", "evaluate", "evaluate_episodes", "load", "register"]
-__all__ += ["callbacks", "distributed", "experts", "offline", "schedules", "study", "wrappers"]
+__all__ += ["callbacks", "distributed", "experts", "offline", "schedules", "wrappers"]

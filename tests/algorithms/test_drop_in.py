@@ -262,7 +262,7 @@ def test_the_public_modules_come_with_the_package_where_no_extra_is_installed():
 import sys
 sys.modules.update(dict.fromkeys(["matplotlib", "pandas", "pyarrow", "loky", "optuna", "rl_zoo3", "ray", "onnx"]))
 import sb3_ext
-assert sb3_ext.experts.record and sb3_ext.study.compare and sb3_ext.wrappers.FinalActionMask
+assert sb3_ext.experts.record and sb3_ext.wrappers.FinalActionMask
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
