@@ -62,7 +62,7 @@ def settings_for(registration: Registration, options: set[str], env: Any, overri
 
     space = flat_space(env.observation_space)
     if _is_on("memory", overrides):
-        space = _as_vectors(space)  # That is how the networks get observations with memory, so no grid is left.
+        space = _as_vectors(space)  # `memory` excludes convolutions, so nothing below may see a grid.
     kind = grid_presets.main_grid_kind(space)
     if overrides.get("policy") != "MlpPolicy":
         settings.update(grid_presets.settings_for(registration.auto_by_grid, space))

@@ -97,10 +97,12 @@ class Guard:
     def expect_absent(self, mapping: Mapping[str, object], keys: Iterable[str]) -> None:
         """Expect those of the keys that are missing to stay so. A new one could hide a default or a class attribute."""
         missing = frozenset(keys).difference(mapping)
-        if missing and not mapping:  # A length is quicker to check, and most of a torch module's dicts are empty.
-            self.expect_length(mapping)
-        elif missing:
+        if not missing:
+            return
+        if mapping:
             self._absent_keys.append((mapping.keys(), missing))
+        else:  # Most of a torch module's dicts are empty, and it is quicker to check that they stay so.
+            self.expect_length(mapping)
 
     def expect_length(self, container: Sized) -> None:
         """Expect a container to keep the length that it has when the guard is sealed."""

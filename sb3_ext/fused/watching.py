@@ -70,7 +70,7 @@ def _kind_of(code: CodeType, module_name: str) -> _CodeKind:
 class Watcher:
     """Builds ``guard`` from the code that runs inside ``with watcher.watching():``. Call ``finish`` afterwards.
 
-    ``user_guard`` gets the part of those conditions that is about what the user's code can reach.
+    It also builds ``user_guard``, which has only the conditions on values that the user's code can reach.
 
     :param root: The network. Its own attributes are always guarded.
     :param holders: Other objects whose attributes the built-in code reads, such as the settings.
@@ -193,17 +193,19 @@ class Watcher:
         """Whether the function itself changed a Python value that it depends on, or drew numbers outside torch."""
         if any(_has_changed(module, members) for module, members in self.modules.items()):
             return True
-        return self.follower.saw_side_effects() or not self.guard.values_hold() or not self.user_guard.values_hold()
+        if self.follower.saw_side_effects():
+            return True
+        return not (self.guard.values_hold() and self.user_guard.values_hold())
 
     def finish(self) -> None:
         """Guard the attributes that any of the code names, and seal the guards."""
         names = {name for code in self._kinds for name in code.co_names} | self.follower.names
-        reached = self.follower.reached_modules()
+        reached_by_user = self.follower.reached_modules()
         for module in self.modules:
             guard = self.guard
-            if module in reached:
+            if module in reached_by_user:
                 guard = self.user_guard
-                _expect_members(guard, module)
+                _expect_members(guard, module)  # `add_module` could not know yet that these belong here too.
             attributes = vars(module)
             read = attributes.keys() if self.follower.may_compute_names else attributes.keys() & names
             # This also guards their number, which grows if a method is replaced on the instance.
@@ -214,7 +216,10 @@ class Watcher:
                 self.guard.expect_entry(vars(holder), name)
         for module in self.modules.keys() - set(self._root.modules()):  # The engine does not set the mode of these.
             self.user_guard.expect_entry(vars(module), "training")
+        self._seal_guards()
 
+    def _seal_guards(self) -> None:
+        """Give ``user_guard`` its trained weights, give ``guard`` all of ``user_guard``'s conditions, and seal both."""
         user_tensors = set(self.user_guard.tensors)
         self.user_guard.trained = [weight for weight in self.guard.trained if weight in user_tensors]
         self.guard.include(self.user_guard)

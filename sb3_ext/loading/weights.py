@@ -92,7 +92,7 @@ def prepare_parameters(model: BaseAlgorithm, source: Source | dict[str, Any]) ->
                 with file.reading("action_space"):
                     saved_space = Decoder(file.array).decode(file.entries.get("action_space"), "action_space")
                 check_same_order(model.action_space, saved_space, file.name)
-            _warn_of_other_target(model, file)
+            _warn_if_munchausen_differs(model, file)
             parameters = {name: file.state_dict(name) for name in file.state_dict_names()}
             _load_variables(model, file)
 
@@ -104,13 +104,14 @@ def prepare_parameters(model: BaseAlgorithm, source: Source | dict[str, Any]) ->
     return parameters
 
 
-def _warn_of_other_target(model: BaseAlgorithm, file: ModelFile) -> None:
+def _warn_if_munchausen_differs(model: BaseAlgorithm, file: ModelFile) -> None:
     """Warn if only one of the model and the file has Munchausen's bonus, which ``q_values`` subtracts."""
     in_file = file.entries.get("munchausen") is True
     if in_file != getattr(model, "munchausen", False):
         warnings.warn(
-            f"{file.name} was trained with `munchausen={in_file}`, and this model is not. It chooses the same actions, "
-            f"but the gaps in its `q_values` are wrong until it has trained on. Build it with `munchausen={in_file}`.",
+            f"{file.name} was trained with `munchausen={in_file}`, unlike this model. The actions are the same, but "
+            "the gaps in the model's `q_values` are wrong until it trains further. "
+            f"Build it with `munchausen={in_file}`.",
             stacklevel=4,
         )
 

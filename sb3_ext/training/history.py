@@ -150,8 +150,9 @@ class OpenEpisodes(Stateful):
             rewards = self._discounted_sums - carried_over
         if rewards.dtype != np.float32:  # A vector environment of the user's may give a type that kernels lack.
             rewards = rewards.astype(np.float64)
+        rewards = rewards.reshape(len(self.returns))  # Raises for another size, which the kernel would not notice.
         self.n_vector_steps += 1
-        _add_rewards(self.returns, self.starts, self.n_vector_steps, rewards.reshape(len(self.returns)), autoresets)
+        _add_rewards(self.returns, self.starts, self.n_vector_steps, rewards, autoresets)
 
     def end(self, index: int, info: Mapping[str, object]) -> Episode | None:
         """End an environment's episode and return it. Return None where only a life was lost, and the game goes on."""
@@ -160,8 +161,7 @@ class OpenEpisodes(Stateful):
         keywords = {}
         report = info.get("episode")
         if isinstance(report, dict) and "r" in report and "l" in report:
-            if not report.keys() <= _USUAL_REPORT_KEYS:
-                keywords = _keywords_in(report)
+            keywords = _keywords_in(report)
             # A monitor that has seen more steps lies further in, and knows better. One that has seen fewer was
             # created in mid-episode, at a load.
             reported_length = _scalar(report["l"])
@@ -179,6 +179,7 @@ class OpenEpisodes(Stateful):
 def _add_rewards(
     returns: np.ndarray, starts: np.ndarray, step: int, rewards: np.ndarray, autoresets: np.ndarray | None
 ) -> None:
+    """Add each environment's reward to its entry of ``returns``. ``step`` is the count of vector steps so far."""
     for index in range(len(returns)):
         returns[index] += rewards[index]
         # An autoreset step belongs to no episode, so the next one starts after it.
@@ -193,6 +194,8 @@ def _as_arrays(columns: dict[str, array]) -> dict[str, np.ndarray]:
 
 def _keywords_in(report: dict[str, object]) -> dict[str, float]:
     """Pick out of a monitor's report the numbers that its ``info_keywords`` have added."""
+    if _USUAL_REPORT_KEYS.issuperset(report):  # The usual case, which must be quick.
+        return {}
     keywords = {}
     for name, value in report.items():
         if name in _USUAL_REPORT_KEYS or name in _TYPE_CODES or not isinstance(value, Real | np.bool_ | np.ndarray):

@@ -78,27 +78,29 @@ def sample(space: Mapping[str, Candidates], trial: optuna.Trial, *unused: object
     """
     baseline = BASELINE.get(Baseline())
     pinned = baseline.pinned()
+    earlier_choices = _earlier_choices(trial.study)
     params = {}
     for name, candidates in space.items():
         if name in pinned or pinned.intersection(_CONFLICTS.get(name, ())):
             continue
         if isinstance(candidates, list):
-            params[name] = trial.suggest_categorical(name, _choices_in(trial.study, name) or candidates)
+            params[name] = trial.suggest_categorical(name, earlier_choices.get(name, candidates))
         else:
             params[name] = trial.suggest_float(name, *candidates, log=True)
     return baseline.changes(convert(params))
 
 
-def _choices_in(study: optuna.Study, name: str) -> Sequence[CategoricalChoiceType]:
-    """Give the choices that a study has offered for a parameter so far. Optuna refuses to change them.
+def _earlier_choices(study: optuna.Study) -> dict[str, Sequence[CategoricalChoiceType]]:
+    """Give the choices that a study's trials have drawn from, by parameter. Optuna refuses to change them.
 
     They differ from today's if an earlier version began the study.
     """
+    choices: dict[str, Sequence[CategoricalChoiceType]] = {}
     for trial in study.get_trials(deepcopy=False):
-        distribution = trial.distributions.get(name)
-        if isinstance(distribution, CategoricalDistribution):
-            return distribution.choices
-    return ()
+        for name, distribution in trial.distributions.items():
+            if isinstance(distribution, CategoricalDistribution):
+                choices.setdefault(name, distribution.choices)
+    return choices
 
 
 def convert(sampled_params: Keywords) -> Keywords:

@@ -157,7 +157,7 @@ def test_a_changed_file_among_the_arguments_or_another_library_version_counts(co
     assert len(trained) == 2
     monkeypatch.setattr(gym, "__version__", "99")
     assert "all 1 runs" in compare(f"{line} --jobs 0", status=1)
-    compare(line)
+    assert "has changed: 1" in compare(line)
     assert len(trained) == 3
 
 
